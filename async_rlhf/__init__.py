@@ -1,0 +1,1 @@
+"""RLHF on Ray, driven by a coroutine."""

@@ -1,0 +1,33 @@
+"""Every error that async_rlhf raises on purpose. A message names the cause and the remedy."""
+
+
+class AsyncRLHFError(Exception):
+    """The base class of all errors below."""
+
+
+class OptionsError(AsyncRLHFError):
+    """An option is unknown, out of range or in conflict with another, or names something that is missing."""
+
+
+class DataError(AsyncRLHFError):
+    """Prompts cannot be read, or leave nothing to train on."""
+
+
+class PlacementError(AsyncRLHFError):
+    """The cluster cannot be reached, or cannot give the devices that were asked for."""
+
+
+class RewardError(AsyncRLHFError):
+    """A reward source or an agent cannot start, or fails too often."""
+
+
+class WorkerError(AsyncRLHFError):
+    """Work on a device failed."""
+
+
+class WorkerLostError(WorkerError):
+    """A worker process died or hung. Unlike an exception in its code, a restart may cure this."""
+
+
+class CheckpointError(AsyncRLHFError):
+    """A checkpoint or an output folder cannot be written, read or used for this run."""

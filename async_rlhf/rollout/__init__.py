@@ -1,0 +1,1 @@
+"""Generation: the engines, the weight sync that feeds them, and agents."""

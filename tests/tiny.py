@@ -1,0 +1,79 @@
+"""Tiny real models and tokenizers, built from a config, so that tests download nothing."""
+
+import numpy as np
+
+from async_rlhf.samples import Trajectory
+
+KINDS = ("gpt2", "llama", "qwen", "gemma2", "moe")  # gemma2 has a sliding window and capped logits
+PAD, BOS, EOS = 0, 1, 2
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+
+
+def make_tokenizer(*, add_bos=False, reverse=False):
+    """One token per character, plus "ab", 64 in all. `reverse` gives the same text other ids."""
+    from tokenizers import Tokenizer, decoders, models, processors
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = [*"abcdefghijklmnopqrstuvwxyz0123456789 \n.,:?!+-*=<>/()[]{}\\$'", "ab"]
+    tokens = ["<pad>", "<s>", "</s>", "<unk>", *(reversed(pieces) if reverse else pieces)]
+    core = Tokenizer(models.BPE({t: i for i, t in enumerate(tokens)}, [("a", "b")], unk_token="<unk>"))
+    core.decoder = decoders.Fuse()
+    if add_bos:
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE, **special)
+
+
+def make_config(kind="llama", **overrides):
+    import transformers
+
+    common = {"vocab_size": 64, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
+    if kind == "gpt2":  # with its default dropout of 0.1
+        sizes = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 256}
+        return transformers.GPT2Config(**{**common, **sizes, **overrides})
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,  # the smallest that vLLM takes
+        "max_position_embeddings": 256,
+    }
+    cls, own = {
+        "llama": (transformers.LlamaConfig, {}),
+        "qwen": (transformers.Qwen3Config, {"tie_word_embeddings": True}),
+        "gemma2": (
+            transformers.Gemma2Config,
+            {"sliding_window": 6, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 5.0},
+        ),
+        "moe": (transformers.MixtralConfig, {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    }[kind]
+    return cls(**{**common, **sizes, **own, **overrides})
+
+
+def save_model(folder, kind="llama", *, seed=0, classifier=False, tokenizer=None, **overrides):
+    """Write a causal model, or a sequence classifier, with its tokenizer, and return the folder's path."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+    torch.manual_seed(seed)
+    auto = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+    auto.from_config(make_config(kind, **overrides)).save_pretrained(folder)
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def trajectory(prompt, response, mask=None, log_probs=None, version=0):
+    mask = np.array([True] * len(response) if mask is None else mask, dtype=bool)
+    actions = int(mask.sum())
+    return Trajectory(
+        prompt_ids=np.array(prompt, dtype=np.int32),
+        response_ids=np.array(response, dtype=np.int32),
+        action_mask=mask,
+        log_probs=np.array([-1.0] * actions if log_probs is None else log_probs, dtype=np.float32),
+        versions=np.full(actions, version, dtype=np.int32),
+    )
