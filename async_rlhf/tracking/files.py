@@ -1,0 +1,113 @@
+"""The names of a run's files, and JSON Lines that survive a kill at any moment."""
+
+import json
+import math
+import mmap
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+OPTIONS = "run.yaml"
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+TRACE = "trace.json"
+REPORT = "report.html"
+
+_MAX_DEPTH = 64
+_STEP = re.compile(rb'\{"step": (\d+)[,}]')
+# JSON allows these raw, but terminals obey some, str.splitlines splits at others, and UTF-8 has no surrogates.
+_AWKWARD = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def encode(record: Mapping[str, Any]) -> bytes:
+    """One line of strict JSON. Non-finite numbers become null, and what JSON cannot hold becomes its text."""
+    text = ", ".join(f"{_dumps(str(name))}: {_dumps(value)}" for name, value in record.items())
+    return ("{" + _AWKWARD.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "}\n").encode()
+
+
+def _dumps(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except Exception:
+        pass
+    try:
+        return json.dumps(_plain(value, ()), ensure_ascii=False, allow_nan=False)
+    except Exception:  # a label's own methods may raise anything
+        return json.dumps(f"<{type(value).__name__}>")
+
+
+def _plain(value: Any, parents: tuple[int, ...]) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if id(value) in parents or len(parents) > _MAX_DEPTH:
+        return "..."
+    parents = (*parents, id(value))
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, parents) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, parents) for item in value]
+    if isinstance(value, Set):
+        return [_plain(item, parents) for item in sorted(value, key=str)]
+    if hasattr(value, "tolist"):  # numpy and torch
+        return _plain(value.tolist(), parents)
+    return str(value)
+
+
+def decode(line: bytes) -> dict[str, Any] | None:
+    """The object on a line, or None if the line is torn."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def read_steps(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole lines of a file that may be missing, or still being written."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            if (record := decode(line)) and isinstance(record.get("step"), int):
+                yield record
+
+
+def cut_back(path: Path, step: int) -> None:
+    """Drop the lines of later steps and torn lines from the end, without reading the rest. Leave no empty file."""
+    if not path.exists():
+        return
+    with path.open("r+b") as file:
+        end = file.seek(0, 2)
+        if end:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                end = data.rfind(b"\n") + 1
+                while end:
+                    start = data.rfind(b"\n", 0, end - 1) + 1
+                    found = _STEP.match(data[start : start + 32])
+                    if found and int(found[1]) <= step and decode(data[start:end]):
+                        break
+                    end = start
+            file.truncate(end)
+    if not end:
+        path.unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Remove what `replacing` left behind when its process was killed."""
+    for draft in path.parent.glob(f".{path.name}.????????.tmp"):
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,85 @@
+"""Warnings about a run that is using its devices and not learning."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from async_rlhf.config import Config
+
+_FIRST_PAUSE = 50  # steps of silence after a warning; doubled each time that it is given again
+_GROUP_ESTIMATORS = ("rloo", "reinforce_baseline", "group_norm", "dr_grpo", "flash_reinforce")
+
+
+class Health:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._last: dict[str, tuple[int, int]] = {}  # by metric: the step of its last warning, and the pause
+
+    def check(self, step: int, metrics: Mapping[str, float]) -> list[str]:
+        """The warnings that are due after this step."""
+        due = []
+        finite = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
+        for metric, text in self._findings(finite):
+            if metric in self._last:
+                said_at, pause = self._last[metric]
+                if step < said_at + pause:
+                    continue
+                self._last[metric] = (step, 2 * pause)
+            else:
+                self._last[metric] = (step, _FIRST_PAUSE)
+            due.append(f"Step {step}: {text}")
+        return due
+
+    def _findings(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+        config = self._config
+        if (share := metrics.get("truncated", 0)) >= 0.9:
+            text = (
+                f"{share:.0%} of the replies were cut off (truncated) before they ended. If they should end by "
+                "themselves, raise --rollout.max_new_tokens or --data.max_len"
+            )
+            hint = "." if config.data.apply_chat_template else "; a chat model also needs --data.apply_chat_template."
+            yield "truncated", text + hint
+
+        if metrics.get("zero_variance_groups", 0) >= 0.999 and config.algo.advantage.estimator in _GROUP_ESTIMATORS:
+            text = (
+                "no group has any variance: all samples of a prompt got the same reward, so every advantage is zero. "
+                "The prompts may be too easy or too hard, or the reward constant. Raise "
+                "--rollout.n_samples_per_prompt or --rollout.temperature, or look at the replies in samples.jsonl."
+            )
+            yield "zero_variance_groups", text
+
+        if count := metrics.get("reward_failures"):
+            text = (
+                f"the reward failed for {count:g} of the samples, which were left out. If the reward is slow or "
+                "flaky, raise --reward.timeout or --reward.retries. The run stops past --reward.max_failure_rate."
+            )
+            yield "reward_failures", text
+
+        if metrics.get("reward_model_cut"):
+            text = (
+                "some texts were too long for the reward model, which saw only their end. Lower "
+                "--rollout.max_new_tokens or --data.max_len, or give --reward.model_name_or_path a longer context."
+            )
+            yield "reward_model_cut", text
+
+        for role in ("actor", "critic"):
+            if count := metrics.get(f"{role}_skipped_updates"):
+                text = (
+                    f"the {role} skipped {count:g} of its updates, because the gradient was not finite. "
+                    f"Lower --{role}.{getattr(config, role).optim}.lr"
+                )
+                hint = ", or use --ds.param_dtype bf16." if config.ds.param_dtype == "fp16" else "."
+                yield f"{role}_skipped_updates", text + hint
+
+        if (gap := metrics.get("logprob_gap", 0)) > (explained := self._explained_gap(metrics)):
+            text = (
+                f"the generator's and the actor's log-probabilities differ by {gap:.3g} per token (logprob_gap), and "
+                f"top-p, 16-bit arithmetic and staleness explain about {explained:.2g}. Try another --rollout.engine "
+                "or --ds.attn_implementation, or correct for it with --algo.advantage.is_correction_level token."
+            )
+            yield "logprob_gap", text
+
+    def _explained_gap(self, metrics: Mapping[str, float]) -> float:
+        """A generous bound. Only top-p's part is exact: renormalising adds at most -log(top_p) to a token."""
+        rounding = 0.1 if self._config.ds.param_dtype in ("bf16", "fp16") else 0.02
+        age = metrics.get("staleness_max", metrics.get("staleness", self._config.staleness))
+        return rounding - math.log(self._config.rollout.top_p) + 0.5 * age
