@@ -1,0 +1,119 @@
+"""Combinations of options that cannot work. Those that depend on the machine are in layout.py."""
+
+import math
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+from async_rlhf.config.base import HIDDEN, URL_OPTIONS, Support
+from async_rlhf.config.tree import OPTIONS, Options
+
+GROUP_ESTIMATORS = ("rloo", "reinforce_baseline", "group_norm", "dr_grpo")
+
+
+def find_conflicts(options: Options) -> list[str]:
+    checks = (_unavailable, _sampling, _correction, _asynchrony, _data, _rewards)
+    return [problem for check in checks for problem in check(options)]
+
+
+def _unavailable(options: Options) -> Iterator[str]:
+    for name, option in OPTIONS.items():
+        if option.support is Support.NOT_BUILT and option.is_changed(options):
+            yield f"--{name}: {option.doc.rstrip('.')} is not built yet. Leave the option out."
+        value = option.value(options)
+        if name.endswith(URL_OPTIONS) and value and (f"://{HIDDEN}@" in value or f"?{HIDDEN}" in value):
+            yield f"--{name} was saved with {HIDDEN} in place of its credentials. Give the full URL with --{name}."
+
+
+def _sampling(options: Options) -> Iterator[str]:
+    rollout, estimator = options.rollout, options.algo.advantage.estimator
+    if rollout.temperature == 0:
+        yield (
+            "--rollout.temperature must be above 0, because greedy responses have no probabilities to learn from. "
+            "--eval.temperature may be 0."
+        )
+    if rollout.n_samples_per_prompt == 1:
+        if estimator in GROUP_ESTIMATORS:
+            yield (
+                f"--algo.advantage.estimator {estimator} compares the responses to a prompt, so with one response "
+                "every advantage is 0. Set --rollout.n_samples_per_prompt to 2 or more."
+            )
+        elif estimator == "flash_reinforce" and rollout.batch_size == 1:
+            yield (
+                "--algo.advantage.estimator flash_reinforce compares the samples of a step, so with one sample "
+                "every advantage is 0. Set --rollout.batch_size to 2 or more."
+            )
+        if options.algo.dynamic_filtering_enable:
+            yield (
+                "--algo.dynamic_filtering_enable judges a prompt by several responses. "
+                "Set --rollout.n_samples_per_prompt to 2 or more."
+            )
+    if rollout.max_new_tokens is not None and rollout.max_new_tokens >= options.data.max_len:
+        yield (
+            f"--rollout.max_new_tokens {rollout.max_new_tokens} leaves no room for a prompt within "
+            f"--data.max_len {options.data.max_len}, which counts both. Raise --data.max_len."
+        )
+
+
+def _correction(options: Options) -> Iterator[str]:
+    advantage, flag = options.algo.advantage, "--algo.advantage.is_correction_"
+    if advantage.is_correction_level == "off":
+        return
+    by_ratio = advantage.is_correction_gating == "ratio"
+    if advantage.is_correction_mode == "clip" and (advantage.is_correction_level == "seq" or not by_ratio):
+        yield f"{flag}mode clip needs {flag}level token and {flag}gating ratio. The other forms can only mask."
+    if not by_ratio and advantage.is_correction_threshold[0] > 0:
+        yield (
+            f"{flag}gating {advantage.is_correction_gating} is 0 where the policies agree, so a lower bound would "
+            f"drop the best tokens. Give {flag}threshold one value, the upper bound."
+        )
+
+
+def _asynchrony(options: Options) -> Iterator[str]:
+    train = options.train
+    if not train.async_enable:
+        if train.partial_rollout_enable:
+            yield "--train.partial_rollout_enable needs --train.async_enable."
+        if train.max_staleness:
+            yield "--train.max_staleness needs --train.async_enable."
+
+
+def _data(options: Options) -> Iterator[str]:
+    data = options.data
+    if data.input_template is not None and not any(slot in data.input_template for slot in ("{}", "{0}")):
+        yield "--data.input_template has no {} to mark where the prompt goes."
+    if data.prompt_probs is None:
+        return
+    try:
+        weights = [float(weight) for weight in data.prompt_probs.split(",")]
+    except ValueError:
+        weights = []
+    if min(weights, default=-1) < 0 or not 0 < sum(weights) < math.inf:
+        yield "--data.prompt_probs must be weights between commas, as in 0.7,0.3: none negative and not all 0."
+    elif len(weights) != (count := len(data.prompt_dataset.split(",")) if data.prompt_dataset else 0):
+        yield f"--data.prompt_probs needs one weight per entry of --data.prompt_dataset: {count}, not {len(weights)}."
+
+
+def _rewards(options: Options) -> Iterator[str]:
+    reward = options.reward
+    for number, entry in enumerate(reward.remotes, 1):
+        if entry not in reward.files and not (entry in reward.urls and _has_host(entry)):
+            yield f"Entry {number} of --reward.remote_url is neither a .py file nor a valid http:// or https:// URL."
+    if reward.model_name_or_path is None:
+        if reward.class_label is not None:
+            yield "--reward.class_label names a label of a classifier. Give that with --reward.model_name_or_path."
+        if "model" in reward.weights:
+            yield "--reward.weights names the source `model`, which needs --reward.model_name_or_path."
+    if reward.weights and not any(reward.weights.values()):
+        yield "--reward.weights are all 0, so there would be nothing to learn."
+    budget = options.rollout.max_new_tokens or options.data.max_len
+    if reward.overlong_buffer_len is not None and reward.overlong_buffer_len > budget:
+        limit = "--rollout.max_new_tokens" if options.rollout.max_new_tokens else "--data.max_len"
+        yield f"--reward.overlong_buffer_len {reward.overlong_buffer_len:g} must not exceed {limit} {budget}."
+
+
+def _has_host(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

@@ -1,0 +1,74 @@
+"""Read options from a list of arguments.
+
+argparse does not serve here: it takes `-1e-3` for a flag, prints and exits on an error, and echoes secrets.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from async_rlhf.config.names import ALIAS_SWITCHES, ALIASES, resolve_aliases, unknown_option
+from async_rlhf.config.tree import OPTIONS
+from async_rlhf.config.yaml_file import read_options
+from async_rlhf.errors import OptionsError
+
+_FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+# One dash, or the long dash that word processors make of two.
+_MISTYPED_FLAG = re.compile(r"[-\u2013\u2014]+([a-z]\w*\.[\w.]+|config|dry-run)(?:=.*)?")
+
+
+def read_arguments(argv: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
+    """Values by dotted name. Flags override `--config` files, and of two flags or two files the later one wins."""
+    if isinstance(argv, str):
+        raise OptionsError("Arguments must be a list of strings. shlex.split makes one from a command.")
+    from_files: dict[str, Any] = {}
+    from_flags: dict[str, Any] = {}
+    for name, words in _group([str(word) for word in argv]):
+        if name == "config":
+            from_files |= read_options(_single(name, words))
+        elif name == "dry-run":
+            if words:
+                raise OptionsError("--dry-run takes no value.")
+        elif name in OPTIONS or name in ALIASES:
+            from_flags[name] = _value(name, words)
+        else:
+            raise OptionsError(unknown_option(name, flag=True))
+    return from_files | resolve_aliases(from_flags)
+
+
+def _group(argv: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each flag with the words that follow it."""
+    groups: list[tuple[str, list[str]]] = []
+    for word in argv:
+        if flag := _FLAG.fullmatch(word):
+            groups.append((flag[1], [] if flag[2] is None else [flag[2]]))
+        elif mistyped := _MISTYPED_FLAG.fullmatch(word):
+            raise OptionsError(f"An option starts with two plain dashes: --{mistyped[1]}.")
+        elif groups:
+            groups[-1][1].append(word)
+        else:
+            raise OptionsError("The first argument is not an option. Write --NAME VALUE, or --config FILE for YAML.")
+    yield from groups
+
+
+def _value(name: str, words: list[str]) -> Any:
+    option = OPTIONS.get(name)
+    if not words and (name in ALIAS_SWITCHES or (option and option.type is bool)):
+        return True
+    if option and option.optional and words == ["null"]:
+        return None
+    if option and option.is_list and len(words) != 1:
+        return words
+    return _single(name, words)
+
+
+def _single(name: str, words: list[str]) -> str:
+    if not words:
+        raise OptionsError(f"--{name} needs a value.")
+    if len(words) > 1:
+        raise OptionsError(
+            f"--{name} takes one value, but {len(words)} follow it. "
+            "Quote a value that has spaces, and start each option with two dashes."
+        )
+    return words[0]

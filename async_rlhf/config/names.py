@@ -1,0 +1,116 @@
+"""Names that are not in the tree: OpenRLHF's other spellings, and suggestions for the rest."""
+
+import difflib
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from async_rlhf.config.tree import OPTIONS, SECTIONS
+from async_rlhf.errors import OptionsError
+
+_CORRECTION = "algo.advantage.is_correction_"
+_CORRECTION_TYPES = {"tis": ("token", "clip"), "icepop": ("token", "mask"), "seq-mask-tis": ("seq", "mask")}
+
+NEGATIONS = {f"{role}.muon.no_nesterov": f"{role}.muon.nesterov" for role in ("actor", "critic")}
+ALIAS_SWITCHES = (*NEGATIONS, f"{_CORRECTION}enable")
+ALIASES = (*ALIAS_SWITCHES, f"{_CORRECTION}type")
+
+# Flags from before OpenRLHF's names had dots, where the new name cannot be guessed from the old one.
+_RENAMED = {
+    "pretrain": "actor.model_name_or_path",
+    "model": "actor.model_name_or_path",
+    "reward_pretrain": "reward.model_name_or_path",
+    "critic_pretrain": "critic.model_name_or_path",
+    "remote_rm_url": "reward.remote_url",
+    "prompt_data": "data.prompt_dataset",
+    "prompt_data_probs": "data.prompt_probs",
+    "prompt_max_len": "data.max_len",
+    "generate_max_len": "rollout.max_new_tokens",
+    "save_path": "ckpt.output_dir",
+    "save_hf_ckpt": "ckpt.save_hf",
+    "max_ckpt_num": "ckpt.max_num",
+    "max_ckpt_mem": "ckpt.max_mem",
+    "disable_ds_ckpt": "ckpt.disable_ds",
+    "load_checkpoint": "ckpt.load_enable",
+    "learning_rate": "actor.adam.lr",
+    "actor_learning_rate": "actor.adam.lr",
+    "critic_learning_rate": "critic.adam.lr",
+    "l2": "actor.adam.weight_decay",
+    "micro_train_batch_size": "train.micro_batch_size",
+    "micro_rollout_batch_size": "rollout.micro_batch_size",
+    "init_kl_coef": "algo.kl.init_coef",
+    "use_kl_loss": "algo.kl.use_loss",
+    "normalize_reward": "reward.normalize_enable",
+    "freezing_actor_steps": "critic.freezing_steps",
+    "entropy_loss_coef": "actor.entropy_coef",
+    "colocate_all_models": "train.colocate_all",
+    "async_train": "train.async_enable",
+    "use_dynamic_batch": "train.dynamic_batch_enable",
+    "deepspeed_enable_sleep": "ds.enable_sleep",
+    "enable_vllm_is_correction": f"{_CORRECTION}level",
+    "bf16": "ds.param_dtype",
+    "flash_attn": "ds.attn_implementation",
+    "use_wandb": "logger.wandb.key",
+    "use_tensorboard": "logger.tensorboard_dir",
+}
+
+
+def resolve_aliases(values: dict[str, Any]) -> dict[str, Any]:
+    """Put the options that they stand for in place of the aliases among `values`."""
+    resolved = {name: value for name, value in values.items() if name not in ALIASES}
+    for alias, name in NEGATIONS.items():
+        if alias in values:
+            resolved[name] = not _is_on(values, alias)
+
+    enable, kind, level, mode = (_CORRECTION + end for end in ("enable", "type", "level", "mode"))
+    if enable in values or kind in values:
+        if level in values or mode in values:
+            raise OptionsError(f"--{enable} and --{kind} are older forms of --{level} and --{mode}. Give one pair.")
+        if enable not in values:
+            raise OptionsError(f"--{kind} needs --{enable}.")
+        if (chosen := _CORRECTION_TYPES.get(str(values.get(kind, "tis")))) is None:
+            raise OptionsError(f"--{kind} must be one of {', '.join(_CORRECTION_TYPES)}.")
+        resolved[level], resolved[mode] = chosen if _is_on(values, enable) else ("off", "mask")
+    return resolved
+
+
+def _is_on(values: dict[str, Any], name: str) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(values[name])
+    except ValidationError:
+        raise OptionsError(f"--{name} must be true or false.") from None
+
+
+def unknown_option(name: str, *, flag: bool) -> str:
+    """What to tell someone who used `name`, as a flag or as a key."""
+    dashes = "--" if flag else ""
+    guesses = " or ".join(dashes + guess for guess in _suggest(name, ["config", "dry-run", "help"] if flag else []))
+    advice = f"Did you mean {guesses}?" if guesses else "`async-rlhf train --help` lists the options."
+    shown = name[:80] if name.isprintable() else ascii(name[:80])
+    return f"Unknown option {dashes}{shown}. {advice}"
+
+
+def _suggest(name: str, extra: list[str]) -> list[str]:
+    def plain(text: str) -> str:
+        return text.lower().replace("-", "_").replace(".", "_")
+
+    wanted = plain(name[:80].strip())
+    if wanted in _RENAMED:
+        return [_RENAMED[wanted]]
+    known = {plain(option): option for option in [*OPTIONS, *ALIASES, *extra, *([] if extra else sorted(SECTIONS))]}
+    if wanted in known:
+        return [known[wanted]]
+    if unqualified := [option for key, option in known.items() if key.endswith(f"_{wanted}")]:
+        return unqualified[:3]
+    if typo := difflib.get_close_matches(wanted, known, n=1, cutoff=0.9):
+        return [known[typo[0]]]
+
+    section, _, leaf = name.rpartition(".")
+    if moved := [option for option in OPTIONS if option.endswith(f".{leaf}")]:
+        return difflib.get_close_matches(name, moved, n=1, cutoff=0)
+    if renamed := _RENAMED.get(plain(leaf)):
+        in_section = f"{section}.{renamed.partition('.')[2]}"
+        return [in_section if in_section in OPTIONS else renamed]
+    if cut_short := [option for key, option in known.items() if key.startswith(wanted)]:
+        return cut_short[:3]
+    return [known[key] for key in difflib.get_close_matches(wanted, known, n=1, cutoff=0.65)]
