@@ -1,17 +1,19 @@
-"""Combinations of options that cannot work. Those that depend on the machine are in layout.py."""
+"""Combinations of options that cannot work. None of these checks looks at the machine or at files."""
 
 import math
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from async_rlhf.config.base import HIDDEN, URL_OPTIONS, Support
+from async_rlhf.config.groups import arrange, check_inline, smallest_actor
 from async_rlhf.config.tree import OPTIONS, Options
+from async_rlhf.errors import OptionsError
 
 GROUP_ESTIMATORS = ("rloo", "reinforce_baseline", "group_norm", "dr_grpo")
 
 
 def find_conflicts(options: Options) -> list[str]:
-    checks = (_unavailable, _sampling, _correction, _asynchrony, _data, _rewards)
+    checks = (_unavailable, _sampling, _correction, _asynchrony, _placement, _data, _rewards)
     return [problem for check in checks for problem in check(options)]
 
 
@@ -75,6 +77,17 @@ def _asynchrony(options: Options) -> Iterator[str]:
             yield "--train.partial_rollout_enable needs --train.async_enable."
         if train.max_staleness:
             yield "--train.max_staleness needs --train.async_enable."
+
+
+def _placement(options: Options) -> Iterator[str]:
+    if options.rollout.engine == "transformers" and options.vllm.tensor_parallel_size > 1:
+        yield "--rollout.engine transformers has no tensor parallelism. Leave out --vllm.tensor_parallel_size."
+    try:
+        if options.cluster.address == "inline":
+            check_inline(options)
+        arrange(options, smallest_actor(options))
+    except OptionsError as error:
+        yield str(error)
 
 
 def _data(options: Options) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import SecretStr, ValidationError
 
-from async_rlhf.config.base import URL_OPTIONS, Support, redact
+from async_rlhf.config.base import URL_OPTIONS, redact
 from async_rlhf.config.checks import find_conflicts
 from async_rlhf.config.command_line import read_arguments
 from async_rlhf.config.tree import OPTIONS, Options
@@ -54,8 +54,7 @@ class Config(Options):
         values = {}
         for name, option in OPTIONS.items():
             value = option.value(self)
-            in_use = option.support in (Support.HONOURED, Support.TRANSLATED)
-            if in_use or option.is_given(self):
+            if option.has_effect or option.is_given(self):
                 values[name] = redact(value) if value and name.endswith(URL_OPTIONS) else _plain(value)
         return nest(values)
 

@@ -58,7 +58,9 @@ class DsOptions(Section):
 class VllmOptions(Section):
     """The rollout engines."""
 
-    num_engines: int | None = option(None, "Engines of either kind. Left out: as many as fill the actor's size.", ge=1)
+    num_engines: int | None = option(
+        None, "Engines of either kind. Left out: as many as fill the actor's size.", ge=1, le=100_000
+    )
     tensor_parallel_size: int = option(1, "Devices per vLLM engine.", ge=1)
     gpu_memory_utilization: float | None = option(
         None, "Share of a GPU that vLLM takes. Left out: set by whether it shares the GPU.", gt=0, le=1

@@ -86,6 +86,10 @@ class Option:
         return cast(dict[str, Support], self.field.json_schema_extra)["support"]
 
     @property
+    def has_effect(self) -> bool:
+        return self.support in (Support.HONOURED, Support.TRANSLATED)
+
+    @property
     def optional(self) -> bool:
         return self.field.default is None
 

@@ -1,0 +1,93 @@
+"""What the `train` command needs: its arguments parsed, and its help."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from async_rlhf.config.base import Support
+from async_rlhf.config.root import Config
+from async_rlhf.config.tree import OPTIONS, Option, Options, bare
+
+WIDTH = 110
+_INTRODUCTION = """\
+usage: async-rlhf train [--config FILE] [--dry-run] [--SECTION.OPTION VALUE ...]
+
+Fine-tune a language model with PPO or the GRPO family. A run needs a model, prompts and a reward:
+
+  async-rlhf train --actor.model_name_or_path distilbert/distilgpt2 \\
+      --data.prompt_dataset prompts.jsonl --reward.remote_url reward.py --ckpt.output_dir runs/first
+
+  --config FILE   Read options from YAML with the same sections. Flags override it.
+  --dry-run       Check the options and print the plan, without Ray, downloads or a GPU.
+  --help          Show this text.
+
+Options have OpenRLHF's names. --SWITCH=false turns a switch off, and the value null unsets an option."""
+
+
+def parse(argv: Sequence[str]) -> Config:
+    """Raises OptionsError, and never prints or exits. `--dry-run` is let through for the caller to act on."""
+    return Config.from_args(argv)
+
+
+def help_text() -> str:
+    parts = [_INTRODUCTION]
+    for section, (summary, options) in sections().items():
+        parts.append("\n".join([f"{section}: {summary}", *map(_entry, options)]))
+    for support, title in (
+        (Support.WITHOUT_EFFECT, "Accepted for OpenRLHF's scripts, and without effect:"),
+        (Support.NOT_BUILT, "Not built yet, and refused:"),
+    ):
+        flags = ", ".join(f"--{name}" for name, option in OPTIONS.items() if option.support is support)
+        parts.append(f"{title}\n{_wrap(flags, 2)}")
+    return "\n\n".join(parts) + "\n"
+
+
+def sections() -> dict[str, tuple[str, list[Option]]]:
+    """The summary of each section, and those of its options that have an effect."""
+    return {
+        name: (
+            bare(field.annotation).__doc__,
+            [option for option in OPTIONS.values() if option.name.startswith(f"{name}.") and option.has_effect],
+        )
+        for name, field in Options.model_fields.items()
+        if name not in OPTIONS
+    }
+
+
+def placeholder(option: Option) -> str:
+    """What follows the flag."""
+    if option.choices:
+        return "|".join(option.choices)
+    if option.name == "reward.weights":
+        return "NAME=X ..."
+    if option.is_list:
+        return "NAME ..." if get_args(option.type)[0] is str else "X X"
+    return {bool: "", int: "N", float: "X"}.get(option.type, "TEXT")
+
+
+def default_text(option: Option) -> str:
+    """The default as it would be typed. Empty where the option is unset or off."""
+
+    def typed(value: Any) -> str:
+        if isinstance(value, tuple):
+            return " ".join(map(typed, value))
+        return f"{value:g}" if isinstance(value, float) else str(value)
+
+    default = option.field.default
+    if option.field.is_required():
+        return "required"
+    if default is None or default is False or default == {}:
+        return ""
+    return "true" if default is True else typed(default)
+
+
+def _entry(option: Option) -> str:
+    default = default_text(option)
+    note = " Required." if option.field.is_required() else f" Default: {default}" if default else ""
+    usage = f"  --{option.name} {placeholder(option)}".rstrip()
+    return f"{usage}\n{_wrap(option.doc + note, 8)}"
+
+
+def _wrap(text: str, indent: int) -> str:
+    margin = " " * indent
+    return textwrap.fill(text, WIDTH, initial_indent=margin, subsequent_indent=margin, break_on_hyphens=False)

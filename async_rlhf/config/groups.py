@@ -1,0 +1,150 @@
+"""Which roles share devices, and how large each group is once the actor's size is known."""
+
+import math
+from dataclasses import dataclass
+
+from async_rlhf.config.tree import Options
+from async_rlhf.errors import OptionsError
+
+Roles = tuple[str, ...]
+SIZE_FIELDS = ("num_nodes", "num_gpus_per_node")
+
+
+@dataclass(frozen=True)
+class GroupLayout:
+    """Roles that take turns on one set of devices."""
+
+    name: str
+    roles: Roles
+    bundles: tuple[int, ...]  # each is that many devices on one node
+    spread: bool  # whether the bundles are on distinct nodes
+
+    @property
+    def size(self) -> int:
+        return sum(self.bundles)
+
+
+def needed_roles(config: Options) -> Roles:
+    needed = {"ref": config.has_reference, "critic": config.has_critic, "reward": config.has_reward_model}
+    return ("actor", *(role for role, used in needed.items() if used), "rollout")
+
+
+def sized_roles(config: Options) -> Roles:
+    """The models whose size options count. With LoRA the reference is the actor itself."""
+    return tuple(role for role in needed_roles(config)[:-1] if not (role == "ref" and config.uses_lora))
+
+
+def given_sizes(config: Options) -> dict[str, int]:
+    """The size options that are given and count, by name."""
+    sizes = {f"{r}.{field}": getattr(getattr(config, r), field) for r in sized_roles(config) for field in SIZE_FIELDS}
+    sizes["vllm.num_engines"] = config.vllm.num_engines
+    return {name: size for name, size in sizes.items() if size is not None}
+
+
+def share_devices(config: Options, inline: bool = False) -> list[Roles]:
+    """The roles of each group, the actor's group first."""
+    train = config.train
+    placed = given_sizes(config) or train.colocate_actor_ref or train.colocate_critic_reward
+    if inline or train.colocate_all or not placed:
+        hosts = {"ref": "actor", "critic": "actor", "reward": "actor"}
+        if not train.async_enable:
+            hosts["rollout"] = "actor"
+    else:
+        hosts = {"ref": "actor"} if train.colocate_actor_ref or config.uses_lora else {}
+        if train.colocate_critic_reward:
+            hosts["reward"] = "critic"
+    groups: dict[str, Roles] = {}
+    for role in needed_roles(config):
+        host = hosts.get(role, role)
+        groups[host] = (*groups.get(host, ()), role)
+    return list(groups.values())
+
+
+def agreed_size(config: Options, roles: Roles) -> tuple[int | None, int | None]:
+    """The nodes and the devices per node that the options of these colocated roles ask for."""
+    given = given_sizes(config)
+
+    def agreed(field: str) -> int | None:
+        asked = {name: given[name] for role in roles if (name := f"{role}.{field}") in given}
+        if len(set(asked.values())) > 1:
+            flags = " and ".join(f"--{name} {size}" for name, size in asked.items())
+            raise OptionsError(f"Colocated roles must be of one size, but {flags} differ. Give only one of them.")
+        return next(iter(asked.values()), None)
+
+    return agreed("num_nodes"), agreed("num_gpus_per_node")
+
+
+def size_step(config: Options) -> int:
+    """The actor's devices per node can be fitted in multiples of this."""
+    follows_actor = config.vllm.num_engines is None or "rollout" in share_devices(config)[0]
+    return math.lcm(config.ds.tensor_parallel_size, config.vllm.tensor_parallel_size if follows_actor else 1)
+
+
+def smallest_actor(config: Options) -> tuple[int, ...]:
+    """The bundles of the actor's group as given, with the least that works for what is left out."""
+    roles = share_devices(config)[0]
+    nodes, per_node = agreed_size(config, roles)
+    if "rollout" in roles and config.vllm.num_engines:
+        devices = config.vllm.num_engines * config.vllm.tensor_parallel_size
+        per_node = per_node or max(devices // (nodes or 1), 1)
+    return (per_node or size_step(config),) * (nodes or 1)
+
+
+def arrange(config: Options, actor: tuple[int, ...], inline: bool = False) -> tuple[GroupLayout, ...]:
+    """All groups, given the bundles of the actor's. Raises OptionsError for sizes that contradict each other."""
+    shared = share_devices(config, inline)
+    groups = []
+    for roles in shared:
+        if "actor" in roles:
+            bundles = actor
+        elif "rollout" in roles:
+            bundles = (config.vllm.tensor_parallel_size,) * (config.vllm.num_engines or _engines_like(config, actor))
+        else:
+            nodes, per_node = agreed_size(config, roles)
+            bundles = (per_node or actor[0],) * (nodes or len(actor))
+        name = "+".join(roles) if len(shared) > 1 else "all"
+        groups.append(GroupLayout(name, roles, bundles, spread=roles != ("rollout",)))
+        if roles != ("rollout",):
+            _check_models(config, groups[-1])
+    return tuple(groups)
+
+
+def _engines_like(config: Options, actor: tuple[int, ...]) -> int:
+    engines, rest = divmod(sum(actor), config.vllm.tensor_parallel_size)
+    if rest:
+        raise OptionsError(
+            f"--vllm.tensor_parallel_size {config.vllm.tensor_parallel_size} does not divide the actor's size of "
+            f"{sum(actor)}, which the engines take by default. Give --vllm.num_engines."
+        )
+    return engines
+
+
+def _check_models(config: Options, group: GroupLayout) -> None:
+    role = group.roles[0]
+    size = f"{group.size} (--{role}.num_nodes x --{role}.num_gpus_per_node)"
+    if group.size % config.ds.tensor_parallel_size:
+        raise OptionsError(
+            f"--ds.tensor_parallel_size {config.ds.tensor_parallel_size} must divide the {role}'s size of {size}."
+        )
+    if "rollout" not in group.roles:
+        return
+    engines, per_engine = config.vllm.num_engines, config.vllm.tensor_parallel_size
+    if engines and engines * per_engine != group.size:
+        raise OptionsError(
+            f"With --train.colocate_all the engines fill the actor's devices, but --vllm.num_engines {engines} x "
+            f"--vllm.tensor_parallel_size {per_engine} is not {size}. Leave out --vllm.num_engines."
+        )
+    if any(bundle % per_engine for bundle in group.bundles):
+        raise OptionsError(
+            f"--vllm.tensor_parallel_size {per_engine} must divide --actor.num_gpus_per_node {group.bundles[0]}, "
+            "because an engine stays on one node."
+        )
+
+
+def check_inline(config: Options) -> None:
+    sizes = given_sizes(config) | {
+        "ds.tensor_parallel_size": config.ds.tensor_parallel_size,
+        "vllm.tensor_parallel_size": config.vllm.tensor_parallel_size,
+    }
+    if flags := [f"--{name} {size}" for name, size in sizes.items() if size > 1]:
+        raise OptionsError(f"--cluster.address inline runs on one device, which rules out {' and '.join(flags)}.")

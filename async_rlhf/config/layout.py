@@ -1,0 +1,108 @@
+"""From the placement options and a machine to groups of devices. Nothing after this reads the colocation flags."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from async_rlhf.config.groups import (
+    GroupLayout,
+    agreed_size,
+    arrange,
+    check_inline,
+    share_devices,
+    size_step,
+    smallest_actor,
+)
+from async_rlhf.config.machine import Machine, local_machine
+from async_rlhf.config.tree import Options
+from async_rlhf.errors import PlacementError
+
+__all__ = ["GroupLayout", "Layout", "Machine", "local_machine", "plan_layout"]
+
+_NO_GPU = "--cluster.device is cuda, but no GPU is visible. Check CUDA_VISIBLE_DEVICES, or use --cluster.device cpu."
+
+
+@dataclass(frozen=True)
+class Layout:
+    groups: tuple[GroupLayout, ...]
+    gpu: bool
+    engine: Literal["transformers", "vllm"]
+    engines: int
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(role for group in self.groups for role in group.roles)
+
+    def group_of(self, role: str) -> GroupLayout:
+        """Raises KeyError for a role that this run does not need."""
+        return {role: group for group in self.groups for role in group.roles}[role]
+
+
+def plan_layout(config: Options, machine: Machine) -> Layout:
+    """Sizes that are left out are fitted to the machine. Whether given ones fit is for placement to find out."""
+    nodes = sorted((gpus for gpus in machine.gpus_per_node if gpus), reverse=True)
+    gpu = config.cluster.device == "cuda" or (config.cluster.device == "auto" and bool(nodes))
+    if machine.inline:
+        check_inline(config)
+        if gpu and not nodes:
+            raise PlacementError(_NO_GPU)
+        groups = arrange(config, (1,), inline=True)
+    else:
+        groups = _fit(config, nodes) if gpu else arrange(config, smallest_actor(config))
+
+    devices = next(group.size for group in groups if "rollout" in group.roles)
+    if config.rollout.engine == "vllm" or (config.rollout.engine == "auto" and gpu):
+        return Layout(groups, gpu, "vllm", devices // config.vllm.tensor_parallel_size)
+    # The transformers engine cannot span devices, so a script written for vLLM gets an engine on each.
+    groups = tuple(group if group.spread else replace(group, bundles=(1,) * devices) for group in groups)
+    return Layout(groups, gpu, "transformers", devices)
+
+
+def _fit(config: Options, nodes: list[int]) -> tuple[GroupLayout, ...]:
+    """Make the actor, and with it every role without a size, as large as these nodes allow."""
+    shared = share_devices(config)
+    node_count, per_node = agreed_size(config, shared[0])
+    smallest = arrange(config, smallest_actor(config))
+    if per_node:
+        return smallest
+    if not nodes:
+        raise PlacementError(_NO_GPU)
+
+    step = size_step(config)
+    counts = [node_count] if node_count else range(1, len(nodes) + 1)
+    shapes = [(gpus,) * count for count in counts for gpus in range(step, nodes[0] + 1, step)]
+    if len(shared) == 1 and not node_count:
+        shapes.append(tuple(gpus - gpus % step for gpus in nodes if gpus >= step))  # nodes may differ
+    if "rollout" in shared[0] and config.vllm.num_engines:
+        shapes = [shape for shape in shapes if sum(shape) == smallest[0].size]
+    for shape in sorted(filter(None, shapes), key=lambda shape: (-sum(shape), len(shape))):
+        if fits(groups := arrange(config, shape), nodes):
+            return groups
+
+    asked = ", ".join(f"{group.size} for {group.name}" for group in smallest)
+    remedies = ["Use more GPUs or smaller sizes"]
+    if any(group.roles != ("rollout",) for group in smallest[1:]) or (
+        len(shared) > 1 and not config.train.async_enable
+    ):
+        remedies.append("let the roles share with --train.colocate_all")
+    if config.train.async_enable:
+        remedies.append("leave out --train.async_enable, which keeps the engines apart")
+    raise PlacementError(
+        f"This layout needs at least {sum(group.size for group in smallest)} GPUs ({asked}), "
+        f"and the GPUs per node are {', '.join(map(str, nodes))}. {', or '.join(remedies)}."
+    )
+
+
+def fits(groups: tuple[GroupLayout, ...], nodes: list[int]) -> bool:
+    """Whether the groups can be packed onto nodes with these numbers of GPUs, widest bundles first."""
+    free = list(nodes)
+    for group in sorted(groups, key=lambda group: -max(group.bundles)):
+        taken: set[int] = set()
+        for bundle in group.bundles:
+            roomy = [node for node, gpus in enumerate(free) if gpus >= bundle and node not in taken]
+            if not roomy:
+                return False
+            node = max(roomy, key=free.__getitem__)
+            free[node] -= bundle
+            if group.spread:
+                taken.add(node)
+    return True

@@ -1,0 +1,71 @@
+"""What a machine or a cluster has to offer, found without torch or Ray."""
+
+import contextlib
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from async_rlhf.config.tree import Options
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus_per_node: tuple[int, ...]
+    cores: int
+    inline: bool = False
+    gpu_memory: int | None = None  # bytes on the smallest GPU
+    memory: int | None = None  # bytes of host memory
+
+
+def local_machine(config: Options) -> Machine:
+    """This machine, as far as this process may use it. Blocking."""
+    gpus = [] if config.cluster.device == "cpu" else _visible_gpus()
+    return Machine(
+        gpus_per_node=(len(gpus),) if gpus else (),
+        cores=_cores(),
+        inline=config.cluster.address == "inline",
+        gpu_memory=min((memory for memory in gpus if memory), default=None),
+        memory=_memory(),
+    )
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us") + _limits("cpu/cpu.cfs_period_us")
+    return min(cores, max(quota[0] // quota[1], 1)) if len(quota) == 2 else cores
+
+
+def _memory() -> int:
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([installed, *_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")])
+
+
+def _limits(name: str) -> list[int]:
+    """The numbers in a control group's file. No limit is written as `max` or -1, and is left out."""
+    with contextlib.suppress(OSError):
+        return [int(word) for word in (CGROUP / name).read_text().split() if word.isdigit()]
+    return []
+
+
+def _visible_gpus() -> list[int | None]:
+    """The memory of each GPU that CUDA would show."""
+    command = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines() if line.count(",") == 2]
+    gpus = [(index, uuid, int(mib) << 20 if mib.isdigit() else None) for index, uuid, mib in rows]
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return [memory for _, _, memory in gpus]
+
+    visible: list[int | None] = []
+    for name in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
+        matches = [memory for index, uuid, memory in gpus if name == index or (name and uuid.startswith(name))]
+        if not matches and not name.startswith("MIG-"):
+            break  # as CUDA does at the first entry that it does not know
+        visible.append(matches[0] if matches else None)
+    return visible
