@@ -1,0 +1,1 @@
+"""Advantages, losses and schedules: the maths of training, without models or devices."""

@@ -1,0 +1,60 @@
+"""The layout that losses work on: one flat tensor of a micro-batch's actions, sample after sample.
+
+Padding, prompts and tool output have no entry in it, so there is no mask that a loss could forget.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from async_rlhf.samples import Experience, Floats
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    """The size of a whole update, over all its micro-batches and ranks."""
+
+    tokens: int  # actions
+    samples: int  # that have an action
+
+    @classmethod
+    def of(cls, experiences: Iterable[Experience]) -> "Totals":
+        lengths = [len(experience.advantages) for experience in experiences]
+        return cls(tokens=sum(lengths), samples=sum(length > 0 for length in lengths))
+
+
+class Actions:
+    """Which sample each action of a micro-batch belongs to, and the means that follow from that."""
+
+    def __init__(self, batch: Sequence[Experience], totals: Totals, device: torch.device) -> None:
+        lengths = np.array([len(experience.advantages) for experience in batch], dtype=np.int64)
+        self._totals = totals
+        self._device = device
+        self._samples = len(batch)
+        self._sample = torch.from_numpy(np.repeat(np.arange(len(batch)), lengths)).to(device)
+        self._length = torch.from_numpy(np.repeat(lengths, lengths)).to(device)
+
+    def join(self, arrays: Iterable[Floats | None]) -> Tensor:
+        """The flat tensor of one array from each sample."""
+        parts = [np.empty(0, dtype=np.float32)]
+        for array in arrays:
+            if array is None:
+                raise ValueError("An experience lacks an array that this configuration's loss reads.")
+            parts.append(array)
+        return torch.from_numpy(np.concatenate(parts, dtype=np.float32)).to(self._device)
+
+    def sample_mean(self, values: Tensor) -> Tensor:
+        """For each action, the mean over its sample."""
+        sums = values.new_zeros(self._samples).index_add(0, self._sample, values)
+        return sums[self._sample] / self._length
+
+    def token_share(self, values: Tensor) -> Tensor:
+        """This micro-batch's part of the update's mean, where every action counts the same."""
+        return values.sum() / max(self._totals.tokens, 1)
+
+    def sample_share(self, values: Tensor) -> Tensor:
+        """This micro-batch's part of the update's mean, where every sample counts the same."""
+        return (values / self._length).sum() / max(self._totals.samples, 1)

@@ -1,0 +1,102 @@
+"""Advantage estimators: from one reward for each sample to one advantage for each action.
+
+Samples are handled one at a time and unpadded, so a few long ones do not make the short ones costly. Steps between
+two actions, such as a tool's output, do not exist here, and so are not discounted.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from async_rlhf.config import AdvantageOptions
+from async_rlhf.samples import Floats
+
+Doubles = NDArray[np.float64]
+Group = NDArray[np.intp]  # the positions of one prompt's samples
+
+
+def centre(rewards: Doubles) -> Doubles:
+    # The mean of equal floats need not equal them. After this shift it is exactly 0, which leaves no noise to amplify.
+    shifted = rewards - rewards[0]
+    return shifted - shifted.mean()
+
+
+def spread(rewards: Doubles) -> float:
+    """The sample standard deviation, or 0 for a single reward."""
+    return float(np.sqrt(np.square(centre(rewards)).sum() / max(len(rewards) - 1, 1)))
+
+
+def standardise(rewards: Doubles) -> Doubles:
+    return centre(rewards) / (spread(rewards) + 1e-9)
+
+
+def leave_one_out(rewards: Doubles) -> Doubles:
+    """Each reward minus the mean of the others."""
+    return centre(rewards) * len(rewards) / max(len(rewards) - 1, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Estimator:
+    baseline: Callable[[Doubles], Doubles] | None = None  # makes rewards relative to each other
+    per_group: bool = True  # the baseline sees one prompt's rewards, or else the whole step's
+    discounted: bool = False  # gamma applies
+    whitened: bool = False  # over all actions of the step
+
+
+ESTIMATORS = {
+    "gae": Estimator(discounted=True, whitened=True),  # its baseline is the critic
+    "reinforce": Estimator(discounted=True, whitened=True),
+    "reinforce_baseline": Estimator(centre, whitened=True),
+    "rloo": Estimator(leave_one_out),
+    "group_norm": Estimator(standardise),
+    "dr_grpo": Estimator(centre),
+    "flash_reinforce": Estimator(centre, per_group=False),
+}
+
+
+def subtract_baseline(estimator: Estimator, rewards: Doubles, groups: Sequence[Group]) -> Doubles:
+    if estimator.baseline is None:
+        return rewards
+    if not estimator.per_group:
+        return estimator.baseline(rewards)
+    relative = np.empty_like(rewards)
+    for group in groups:
+        relative[group] = estimator.baseline(rewards[group])
+    return relative
+
+
+def advantages_and_returns(options: AdvantageOptions, rewards: Doubles, values: Floats | None) -> tuple[Floats, Floats]:
+    """From one sample's per-action rewards: GAE with a critic's values, and else the rewards still to come."""
+    gamma = options.gamma if ESTIMATORS[options.estimator].discounted else 1.0
+    if values is None:
+        returns = discounted_sums(rewards, gamma).astype(np.float32)
+        return returns, returns
+    errors = rewards - values
+    errors[:-1] += gamma * values[1:].astype(np.float64)
+    advantages = discounted_sums(errors, gamma * options.lambd)
+    return advantages.astype(np.float32), (advantages + values).astype(np.float32)
+
+
+def discounted_sums(terms: Doubles, discount: float) -> Doubles:
+    """`sums[t] = terms[t] + discount * sums[t + 1]`, without a Python loop over t."""
+    if discount == 1:
+        return terms[::-1].cumsum()[::-1]
+    sums, reach = terms.copy(), 1
+    while reach < len(sums):  # each pass doubles how far ahead the sums reach
+        sums[:-reach] += discount**reach * sums[reach:]
+        reach *= 2
+    return sums
+
+
+def whiten(advantages: Sequence[Floats], *, scale: bool) -> list[Floats]:
+    """Give all actions together a mean of 0 and, with `scale`, a variance of 1."""
+    count = max(sum(len(part) for part in advantages), 1)
+    # Equal float32 values add up exactly in float64, so they come out as exactly 0.
+    mean = np.float64(sum(part.sum(dtype=np.float64) for part in advantages) / count)
+    deviation = 1.0
+    if scale:
+        variance = sum(np.square(part - mean).sum() for part in advantages) / count
+        deviation = np.sqrt(max(variance, 1e-8))
+    return [((part - mean) / deviation).astype(np.float32) for part in advantages]

@@ -1,0 +1,25 @@
+"""Penalties on a sample's reward for being long, or for being cut off."""
+
+import numpy as np
+
+from async_rlhf.config import Config
+from async_rlhf.samples import Trajectory
+
+
+def penalise(config: Config, reward: float, trajectory: Trajectory, truncated: bool) -> float:
+    options = config.reward
+    if buffer := options.overlong_buffer_len:
+        # DAPO's soft limit: the penalty grows linearly over the last `buffer` tokens before the hard one.
+        limit = config.rollout.max_new_tokens or config.data.max_len
+        excess = _span_of_actions(trajectory) - (limit - buffer)
+        reward -= options.overlong_penalty_factor * max(0.0, min(1.0, excess / buffer))
+    coef = options.stop_properly_penalty_coef
+    if truncated and coef is not None:
+        return coef if coef < 0 else coef * reward
+    return reward
+
+
+def _span_of_actions(trajectory: Trajectory) -> int:
+    """Tool output between two actions uses up the budget. Feedback after the last one is not the policy's doing."""
+    positions = np.flatnonzero(trajectory.action_mask)
+    return int(positions[-1] - positions[0]) + 1 if len(positions) else 0
