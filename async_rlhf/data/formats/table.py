@@ -1,0 +1,165 @@
+"""CSV and TSV, as spreadsheets and scripts write them. Every cell stays text."""
+
+import ast
+import csv
+import importlib.util
+import json
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from async_rlhf.data.formats.decoding import read_lines
+from async_rlhf.data.reading import Reading, Records
+from async_rlhf.data.rows import MAX_ROW_CHARS, MISSING, TOO_LARGE, BadRow, Columns, quoted
+from async_rlhf.errors import DataError
+
+_DELIMITERS = (",", "\t", ";", "|")
+_HEAD_LINES = 100  # the header must be among these
+_MAX_HEADER_CHARS = 100_000
+_NO_DELIMITER = "\x1f"
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_TOTAL = re.compile(r"\s*(grand |sub)?total:?\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    index: int  # of its line
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+
+def read_table(path: Path, reading: Reading) -> Records:
+    lines = read_lines(path, reading)
+    head = list(islice(lines, _HEAD_LINES))
+    if not any(line.strip() for line in head):
+        return
+    header = _header_of(path, head, reading)
+    names = [cell.strip() for cell in header.cells]
+    prompt_name = reading.columns.prompt_of({name: name for name in names})
+    for number, cells in _split(chain(head[header.index + 1 :], lines), header, path):
+        where = f"{path}, line {number}"
+        filled = [cell for cell in cells if cell.strip()]
+        if not filled or [cell.strip() for cell in cells] == names:  # files that were joined repeat the header
+            continue
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise DataError(
+                f"{where} has {len(cells)} cells, but the header in line {header.index + 1} has {len(names)}. "
+                f"Put a cell that holds {header.delimiter!r} in double quotes."
+            )
+        if len(header.names) > 1 and (_TOTAL.fullmatch(filled[0]) or (len(cells) == 1 and cells[0][0] == "#")):
+            reading.notes.add("this is a total or a comment, and is left out.", where)
+            continue
+        if len(cells) < len(names) and any(names[len(cells) :]):
+            reading.notes.add("there are fewer cells than in the header, so the last ones are taken as empty.", where)
+        row: dict[str, Any] = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+        row.pop("", None)
+        if _MESSAGES.match(row[prompt_name]):
+            row[prompt_name] = _parse_messages(row[prompt_name], where)
+        yield where, row
+
+
+def find_header(head: Sequence[str], delimiters: Sequence[str], columns: Columns) -> Header | None:
+    """The first line that names the prompt's column. A title may do that too, so one with more columns wins."""
+    found = [h for h in _candidates(head, delimiters) if columns.prompt_of(dict.fromkeys(h.names)) is not MISSING]
+    if not found:
+        return None
+    return max((h for h in found if h.index <= found[0].index + 3), key=lambda header: len(header.names))
+
+
+def _header_of(path: Path, head: Sequence[str], reading: Reading) -> Header:
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0])  # Excel's way to name it
+    delimiter = reading.delimiter or (declared[1] if declared else None)
+    delimiters = [delimiter] if delimiter else _DELIMITERS
+    try:
+        header = find_header(head, delimiters, reading.columns)
+    except BadRow as error:
+        raise DataError(f"{path}, header: {error}") from None
+    if header is None:
+        widest = max(_candidates(head[:10], delimiters), key=_likeness, default=Header(0, ",", []))
+        raise DataError(
+            f"{path}, line {widest.index + 1}: {reading.columns.missing_prompt(widest.names)} "
+            "A table needs a header row, and --data.delimiter sets an unusual separator."
+        )
+    if len(set(header.names)) < len(header.names):
+        twice = next(name for name in header.names if header.names.count(name) > 1)
+        raise DataError(f"{path}, line {header.index + 1}: two columns are named {quoted(twice)}. Rename one.")
+    if len(header.cells) == 1 and not delimiter:  # commas in a lone column are text, with or without quotes
+        return Header(header.index, _NO_DELIMITER, header.cells)
+    return header
+
+
+def _candidates(head: Sequence[str], delimiters: Sequence[str]) -> Iterator[Header]:
+    for index, line in enumerate(head):
+        for delimiter in delimiters if len(line) < _MAX_HEADER_CHARS else ():
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            yield Header(index, delimiter, cells)
+
+
+def _likeness(header: Header) -> int:
+    """How much a line looks like a header, for an error that lists its columns."""
+    return sum(len(name.split()) <= 3 for name in header.names) * 2 - header.index // 4
+
+
+def _split(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each record's first line number and cells."""
+    parser = _private_csv()
+    record: list[str] = []
+    again: deque[str] = deque()
+    number = header.index + 2
+
+    def feed() -> Iterator[str]:
+        size = 0
+        while line := again.popleft() if again else next(lines, ""):
+            size = len(line) + (size if record else 0)
+            if size > MAX_ROW_CHARS:
+                raise DataError(f"{path}, line {number}: {TOO_LARGE}. Is a closing quote missing?")
+            record.append(line)
+            yield line
+
+    while True:
+        try:
+            for cells in parser.reader(feed(), delimiter=header.delimiter, strict=True):
+                yield number, cells
+                number += len(record)
+                record.clear()
+            return
+        except parser.Error:
+            # Scripts join cells with tabs and quote nothing, so there a quote is part of the text.
+            cells = record[0][:-1].split(header.delimiter)
+            if header.delimiter != "\t" or len(cells) != len(header.cells):
+                raise DataError(
+                    f"{path}, line {number}: a quoted cell is not closed, or text follows its closing quote. "
+                    'Inside a quoted cell, write a quote as "".'
+                ) from None
+            yield number, cells
+            number += 1
+            again.extendleft(reversed(record[1:]))
+            record.clear()
+
+
+def _private_csv() -> Any:
+    """A copy of the csv parser. Its limit on a cell's size is too low, and the shared one belongs to the host."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None and spec.loader is not None
+    parser = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(parser)
+    parser.field_size_limit(MAX_ROW_CHARS)
+    return parser
+
+
+def _parse_messages(cell: str, where: str) -> Any:
+    """Chat messages in a cell are JSON, or Python's notation if pandas wrote them."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise DataError(f"{where}: the prompt begins like a list of chat messages, but is not valid JSON.")

@@ -1,0 +1,184 @@
+"""Loads, counts and checks a run's prompts. Everything here blocks."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from async_rlhf.config import Config
+from async_rlhf.data.encoder import PromptEncoder
+from async_rlhf.data.ordering import mixed
+from async_rlhf.data.prompt_set import PromptSet
+from async_rlhf.data.reading import Notes, Reading, Records
+from async_rlhf.data.rows import BadRow, Columns, Row, is_blank
+from async_rlhf.data.sources import Files, Source, find_sources
+from async_rlhf.data.template import split_template
+from async_rlhf.errors import DataError, OptionsError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+# Small batches keep the stretches short in which the tokenizer holds the GIL.
+_BATCH_ROWS = 256
+_BATCH_CHARS = 100_000
+_CHECKED_ROWS = 100
+_EMPTY = "the prompt is empty, so the row is left out."
+
+
+def load_prompts(
+    config: Config,
+    tokenizer: "PreTrainedTokenizerBase",
+    max_prompt_tokens: int,
+    rows: Iterable[Any] | None = None,
+    *,
+    evaluation: bool = False,
+) -> PromptSet:
+    """Read and tokenise `rows`, or else the data set that the options name, and warn about what was changed."""
+    encoder = PromptEncoder(config, tokenizer, max_prompt_tokens)
+    reading = _reading(config, evaluation)
+    weights = None
+    if rows is None:
+        sources, weights = _sources(config, reading, evaluation)
+        named = [(source.name, source.read(reading)) for source in sources]
+    else:
+        name = "eval_prompts" if evaluation else "prompts"
+        named = [(name, _python_records(rows, name))]
+    limit = config.data.max_samples
+    prompts = PromptSet()
+    try:
+        sizes: list[int] = []
+        for name, records in named:
+            if room := limit if weights else limit - len(prompts):
+                _store(islice(_usable(name, records, reading), room), encoder, prompts, reading.notes)
+                sizes.append(len(prompts) - sum(sizes))
+            else:
+                reading.notes.add("nothing is used, since earlier sources fill --data.max_samples.", name)
+        prompts.finish(mixed(sizes, weights, config.train.seed, limit) if weights else None)
+    except BaseException:
+        prompts.close()
+        raise
+    prompts.bad_rows = reading.notes.count(_EMPTY)
+    for note in reading.notes:
+        logger.warning("%s", note)
+    return prompts
+
+
+def count_prompts(config: Config) -> int | None:
+    """The prompts in an episode, or None if that takes a download or no data set is named."""
+    if not config.data.prompt_dataset:
+        return None
+    reading = _reading(config, evaluation=False)
+    sources, weights = _sources(config, reading, evaluation=False)
+    if not all(isinstance(source, Files) for source in sources):
+        return None
+    limit = config.data.max_samples
+    sizes = [sum(1 for _ in islice(_usable(s.name, s.read(reading), reading), limit)) for s in sources]
+    return len(mixed(sizes, weights, config.train.seed, limit)) if weights else min(sum(sizes), limit)
+
+
+def check_files(config: Config) -> None:
+    """Look at the first rows of every local source, so that a wrong name or column is reported at once."""
+    split_template(config.data.input_template or "{}")
+    for evaluation, names in ((False, config.data.prompt_dataset), (True, config.eval.dataset)):
+        reading = _reading(config, evaluation)
+        for source in _sources(config, reading, evaluation)[0] if names else ():
+            if isinstance(source, Files):
+                rows = _usable(source.name, source.read(reading), reading)
+                list(islice(rows, min(_CHECKED_ROWS, config.data.max_samples)))
+
+
+def _reading(config: Config, evaluation: bool) -> Reading:
+    data = config.data
+    split, flag = (config.eval.split, "--eval.split") if evaluation else (data.prompt_split, "--data.prompt_split")
+    return Reading(Columns(data.input_key, data.label_key), data.encoding, data.delimiter, split, flag, Notes())
+
+
+def _sources(config: Config, reading: Reading, evaluation: bool) -> tuple[list[Source], Sequence[float] | None]:
+    """The sources, and their weights if they are to be mixed."""
+    sources = find_sources((config.eval.dataset if evaluation else config.data.prompt_dataset) or "", reading)
+    if not sources:
+        raise OptionsError(
+            f"There are no prompts. Name them with --{'eval.' if evaluation else 'data.prompt_'}dataset."
+        )
+    if evaluation or not config.data.prompt_probs:
+        return sources, None
+    weights = [float(weight) for weight in config.data.prompt_probs.split(",")][: len(sources)]
+    return [s for s, weight in zip(sources, weights, strict=True) if weight], [w for w in weights if w]
+
+
+def _python_records(rows: Iterable[Any], name: str) -> Records:
+    # These can all be iterated, but give characters or the names of columns.
+    if isinstance(rows, str | bytes | os.PathLike | Mapping) or hasattr(rows, "iterrows") or not _iterable(rows):
+        raise DataError(
+            f"`{name}` must be an iterable of rows, not a {type(rows).__name__}. A path belongs in the options, "
+            "and a DataFrame gives its rows with .to_dict('records')."
+        )
+    return ((f"{name}[{index}]", row) for index, row in enumerate(rows))
+
+
+def _iterable(value: object) -> bool:
+    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
+
+
+def _usable(name: str, records: Records, reading: Reading) -> Iterator[tuple[str, Row]]:
+    """The rows that have a prompt. There is at least one."""
+    found = False
+    for where, value in records:
+        try:
+            row = reading.columns.read(value) if not isinstance(value, dict) or value else None
+        except BadRow as error:
+            raise DataError(f"{where}: {error}") from None
+        if row is None or row.empty:
+            reading.notes.add(_EMPTY, where)
+            continue
+        if reading.columns.label_key and is_blank(row.label):
+            reading.notes.add("the label is empty.", where)
+        found = True
+        yield where, row
+    if not found:
+        raise DataError(f"{name} holds no prompts: it has no rows, or the column of --data.input_key is always empty.")
+
+
+def _store(rows: Iterable[tuple[str, Row]], encoder: PromptEncoder, prompts: PromptSet, notes: Notes) -> None:
+    too_long = (
+        f"the prompt is longer than {encoder.max_tokens:,} tokens, and loses its beginning. "
+        "Raise --data.max_len to keep it whole."
+    )
+    for batch in _rendered(rows, encoder, notes):
+        places, parsed, texts = zip(*batch, strict=True)
+        for where, row, text, (ids, cut) in zip(places, parsed, texts, encoder.tokenize(parsed, texts), strict=True):
+            if cut:
+                prompts.too_long += 1
+                notes.add(too_long, f"{where} (row {len(prompts)})")
+            try:
+                if not len(ids):
+                    raise BadRow("the model's tokenizer makes no tokens of the prompt")
+                prompts.append(row, text, ids)
+            except BadRow as error:
+                raise DataError(f"{where}: {error}") from None
+
+
+def _rendered(
+    rows: Iterable[tuple[str, Row]], encoder: PromptEncoder, notes: Notes
+) -> Iterator[list[tuple[str, Row, str]]]:
+    batch: list[tuple[str, Row, str]] = []
+    chars = 0
+    for where, row in rows:
+        try:
+            text = encoder.render(row)
+        except BadRow as error:
+            raise DataError(f"{where}: {error}") from None
+        if encoder.has_template and encoder.is_chat(row):
+            notes.add("--data.input_template is not used, since the prompt gets the chat template.", where)
+        if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
+            notes.add("the last message is the assistant's, so the model sees that answer in its prompt.", where)
+        batch.append((where, row, text))
+        chars += len(text)
+        if len(batch) == _BATCH_ROWS or chars > _BATCH_CHARS:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,85 @@
+"""Tokenised prompts on disk, so that memory holds only eight bytes for each."""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import tempfile
+from array import array
+from collections.abc import Iterator
+
+import numpy as np
+
+from async_rlhf.data.ordering import Order
+from async_rlhf.data.rows import BadRow, Row, quoted
+from async_rlhf.errors import DataError
+from async_rlhf.samples import Ints, Prompt
+
+
+class PromptSet:
+    """A sequence of prompts, filled by `load_prompts`. Reads block, and may come from any thread."""
+
+    def __init__(self) -> None:
+        self.too_long = 0  # prompts that lost their beginning
+        self.bad_rows = 0  # rows that were left out
+        try:
+            # It has no name, so it goes when the process does, and nobody else can write what is unpickled.
+            self._file = tempfile.TemporaryFile(prefix="async-rlhf-prompts-")  # noqa: SIM115
+        except OSError as error:
+            raise _no_room(error) from None
+        self._offsets = array("Q", [0])
+        self._order: Order | None = None
+        self._hash = hashlib.blake2b(digest_size=16)
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the rows and their order, before templates: some chat templates insert today's date."""
+        return self._hash.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1 if self._order is None else len(self._order)
+
+    def __getitem__(self, row: int) -> Prompt:
+        row = range(len(self))[row]
+        stored = row if self._order is None else int(self._order[row])
+        start, end = self._offsets[stored : stored + 2]
+        text, ids, label, columns, source, own_id = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        return Prompt(row, text, np.frombuffer(ids, dtype=np.int32).copy(), label, columns, source, id=own_id)
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return (self[row] for row in range(len(self)))
+
+    def append(self, row: Row, text: str, ids: Ints) -> None:
+        try:
+            record = pickle.dumps((text, ids.tobytes(), row.label, row.columns, row.source, row.id))
+        except Exception as error:  # an object's own __reduce__ may raise anything
+            raise BadRow("a column cannot be pickled", f"Pickle says {quoted(error, 200)}") from None
+        try:
+            self._file.write(record)
+        except OSError as error:
+            raise _no_room(error) from None
+        self._offsets.append(self._offsets[-1] + len(record))
+        prompt = row.prompt if isinstance(row.prompt, str) else [(m["role"], m["content"]) for m in row.prompt]
+        label = row.label if isinstance(row.label, str | int | float) else None  # others may have no stable form
+        self._hash.update(ascii((prompt, label)).encode())
+
+    def finish(self, order: Order | None) -> None:
+        """End the filling. With `order`, row i is the one that was appended as number `order[i]`."""
+        try:
+            self._file.flush()
+        except OSError as error:
+            raise _no_room(error) from None
+        if order is not None:
+            self._order = order
+            self._hash.update(order.data)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # on a full disk, closing tries the failed write again
+            self._file.close()
+
+
+def _no_room(error: OSError) -> DataError:
+    return DataError(
+        f"The tokenised prompts cannot be written to a temporary file: {error.strerror}. "
+        "Point TMPDIR at a folder with room for them."
+    )

@@ -1,0 +1,45 @@
+"""What all readers share: the options for one source, and a place for what the user should be told."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from async_rlhf.data.rows import Columns
+
+# Where a row stands, like "prompts.csv, line 7", and the row as the file has it.
+Records = Iterator[tuple[str, Any]]
+
+_EXAMPLES = 5
+
+
+class Notes:
+    """Gathers remarks about rows, so that each kind makes one warning however many rows it concerns."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._places: dict[str, list[str]] = {}
+
+    def add(self, remark: str, where: str) -> None:
+        self._counts[remark] += 1
+        if self._counts[remark] <= _EXAMPLES:
+            self._places.setdefault(remark, []).append(where)
+
+    def count(self, remark: str) -> int:
+        return self._counts[remark]
+
+    def __iter__(self) -> Iterator[str]:
+        for remark, count in self._counts.items():
+            more = f" and {count - _EXAMPLES:,} more" if count > _EXAMPLES else ""
+            total = f" ({count:,} rows)" if count > 1 else ""
+            yield f"{'; '.join(self._places[remark])}{more}{total}: {remark}"
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    columns: Columns
+    encoding: str | None
+    delimiter: str | None
+    split: str
+    split_flag: str
+    notes: Notes

@@ -1,0 +1,143 @@
+"""From a name on the command line to rows: a file, a pattern, a folder or a data set on the hub."""
+
+import difflib
+import glob
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from async_rlhf.data.formats import READERS, read_file, suffix_of
+from async_rlhf.data.formats.arrow import BATCH_ROWS, read_batches
+from async_rlhf.data.reading import Reading, Records
+from async_rlhf.data.rows import listed, quoted
+from async_rlhf.errors import DataError
+
+_PARTS = re.compile(r"(?P<name>[^:@]+?)(?::(?P<config>[^:@]+?))?(?:\s*@\s*(?P<folder>.+))?")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+_NOT_DATA = {"dataset_info.json", "dataset_infos.json", "config.json", "license.txt", "readme.txt", "requirements.txt"}
+
+
+@dataclass(frozen=True, slots=True)
+class Files:
+    name: str
+    paths: Sequence[Path]
+
+    def read(self, reading: Reading) -> Records:
+        for path in self.paths:
+            yield from read_file(path, reading)
+
+
+@dataclass(frozen=True, slots=True)
+class HubDataset:
+    """A data set that only `datasets` can resolve: on the hub, or a local copy with configurations."""
+
+    name: str
+    config: str | None
+    folder: str | None
+
+    def read(self, reading: Reading) -> Records:
+        import datasets
+
+        try:
+            dataset = datasets.load_dataset(self.name, self.config, data_dir=self.folder, split=reading.split)
+        except Exception as error:  # it raises a dozen unrelated types
+            cause = re.sub(r"(https?://)(?:[^/\s@]*@)?([^?\s]*)\S*", r"\1\2", str(error.__cause__ or error))
+            what = (
+                "cannot be loaded" if os.path.isdir(self.name) else "is not a path here, and the hub does not give it"
+            )
+            raise DataError(
+                f"{quoted(self.name, 200)} {what}: {quoted(cause, 400)}. "
+                f"NAME:CONFIG chooses a configuration, and {reading.split_flag} a split."
+            ) from None
+        yield from read_batches(self.name, dataset.with_format("arrow").iter(BATCH_ROWS))
+
+
+Source = Files | HubDataset
+
+
+def find_sources(names: str, reading: Reading) -> list[Source]:
+    """Resolve a comma-separated list of names, without reading any rows."""
+    parts = [names] if os.path.exists(names) else [name.strip() for name in names.split(",") if name.strip()]
+    try:
+        return [_find(os.path.expanduser(name), reading) for name in parts]
+    except OSError as error:
+        raise DataError(f"{error.filename} cannot be read: {error.strerror}") from None
+
+
+def _find(text: str, reading: Reading) -> Source:
+    if "://" in text:  # not quoted, since it may hold a token
+        raise DataError("Prompts cannot be read from a URL. Download the file, or give a data set's name on the hub.")
+    parts = None if os.path.exists(text) else _PARTS.fullmatch(text)
+    name, config, folder = parts.groups() if parts else (text, None, None)
+    path = Path(name)
+    if path.suffix == ".py":
+        raise DataError(f"{path}: data set scripts are not run. Save the rows as JSON Lines or Parquet.")
+    if path.is_file():
+        return Files(name, [path])
+    if path.is_dir():
+        if config or (not folder and _has_configurations(path)):
+            return HubDataset(name, config, folder)
+        return Files(text, _files_in(path / (folder or ""), reading))
+    if path.exists():
+        raise DataError(f"{path} is not a regular file. Prompts are read more than once, so save them to one.")
+    if matches := [Path(match) for match in sorted(glob.glob(text, recursive=True)) if os.path.isfile(match)]:
+        return Files(text, matches)
+    if _HUB_NAME.fullmatch(name) and suffix_of(path) not in (*READERS, ".xlsx"):
+        return HubDataset(name, config, folder)
+    close = difflib.get_close_matches(path.name, os.listdir(path.parent) if path.parent.is_dir() else [], n=1)
+    advice = f" Did you mean {quoted(path.parent / close[0], 200)}?" if close else ""
+    raise DataError(f"There is no file or folder {quoted(text, 200)}.{advice}")
+
+
+def _has_configurations(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and re.match(rb"---\s.*?\nconfigs:", card.read_bytes(), re.DOTALL) is not None
+
+
+def _files_in(folder: Path, reading: Reading) -> list[Path]:
+    if (folder / "dataset_dict.json").is_file():
+        splits = {path.parent.name: [path.parent] for path in sorted(folder.glob("*/state.json"))}
+        [folder] = _choose_split(splits, folder, reading)
+    if (folder / "state.json").is_file():  # from save_to_disk; other Arrow files there are caches
+        try:
+            return [
+                folder / file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]
+            ]
+        except (ValueError, KeyError, TypeError):
+            raise DataError(f"{folder / 'state.json'} is damaged. Save the data set again.") from None
+    files = [path for path in sorted(folder.rglob("*")) if _is_data(path.relative_to(folder)) and path.is_file()]
+    if any(suffix_of(path) != ".txt" for path in files):  # beside real data, these are notes
+        files = [path for path in files if suffix_of(path) != ".txt"]
+    if not files:
+        raise DataError(f"{folder} holds no data files. Their names should end in one of {', '.join(READERS)}.")
+    splits = {}
+    for path in files:
+        words = re.split(r"[^a-z]+", str(path.relative_to(folder)).lower())
+        split = next((name for name, aliases in _SPLIT_WORDS.items() if set(aliases) & set(words)), None)
+        if re.search(rf"(^|[/_.-]){re.escape(reading.split)}([/.-]|_?\d)", str(path.relative_to(folder))):
+            split = reading.split
+        if split:
+            splits.setdefault(split, []).append(path)
+    return _choose_split(splits or {"train": files}, folder, reading)
+
+
+def _is_data(relative: Path) -> bool:
+    hidden = any(part.startswith((".", "_", "~$")) for part in relative.parts)
+    return not hidden and suffix_of(relative) in READERS and relative.name.lower() not in _NOT_DATA
+
+
+def _choose_split(splits: dict[str, list[Path]], folder: Path, reading: Reading) -> list[Path]:
+    if reading.split not in splits:
+        raise DataError(
+            f"{folder} has no split {quoted(reading.split)}. Its splits are {listed(splits)}. "
+            f"Choose one with {reading.split_flag}, or name a file."
+        )
+    return splits[reading.split]
