@@ -1,0 +1,79 @@
+"""Choose the fastest runner that is right for a model, by its config and then by trying it."""
+
+import logging
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from async_rlhf.models.device import Device
+from async_rlhf.rollout.engine import Sampling
+from async_rlhf.rollout.local.rows import Row
+from async_rlhf.rollout.local.runners import PackedRunner, PlainRunner, Runner
+from async_rlhf.rollout.local.switch import decoding
+
+logger = logging.getLogger(__name__)
+
+
+def choose_runner(model: PreTrainedModel, device: Device) -> Runner:
+    plainest = PlainRunner(model, device.torch, cached=False)
+    expected = _trial(plainest, model, device)
+    packed = PackedRunner(model, device.torch)
+    obstacle = _known_obstacle(model) or _disagreement(packed, model, device, expected)
+    if obstacle is None:
+        return packed
+    cached = PlainRunner(model, device.torch, cached=True)
+    runner = plainest if _disagreement(cached, model, device, expected) else cached
+    logger.warning(
+        "Generation will be slow: the transformers engine runs %s one prompt at a time%s, because %s. "
+        "On GPUs, try --rollout.engine vllm.",
+        type(model).__name__,
+        "" if runner is cached else " and without a cache",
+        obstacle,
+    )
+    return runner
+
+
+def _known_obstacle(model: PreTrainedModel) -> str | None:
+    """What a short trial could miss, because it shows only faintly or in long sequences."""
+    config = model.config.get_text_config()
+    layer_types = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    if others := set(layer_types) - {"full_attention", "sliding_attention"}:
+        return f"it has layers of type {', '.join(sorted(others))}"
+    if not model._can_set_attn_implementation():
+        return "it does not use the attention interface"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        return "its rotary frequencies depend on the longest sequence in the batch"
+    return None
+
+
+def _disagreement(runner: Runner, model: PreTrainedModel, device: Device, expected: Tensor) -> str | None:
+    try:
+        logits = _trial(runner, model, device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # an architecture can reject a shortcut in any way at all
+        return f"a trial of batched decoding raised {error!r}"
+    tolerance = 1e-3 if device.compute_dtype == torch.float32 else 0.1
+    if not (logits - expected).norm() <= tolerance * expected.norm():
+        return "a trial of batched decoding gave other logits than a plain forward pass"
+    return None
+
+
+def _trial(runner: Runner, model: PreTrainedModel, device: Device) -> Tensor:
+    """The centred logits of a row that is decoding, and of two rows that join it with a shared prompt."""
+    vocabulary = vocabulary_size(model)
+    first, *second = (
+        Row(0, Sampling(1), frozenset(), [vocabulary * part // 10 for part in parts], limit=8, arrival=0)
+        for parts in ((3, 1, 4, 5), (2, 7, 6), (2, 7, 6))
+    )
+    with decoding(model, runner.attention), torch.inference_mode(), device.autocast():
+        runner.step([[first]], cache_tokens=0)
+        first.tokens.append(vocabulary // 3)
+        logits = runner.step([second], cache_tokens=0).float()
+        runner.drop({first, *second})
+    return logits - logits.mean(dim=1, keepdim=True)
+
+
+def vocabulary_size(model: PreTrainedModel) -> int:
+    return int(model.config.get_text_config().vocab_size)

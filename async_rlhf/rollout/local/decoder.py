@@ -1,0 +1,157 @@
+"""The engine's blocking half: the model, its weights and its batch. One thread at a time uses it."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+
+import psutil
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from async_rlhf.config import Config
+from async_rlhf.errors import WorkerError
+from async_rlhf.models.device import Device
+from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
+from async_rlhf.rollout.local.choice import choose_runner, vocabulary_size
+from async_rlhf.rollout.local.rows import Job
+from async_rlhf.rollout.local.scheduler import Scheduler
+from async_rlhf.rollout.local.switch import decoding
+
+Weights = Iterable[tuple[str, Tensor]]
+Inspect = Callable[[str, Tensor], None]
+
+CPU_CACHE_BYTES = 4 << 30
+
+
+class Decoder:
+    """It is *awake* while it has jobs. The model is back in its own state before the last job is answered."""
+
+    def __init__(self, config: Config, device: Device, model: PreTrainedModel | None) -> None:
+        path = config.actor.model_name_or_path
+        self.version = 0
+        self._device = device
+        self._offloads = model is None and device.is_gpu and (config.ds.enable_sleep or config.vllm.enable_sleep)
+        self._model = _load_model(path, device) if model is None else model
+        self._load_failure: str | None = None
+        self._awake: ExitStack | None = None
+        self._cache_bytes = 0
+        runner = choose_runner(self._model, device)
+        self._attention = runner.attention
+        tokenizer = load_tokenizer(path, config)
+        self._scheduler = Scheduler(
+            runner,
+            tokenizer,
+            stop_ids=stop_token_ids(path, tokenizer),
+            vocabulary=vocabulary_size(self._model),
+            context=_context_length(self._model),
+            max_rows=config.rollout.max_sequences,
+            max_prefill=device.token_budget,
+        )
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._scheduler.jobs)
+
+    def add(self, job: Job) -> None:
+        try:
+            self._scheduler.add(job)
+        except Exception as error:
+            job.future.set_exception(error)
+
+    def step(self) -> None:
+        """Advance every job by a token, and answer those that have ended. An error ends them all."""
+        try:
+            self._answer()
+            if self.busy:
+                self._wake()
+                with torch.inference_mode(), self._device.autocast():
+                    self._scheduler.step(self.version, self._cache_bytes)
+                self._answer()
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        jobs = self._scheduler.clear()
+        self._rest()
+        for job in jobs:
+            job.future.set_exception(error)
+
+    def load(self, weights: Weights | None, version: int, inspect: Inspect | None) -> None:
+        self._rest()
+        try:
+            state = self._model.state_dict()
+            names = list(state) if weights is None else _copy(weights, state)
+            if inspect:
+                for name in names:
+                    inspect(name, state[name])
+        except Exception as error:
+            self._load_failure = str(error)
+            raise
+        self._load_failure = None
+        self.version = version
+
+    def vacate(self) -> None:
+        self._rest()
+        if self._offloads:
+            torch.nn.Module.to(self._model, "cpu")
+        self._device.empty_cache()
+
+    def _answer(self) -> None:
+        ended = self._scheduler.collect()
+        if not self.busy:
+            self._rest()
+        for job, completions in ended.items():
+            job.future.set_result(completions)
+
+    def _wake(self) -> None:
+        if self._load_failure is not None:
+            raise WorkerError(f"The engine cannot generate until new weights load. The last load: {self._load_failure}")
+        if self._awake is None:
+            if self._offloads:
+                torch.nn.Module.to(self._model, self._device.torch)
+            self._cache_bytes = _cache_budget(self._device)
+            awake = ExitStack()
+            awake.enter_context(decoding(self._model, self._attention, pack=True))
+            self._awake = awake
+
+    def _rest(self) -> None:
+        self._scheduler.suspend()
+        if self._awake is not None:
+            self._awake.close()
+            self._awake = None
+
+
+def _load_model(path: str, device: Device) -> PreTrainedModel:
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=device.compute_dtype, trust_remote_code=False)
+    return model.requires_grad_(False).to(device.torch)
+
+
+def _context_length(model: PreTrainedModel) -> int | None:
+    config = model.config.get_text_config()
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return length if length and length > 0 else None
+
+
+def _cache_budget(device: Device) -> int:
+    if not device.is_gpu:
+        return min(psutil.virtual_memory().available // 4, CPU_CACHE_BYTES)
+    free, _ = torch.cuda.mem_get_info(device.torch)
+    return (free + torch.cuda.memory_reserved(device.torch) - torch.cuda.memory_allocated(device.torch)) // 2
+
+
+def _copy(weights: Weights, state: dict[str, Tensor]) -> list[str]:
+    """Reads `weights` to the end even when some do not fit, because their sender may be in a collective."""
+    names, problems = [], []
+    for name, tensor in weights:
+        names.append(name)
+        if name not in state:
+            problems.append(f"{name} is unknown")
+        elif tensor.shape != state[name].shape:
+            problems.append(f"{name} has shape {list(tensor.shape)} instead of {list(state[name].shape)}")
+        else:
+            state[name].copy_(tensor.detach())
+    problems += [f"{name} is missing" for name in sorted(state.keys() - names)]
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise WorkerError(f"The new weights do not fit the engine's model: {'; '.join(problems[:5])}{more}.")
+    return names
