@@ -142,7 +142,7 @@ class Dashboards:
     """All of a run's dashboards. No method raises."""
 
     def __init__(self, config: Config, run_id: str, resume_step: int) -> None:
-        self._every = max(config.logger.logging_steps, 1)
+        self._every = config.logger.logging_steps
         self._open: dict[str, _Dashboard] = {}
         for name, (_, build) in _wanted(config).items():
             with self._guard(name):

@@ -18,9 +18,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from async_rlhf.tracking.series import Series
 from async_rlhf.tracking.text import duration, number, printable, steps
 
-_TREND_POINTS = 32
+_BAR_WIDTH = 32
 _HEADLINES = {"kl": "kl", "policy_loss": "loss", "critic_loss": "critic loss", "response_length": "length"}
 
 
@@ -33,7 +34,7 @@ class Display:
         self._step = max(first_step - 1, 0)
         self._metrics: dict[str, float] = {}
         self._evaluation: dict[str, float] = {}
-        self._trend = _Trend()
+        self._rewards = Series(4 * _BAR_WIDTH)
         self._durations: deque[float] = deque(maxlen=20)
         self._started = self._updated = time.monotonic()
         self._ended = False
@@ -68,10 +69,10 @@ class Display:
             self._step, self._metrics, self._updated = step, finite, now
             self._evaluation = evaluation or self._evaluation
             if "reward" in finite:
-                self._trend.add(finite["reward"])
+                self._rewards.add(step, finite["reward"])
         if not self._live:
             parts = [f"step {steps(step, self._total)}", *self._figures({"reward": "reward", **_HEADLINES})]
-            parts += [f"{_one_line(name)} {number(value)}" for name, value in evaluation.items()]
+            parts += [f"{self._name(name)} {number(value)}" for name, value in evaluation.items()]
             parts.append(duration(self._durations[-1]))
             if busy := self._busy():
                 parts.append("busy " + ", ".join(f"{group} {share:.0%}" for group, share in busy.items()))
@@ -81,8 +82,7 @@ class Display:
 
     def message(self, text: str) -> None:
         """Print text above the panel. Losing the terminal or the pipe does not end the run."""
-        encoding = getattr(self._stream, "encoding", None) or "utf-8"
-        text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        text = self._safe(text)
         with suppress(OSError):
             if self._live:
                 self._live.console.print(Text(text), soft_wrap=True)
@@ -90,11 +90,18 @@ class Display:
                 self._stream.write(text + "\n")
                 self._stream.flush()
 
+    def _safe(self, text: str) -> str:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+    def _name(self, name: str) -> str:
+        return " ".join(self._safe(name).split())
+
     def _figures(self, labels: Mapping[str, str]) -> list[str]:
         return [f"{label} {number(self._metrics[name])}" for name, label in labels.items() if name in self._metrics]
 
     def _busy(self) -> dict[str, float]:
-        return {_one_line(name[5:]): share for name, share in self._metrics.items() if name.startswith("busy/")}
+        return {self._name(name[5:]): share for name, share in self._metrics.items() if name.startswith("busy/")}
 
     def _left(self, since_update: float) -> str:
         if self._total is None or self._step >= self._total or not self._durations or self._ended:
@@ -105,62 +112,33 @@ class Display:
     def _panel(self) -> RenderableType:
         now = time.monotonic()
         console = self._live.console if self._live else None
-        width = min(_TREND_POINTS, max(8, console.width - 56)) if console else _TREND_POINTS
+        width = min(_BAR_WIDTH, max(8, console.width - 56)) if console else _BAR_WIDTH
         unicode = console is None or not console.options.ascii_only
         bars = Table.grid(padding=(0, 2))
-        bars.add_column(no_wrap=True, style="bold")
-        bars.add_column(no_wrap=True, width=width)
-        bars.add_column()
+        bars.add_column(no_wrap=True, style="bold", overflow="crop")
+        bars.add_column(no_wrap=True, width=width, overflow="crop")
+        bars.add_column(overflow="fold")
         with self._lock:
             progress = [f"step {steps(self._step, self._total)}", duration(max(now - self._started, 1))]
             if left := self._left(now - self._updated):
                 progress.append(left)
             bars.add_row("progress", _bar(self._step, self._total, width, "green"), Text(", ".join(progress)))
             if "reward" in self._metrics:
-                line = Text(self._trend.line(width, "▁▂▃▄▅▆▇█" if unicode else "_.-=*#"), style="cyan")
-                trend = f"{number(self._metrics['reward'])}, from {number(self._trend.first)}"
+                line = Text(_sparkline(self._rewards, width, "▁▂▃▄▅▆▇█" if unicode else "_.-=*#"), style="cyan")
+                trend = f"{number(self._metrics['reward'])}, from {number(self._rewards.first)}"
                 bars.add_row("reward", line, Text(trend))
             for group, share in self._busy().items():
                 bars.add_row(Text(group, style="not bold"), _bar(share, 1, width, "blue"), Text(f"{share:.0%} busy"))
             figures = self._figures(_HEADLINES)
             if self._durations:
                 figures.append(f"{duration(self._durations[-1])}/step")
-            figures += [f"{_one_line(name)} {number(value)}" for name, value in self._evaluation.items()]
+            figures += [f"{self._name(name)} {number(value)}" for name, value in self._evaluation.items()]
         panel = Table.grid()
+        panel.add_column(overflow="fold")
         panel.add_row(bars)
         if figures:
             panel.add_row(Text("   ".join(figures), style="dim"))
         return Padding(panel, (1, 0, 0, 0), expand=False)
-
-
-class _Trend:
-    """The whole run's rewards, as a bounded number of means over equal stretches."""
-
-    def __init__(self) -> None:
-        self.first = 0.0
-        self._means: list[float] = []
-        self._stride = 1
-        self._filled = 0  # how many values the last mean holds
-
-    def add(self, value: float) -> None:
-        if not self._means:
-            self.first = value
-        if self._means and self._filled < self._stride:
-            self._filled += 1
-            self._means[-1] += (value - self._means[-1]) / self._filled
-            return
-        if len(self._means) == 2 * _TREND_POINTS:
-            self._means = [fmean(self._means[i : i + 2]) for i in range(0, len(self._means), 2)]
-            self._stride *= 2
-        self._means.append(value)
-        self._filled = 1
-
-    def line(self, width: int, levels: str) -> str:
-        count = len(self._means)
-        width = min(width, count)
-        means = [fmean(self._means[i * count // width : (i + 1) * count // width]) for i in range(width)]
-        low, spread = min(means), max(means) - min(means)
-        return "".join(levels[round(((x - low) / spread if spread else 0.4) * (len(levels) - 1))] for x in means)
 
 
 class _StreamConsole(Console):
@@ -187,5 +165,8 @@ def _bar(done: float, total: float | None, width: int, colour: str) -> Renderabl
     return ProgressBar(total, done, width, complete_style=colour, finished_style=colour)
 
 
-def _one_line(name: str) -> str:
-    return " ".join(printable(name).split())
+def _sparkline(series: Series, width: int, levels: str) -> str:
+    means = [stretch.mean for stretch in series.coarse(width)]
+    low, spread = min(means), max(means) - min(means)
+    heights = [(mean - low) / spread if 0 < spread < math.inf else 0.4 for mean in means]
+    return "".join(levels[round(height * (len(levels) - 1))] for height in heights)

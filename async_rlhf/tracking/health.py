@@ -80,6 +80,6 @@ class Health:
 
     def _explained_gap(self, metrics: Mapping[str, float]) -> float:
         """A generous bound. Only top-p's part is exact: renormalising adds at most -log(top_p) to a token."""
-        rounding = 0.1 if self._config.ds.param_dtype in ("bf16", "fp16") else 0.02
+        rounding = 0.02 if self._config.cluster.device == "cpu" else 0.1
         age = metrics.get("staleness_max", metrics.get("staleness", self._config.staleness))
         return rounding - math.log(self._config.rollout.top_p) + 0.5 * age

@@ -1,0 +1,120 @@
+"""Chooses what the report shows, and writes it."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from async_rlhf.config import Config
+from async_rlhf.errors import CheckpointError, OptionsError
+from async_rlhf.tracking import files
+from async_rlhf.tracking.health import Health
+from async_rlhf.tracking.report import timeline
+from async_rlhf.tracking.report.charts import Chart, build_chart
+from async_rlhf.tracking.report.render import render
+from async_rlhf.tracking.report.run import Run, flatten, read_run, shorten
+from async_rlhf.tracking.text import duration, number
+
+_MAIN = ("reward", "kl", "response_length", "policy_loss", "critic_loss", "actor_grad_norm")
+# Metrics that share a chart, by prefix. Each chart has at most as many lines as the page has colours.
+_FAMILIES = {"busy/": "busy share", "wait/": "seconds waiting for a turn", "timing/": "seconds per phase"}
+_MAX_LINES = 8
+_MAX_MAIN_CHARTS = 12
+_MAX_OTHER_CHARTS = 48
+
+
+def write_report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
+    """Write the page, by default to report.html in the run's folder. The run may be in progress. Blocking."""
+    folder = Path(folder)
+    path = folder / files.REPORT if output is None else Path(output)
+    try:
+        page = _render(read_run(folder))
+        if path.is_dir():
+            path /= files.REPORT
+        if path.name in (files.OPTIONS, files.METRICS, files.SAMPLES, files.TRACE):
+            raise OptionsError(f"The report would replace a run's {path.name}. Give it a name that ends in .html.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(path) as file:
+            file.write(page.encode())
+    except OSError as error:
+        raise CheckpointError(f"Cannot make the report {path}: {error}.") from error
+    return path
+
+
+def _render(run: Run) -> str:
+    main = [name for name in _MAIN if name in run.series]
+    main += [name for name in run.series if name.startswith(("eval_", "reward/"))]
+    main = main[:_MAX_MAIN_CHARTS]
+    families = {
+        title: [name for name in run.series if name.startswith(prefix)][:_MAX_LINES]
+        for prefix, title in _FAMILIES.items()
+    }
+    shown = {*main, *(name for names in families.values() for name in names)}
+    rest = sorted(name for name in run.series if name not in shown)
+    constant = [name for name in rest if run.series[name].whole.low == run.series[name].whole.high]
+    varying = [name for name in rest if name not in constant]
+
+    window = timeline.latest_window(run.folder, run.step)
+    options = {name: shorten(value, 400) for name, value in run.options.items()}
+    config = _config(run)
+    return render(
+        "page.html",
+        run=run,
+        name=run.folder.resolve().name,
+        model=options.get("actor.model_name_or_path", ""),
+        estimator=options.get("algo.advantage.estimator", ""),
+        made=time.strftime("%Y-%m-%d %H:%M %Z"),
+        figures=list(_figures(run)),
+        warnings=Health(config).check(run.step, run.latest) if config else [],
+        main=[_chart(run, name) for name in main],
+        time_charts=[_family(run, title, names) for title, names in families.items() if names],
+        others=[_chart(run, name) for name in varying[:_MAX_OTHER_CHARTS]],
+        last_values={name: run.series[name].last for name in (*constant, *varying[_MAX_OTHER_CHARTS:])},
+        # Text in a picture scales with it, so narrow screens get a picture of their own.
+        timelines=[timeline.draw(window, width) for width in (1080, 700, 360)] if window.length else [],
+        groups=list(_groups(run)),
+        options=options,
+        changed=_changed(run),
+    )
+
+
+def _config(run: Run) -> Config | None:
+    """None for options that this version cannot read; the rest of the page does not depend on them."""
+    try:
+        # A URL whose credentials were left out of run.yaml would be refused.
+        return Config(**{name: value for name, value in run.options.items() if "***" not in str(value)})
+    except OptionsError:
+        return None
+
+
+def _changed(run: Run) -> list[str]:
+    defaults = dict(flatten(Config(actor={"model_name_or_path": "none"}).to_dict()))
+    return [name for name, value in run.options.items() if name not in defaults or defaults[name] != value]
+
+
+def _chart(run: Run, name: str) -> Chart:
+    return build_chart(name, {name: run.series[name]}, run.step)
+
+
+def _family(run: Run, title: str, names: list[str]) -> Chart:
+    return build_chart(title, {name.partition("/")[2]: run.series[name] for name in names}, run.step, from_zero=True)
+
+
+def _figures(run: Run) -> Iterator[tuple[str, str, str]]:
+    """A label, a value and a note for each headline figure."""
+    for name, label in (("reward", "Reward"), ("kl", "KL"), ("response_length", "Response length")):
+        if series := run.series.get(name):
+            yield label, number(series.last), f"from {number(series.first)} at step {series.whole.first_step:,}"
+    if seconds := run.series.get("timing/step_total"):
+        yield "Time per step", duration(seconds.whole.mean), f"{duration(seconds.total)} in all"
+        if (tokens := run.series.get("response_tokens")) and seconds.total > 0:
+            yield "Tokens per second", number(tokens.total / seconds.total), f"{tokens.total:,.0f} generated"
+
+
+def _groups(run: Run) -> Iterator[tuple[str, float, float, float]]:
+    """Each group's name, busy share, idle seconds and seconds waited for, over the whole run."""
+    seconds = run.series.get("timing/step_total")
+    if seconds and seconds.total > 0:
+        for group, busy in run.busy_seconds.items():
+            waits = run.series.get(f"wait/{group}")
+            yield group, min(busy / seconds.total, 1.0), max(seconds.total - busy, 0.0), waits.total if waits else 0.0
