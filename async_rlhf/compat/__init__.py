@@ -1,0 +1,1 @@
+"""What lets OpenRLHF's scripts, reward files and agents run unchanged."""

@@ -1,0 +1,101 @@
+"""What becomes of each of OpenRLHF's flags, and which of the options given to a run do nothing in it."""
+
+from collections.abc import Iterator
+
+from async_rlhf.config import Config
+from async_rlhf.config.base import Support
+from async_rlhf.config.layout import Layout
+from async_rlhf.config.names import ALIASES
+from async_rlhf.config.tree import OPTIONS
+
+_SIZES = ("num_nodes", "num_gpus_per_node")
+# A condition, the starts of the names of the options that it makes pointless, and the reason.
+Rule = tuple[bool, tuple[str, ...], str]
+
+
+def flag_class(flag: str) -> Support:
+    """The class of a flag such as `--ds.zpg`. Raises KeyError for one that is not accepted."""
+    name = flag.removeprefix("--")
+    return Support.HONOURED if name in ALIASES else OPTIONS[name].support
+
+
+def unused_options(config: Config, layout: Layout) -> dict[str, str]:
+    """Each option that was set and has no effect on this run, with the reason."""
+    unused = {
+        name: option.doc
+        for name, option in OPTIONS.items()
+        if option.support is Support.WITHOUT_EFFECT and option.is_given(config)
+    }
+    # A run.yaml gives every option, so only those that differ from their defaults are worth a word.
+    changed = [name for name, option in OPTIONS.items() if option.is_changed(config)]
+    for applies, starts, reason in (*_role_rules(config), *_learning_rules(config), *_running_rules(config, layout)):
+        for name in changed if applies else ():
+            if name.startswith(starts):
+                unused.setdefault(name, reason)
+    return unused
+
+
+def _under(section: str, *names: str) -> tuple[str, ...]:
+    return tuple(section + name for name in names)
+
+
+def _role_rules(config: Config) -> Iterator[Rule]:
+    reward = config.reward
+    yield not config.has_critic, ("critic.", "algo.advantage.lambd"), "Only the gae estimator has a critic."
+    yield not config.has_reference, ("ref.", "algo.kl.target", "algo.kl.horizon"), "The KL coefficient is 0."
+    yield not config.has_reference, _under("algo.kl.", "use_loss", "estimator", "unbiased"), "The KL coefficient is 0."
+    yield config.uses_lora, ("ref.",), "With LoRA the reference is the actor with its adapter off."
+    yield not config.uses_lora, ("ds.lora.",), "--ds.lora.rank is 0."
+    yield (
+        not config.has_reward_model,
+        _under("reward.", "model_name_or_path", "class_label", "offload", *_SIZES),
+        "Another source overrides the reward model, unless --reward.weights names it."
+        if reward.model_name_or_path
+        else "There is no reward model.",
+    )
+    yield not (config.has_reward_model or config.has_critic), ("reward.normalize",), "There is no reward model."
+    yield not reward.urls, ("reward.retries",), "There is no reward server."
+    yield (
+        bool(config.train.agent_func_path) and not reward.weights,
+        ("reward.remote_url",),
+        "The agent overrides it, unless --reward.weights names it.",
+    )
+
+
+def _learning_rules(config: Config) -> Iterator[Rule]:
+    actor, advantage, kl, train = config.actor, config.algo.advantage, config.algo.kl, config.train
+    estimator = advantage.estimator
+    yield estimator not in ("gae", "reinforce"), ("algo.advantage.gamma",), f"{estimator} does not discount."
+    whitened = estimator in ("gae", "reinforce", "reinforce_baseline")
+    yield not whitened, ("algo.advantage.no_std_norm",), f"{estimator} does not whiten advantages."
+    yield advantage.is_correction_level == "off", ("algo.advantage.is_correction_",), "The correction's level is off."
+    gspo = actor.policy_loss_type == "gspo"
+    gate = _under("algo.advantage.is_correction_", "mode", "gating", "threshold")
+    yield gspo, gate, "gspo corrects inside its ratio, and has no gate."
+    yield not kl.use_loss, ("algo.kl.unbiased_gradient",), "The KL is not a loss."
+    yield kl.target is None, ("algo.kl.horizon",), "There is no --algo.kl.target."
+    filtering = _under("algo.dynamic_filtering_", "range", "patience")
+    yield not config.algo.dynamic_filtering_enable, filtering, "--algo.dynamic_filtering_enable is off."
+    yield not config.reward.overlong_buffer_len, ("reward.overlong",), "There is no --reward.overlong_buffer_len."
+    yield not train.enable_ema, ("train.ema_beta",), "--train.enable_ema is off."
+    for role, options in (("actor", actor), ("critic", config.critic)):
+        schedule = options.lr_scheduler
+        yield options.optim != "muon", (f"{role}.muon.",), f"--{role}.optim is adam."
+        yield schedule != "cosine_with_min_lr", (f"{role}.min_lr_ratio",), "Only cosine_with_min_lr has a floor."
+        warms = schedule == "constant" and options.lr_warmup_ratio > 0
+        yield warms, (f"{role}.lr_warmup_ratio",), "A constant rate has no warm-up. constant_with_warmup has."
+
+
+def _running_rules(config: Config, layout: Layout) -> Iterator[Rule]:
+    train = config.train
+    yield not train.async_enable, ("train.async_queue_size",), "--train.async_enable is off."
+    yield train.max_staleness is not None, ("train.async_queue_size",), "--train.max_staleness overrides it."
+    micro_batches = ("train.micro_batch_size", "rollout.micro_batch_size")
+    yield train.dynamic_batch_enable, micro_batches, "Token budgets alone size the micro-batches."
+    offloads = ("ds.enable_sleep", "ds.adam_offload", "ref.offload", "reward.offload")
+    yield not layout.gpu, offloads, "CPU workers are in host memory already."
+    yield not layout.gpu, ("ds.param_dtype",), "CPU workers compute in float32."
+    yield not layout.gpu, ("vllm.gpu_memory_utilization",), "There is no GPU."
+    engine = _under("vllm.", "enable_prefix_caching", "enforce_eager", "gpu_memory_utilization")
+    yield layout.engine != "vllm", engine, "The engine is not vLLM."
+    yield layout.engine != "vllm", ("vllm.tensor_parallel_size",), "Each device runs a transformers engine of its own."

@@ -1,0 +1,91 @@
+"""The options that help a role which is short of memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from async_rlhf.config import Config
+from async_rlhf.config.groups import share_devices
+from async_rlhf.config.layout import GroupLayout
+from async_rlhf.plan.memory import MemoryModel, token_budget
+
+
+@dataclass(frozen=True)
+class Remedy:
+    option: str
+    effect: str
+    value: bool | int | None = None  # None where only the user can choose
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.option}" if self.value is None or self.value is True else f"--{self.option} {self.value}"
+
+
+def memory_advice(role: str, config: Config) -> str:
+    """What to try when `role` has run out of memory, as lines of text."""
+    remedies = [*_free_remedies(role, config), *_costly_remedies(role, config)]
+    width = max(len(remedy.flag) for remedy in remedies)
+    lines = [f"  {remedy.flag:{width}}  {remedy.effect}" for remedy in remedies]
+    return "\n".join([f"These options lower the memory that the {role} needs:", *lines])
+
+
+def make_fit(model: MemoryModel, group: GroupLayout, available: float) -> tuple[list[Remedy], float]:
+    """Add remedies that change neither the layout nor what is learned until the group fits, or none is left.
+
+    Returns those that helped, and the group's peak with them.
+    """
+    chosen: dict[str, Remedy] = {}
+    peak = model.peak(group)
+    while peak and peak.bytes > available:
+        for remedy in _free_remedies(peak.role, model.config, model.layout.gpu):
+            if remedy.value is None:
+                continue
+            trial = replace(model, config=model.config.updated({remedy.option: remedy.value}))
+            # Roles of one size may take turns at the peak, so handing it to another role also counts.
+            lower = trial.peak(group)
+            if lower and (lower.bytes < 0.99 * peak.bytes or lower.role != peak.role):
+                model, peak, chosen[remedy.option] = trial, lower, remedy
+                break
+        else:
+            break
+    return list(chosen.values()), peak.bytes if peak else 0
+
+
+def _free_remedies(role: str, config: Config, gpu: bool | None = None) -> Iterator[Remedy]:
+    """These cost some speed at most. Where the device type is not known, no token budget is proposed."""
+    ds = config.ds
+    others = [other for roles in share_devices(config) if role in roles for other in roles if other != role]
+    may_offload = config.cluster.device != "cpu" and not ds.enable_sleep
+
+    def smaller(budget: int | None) -> int | None:
+        budget = budget or (token_budget(config, gpu) if gpu is not None else None)
+        return budget // 2 if budget and budget > 1 else None
+
+    if role in ("actor", "critic") and not config.actor.gradient_checkpointing_enable:
+        yield Remedy("actor.gradient_checkpointing_enable", "recomputes activations instead of keeping them", True)
+    if may_offload and set(others) - {"rollout"}:
+        yield Remedy("ds.enable_sleep", "moves the roles that share these GPUs to host memory while they wait", True)
+    if role in ("actor", "critic"):
+        if ds.zero_stage != 3:
+            yield Remedy("ds.zero_stage", "keeps parameters sharded between passes", 3)
+        yield Remedy(
+            "train.max_tokens_per_gpu", "set lower, shrinks each pass", smaller(config.train.max_tokens_per_gpu)
+        )
+    elif role == "rollout":
+        yield Remedy("rollout.max_sequences", "decodes fewer at once", max(config.rollout.max_sequences // 2, 1))
+        if config.rollout.engine != "transformers" and config.cluster.device != "cpu":
+            yield Remedy("vllm.gpu_memory_utilization", "set lower, leaves more of each GPU to others")
+    else:
+        budget = config.rollout.max_tokens_per_gpu or config.train.max_tokens_per_gpu
+        yield Remedy("rollout.max_tokens_per_gpu", "set lower, shrinks each pass", smaller(budget))
+
+
+def _costly_remedies(role: str, config: Config) -> Iterator[Remedy]:
+    if role == "rollout":
+        yield Remedy("vllm.tensor_parallel_size", "set higher, splits a vLLM engine over more GPUs")
+    else:
+        owner = next((roles[0] for roles in share_devices(config) if role in roles), role)
+        yield Remedy(f"{owner}.num_gpus_per_node", "set higher, shards the model over more devices")
+        yield Remedy("ds.tensor_parallel_size", "set higher, splits activations as well")
+    if role in ("actor", "critic", "ref") and not config.uses_lora:
+        yield Remedy("ds.lora.rank", "trains small adapters, and needs no copy for the reference", 16)
+    yield Remedy("data.max_len", f"set below {config.data.max_len}, shortens the longest sample")

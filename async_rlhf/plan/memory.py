@@ -1,0 +1,160 @@
+"""An estimate of the memory that each device needs, when every sample is as long as it may be.
+
+A group's peak is that of its hungriest turn: one role at work, beside what the others leave on the device.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from async_rlhf.config import Config
+from async_rlhf.config.layout import GroupLayout, Layout
+from async_rlhf.plan.shapes import Shape
+
+GIB = 1 << 30
+FLOAT32 = 4
+HEAD_CHUNK = 1024  # tokens whose logits exist at once
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes that a role takes on each device of its group."""
+
+    working: float
+    idle: float
+
+
+@dataclass(frozen=True)
+class Peak:
+    bytes: float
+    role: str  # whose turn it is
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    config: Config
+    layout: Layout
+    shapes: Mapping[str, Shape | None]
+    gpu_memory: int | None
+
+    def peak(self, group: GroupLayout) -> Peak | None:
+        """None when the shape of one of the group's models is unknown."""
+        footprints = {}
+        for role in group.roles:
+            if (shape := self.shapes[role]) is None:
+                return None
+            if role == "rollout":
+                footprints[role] = self._engine(shape, group)
+            elif role in ("actor", "critic"):
+                footprints[role] = self._trained(role, shape, group)
+            else:
+                footprints[role] = self._frozen(role, shape, group)
+
+        # A CUDA context with its NCCL buffers, or Python with torch and transformers.
+        processes = 2 if self.layout.engine == "vllm" and "rollout" in group.roles and len(group.roles) > 1 else 1
+        base = processes * (1.5 if self.layout.gpu else 0.6) * GIB + sum(each.idle for each in footprints.values())
+        role = max(footprints, key=lambda role: footprints[role].working - footprints[role].idle)
+        return Peak(base + footprints[role].working - footprints[role].idle, role)
+
+    @property
+    def _width(self) -> int:
+        """Bytes per number in the compute type."""
+        return 2 if self.layout.gpu else FLOAT32
+
+    def _trained(self, role: str, shape: Shape, group: GroupLayout) -> Footprint:
+        config, ds = self.config, self.config.ds
+        parameters = shape.parameters if role == "actor" else shape.body_parameters
+        trained = shape.adapter_parameters(ds.lora.rank) if config.uses_lora else parameters
+        frozen = parameters if config.uses_lora else 0
+        copies = 2 if role == "actor" and config.train.enable_ema else 1
+        weights = (trained * FLOAT32 * copies + frozen * self._width) / group.size
+        gradients = trained * FLOAT32 / group.size
+        optimizer = gradients * (1 if getattr(config, role).optim == "muon" else 2)
+
+        tokens = self._tokens(group, training=True)
+        layer = tokens * self._layer_activations(shape)
+        if config.actor.gradient_checkpointing_enable:
+            activations = shape.layers * tokens * shape.hidden * self._width + 2 * layer
+        else:
+            activations = (shape.layers + 1) * layer
+        head = 3 * min(tokens, HEAD_CHUNK) * shape.vocabulary * FLOAT32 if role == "actor" else 0
+        gathered = self._gathered(shape, group, whole=parameters if ds.zero_stage != 3 else 0)
+
+        idle = weights + optimizer
+        if self.layout.gpu:
+            idle = 0 if ds.enable_sleep else weights if ds.adam_offload else idle
+        return Footprint(weights + gradients + optimizer + gathered + activations + head, idle)
+
+    def _frozen(self, role: str, shape: Shape, group: GroupLayout) -> Footprint:
+        config = self.config
+        if role == "ref" and config.uses_lora:
+            return Footprint(0, 0)
+        weights = (shape.parameters if role == "ref" else shape.body_parameters) * self._width / group.size
+        tokens = self._tokens(group, training=False)
+        head = 2 * min(tokens, HEAD_CHUNK) * shape.vocabulary * FLOAT32 if role == "ref" else 0
+        working = weights + self._gathered(shape, group) + tokens * self._layer_activations(shape) + head
+        offloaded = self.layout.gpu and (config.ds.enable_sleep or getattr(config, role).offload)
+        return Footprint(working, 0 if offloaded else weights)
+
+    def _engine(self, shape: Shape, group: GroupLayout) -> Footprint:
+        config = self.config
+        weights = shape.parameters * self._width
+        cache_per_sequence = 2 * shape.layers * shape.key_width * self._width * config.data.max_len
+        if self.layout.engine == "vllm":
+            # It needs room for one whole sequence, and fills the rest of its share with more cache.
+            least = (weights + cache_per_sequence) / config.vllm.tensor_parallel_size + 2 * GIB
+            share = (self.gpu_memory or 0) * engine_share(config, group) if self.layout.gpu else 0
+            return Footprint(max(least, share), 0 if self.layout.gpu else least)
+
+        if group.size == 1 and "actor" in group.roles:
+            weights = 0  # it decodes with the actor's own
+        samples = config.rollout.batch_size * config.rollout.n_samples_per_prompt
+        sequences = min(math.ceil(samples / self.layout.engines), config.rollout.max_sequences)
+        cache = min(sequences * cache_per_sequence * self._longest / config.data.max_len, 4 * GIB)
+        return Footprint(weights + cache, 0 if self.layout.gpu and config.ds.enable_sleep else weights)
+
+    def engine_fits(self) -> bool:
+        """Whether vLLM's share of a GPU holds the weights and one sequence."""
+        shape, group = self.shapes["rollout"], self.layout.group_of("rollout")
+        if not (shape and self.gpu_memory and self.layout.gpu and self.layout.engine == "vllm"):
+            return True
+        return self._engine(shape, group).working <= self.gpu_memory * engine_share(self.config, group)
+
+    @property
+    def _longest(self) -> int:
+        return self.config.data.max_len
+
+    def _tokens(self, group: GroupLayout, *, training: bool) -> int:
+        """In the largest micro-batch."""
+        config = self.config
+        options = config.train if training else config.rollout
+        samples = config.rollout.batch_size * config.rollout.n_samples_per_prompt
+        if training:
+            samples = min(samples, config.train.batch_size)
+        samples = math.ceil(samples * config.ds.tensor_parallel_size / group.size)
+        if options.micro_batch_size and not config.train.dynamic_batch_enable:
+            samples = min(samples, options.micro_batch_size)
+        budget = options.max_tokens_per_gpu or token_budget(config, self.layout.gpu)
+        return min(max(budget, self._longest), samples * self._longest)
+
+    def _layer_activations(self, shape: Shape) -> float:
+        """Bytes per token that one layer keeps for the backward pass."""
+        split = 2 * shape.query_width + 2 * shape.key_width + 3 * shape.inner_width
+        return self._width * (8 * shape.hidden + split / self.config.ds.tensor_parallel_size)
+
+    def _gathered(self, shape: Shape, group: GroupLayout, whole: int = 0) -> float:
+        """Bytes of parameters that are gathered from the shards: the embeddings and a few layers, or the whole."""
+        split = self.config.ds.tensor_parallel_size
+        if group.size == split and not (whole and self.layout.gpu):
+            return 0
+        in_flight = shape.parameters - shape.layers * shape.layer_parameters + 3 * shape.layer_parameters / split
+        return self._width * max(whole / split, in_flight)
+
+
+def token_budget(config: Config, gpu: bool) -> int:
+    """Tokens in a training pass. The defaults are those of models.device, which cannot be imported without torch."""
+    return config.train.max_tokens_per_gpu or (16192 if gpu else 1024)
+
+
+def engine_share(config: Config, group: GroupLayout) -> float:
+    return config.vllm.gpu_memory_utilization or (0.5 if len(group.roles) > 1 else 0.9)

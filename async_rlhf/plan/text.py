@@ -1,0 +1,166 @@
+"""The plan that is printed before a run, and by `--dry-run`."""
+
+from collections.abc import Iterator, Mapping
+
+from async_rlhf.algorithms.schedules import planned_steps, planned_updates
+from async_rlhf.compat.flags import unused_options
+from async_rlhf.config import Config
+from async_rlhf.config.base import redact
+from async_rlhf.config.layout import Layout, Machine
+from async_rlhf.plan.devices import device_lines, device_warnings
+from async_rlhf.plan.memory import MemoryModel
+from async_rlhf.plan.shapes import Shape, role_shapes
+from async_rlhf.plan.words import count, listing, paragraph, parameters, table
+
+_ALGORITHMS = {
+    "gae": "PPO",
+    "group_norm": "GRPO",
+    "dr_grpo": "Dr. GRPO",
+    "rloo": "RLOO",
+    "reinforce": "REINFORCE++",
+    "reinforce_baseline": "REINFORCE++ with a baseline",
+    "flash_reinforce": "FlashREINFORCE",
+}
+
+
+def describe(config: Config, layout: Layout, machine: Machine, prompts: int | None, *, offline: bool) -> str:
+    """The plan as text. `prompts` is the number in one episode, if it is known. Blocking.
+
+    Unless `offline`, the config.json of a model on the hub is downloaded for the memory estimate.
+    """
+    shapes = role_shapes(config, offline=offline)
+    memory = MemoryModel(config, layout, shapes, machine.gpu_memory)
+    sections = [
+        ["Plan", *table(list(_overview(config, shapes)))],
+        ["Batches", *map(paragraph, _batches(config, prompts))],
+        list(device_lines(memory, machine)),
+    ]
+    if unused := unused_options(config, layout):
+        sections.append(["Without effect in this run", *_by_reason(unused)])
+    if warnings := [*device_warnings(memory, machine), *_warnings(config, prompts)]:
+        sections.append(["Warnings", *(paragraph(warning, "  ! ") for warning in warnings)])
+    return "\n\n".join("\n".join(section) for section in sections)
+
+
+def _overview(config: Config, shapes: Mapping[str, Shape | None]) -> Iterator[tuple[str, str]]:
+    shape, kl, ckpt = shapes["actor"], config.algo.kl, config.ckpt
+    size = f" ({parameters(shape.parameters)} parameters)" if shape else ""
+    adapters = f", through LoRA of rank {config.ds.lora.rank}" if config.uses_lora else ""
+    yield "model", f"{config.actor.model_name_or_path}{size}{adapters}"
+
+    estimator = config.algo.advantage.estimator
+    algorithm = f"{_ALGORITHMS.get(estimator, estimator)} ({estimator})"
+    if config.actor.policy_loss_type == "gspo":
+        algorithm += " with GSPO's loss"
+    if config.has_reference:
+        algorithm += f", with KL {kl.estimator} x {kl.init_coef:g} {'as a loss' if kl.use_loss else 'in the reward'}"
+    yield "algorithm", algorithm if config.has_reference else f"{algorithm}, without KL"
+
+    if config.data.prompt_dataset:
+        yield "prompts", redact(config.data.prompt_dataset)
+    if sources := list(_reward_sources(config)):
+        weights = ", ".join(f"{name} x {weight:g}" for name, weight in config.reward.weights.items())
+        yield "reward", listing(sources) + (f" ({weights})" if weights else "")
+    if config.eval.steps > 0:
+        data = f" on {redact(config.eval.dataset)}" if config.eval.dataset else ""
+        yield "evaluation", f"{_every(config.eval.steps)}{data}"
+    saves = f"a checkpoint {_every(ckpt.save_steps)}" if ckpt.save_steps > 0 else "no regular checkpoints"
+    yield "output", f"{ckpt.output_dir}, with {saves}"
+
+
+def _every(steps: int) -> str:
+    return "every step" if steps == 1 else f"every {steps:,} steps"
+
+
+def _reward_sources(config: Config) -> Iterator[str]:
+    reward = config.reward
+    if config.has_reward_model:
+        label = f"the probability of {reward.class_label} from " if reward.class_label else ""
+        yield f"{label}{reward.model_name_or_path}"
+    if config.train.agent_func_path:
+        yield f"the agent {config.train.agent_func_path}"
+    if reward.weights or not config.train.agent_func_path:
+        yield from map(redact, reward.remotes)
+    if reward.checker:
+        yield f"the {reward.checker} checker"
+
+
+def _batches(config: Config, prompts: int | None) -> Iterator[str]:
+    rollout, train = config.rollout, config.train
+    taken = min(rollout.batch_size, prompts or rollout.batch_size)
+    samples = taken * rollout.n_samples_per_prompt
+    length = f"{rollout.max_new_tokens:,} new tokens" if rollout.max_new_tokens else f"{config.data.max_len:,} tokens"
+    yield (
+        f"A step takes {count(taken, 'prompt')} and draws {count(rollout.n_samples_per_prompt, 'response')} to each: "
+        f"{count(samples, 'sample')} of up to {length}."
+    )
+
+    full, rest = divmod(samples, train.batch_size)
+    updates = [
+        f"{count(n, 'update')} of {count(size, 'sample')}"
+        for n, size in ((full, train.batch_size), (1, rest))
+        if n and size
+    ]
+    epochs = f", {train.max_epochs} times over" if train.max_epochs > 1 else ""
+    yield f"It trains on them in {listing(updates)}{epochs}."
+    yield _length(config, prompts)
+
+    if config.algo.dynamic_filtering_enable:
+        low, high = config.algo.dynamic_filtering_range
+        yield (
+            f"A prompt whose mean score is not between {low:g} and {high:g} is replaced by the next, "
+            "so the prompts may run out in fewer steps."
+        )
+    if config.staleness:
+        partial = ", and responses in flight continue under new weights" if train.partial_rollout_enable else ""
+        yield f"Generation runs up to {count(config.staleness, 'step')} ahead of training{partial}."
+
+
+def _length(config: Config, prompts: int | None) -> str:
+    steps, updates = planned_steps(config, prompts), planned_updates(config, prompts)
+    episodes, batch = config.train.num_episodes, config.rollout.batch_size
+    if steps is None or updates is None:
+        return "The number of prompts is not known yet, so the run lasts until they run out."
+    total = f"{count(steps, 'step')} and {count(updates, 'update')}"
+    if prompts is None:
+        return f"--train.max_steps ends the run after {total}, if the prompts last."
+
+    full, rest = divmod(prompts, batch)
+    per_episode = full + bool(rest)
+    episode = f"An episode of {count(prompts, 'prompt')} is {count(per_episode, 'step')}"
+    if full and rest:
+        episode += f", the last with {count(rest, 'prompt')}"
+    if steps < per_episode * episodes:
+        return f"{episode}. --train.max_steps ends the run after {total}."
+    return f"{episode}. The run is {count(episodes, 'episode')}: {total}."
+
+
+def _by_reason(unused: Mapping[str, str]) -> Iterator[str]:
+    for reason in dict.fromkeys(unused.values()):
+        flags = ", ".join(f"--{name}" for name in unused if unused[name] == reason)
+        yield paragraph(f"{flags}: {reason}", "  - ")
+
+
+def _warnings(config: Config, prompts: int | None) -> Iterator[str]:
+    kl, ckpt, actor = config.algo.kl, config.ckpt, config.actor
+    steps, updates = planned_steps(config, prompts), planned_updates(config, prompts)
+    if config.ds.ring_attn_size > 1:
+        yield (
+            f"Without ring attention each device holds whole sequences, so activations take up to "
+            f"{config.ds.ring_attn_size} times the memory that they would with it. Tensor parallelism also splits them."
+        )
+    if config.has_reference and kl.use_loss and kl.estimator == "k1" and not kl.unbiased_gradient:
+        yield "As a loss, k1 does not pull the policy towards the reference. Use --algo.kl.estimator k2 or k3."
+    if config.kl_in_reward and kl.estimator != "k1":
+        yield f"In the reward, {kl.estimator} gives a biased gradient. Use k1, or add --algo.kl.use_loss."
+    if updates == 1 and actor.lr_warmup_ratio > 0 and actor.lr_scheduler != "constant":
+        yield (
+            "The only update is the first of the warm-up, whose rate is 0, so nothing will be learned. "
+            "Set --actor.lr_warmup_ratio 0, or lower --train.batch_size."
+        )
+    if config.has_critic and steps and config.critic.freezing_steps + 1 >= steps:
+        yield f"--critic.freezing_steps {config.critic.freezing_steps} holds the actor still for the whole run."
+    if config.eval.dataset and config.eval.steps < 0:
+        yield "--eval.dataset is given, but nothing is evaluated without --eval.steps."
+    if ckpt.save_steps > 0 and ckpt.disable_ds and not ckpt.save_hf:
+        yield "With --ckpt.disable_ds and without --ckpt.save_hf, a checkpoint holds no model."

@@ -1,0 +1,53 @@
+"""Numbers and tables in plain words."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+WIDTH = 100
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}{'es' if noun.endswith('s') else 's'}"
+
+
+def gibibytes(size: float) -> str:
+    gib = size / (1 << 30)
+    return f"{gib:.1f} GiB" if gib < 10 else f"{gib:,.0f} GiB"
+
+
+def parameters(number: int) -> str:
+    for unit, letter in ((1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if number >= unit:
+            return f"{number / unit:.{1 if number < 10 * unit else 0}f}{letter}"
+    return str(number)
+
+
+def listing(items: Iterable[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def printable(text: str) -> str:
+    """Users' text, with its control characters spelt out."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def paragraph(text: str, first: str = "  ") -> str:
+    """Wrap text without breaking a flag or a path. Later lines line up under the text of the first."""
+    return textwrap.fill(
+        printable(text),
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=" " * len(first),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Aligned columns, of which the last is wrapped."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        paragraph(row[-1], "  " + "".join(f"{cell:{width}}   " for cell, width in zip(row[:-1], widths, strict=False)))
+        for row in rows
+    ]
