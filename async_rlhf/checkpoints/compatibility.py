@@ -1,0 +1,56 @@
+"""Which options a resumed run must share with its checkpoint. All others may change."""
+
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from async_rlhf.checkpoints.manifest import Checkpoint, read_manifest
+from async_rlhf.config import Config
+from async_rlhf.errors import CheckpointError
+
+_ESTIMATOR = "algo.advantage.estimator"
+_BEST_METRIC = "ckpt.best_metric_key"
+_LORA_TARGETS = "ds.lora.target_modules"
+
+
+def binding_options(config: Config) -> dict[str, Any]:
+    """The options that give the saved tensors and numbers their shape and meaning, by flag."""
+    flags = ["actor.model_name_or_path", "actor.optim", "ds.lora.rank", "train.enable_ema", "train.seed"]
+    flags += [_ESTIMATOR, _BEST_METRIC]
+    if config.uses_lora:
+        flags += ["ds.lora.alpha", _LORA_TARGETS]
+    if config.has_critic:
+        flags += ["critic.model_name_or_path", "critic.optim", "reward.normalize_enable"]
+    options = {flag: attrgetter(flag)(config) for flag in flags}
+    if config.has_critic and config.critic.model_name_or_path is None:  # it starts from the reward model, if any
+        options["reward.model_name_or_path"] = config.reward.model_name_or_path if config.has_reward_model else None
+    if (targets := options.get(_LORA_TARGETS)) is not None:
+        options[_LORA_TARGETS] = [targets] if isinstance(targets, str) else sorted(targets)
+    return options
+
+
+def model_folders(options: dict[str, Any]) -> dict[str, str]:
+    """Where the local models among these options really are, so that a path may be spelt another way."""
+    names = {flag: name for flag, name in options.items() if flag.endswith("model_name_or_path") and name}
+    return {flag: str(Path(name).resolve()) for flag, name in names.items() if Path(name).is_dir()}
+
+
+def check_resumable(checkpoint: Checkpoint, config: Config) -> None:
+    """Raise a CheckpointError that names every option which contradicts the checkpoint."""
+    manifest = read_manifest(checkpoint.path)
+    saved, given = manifest.options, binding_options(config)
+    free = {flag for flag, folder in model_folders(given).items() if manifest.model_folders.get(flag) == folder}
+    if ("critic.optim" in saved) == config.has_critic:  # estimators differ in state only by having a critic
+        free.add(_ESTIMATOR)
+    if checkpoint.state.best_score is None:
+        free.add(_BEST_METRIC)
+    # An option that only one side has depends on another one, which then differs and is named.
+    conflicts = [
+        f"  --{flag} is {value!r}, but was {saved[flag]!r}"
+        + (" (one needs a critic and the other does not)" if flag == _ESTIMATOR else "")
+        for flag, value in given.items()
+        if flag in saved and flag not in free and value != saved[flag]
+    ]
+    if conflicts:
+        remedy = "Restore these options, or start a new run with another --ckpt.output_dir and --ckpt.path."
+        raise CheckpointError("\n".join([f"Cannot resume from {checkpoint.path}:", *conflicts, remedy]))

@@ -1,0 +1,76 @@
+"""Move an exported model into a folder that may hold other files, and an older model. Every function blocks."""
+
+import shutil
+from pathlib import Path
+
+from async_rlhf.checkpoints import disk
+
+_STAGING = "export"
+_CONFIGS = r"(adapter_)?config\.json"  # without one of these, nothing loads the folder as a model
+_WEIGHTS = r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+_COMPANIONS = (
+    r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt|chat_template\.(jinja|json)"
+    r"|additional_chat_templates"
+)
+
+
+def model_files(folder: Path) -> list[Path]:
+    """What `from_pretrained` would read in this folder, the configs first. Empty if it holds no model."""
+    core = disk.matching(folder, _CONFIGS) + disk.matching(folder, _WEIGHTS)
+    return core + disk.matching(folder, _COMPANIONS) if core else []
+
+
+def has_weights(folder: Path) -> bool:
+    return bool(disk.matching(folder, _WEIGHTS))
+
+
+def stage(folder: str | Path) -> Path:
+    """An empty hidden folder to export to, on the same file system as `folder`."""
+    folder = Path(folder).absolute()
+    with disk.writing(folder):
+        if folder.is_file():
+            raise NotADirectoryError("it is a file")
+        staging = disk.scratch_path(folder if folder.is_dir() else folder.parent, _STAGING)
+        staging.mkdir(parents=True)
+    return staging
+
+
+def publish(staging: Path, folder: str | Path) -> None:
+    """Replace the model in `folder` by the staged one. At no moment does a partial or mixed model load from it."""
+    folder = Path(folder).absolute()
+    try:
+        with disk.writing(folder):
+            if not any(staging.iterdir()):
+                raise FileNotFoundError("the driver sees none of the files that the workers exported")
+            disk.sync_tree(staging)
+            _move(staging, folder)
+    finally:
+        discard(staging)
+
+
+def discard(staging: Path) -> None:
+    """Drop a staged export that failed."""
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def discard_stale(folder: Path) -> None:
+    """Drop the staged exports that a killed run left in this folder."""
+    for staging in disk.scratch_paths(folder, _STAGING):
+        discard(staging)
+
+
+def _move(source: Path, target: Path) -> None:
+    if not (source.is_dir() and target.is_dir()):
+        source.replace(target)
+        disk.sync(target.parent)
+        return
+    # The config is the first to go and the last to come.
+    if model_files(source):
+        for path in model_files(target):
+            disk.remove(path)
+        if has_weights(target / "adapter"):  # it belongs to the old weights
+            disk.remove(target / "adapter")
+    configs = disk.matching(source, _CONFIGS)
+    for path in sorted(source.iterdir(), key=lambda path: path in configs):
+        _move(path, target / path.name)

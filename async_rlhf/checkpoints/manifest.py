@@ -1,0 +1,73 @@
+"""The JSON file that makes a folder a checkpoint: its format version, the driver's state, and its files' sizes."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from async_rlhf.errors import CheckpointError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True, slots=True)
+class RunState:
+    """What the driver needs to go on after a step. Models, optimizers and schedules are with the roles."""
+
+    step: int
+    kl_coef: float
+    best_score: float | None
+    best_step: int | None
+    data: dict[str, Any]  # the prompt feed's position
+    counters: dict[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    path: Path
+    state: RunState
+
+
+class DamagedCheckpointError(CheckpointError):
+    """This checkpoint is incomplete. An earlier one may still be whole."""
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    state: RunState
+    options: dict[str, Any]  # only those that a resumed run must agree with, so never a secret
+    model_folders: dict[str, str]  # for options that name a local model, its absolute path
+    files: dict[str, int]  # sizes in bytes, by path within the checkpoint
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(json.dumps(self.model_dump(), indent=2) + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """The manifest of a checkpoint whose files are all there at their full size."""
+    try:
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        if fields["format"] > FORMAT:
+            raise CheckpointError(
+                f"The checkpoint {folder} has format {fields['format']}, and this version of async_rlhf reads "
+                f"format {FORMAT}. Upgrade async_rlhf, or choose another --ckpt.path."
+            )
+        manifest = Manifest.model_validate(fields)
+        for name, expected in manifest.files.items():
+            if (size := (folder / name).stat().st_size) != expected:
+                raise _damaged(folder, f"{name} has {size:,} bytes instead of {expected:,}")
+    except FileNotFoundError as error:
+        raise _damaged(folder, f"{os.path.relpath(error.filename, folder)} is missing") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(folder, f"{MANIFEST} is cut off or malformed") from error
+    except OSError as error:  # no proof of damage, so no reason to fall back or to delete
+        raise CheckpointError(f"Cannot read the checkpoint {folder}: {error}.") from error
+    return manifest
+
+
+def _damaged(folder: Path, fault: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {fault}.")

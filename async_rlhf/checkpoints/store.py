@@ -1,0 +1,172 @@
+"""A run's checkpoints, as the driver sees them. Every method blocks, and only the run that holds the claim writes.
+
+A checkpoint is written under a hidden name and gets its real one by a single rename, after all of it is on disk.
+Older ones are removed only after that. So a crash at any moment leaves the newest committed checkpoint usable.
+"""
+
+import logging
+import re
+import shutil
+import threading
+import uuid
+from pathlib import Path
+
+from async_rlhf.checkpoints import disk
+from async_rlhf.checkpoints.compatibility import binding_options, model_folders
+from async_rlhf.checkpoints.manifest import Checkpoint, DamagedCheckpointError, Manifest, RunState, read_manifest
+from async_rlhf.config import Config
+from async_rlhf.errors import CheckpointError
+
+__all__ = ["Checkpoint", "CheckpointStore", "RunState", "refuse_deepspeed"]
+
+logger = logging.getLogger(__name__)
+
+_CHECKPOINT = r"global_step(\d+)(\.replaced-[0-9a-f]+)?"
+_EXPORT = r"global_step\d+_hf"
+_STAGING = "staging"
+
+
+class CheckpointStore:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._folder = config.checkpoint_dir.absolute()  # workers have working directories of their own
+        self._open: set[Path] = set()  # staging folders that are being written
+        self._lock = threading.Lock()
+
+    def checkpoints(self) -> list[Path]:
+        """The committed checkpoints, whole or not, newest first."""
+        found = disk.matching(self._folder, _CHECKPOINT)
+        return sorted(found, key=lambda path: (-_step_of(path), path.name))
+
+    def exports(self) -> list[Path]:
+        return disk.matching(self._folder, _EXPORT)
+
+    def export_path(self, step: int) -> Path:
+        """Where `--ckpt.save_hf` puts a step's model."""
+        return self._folder / f"global_step{step}_hf"
+
+    def latest(self) -> Checkpoint | None:
+        """The newest whole checkpoint, or None if there is none at all. It is an error if all are damaged."""
+        faults: list[str] = []
+        with self._lock:
+            for path in self.checkpoints():
+                try:
+                    checkpoint = Checkpoint(path, read_manifest(path).state)
+                except DamagedCheckpointError as error:
+                    refuse_deepspeed(path)
+                    faults.append(str(error))
+                    continue
+                if faults:
+                    logger.warning("%s Using %s instead.", " ".join(faults), path.name)
+                return checkpoint
+        if faults:
+            raise CheckpointError(
+                f"{' '.join(faults)} No whole checkpoint is left. Restore one from a copy, "
+                "or start afresh with --ckpt.overwrite in place of --ckpt.load_enable."
+            )
+        refuse_deepspeed(self._folder)
+        return None
+
+    def begin(self, step: int) -> Path:
+        """An empty staging folder. The roles write to its subfolders, and then it is committed or aborted."""
+        with self._lock, disk.writing(self._folder):
+            self._remove_stale_staging()
+            staging = disk.scratch_path(self._folder, f"{_STAGING}{step}")
+            staging.mkdir(parents=True)
+            self._open.add(staging)
+        return staging
+
+    def commit(self, staging: Path, state: RunState) -> Checkpoint:
+        """Make a staging folder the checkpoint of its step, and then remove those that are no longer wanted."""
+        path = self._folder / f"global_step{state.step}"
+        options = binding_options(self._config)
+        try:
+            with self._lock, disk.writing(self._folder):
+                files = disk.file_sizes(staging)
+                Manifest(state=state, options=options, model_folders=model_folders(options), files=files).write(staging)
+                disk.sync_tree(staging)
+                if path.exists():
+                    # No portable call swaps two folders. Under this name the old one still counts as a checkpoint.
+                    path.rename(f"{path}.replaced-{uuid.uuid4().hex[:8]}")
+                staging.rename(path)
+                disk.sync(self._folder)
+                try:
+                    self._prune(state)
+                except (OSError, CheckpointError) as error:
+                    logger.warning("Saved %s, but could not remove older checkpoints: %s", path, error)
+        finally:
+            self.abort(staging)
+        return Checkpoint(path, state)
+
+    def abort(self, staging: Path) -> None:
+        """Drop a staging folder. What a writer that is still at work leaves behind goes at the next `begin`."""
+        shutil.rmtree(staging, ignore_errors=True)
+        self._open.discard(staging)
+
+    def clear(self) -> None:
+        """Remove all checkpoints and their exported models, and nothing else in the folder."""
+        with self._lock, disk.writing(self._folder):
+            for path in (*self.checkpoints(), *self.exports()):
+                self._discard(path)
+            self._remove_stale_staging()
+
+    def _prune(self, state: RunState) -> None:
+        whole: dict[int, Path] = {}
+        for path in self.checkpoints():
+            if _step_of(path) not in whole and _is_whole(path):
+                whole[_step_of(path)] = path
+        kept = self._steps_to_keep(whole, state)
+        for path in self.checkpoints():
+            step = _step_of(path)
+            if step not in kept and step != state.best_step:
+                self._discard(self.export_path(step))
+            if step not in kept or path != whole[step]:
+                self._discard(path)
+
+    def _steps_to_keep(self, whole: dict[int, Path], state: RunState) -> set[int]:
+        """The new step and the best one always, and of the last `max_num` as many as fit in `max_mem`."""
+
+        def size(step: int) -> int:
+            return sum(sum(disk.file_sizes(folder).values()) for folder in (whole[step], self.export_path(step)))
+
+        kept = {step for step in whole if step in (state.step, state.best_step)}
+        room = self._config.ckpt.max_mem * 2**30 - sum(map(size, kept))
+        for step in sorted(whole, reverse=True)[: self._config.ckpt.max_num]:
+            if step not in kept:
+                room -= size(step)
+                if room >= 0:
+                    kept.add(step)
+        return kept
+
+    def _discard(self, path: Path) -> None:
+        """Renamed first, so that a crash cannot leave half of it under a name that promises the whole."""
+        if path.exists():
+            disk.remove(path.rename(disk.scratch_path(self._folder, _STAGING)))
+
+    def _remove_stale_staging(self) -> None:
+        for path in disk.scratch_paths(self._folder, rf"{_STAGING}\d*"):
+            if path not in self._open:
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def refuse_deepspeed(folder: Path) -> None:
+    """Raise if OpenRLHF or DeepSpeed saved a checkpoint in this folder."""
+    patterns = ("*_model_states.pt", "*/*_model_states.pt", "_actor/latest", "_actor/*/*_model_states.pt")
+    if any(any(folder.glob(pattern)) for pattern in patterns):
+        raise CheckpointError(
+            f"{folder} holds a DeepSpeed checkpoint, which async_rlhf cannot resume. Give a model exported from it "
+            "as --actor.model_name_or_path, and choose another --ckpt.path."
+        )
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(re.findall(r"\d+", checkpoint.name)[0])
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    try:
+        read_manifest(checkpoint)
+    except DamagedCheckpointError:
+        refuse_deepspeed(checkpoint)
+        return False
+    return True
