@@ -1,0 +1,176 @@
+"""Runs an OpenRLHF executor in an agent file's process, behind a thread-safe stand-in for its engine.
+
+Executors may keep the engine that their first episode got, and call it for all episodes from a server's thread. So
+there is one engine per process, and a call finds its episode through a context variable. A call without one is
+*shared*: it borrows a turn and a seed from the running episode that has had the fewest.
+"""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import copy
+import inspect
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from async_rlhf.compat.ledger import Ledger
+from async_rlhf.compat.sampling import RequestOutput, SamplingParams, to_output, to_sampling
+from async_rlhf.errors import RewardError
+from async_rlhf.rewards.outcomes import UnusableError, from_openrlhf
+from async_rlhf.rollout.agents.turns import EpisodeOver, Played, Turns, as_ids, assemble
+from async_rlhf.rollout.engine import Completion, Request
+from async_rlhf.samples import Ints
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Episode:
+    turns: Turns
+    generate: Callable[[Request, bool], Awaitable[list[Completion]]]
+    since: int  # the ledger's size at its start
+    cancelled: bool = False
+    lent: set[concurrent.futures.Future[None]] = field(default_factory=set)  # shared calls in flight
+    # Its latest tokens and the actions among them, in case the executor runs into a limit and returns nothing.
+    tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
+    ranges: list[tuple[int, int]] = field(default_factory=list)
+
+    def extend(self, context: Ints, reply: Ints) -> None:
+        if not np.array_equal(context[: len(self.tokens)], self.tokens):
+            self.ranges = []
+        self.tokens = np.concatenate([context, reply])
+        self.ranges.append((len(context), len(self.tokens)))
+
+
+_CURRENT: contextvars.ContextVar[_Episode] = contextvars.ContextVar("executor_episode")
+
+
+class ExecutorAdapter:
+    """`play` is for the worker. The executor gets this object as `llm_engine`, for the other public methods."""
+
+    def __init__(self, executor: Any, tokenizer: Any) -> None:
+        if not callable(getattr(executor, "execute", None)):
+            raise RewardError("its AgentExecutor has no method execute().")
+        self._executor = executor
+        self._extras = {"images": None} if "images" in inspect.signature(executor.execute).parameters else {}
+        self._tokenizer = tokenizer
+        self._lock = threading.Lock()  # guards all below, and the episodes
+        self._ledger = Ledger()
+        self._running: dict[_Episode, None] = {}  # oldest first
+        self._id_limit = len(tokenizer)  # a model with a padded vocabulary may sample beyond the tokenizer's
+        self._warned = False
+
+    async def play(self, turns: Turns, generate: Callable[[Request, bool], Awaitable[list[Completion]]]) -> Played:
+        with self._lock:
+            episode = _Episode(turns, generate, self._ledger.size)
+            self._running[episode] = None
+        _CURRENT.set(episode)
+        try:
+            return self._read(episode, await self._execute(episode))
+        except asyncio.CancelledError:
+            episode.cancelled = True
+            raise
+        finally:
+            with self._lock:
+                del self._running[episode]
+                self._ledger.forget(next(iter(self._running)).since if self._running else self._ledger.size)
+                lent = list(episode.lent)
+            if lent and not episode.cancelled:  # the driver would cancel them with this episode
+                await asyncio.wait([asyncio.wrap_future(call) for call in lent])
+
+    async def generate(
+        self, prompt_token_ids: Any, sampling_params: Any, multi_modal_data: Any = None
+    ) -> RequestOutput:
+        if multi_modal_data:
+            raise UnusableError("The agent passed multi_modal_data, but images are not supported.")
+        params = copy.copy(sampling_params)  # executors share and change theirs
+        context = as_ids(prompt_token_ids, self._id_limit)
+        while True:
+            await asyncio.sleep(0)  # an executor that retries on every error must not hold the loop when we refuse
+            call: concurrent.futures.Future[None] = concurrent.futures.Future()
+            with self._lock:
+                episode, shared = self._payer()
+                sampling = to_sampling(params, episode.turns.rules.max_len)
+                if sampling.max_new_tokens <= 0:
+                    raise EpisodeOver("No token is left for another turn.")
+                request = episode.turns.request(context, sampling, getattr(params, "n", 1))
+                if shared:
+                    episode.lent.add(call)
+            try:
+                completions = await episode.generate(request, shared)
+                break
+            except ConnectionAbortedError:
+                if not shared:  # otherwise only the lender has ended, and another takes over
+                    raise
+            finally:
+                with self._lock:
+                    episode.lent.discard(call)
+                call.set_result(None)
+        with self._lock:
+            for completion in completions:
+                self._ledger.add(request, completion, None if shared else episode)
+                self._id_limit = max(self._id_limit, int(completion.token_ids.max()) + 1)
+            if not shared:
+                episode.extend(context, completions[0].token_ids)
+        outputs = [to_output(i, done, sampling, params, self._tokenizer) for i, done in enumerate(completions)]
+        return RequestOutput(context.tolist(), outputs)
+
+    def encode_prompt(self, text: str) -> tuple[str, list[int]]:
+        """An episode's first observation and its tokens, without its beginning if it leaves no room for a reply."""
+        turns = _CURRENT.get().turns
+        original = turns.prompt.token_ids.tolist()
+        if text == turns.prompt.text:
+            return text, original
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        if original[:1] == [self._tokenizer.bos_token_id] != ids[:1]:
+            ids.insert(0, original[0])
+        room = turns.rules.max_len - (turns.rules.max_new_tokens or 1)
+        if not 0 < room < len(ids):
+            return text, ids
+        if not self._warned:
+            self._warned = True
+            log.warning("First observations of over %d tokens lose their beginning. Raise --data.max_len.", room)
+        return self._tokenizer.decode(ids[-room:], skip_special_tokens=False), ids[-room:]
+
+    def _payer(self) -> tuple[_Episode, bool]:
+        """The episode whose turn a call takes, and whether the call is shared."""
+        own = _CURRENT.get(None)
+        if own is not None and own in self._running:
+            return own, False
+        if not self._running or (own is not None and own.cancelled):
+            raise ConnectionAbortedError("The episode has ended.")
+        return min(self._running, key=lambda episode: episode.turns.taken), True
+
+    async def _execute(self, episode: _Episode) -> Any:
+        turns = episode.turns
+        try:
+            return await self._executor.execute(
+                prompt=turns.prompt.text,
+                label="" if turns.prompt.label is None else turns.prompt.label,
+                sampling_params=SamplingParams.of(turns.sampling, turns.rules.max_new_tokens),
+                max_length=turns.rules.max_len,
+                hf_tokenizer=self._tokenizer,
+                llm_engine=self,
+                **self._extras,
+            )
+        except EpisodeOver:
+            return {"observation_tokens": episode.tokens, "action_ranges": episode.ranges, "truncated": True}
+
+    def _read(self, episode: _Episode, result: Any) -> Played:
+        if not isinstance(result, Mapping) or not {"observation_tokens", "action_ranges"} <= result.keys():
+            raise UnusableError("The agent's execute() must return a dict with observation_tokens and action_ranges.")
+        turns = episode.turns
+        tokens = as_ids(result["observation_tokens"], self._id_limit)
+        # The two differ in evaluation only, whose samples are not trained on.
+        temperatures = {turns.sampling.temperature, turns.rules.temperature}
+        with self._lock:
+            actions = self._ledger.actions(
+                tokens, result["action_ranges"], owner=episode, since=episode.since, temperatures=temperatures
+            )
+        outcome = None if result.get("reward") is None else from_openrlhf(result, "reward")
+        return assemble(turns.prompt, tokens, actions, bool(result.get("truncated")), outcome, self._tokenizer)

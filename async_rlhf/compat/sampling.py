@@ -1,0 +1,118 @@
+"""vLLM's sampling parameters and outputs, as far as OpenRLHF's agents use them, for any engine."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from async_rlhf.rewards.outcomes import UnusableError
+from async_rlhf.rollout.engine import Completion, Sampling
+
+# Options that the engines do not have, with the value that switches each off.
+_UNSUPPORTED = {
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+    "min_p": 0,
+    "ignore_eos": False,
+    "logit_bias": None,
+    "allowed_token_ids": None,
+    "bad_words": None,
+    "structured_outputs": None,
+    "guided_decoding": None,
+    "logits_processors": None,
+}
+
+
+@dataclass
+class SamplingParams:
+    """What an executor is given. It may change this, or pass vLLM's own class instead."""
+
+    temperature: float
+    top_p: float
+    top_k: int
+    max_tokens: int | None
+    min_tokens: int
+    stop: str | list[str] | None
+    stop_token_ids: list[int] | None
+    n: int = 1
+    seed: int | None = None
+    logprobs: int | None = 1
+    skip_special_tokens: bool = False
+    include_stop_str_in_output: bool = False
+
+    @classmethod
+    def of(cls, sampling: Sampling, max_tokens: int | None) -> "SamplingParams":
+        return cls(
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k or -1,
+            max_tokens=max_tokens,
+            min_tokens=sampling.min_new_tokens,
+            stop=list(sampling.stop),
+            stop_token_ids=list(sampling.stop_token_ids),
+        )
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
+
+
+@dataclass
+class Logprob:
+    logprob: float
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]]  # of the sampled tokens only
+    cumulative_logprob: float
+    finish_reason: str
+    stop_reason: str | int | None
+
+
+@dataclass
+class RequestOutput:
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool = True
+
+
+def to_sampling(params: Any, max_len: int) -> Sampling:
+    for name, off in _UNSUPPORTED.items():
+        value = getattr(params, name, None)
+        if value and value != off:
+            raise UnusableError(
+                f"The agent sets sampling_params.{name}, which is not supported: the trainer scores tokens without it."
+            )
+    stop = getattr(params, "stop", None) or ()
+    max_tokens = getattr(params, "max_tokens", None)
+    return Sampling(
+        max_new_tokens=max_len if max_tokens is None else int(max_tokens),
+        temperature=float(params.temperature),
+        top_p=float(getattr(params, "top_p", 1.0)),
+        top_k=max(int(getattr(params, "top_k", 0) or 0), 0),
+        min_new_tokens=int(getattr(params, "min_tokens", 0) or 0),
+        stop=(stop,) if isinstance(stop, str) else tuple(stop),
+        stop_token_ids=tuple(getattr(params, "stop_token_ids", None) or ()),
+    )
+
+
+def to_output(index: int, completion: Completion, sampling: Sampling, params: Any, tokenizer: Any) -> CompletionOutput:
+    """As in vLLM, the ids include what stopped the completion, and the text leaves it out unless asked."""
+    ids, log_probs = completion.token_ids.tolist(), completion.log_probs.tolist()
+    skip_special = getattr(params, "skip_special_tokens", True)
+    keep_stop = getattr(params, "include_stop_str_in_output", False)
+    text = completion.text if skip_special else completion.raw_text
+    reason: str | int | None = None
+    if completion.finish_reason == "stop":
+        if found := [(text.rfind(stop), stop) for stop in sampling.stop if stop in text]:
+            position, reason = max(found)
+            text = text[: position + len(reason) * keep_stop]
+        else:
+            reason = ids[-1] if ids[-1] in sampling.stop_token_ids else None
+            if not keep_stop:
+                text = tokenizer.decode(ids[:-1], skip_special_tokens=skip_special)
+    entries = [{token: Logprob(value)} for token, value in zip(ids, log_probs, strict=True)]
+    return CompletionOutput(index, text, ids, entries, sum(log_probs), completion.finish_reason, reason)

@@ -1,0 +1,106 @@
+"""Which reward sources a run has, and their lifetime."""
+
+import contextlib
+import inspect
+import logging
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from async_rlhf.errors import OptionsError
+from async_rlhf.rewards.function import FunctionSource, RewardFunction
+from async_rlhf.rewards.pool import PoolSource
+from async_rlhf.rewards.source import RewardSource
+from async_rlhf.tasks import finish, gather, in_thread
+
+if TYPE_CHECKING:
+    from async_rlhf.config import Config
+    from async_rlhf.rewards.http import HttpSource
+
+log = logging.getLogger(__name__)
+
+_BUILT_IN_NAMES = ("agent", "function", "http", "math", "model")
+
+
+@contextlib.asynccontextmanager
+async def open_sources(config: "Config", reward: RewardFunction | None = None) -> AsyncIterator[list[RewardSource]]:
+    """The sources that need no device, checked and started."""
+    options = config.reward
+    if reward is not None:
+        check_callable(reward, "reward", "sample")
+    remote = await in_thread(_remote_sources, config)
+    function = None
+    try:
+        await gather(*(source.start() for source in remote))
+        if reward is not None:
+            function = FunctionSource(reward, timeout=options.timeout, max_concurrency=options.max_concurrency)
+        yield [*remote] if function is None else [function, *remote]
+    finally:
+        if function is not None:
+            function.close()
+        await finish(gather(*(source.close() for source in remote)))
+
+
+def check_callable(function: object, keyword: str, argument: str) -> None:
+    """Refuse at the start what could only fail on every call."""
+    if not callable(function):
+        raise OptionsError(f"{keyword}= must be a function of one {argument}, not a {type(function).__name__}.")
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except TypeError as error:
+        raise OptionsError(f"{keyword}= must be a function of one {argument}: {error}.") from None
+    except ValueError:
+        pass  # compiled code may have no signature
+
+
+def find_file(path: str | Path, flag: str) -> str:
+    """Blocking. The absolute path, which stays right if the host changes its folder."""
+    found = os.path.abspath(os.path.expanduser(path))
+    if not os.path.isfile(found):
+        raise OptionsError(f"{flag} names the file {found}, which does not exist.")
+    return found
+
+
+def _remote_sources(config: "Config") -> "list[PoolSource | HttpSource]":
+    options = config.reward
+    sources: list[PoolSource | HttpSource] = []
+    for name, path in _file_names(config).items():
+        if not _overridden(config, name):
+            found = find_file(path, "--reward.remote_url")
+            sources.append(PoolSource(name, found, workers=options.workers, timeout=options.timeout))
+    if options.urls and not _overridden(config, "http"):
+        from async_rlhf.rewards import http
+
+        limits = {"retries": options.retries, "max_concurrency": options.max_concurrency}
+        sources.append(http.HttpSource(options.urls, timeout=options.timeout, **limits))
+    if options.checker == "math":
+        sources.append(PoolSource("math", None, workers=options.workers, timeout=options.timeout))
+    return sources
+
+
+def _file_names(config: "Config") -> dict[str, str]:
+    files = config.reward.files
+    if len(files) == 1:
+        return {"file": files[0]}
+    names: dict[str, str] = {}
+    for path in files:
+        name = Path(path).stem
+        if name in names or name in _BUILT_IN_NAMES:
+            raise OptionsError(
+                f"Several files in --reward.remote_url are logged and weighted by their names, and {name!r} is taken. "
+                f"Rename {path}."
+            )
+        names[name] = path
+    return names
+
+
+def _overridden(config: "Config", name: str) -> bool:
+    overridden = bool(config.train.agent_func_path) and name not in config.reward.weights
+    if overridden:
+        log.warning(
+            "The agent file overrides the source %r of --reward.remote_url. To use both, add --reward.weights %s=1.",
+            name,
+            name,
+        )
+    return overridden

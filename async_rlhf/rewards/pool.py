@@ -1,0 +1,65 @@
+"""A reward source whose code runs in child processes, one call at a time in each, so a stuck call can be killed."""
+
+import asyncio
+import pickle
+from collections.abc import Sequence
+
+from async_rlhf.processes.parent import EXIT_GRACE, Child, ChildLostError
+from async_rlhf.rewards.source import judge_each, overdue
+from async_rlhf.samples import Failure, Outcome, Sample
+from async_rlhf.tasks import gather
+
+
+class PoolSource:
+    def __init__(self, name: str, path: str | None, *, workers: int, timeout: float) -> None:
+        """`path` is a reward file, or None for the maths checker."""
+        self.name = name
+        self._path = path
+        self._title = f"The reward file {path}" if path else "The maths checker"
+        self._workers = workers
+        self._timeout = timeout
+        self._children: dict[int, Child] = {}
+        self._slots = asyncio.Semaphore(workers)
+        self._free = list(range(workers))
+
+    async def start(self) -> None:
+        await gather(*(self._child(slot) for slot in range(self._workers)))
+
+    async def judge(self, samples: Sequence[Sample]) -> list[Outcome]:
+        return await judge_each(self._judge_one, samples, self._workers)
+
+    async def close(self) -> None:
+        await gather(*(child.stop(EXIT_GRACE) for child in self._children.values()))
+
+    async def _child(self, slot: int) -> Child:
+        child = self._children.get(slot)
+        if child is None or child.gone:
+            if child is not None:
+                await child.stop()
+            child = self._children[slot] = await Child.start(self._title, "async_rlhf.rewards.worker:serve", self._path)
+        return child
+
+    async def _judge_one(self, sample: Sample) -> Outcome:
+        async with self._slots:
+            slot = self._free.pop()
+            try:
+                return await self._ask(await self._child(slot), sample)
+            finally:
+                self._free.append(slot)
+
+    async def _ask(self, child: Child, sample: Sample) -> Outcome:
+        try:
+            child.send(sample)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            return Failure(f"{self._title} runs in another process, so labels and columns must be picklable: {error}")
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await child.receive()
+        except TimeoutError:
+            await child.stop()
+            return overdue(self._title, self._timeout)
+        except ChildLostError:
+            return Failure(f"{self._title} gave no answer: its process {await child.stop(EXIT_GRACE)}.")
+        except asyncio.CancelledError:
+            await child.stop()  # or the next caller would wait for this call, and get its answer
+            raise

@@ -1,0 +1,38 @@
+"""The interface of a reward source, and what its implementations share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol, TypeVar
+
+from async_rlhf.samples import Failure, Outcome, Sample
+from async_rlhf.tasks import gather
+
+T = TypeVar("T")
+
+
+class RewardSource(Protocol):
+    name: str
+
+    async def judge(self, samples: Sequence[Sample]) -> list[Outcome]:
+        """One outcome per sample, in order. Calls may overlap, and share the source's limit on concurrency."""
+
+
+async def judge_each(judge: Callable[[T], Awaitable[Outcome]], items: Sequence[T], at_once: int) -> list[Outcome]:
+    """Judge the items in a few lanes, since a task for each of thousands would stall the loop."""
+    if len(items) == 1:
+        return [await judge(items[0])]
+    outcomes: dict[int, Outcome] = {}
+    waiting = enumerate(items)
+
+    async def lane() -> None:
+        for index, item in waiting:
+            outcomes[index] = await judge(item)
+            if len(items) > at_once:
+                await asyncio.sleep(0)  # `judge` may never have yielded
+
+    await gather(*(lane() for _ in range(min(at_once, len(items)))))
+    return [outcomes[index] for index in range(len(items))]
+
+
+def overdue(what: str, timeout: float) -> Failure:
+    return Failure(f"{what} gave no answer within {timeout:g} s. If it needs longer, raise --reward.timeout.")

@@ -1,0 +1,133 @@
+"""The child process behind an agent file. Episodes run side by side on its main thread's loop.
+
+from the driver   ("play", episode, pickled turns), ("cancel", episode), ("reply", call, completions or None)
+to the driver     ("generate", episode, call, request, shared), ("done", episode, played or failure)
+
+A thread reads the driver's messages, so a call from another thread is answered even while the loop is blocked.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import functools
+import itertools
+import mmap
+import os
+import pickle
+import threading
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+from async_rlhf.compat.executor import ExecutorAdapter
+from async_rlhf.compat.imports import provide_openrlhf
+from async_rlhf.errors import RewardError
+from async_rlhf.processes.child import Channel, HungUp, load_file
+from async_rlhf.rewards.outcomes import from_error
+from async_rlhf.rollout.agents.episode import play
+from async_rlhf.rollout.agents.turns import Played, Turns
+from async_rlhf.rollout.engine import Completion, Request
+from async_rlhf.samples import Failure
+
+_EPISODE = contextvars.ContextVar("episode", default=0)
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """Keeps the number of the episode whose code is running where the driver can read it after a crash."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        os.ftruncate(descriptor, 8)
+        self._running = memoryview(mmap.mmap(descriptor, 8)).cast("Q")
+
+    def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        return super().call_soon(self._run, callback, args, context=context)  # every step of a task comes this way
+
+    def _run(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self._running[0] = _EPISODE.get()
+        try:
+            callback(*args)
+        finally:
+            self._running[0] = 0
+
+
+class _Worker:
+    def __init__(self, channel: Channel, player: Callable[..., Awaitable[Played]]) -> None:
+        self._channel = channel
+        self._player = player
+        self._loop = asyncio.get_running_loop()
+        self._episodes: dict[int, asyncio.Task[None]] = {}
+        self._call_numbers = itertools.count()
+        self._calls: dict[int, concurrent.futures.Future[list[Completion] | None]] = {}
+
+    def listen(self) -> None:
+        with contextlib.suppress(HungUp):
+            while True:
+                match self._channel.receive():
+                    case "play", number, turns:
+                        self._loop.call_soon_threadsafe(self._start, number, turns)
+                    case "cancel", number:
+                        self._loop.call_soon_threadsafe(self._cancel, number)
+                    case "reply", call, completions:
+                        with contextlib.suppress(concurrent.futures.InvalidStateError):  # the caller gave up
+                            self._calls.pop(call).set_result(completions)
+
+    def _start(self, number: int, turns: bytes) -> None:
+        context = contextvars.copy_context()
+        context.run(_EPISODE.set, number)
+        self._episodes[number] = self._loop.create_task(self._play(number, turns), context=context)
+
+    def _cancel(self, number: int) -> None:
+        if episode := self._episodes.get(number):
+            episode.cancel()
+            self._end(number, Failure("The episode was cancelled."))  # at once, to show that the loop is alive
+
+    async def _play(self, number: int, pickled: bytes) -> None:
+        label = ""
+        try:
+            turns: Turns = pickle.loads(pickled)
+            label = turns.prompt.label
+            played = await self._player(turns, functools.partial(self._generate, number))
+            # The driver has the label and the columns, and these copies may have been changed.
+            self._end(number, replace(played, sample=replace(played.sample, label=None, columns={})))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            self._end(number, from_error(error, label))
+
+    def _end(self, number: int, result: Played | Failure) -> None:
+        if self._episodes.pop(number, None):
+            self._channel.send(("done", number, result))
+
+    async def _generate(self, number: int, request: Request, shared: bool = False) -> list[Completion]:
+        """For any thread's loop."""
+        call = next(self._call_numbers)
+        reply = self._calls[call] = concurrent.futures.Future()
+        self._channel.send(("generate", number, call, request, shared))
+        completions = await asyncio.wrap_future(reply)
+        if completions is None:
+            raise ConnectionAbortedError("The episode has ended.")
+        return completions
+
+
+def serve(channel: Channel, path: str, tokenizer: bytes, running: int) -> None:
+    with asyncio.Runner(loop_factory=lambda: _Loop(running)) as runner:
+        asyncio.set_event_loop(runner.get_loop())
+        runner.run(_serve(channel, path, tokenizer))
+
+
+async def _serve(channel: Channel, path: str, tokenizer: bytes) -> None:
+    with channel.starting(path):  # under the loop, where OpenRLHF builds its executors too
+        worker = _Worker(channel, _load(path, tokenizer))
+    hung_up: concurrent.futures.Future[None] = concurrent.futures.Future()
+    threading.Thread(target=lambda: hung_up.set_result(worker.listen()), daemon=True).start()
+    await asyncio.wrap_future(hung_up)
+
+
+def _load(path: str, tokenizer: bytes) -> Callable[..., Awaitable[Played]]:
+    provide_openrlhf()
+    module = load_file(path)
+    if hasattr(module, "AgentExecutor"):
+        return ExecutorAdapter(module.AgentExecutor(), pickle.loads(tokenizer)).play
+    if callable(getattr(module, "agent", None)):
+        return functools.partial(play, module.agent, tokenizer=pickle.loads(tokenizer))
+    raise RewardError("it must define `async def agent(episode)` or OpenRLHF's class AgentExecutor.")
