@@ -50,14 +50,15 @@ def receiver_for(engine: Engine, config: Config, device: Device | None) -> Recei
     return VllmReceiver(engine, config.vllm.tensor_parallel_size)
 
 
-async def breaking_on_cancel(channel: Channel, transfer: Awaitable[T]) -> T:
-    """A transfer blocks a thread or a process. To cancel it, break the link, and wait for it to notice."""
+async def minding(channel: Channel, transfer: Awaitable[T]) -> T:
+    """Break the link if the transfer fails, so that no peer waits for it. That is also how to cancel one."""
     future = asyncio.ensure_future(transfer)
     try:
         return await asyncio.shield(future)
-    except asyncio.CancelledError:
+    except BaseException as error:
         future.add_done_callback(observe)
-        await finish(asyncio.gather(in_thread(channel.fail, "the sync was cancelled"), asyncio.wait([future])))
+        cause = f"an engine failed with {error!r}" if isinstance(error, Exception) else "the sync was cancelled"
+        await finish(asyncio.gather(in_thread(channel.fail, cause), asyncio.wait([future])))
         raise
 
 
@@ -75,7 +76,7 @@ class TransformersReceiver:
         try:
             channel = await in_thread(Channel.join, link)
             self._connection = Connection(channel, link.senders + index, self._device)
-            await breaking_on_cancel(channel, in_thread(self._connection.open))
+            await minding(channel, in_thread(self._connection.open))
         except LinkError as error:
             return str(error)
         return None
@@ -83,7 +84,7 @@ class TransformersReceiver:
     async def receive(self, version: int) -> Receipt:
         try:
             if connection := self._connection:
-                return await breaking_on_cancel(connection.channel, self._from_link(connection, version))
+                return await minding(connection.channel, self._from_link(connection, version))
             return await self._from_handover(version)
         except LinkError as error:
             return Receipt(version, error=str(error))

@@ -1,0 +1,159 @@
+"""The vLLM engine: `AsyncLLM` behind the engine interface.
+
+One lock orders the changes of state: sleeping, waking and taking new weights. A request holds it only to get in.
+vLLM's core is another process, and a call to it would wait for ever if it died, so all go through `call`.
+"""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, suppress
+from typing import Self, TypeVar
+
+import psutil
+
+from async_rlhf.config import Config
+from async_rlhf.errors import WorkerError, WorkerLostError
+from async_rlhf.rollout.engine import Completion, Request
+from async_rlhf.rollout.vllm.launch import launch
+from async_rlhf.rollout.vllm.sequences import Sequences
+from async_rlhf.tasks import Changes, cancel, finish, gather, in_thread
+
+T = TypeVar("T")
+
+HEALTH_INTERVAL = 0.2
+SHUTDOWN_GRACE = 3.0
+
+
+class VllmEngine:
+    """Made by `start`, and used on that one event loop."""
+
+    def __init__(self, config: Config, gpu: bool, colocated: bool) -> None:
+        self._colocated = colocated
+        self._sequences = Sequences(config)  # first, so that a missing tokenizer leaves no process behind
+        self.llm = launch(config, gpu, colocated)
+        self._workers: list[psutil.Process] = []
+        self._lock = asyncio.Lock()
+        self._asleep: set[str] = set()  # vLLM's tags
+        self._names = map(str, itertools.count())
+        self._in_flight: set[str] = set()
+        self._changes = Changes()
+        self._damage: str | None = None  # why the weights are unfit for use
+        self._closed = False
+
+    @classmethod
+    async def start(cls, config: Config, gpu: bool, colocated: bool) -> Self:
+        """`colocated` engines sleep on `vacate`. The engine uses the GPUs that this process sees."""
+        starting = asyncio.ensure_future(asyncio.to_thread(cls, config, gpu, colocated))
+        try:
+            engine = await finish(starting)
+            pids = await engine.call(engine.llm.collective_rpc("process_id"))
+            engine._workers = await in_thread(lambda: [psutil.Process(pid) for pid in pids])
+            await engine.call(engine.llm.update_weight_version("0"))
+        except BaseException:
+            if starting.exception() is None:
+                await starting.result().close()
+            raise
+        return engine
+
+    async def generate(self, request: Request) -> list[Completion]:
+        self._sequences.check(request)
+        async with self._lock:
+            self._check_usable()
+            await finish(self._wake({"weights", "kv_cache"}))
+            names = [next(self._names) for _ in request.seeds]
+            self._in_flight.update(names)
+        try:
+            # vLLM's own `n` would number the seeds itself.
+            pairs = zip(names, request.seeds, strict=True)
+            return await gather(*(self._sequences.complete(self.llm, name, request, seed) for name, seed in pairs))
+        except BaseException as error:
+            await finish(self._let_go(names))
+            if isinstance(error, Exception):
+                self._check_usable()
+            raise
+        finally:
+            self._in_flight.difference_update(names)
+            self._changes.notify()
+
+    async def vacate(self) -> None:
+        """Move the weights to main memory, and drop the cache."""
+        if not self._colocated:
+            return
+        async with self._lock:
+            await self._changes.until(lambda: not self._in_flight)
+            if "weights" not in self._asleep:
+                await finish(self._sleep())
+
+    async def close(self) -> None:
+        self._closed = True
+        await in_thread(self._end_processes)
+
+    @asynccontextmanager
+    async def changing_weights(self) -> AsyncIterator[None]:
+        """Inside, the weights are on the device and nothing decodes. Nothing that was cached before survives."""
+        async with self._lock:
+            if self._asleep:
+                # Sleep has paused the engine and dropped its cache, which stays away while the actor needs the room.
+                await self._wake({"weights"})
+            else:
+                await self.call(self.llm.pause_generation(mode="keep", clear_cache=True))
+            try:
+                yield
+            except BaseException as error:
+                self._damage = str(error)
+                await finish(self._let_go(list(self._in_flight)))
+                raise
+            self._damage = None
+            if not self._asleep:
+                await self.call(self.llm.resume_generation())
+
+    async def call(self, call: Awaitable[T]) -> T:
+        """Await a call to vLLM's core, while watching that it lives."""
+        future = asyncio.ensure_future(call)
+        try:
+            while not (future.done() or self.llm.errored):
+                await asyncio.wait([future], timeout=HEALTH_INTERVAL)
+            self._check_alive()
+            if error := future.exception():
+                raise WorkerError(f"vLLM failed: {error}") from error
+            return future.result()
+        finally:
+            await cancel([future])
+
+    async def _sleep(self) -> None:
+        # Level 2 would discard the weights, but generation may come next without a sync.
+        await self.call(self.llm.sleep(level=1))
+        self._asleep = {"weights", "kv_cache"}
+
+    async def _wake(self, tags: set[str]) -> None:
+        """vLLM goes on decoding by itself once all of it is awake."""
+        if tags := tags & self._asleep:
+            await self.call(self.llm.wake_up(sorted(tags)))
+            self._asleep -= tags
+
+    async def _let_go(self, names: list[str]) -> None:
+        with suppress(WorkerError):  # a dead core holds nothing
+            await self.call(self.llm.abort(names))
+            # An abort has no reply, but the core answers in order.
+            await self.call(self.llm.is_paused())
+
+    def _check_alive(self) -> None:
+        if self._closed:
+            raise WorkerError("The engine is closed.")
+        if self.llm.errored:
+            raise WorkerLostError("vLLM's core process has died. The workers' log may say why.")
+
+    def _check_usable(self) -> None:
+        self._check_alive()
+        if self._damage is not None:
+            raise WorkerLostError(f"The engine cannot generate until new weights load. The last load: {self._damage}")
+
+    def _end_processes(self) -> None:
+        self.llm.shutdown(timeout=SHUTDOWN_GRACE)
+        self.llm.shutdown = lambda timeout=None: None  # its finaliser calls this again, which fails at interpreter exit
+        # vLLM waits for its core alone, but the workers hold the devices.
+        for worker in self._workers:
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+        psutil.wait_procs(self._workers, timeout=SHUTDOWN_GRACE)
