@@ -21,7 +21,7 @@ from async_rlhf.tracking import files
 logger = logging.getLogger(__name__)
 
 _SEND_TIMEOUT = 30.0
-_FINISH_WAIT = 5.0
+_FINISH_TIMEOUT = 30.0
 _SHORTEST_KEY = 40
 
 
@@ -104,10 +104,12 @@ class _Wandb:
         self._socket.close()
         with self._errors:
             try:
-                if self._process.wait(_FINISH_WAIT):
+                if self._process.wait(_FINISH_TIMEOUT):
                     raise RuntimeError(self._cause())
             except subprocess.TimeoutExpired:
-                logger.warning("W&B is still uploading. It goes on in the background for up to a minute.")
+                self._process.kill()
+                self._process.wait()
+                raise RuntimeError("its upload did not end in time, and `wandb sync` can send the rest") from None
 
     def _cause(self) -> str:
         self._errors.seek(0)

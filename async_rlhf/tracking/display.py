@@ -112,14 +112,14 @@ class Display:
     def _panel(self) -> RenderableType:
         now = time.monotonic()
         console = self._live.console if self._live else None
-        width = min(_BAR_WIDTH, max(8, console.width - 56)) if console else _BAR_WIDTH
+        width = min(_BAR_WIDTH, max(8, console.width - 48)) if console else _BAR_WIDTH
         unicode = console is None or not console.options.ascii_only
         bars = Table.grid(padding=(0, 2))
         bars.add_column(no_wrap=True, style="bold", overflow="crop")
         bars.add_column(no_wrap=True, width=width, overflow="crop")
         bars.add_column(overflow="fold")
         with self._lock:
-            progress = [f"step {steps(self._step, self._total)}", duration(max(now - self._started, 1))]
+            progress = [f"step {steps(self._step, self._total)}"]
             if left := self._left(now - self._updated):
                 progress.append(left)
             bars.add_row("progress", _bar(self._step, self._total, width, "green"), Text(", ".join(progress)))
@@ -132,12 +132,12 @@ class Display:
             figures = self._figures(_HEADLINES)
             if self._durations:
                 figures.append(f"{duration(self._durations[-1])}/step")
+            figures.append(f"{duration(now - self._started)} elapsed")
             figures += [f"{self._name(name)} {number(value)}" for name, value in self._evaluation.items()]
         panel = Table.grid()
         panel.add_column(overflow="fold")
         panel.add_row(bars)
-        if figures:
-            panel.add_row(Text("   ".join(figures), style="dim"))
+        panel.add_row(Text("   ".join(figures), style="dim"))
         return Padding(panel, (1, 0, 0, 0), expand=False)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from async_rlhf.config import Config
 
 _FIRST_PAUSE = 50  # steps of silence after a warning; doubled each time that it is given again
-_GROUP_ESTIMATORS = ("rloo", "reinforce_baseline", "group_norm", "dr_grpo", "flash_reinforce")
+_GROUP_ESTIMATORS = ("rloo", "reinforce_baseline", "group_norm", "dr_grpo")
 
 
 class Health:
@@ -73,8 +73,8 @@ class Health:
         if (gap := metrics.get("logprob_gap", 0)) > (explained := self._explained_gap(metrics)):
             text = (
                 f"the generator's and the actor's log-probabilities differ by {gap:.3g} per token (logprob_gap), and "
-                f"top-p, 16-bit arithmetic and staleness explain about {explained:.2g}. Try another --rollout.engine "
-                "or --ds.attn_implementation, or correct for it with --algo.advantage.is_correction_level token."
+                f"top-p, 16-bit arithmetic and staleness explain about {explained:.2g}. Try another --rollout.engine, "
+                "or correct for it with --algo.advantage.is_correction_level token."
             )
             yield "logprob_gap", text
 

@@ -22,6 +22,8 @@ def number(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds < 0.0005:
+        return "0 s"
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 59.95:

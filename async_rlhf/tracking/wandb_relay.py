@@ -7,9 +7,9 @@ hold the key. In this process none of that reaches the host. The key comes throu
 import json
 import os
 import select
-import signal
 import sys
 import threading
+import time
 
 FINISH_TIMEOUT = 60
 
@@ -29,12 +29,12 @@ def relay(key: str | None, run: dict) -> None:
 
 
 def end_after_driver() -> None:
-    """Bound the time that this process, and the service that wandb starts, can outlive the driver's interest."""
+    """Bound the time by which this process can outlive a driver that was killed."""
     poll = select.poll()
     poll.register(sys.stdin.fileno(), select.POLLHUP)
     poll.poll()
-    threading.Event().wait(FINISH_TIMEOUT)
-    os.killpg(os.getpid(), signal.SIGKILL)
+    time.sleep(FINISH_TIMEOUT)
+    os._exit(1)
 
 
 def main() -> int:

@@ -63,7 +63,6 @@ def offline_wandb(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setattr(dashboards, "_FINISH_WAIT", 60)
     return configure(tmp_path / "run", **{"logger.wandb.key": KEY, "logger.wandb.run_name": "first try"})
 
 
@@ -91,3 +90,17 @@ def test_wandb_that_cannot_start_gives_its_cause(tmp_path, offline_wandb, caplog
     [warning] = caplog.messages
     assert "wandb failed" in warning and "a/b" in warning and KEY not in warning
     assert len(lines(tmp_path / "run" / "metrics.jsonl")) == 1
+
+
+@pytest.mark.slow
+def test_wandb_that_hangs_is_dropped_and_ended(offline_wandb, monkeypatch, caplog):
+    monkeypatch.setattr(dashboards, "_SEND_TIMEOUT", 0.1)
+    monkeypatch.setattr(dashboards, "_FINISH_TIMEOUT", 0.1)
+    others = set(psutil.Process().children())
+    recorder = Recorder(offline_wandb, resume_step=0, total_steps=None)
+    [relay] = set(psutil.Process().children()) - others
+    relay.suspend()
+    for step in range(1, 30):
+        recorder.record(step, {"x" * 100_000: 1.0}, [], [])
+    [warning] = caplog.messages
+    assert "wandb failed" in warning and not relay.is_running()

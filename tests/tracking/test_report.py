@@ -37,7 +37,7 @@ def hostile_run(tmp_path):
 def test_the_report_shows_figures_devices_samples_and_options(tmp_path):
     text = words(report(write_run(tmp_path, 8, 20, **{"actor.adam.lr": 5e-5})))
     assert "distilbert/distilgpt2 · gae · step 8 of 20" in text
-    assert "Time per step 10.0 s 1 min 20 s in all Tokens per second 70 5,600 generated" in text
+    assert "Time per step 10.0 s 1 min 20 s in all Tokens per second 70 5,600 in all" in text
     assert "actor+ref 60% 32.0 s 7.2 s" in text
     assert "Best reward 0.991 step 8 The movie was a fine film 8.0" in text
     assert "Worst reward 0.447 step 1 The movie was a fine film 1.1" in text
@@ -77,7 +77,7 @@ def test_a_long_run_has_a_page_of_bounded_size_that_keeps_its_spikes(tmp_path):
     shutil.copy(tmp_path / "metrics.jsonl", tmp_path / "samples.jsonl")
     page = report(tmp_path)
     assert len(page) < 30_000
-    assert ",0.0 " in re.search(r'<polygon points="([^"]*)"', page)[1]
+    assert ",0.00 " in re.search(r'<polygon points="([^"]*)"', page)[1]
     assert "Best reward 80 step 7,777" in words(page)
 
 

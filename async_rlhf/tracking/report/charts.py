@@ -102,4 +102,4 @@ def _labels(levels: list[float]) -> list[str]:
 
 
 def _path(points: list[tuple[float, float]]) -> str:
-    return " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
+    return " ".join(f"{x:.2f},{y:.2f}" for x, y in points)

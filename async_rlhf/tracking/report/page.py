@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import yaml
+
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError, OptionsError
 from async_rlhf.tracking import files
@@ -81,9 +83,9 @@ def _render(run: Run) -> str:
 def _config(run: Run) -> Config | None:
     """None for options that this version cannot read; the rest of the page does not depend on them."""
     try:
-        # A URL whose credentials were left out of run.yaml would be refused.
-        return Config(**{name: value for name, value in run.options.items() if "***" not in str(value)})
-    except OptionsError:
+        # Config refuses the *** that stands for a URL's credentials, and here any stand-in will do.
+        return Config(**yaml.safe_load((run.folder / files.OPTIONS).read_bytes().replace(b"***", b"x")))
+    except (OptionsError, OSError, TypeError, yaml.YAMLError):
         return None
 
 
@@ -104,17 +106,17 @@ def _figures(run: Run) -> Iterator[tuple[str, str, str]]:
     """A label, a value and a note for each headline figure."""
     for name, label in (("reward", "Reward"), ("kl", "KL"), ("response_length", "Response length")):
         if series := run.series.get(name):
-            yield label, number(series.last), f"from {number(series.first)} at step {series.whole.first_step:,}"
+            yield label, number(series.last), f"{number(series.first)} at step {series.whole.first_step:,}"
     if seconds := run.series.get("timing/step_total"):
         yield "Time per step", duration(seconds.whole.mean), f"{duration(seconds.total)} in all"
         if (tokens := run.series.get("response_tokens")) and seconds.total > 0:
-            yield "Tokens per second", number(tokens.total / seconds.total), f"{tokens.total:,.0f} generated"
+            yield "Tokens per second", number(tokens.total / seconds.total), f"{number(tokens.total)} in all"
 
 
 def _groups(run: Run) -> Iterator[tuple[str, float, float, float]]:
     """Each group's name, busy share, idle seconds and seconds waited for, over the whole run."""
     seconds = run.series.get("timing/step_total")
     if seconds and seconds.total > 0:
-        for group, busy in run.busy_seconds.items():
-            waits = run.series.get(f"wait/{group}")
+        for group in sorted(run.busy_seconds, key=timeline.group_order):
+            busy, waits = run.busy_seconds[group], run.series.get(f"wait/{group}")
             yield group, min(busy / seconds.total, 1.0), max(seconds.total - busy, 0.0), waits.total if waits else 0.0

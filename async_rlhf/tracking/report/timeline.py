@@ -124,7 +124,7 @@ def draw(window: Window, width: int) -> str:
     groups = defaultdict(list)
     for span in window.spans:
         groups[span.group].append(span)
-    rows = [_row(group, groups[group], window.length, scale) for group in sorted(groups, key=_group_order)]
+    rows = [_row(group, groups[group], window.length, scale) for group in sorted(groups, key=group_order)]
 
     unit, suffix = (3600, "h") if window.length > 18000 else (60, "min") if window.length > 300 else (1, "s")
     size = tick_size(window.length / unit, inner // 70)
@@ -145,11 +145,11 @@ def draw(window: Window, width: int) -> str:
         if x + room > inner:
             x, line = 0.0, line + 1
         legend.append((x, line, text, style))
-        x += room + 10
+        x += room + 12
     return render("timeline.svg", width=width, inner=inner, rows=rows, ticks=ticks, marks=marks, legend=legend)
 
 
-def _group_order(group: str) -> tuple[int, str]:
+def group_order(group: str) -> tuple[int, str]:
     return min((_ROLES.index(role) for role in group.split("+") if role in _ROLES), default=0), group
 
 
