@@ -1,1 +1,64 @@
-"""RLHF on Ray, driven by a coroutine."""
+"""RLHF on Ray, driven by a coroutine. The names here are the public interface, and all other modules are internal."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from async_rlhf.errors import (
+    AsyncRLHFError,
+    CheckpointError,
+    DataError,
+    OptionsError,
+    PlacementError,
+    RewardError,
+    WorkerError,
+)
+
+if TYPE_CHECKING:
+    from async_rlhf.cluster.cluster import Cluster
+    from async_rlhf.cluster.device_group import DeviceGroup
+    from async_rlhf.config import Config
+    from async_rlhf.driver.requests import Reply
+    from async_rlhf.rollout.agents import Episode
+    from async_rlhf.samples import Sample
+    from async_rlhf.trainer import Result, Step, Trainer, train
+
+__all__ = [
+    "AsyncRLHFError",
+    "CheckpointError",
+    "Cluster",
+    "Config",
+    "DataError",
+    "DeviceGroup",
+    "Episode",
+    "OptionsError",
+    "PlacementError",
+    "Reply",
+    "Result",
+    "RewardError",
+    "Sample",
+    "Step",
+    "Trainer",
+    "WorkerError",
+    "train",
+]
+
+# Loaded on first use, since every worker and reward process imports this package too.
+_MODULES = {
+    "Cluster": "cluster.cluster",
+    "Config": "config",
+    "DeviceGroup": "cluster.device_group",
+    "Episode": "rollout.agents",
+    "Reply": "driver.requests",
+    "Result": "trainer",
+    "Sample": "samples",
+    "Step": "trainer",
+    "Trainer": "trainer",
+    "train": "trainer",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -76,3 +76,14 @@ class Changes:
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._event.wait()
+
+
+async def acquire(stack: contextlib.AsyncExitStack, open_: Callable[[], T], close: Callable[[T], object]) -> T:
+    """Open a blocking resource off the loop. `stack` closes it, even if the caller is cancelled meanwhile."""
+
+    async def register() -> T:
+        resource = await asyncio.to_thread(open_)
+        stack.push_async_callback(in_thread, close, resource)
+        return resource
+
+    return await finish(register())

@@ -1,0 +1,86 @@
+"""Inline mode: one device in the driver's own process, without Ray, for pdb and profilers."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from async_rlhf.cluster.stored import Stored
+from async_rlhf.cluster.worker import Reply, Worker
+from async_rlhf.config import Config
+from async_rlhf.config.layout import GroupLayout, Machine, local_machine
+from async_rlhf.errors import WorkerLostError
+from async_rlhf.tasks import in_thread
+
+
+class InlineCall:
+    def __init__(self, worker: Worker, method: str, args: tuple[Any, ...], keep: bool) -> None:
+        self.reply = asyncio.create_task(self._run(worker, method, args, keep))
+
+    async def _run(self, worker: Worker, method: str, args: tuple[Any, ...], keep: bool) -> Reply:
+        reply = await worker.call(method, args)
+        if keep and not reply.error:
+            reply.value, reply.stored = reply.value[0], Stored(value=reply.value[1])
+        return reply
+
+    def interrupt(self) -> None:
+        self.reply.cancel()
+
+
+class InlineProcess:
+    def __init__(self, thread: Executor) -> None:
+        self._worker: Worker | None = Worker(thread, "127.0.0.1")
+        self._running: set[asyncio.Future[Reply]] = set()
+
+    def call(self, method: str, args: tuple[Any, ...], keep: bool) -> InlineCall:
+        if self._worker is None:
+            raise WorkerLostError("The worker has been stopped.")
+        call = InlineCall(self._worker, method, args, keep)
+        self._running.add(call.reply)
+        call.reply.add_done_callback(self._running.discard)
+        return call
+
+    async def kill(self) -> None:
+        """A thread cannot be killed, so this waits for the work in progress."""
+        worker, self._worker = self._worker, None
+        await asyncio.gather(*self._running, return_exceptions=True)
+        if worker and worker.host:
+            await worker.call("close", ())
+            worker.host = None
+
+
+class InlinePlacement:
+    def __init__(self, thread: Executor) -> None:
+        self._thread = thread
+
+    async def spawn(self, devices: Sequence[int], threads: int) -> InlineProcess:
+        return InlineProcess(self._thread)
+
+    async def release(self) -> None:
+        """Nothing was reserved."""
+
+
+class InlineBackend:
+    def __init__(self, thread: Executor) -> None:
+        self._thread = thread
+
+    async def machine(self, config: Config) -> Machine:
+        return replace(await in_thread(local_machine, config), inline=True)
+
+    async def place(self, group: GroupLayout, gpu: bool, timeout: float) -> InlinePlacement:
+        return InlinePlacement(self._thread)
+
+    async def store(self, value: Any) -> Stored[Any]:
+        return Stored(value=value)
+
+
+@contextlib.asynccontextmanager
+async def open_inline() -> AsyncIterator[InlineBackend]:
+    # One thread for all workers, since loading models is not thread-safe.
+    thread = ThreadPoolExecutor(1, thread_name_prefix="async-rlhf-worker")
+    try:
+        yield InlineBackend(thread)
+    finally:
+        await in_thread(thread.shutdown)

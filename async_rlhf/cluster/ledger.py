@@ -1,0 +1,68 @@
+"""Where one run's time on each device group went."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from async_rlhf.samples import Span
+
+SHORTEST_WAIT = 0.002  # a free semaphore still costs a few passes of the loop
+
+
+class Stopwatch:
+    """Runs while at least one task is inside it."""
+
+    def __init__(self) -> None:
+        self._inside = 0
+        self._since = 0.0
+        self._seconds = 0.0
+
+    def __enter__(self) -> None:
+        self._lap()
+        self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._lap()
+        self._inside -= 1
+
+    def take(self) -> float:
+        """The seconds since the last `take`."""
+        self._lap()
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+    def _lap(self) -> None:
+        now = time.monotonic()
+        if self._inside:
+            self._seconds += now - self._since
+        self._since = now
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.step = 0  # for work that belongs to no step of its own
+        self.spans: list[Span] = []
+        self.busy: defaultdict[str, Stopwatch] = defaultdict(Stopwatch)  # by group
+        self.phases: defaultdict[str, Stopwatch] = defaultdict(Stopwatch)
+        self._waits: defaultdict[str, Stopwatch] = defaultdict(Stopwatch)
+        self._taken = time.monotonic()
+
+    @contextlib.contextmanager
+    def waiting(self, group: str, role: str, step: int) -> Iterator[None]:
+        start = time.time()
+        with self._waits[group]:
+            yield
+        if (end := time.time()) - start > SHORTEST_WAIT:
+            self.spans.append(Span(f"wait:{role}", group, start, end, step, kind="wait"))
+
+    def take(self) -> tuple[dict[str, float], list[Span]]:
+        """The metrics and the spans since the last `take`."""
+        metrics = {f"timing/{phase}": watch.take() for phase, watch in self.phases.items()}
+        busy = {group: watch.take() for group, watch in self.busy.items()}
+        now = time.monotonic()
+        for group, seconds in busy.items():
+            metrics[f"busy/{group}"] = seconds / (now - self._taken)
+            metrics[f"wait/{group}"] = self._waits[group].take()
+        spans, self.spans, self._taken = self.spans, [], now
+        return metrics, spans

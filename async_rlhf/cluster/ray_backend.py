@@ -1,0 +1,135 @@
+"""Devices on Ray: a placement group per device group, and a worker process per device."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import anyio
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from async_rlhf.cluster.ray_process import RayProcess, RayWorker
+from async_rlhf.cluster.stored import Stored
+from async_rlhf.config import Config
+from async_rlhf.config.layout import GroupLayout, Machine, local_machine
+from async_rlhf.errors import PlacementError
+from async_rlhf.tasks import finish, gather, in_thread
+
+CPU_TOKEN = 0.001  # CPU workers may outnumber the cores, so they reserve next to nothing
+
+
+def _visible_gpus() -> list[str]:
+    return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+
+
+class RayPlacement:
+    """Reserved devices. The reservation holds the GPUs, so that workers of several runs can be put on each."""
+
+    def __init__(self, group: GroupLayout, gpu: bool, embedded: bool) -> None:
+        self._layout = group
+        self._gpu = gpu
+        self._environment = {"HOME": os.path.expanduser("~")} if embedded else {}
+        self._bundle_of = [bundle for bundle, count in enumerate(group.bundles) for _ in range(count)]
+        self._gpu_ids: list[str] = []
+        self._reservation: Any = None
+
+    async def reserve(self) -> None:
+        await in_thread(self._request)
+        await (await in_thread(self._reservation.ready))
+        if self._gpu:
+            found = await gather(*await in_thread(self._probe))
+            self._gpu_ids = [gpu_id for bundle in found for gpu_id in bundle]
+
+    def _request(self) -> None:
+        bundles = [{"GPU": count} if self._gpu else {"CPU": CPU_TOKEN} for count in self._layout.bundles]
+        self._reservation = ray.util.placement_group(bundles, "STRICT_SPREAD" if self._layout.spread else "PACK")
+
+    def _probe(self) -> list[Any]:
+        """Ray tells which GPUs a bundle holds only to a task that takes them all."""
+        probe = ray.remote(num_cpus=0)(_visible_gpus)
+        return [
+            probe.options(num_gpus=count, scheduling_strategy=self._strategy(bundle)).remote()
+            for bundle, count in enumerate(self._layout.bundles)
+        ]
+
+    def _strategy(self, bundle: int) -> PlacementGroupSchedulingStrategy:
+        return PlacementGroupSchedulingStrategy(self._reservation, placement_group_bundle_index=bundle)
+
+    async def spawn(self, devices: Sequence[int], threads: int) -> RayProcess:
+        """Start a process that sees these devices, which are on one node, and no others."""
+        environment = self._environment | {
+            "CUDA_VISIBLE_DEVICES": ",".join(self._gpu_ids[device] for device in devices) if self._gpu else "",
+            "OMP_NUM_THREADS": str(threads),
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        }
+
+        def start() -> Any:
+            strategy = self._strategy(self._bundle_of[devices[0]])
+            # Every generation request in flight is a concurrent call.
+            actor = ray.remote(num_cpus=0, max_concurrency=1_000_000, enable_task_events=False)(RayWorker)
+            return actor.options(scheduling_strategy=strategy).remote(environment, os.getcwd())
+
+        return RayProcess(await in_thread(start))
+
+    async def release(self) -> None:
+        if self._reservation is not None:
+            with contextlib.suppress(ray.exceptions.RayError):
+                await in_thread(ray.util.remove_placement_group, self._reservation)
+
+
+class RayBackend:
+    def __init__(self, embedded: bool) -> None:
+        self._embedded = embedded
+
+    async def machine(self, config: Config) -> Machine:
+        nodes = await in_thread(_nodes)
+        gpus = tuple(int(node["GPU"]) for node in nodes if node.get("GPU"))
+        if self._embedded:
+            return replace(await in_thread(local_machine, config), gpus_per_node=gpus)
+        cores = min((int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1), default=1)
+        return Machine(gpus_per_node=gpus, cores=cores)
+
+    async def place(self, group: GroupLayout, gpu: bool, timeout: float) -> RayPlacement:
+        placement = RayPlacement(group, gpu, self._embedded)
+        try:
+            # An embedded Ray cannot grow, so there is no point in waiting for what it does not have.
+            if not (self._embedded and await in_thread(_never_fits, group, gpu)):
+                with anyio.move_on_after(timeout):
+                    await placement.reserve()
+                    return placement
+            raise PlacementError(await in_thread(_shortfall, group, gpu, timeout))
+        except (Exception, asyncio.CancelledError):
+            await finish(placement.release())
+            raise
+
+    async def store(self, value: Any) -> Stored[Any]:
+        return Stored(ref=await in_thread(ray.put, value))
+
+
+def _nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _never_fits(group: GroupLayout, gpu: bool) -> bool:
+    needs_nodes = group.spread and len(group.bundles) > 1
+    return needs_nodes or (gpu and group.size > ray.cluster_resources().get("GPU", 0))
+
+
+def _shortfall(group: GroupLayout, gpu: bool, timeout: float) -> str:
+    kind = "GPU" if gpu else "CPU worker"
+    count = len(group.bundles)
+    where = f"each of {count} nodes" if group.spread and count > 1 else "one node"
+    sets = f"{count} sets of " if count > 1 and not group.spread else ""
+    nodes = _nodes()
+    exists = "; ".join(f"{node.get('GPU', 0):g} GPU(s) and {node.get('CPU', 0):g} core(s)" for node in nodes)
+    free = f", of which {ray.available_resources().get('GPU', 0):g} GPU(s) are free" if gpu else ""
+    return (
+        f"Cannot place the device group {group.name}.\n"
+        f"  Asked:  {sets}{group.bundles[0]} {kind}(s) on {where}\n"
+        f"  Exists: {len(nodes)} node(s), with {exists}{free}\n"
+        "Lower the num_nodes, num_gpus_per_node or vllm.num_engines options, or share devices with the colocation "
+        f"flags. If nodes are still joining, raise --cluster.placement_timeout (now {timeout:g} s)."
+    )

@@ -1,0 +1,140 @@
+"""A worker as a Ray actor: the actor itself, and the driver's handle on it."""
+
+import asyncio
+import contextlib
+import ctypes
+import logging
+import os
+import sys
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import psutil
+import ray
+
+from async_rlhf.cluster.stored import Stored
+from async_rlhf.cluster.worker import OutOfMemoryError, Reply, Worker
+from async_rlhf.errors import WorkerLostError
+from async_rlhf.tasks import in_thread, observe
+
+KILL_TIMEOUT = 8.0
+
+
+class _Warnings(logging.Handler):
+    """Collects this package's warnings, which travel to the driver with the next reply."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+class RayWorker:
+    def __init__(self, environment: Mapping[str, str], folder: str) -> None:
+        os.environ.update(environment)  # before torch is imported
+        with contextlib.suppress(OSError):  # relative paths mean what they mean to the driver, where they can
+            os.chdir(folder)
+        _keep_freed_memory()
+        self._warnings = _Warnings()
+        logging.getLogger("async_rlhf").addHandler(self._warnings)
+        self._worker = Worker(ThreadPoolExecutor(1), ray.util.get_node_ip_address())
+
+    async def identify(self) -> tuple[int, float]:
+        return os.getpid(), psutil.Process().create_time()
+
+    async def call(self, method: str, args: tuple[Any, ...], keep: bool) -> Any:
+        reply = await self._worker.call(method, args)
+        reply.warnings, self._warnings.messages = self._warnings.messages, []
+        if not keep:
+            return reply
+        reply.value, bulk = reply.value or (None, None)
+        return reply, bulk
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each large tensor to the kernel, only to fault its pages in again."""
+    m_trim_threshold, m_mmap_max, m_arena_max = -1, -4, -8
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(m_arena_max, 1)
+        mallopt(m_mmap_max, 0)
+        mallopt(m_trim_threshold, 2**31 - 1)
+
+
+class RayCall:
+    def __init__(self, actor: Any, method: str, args: tuple[Any, ...], keep: bool) -> None:
+        if keep:
+            self._ref, bulk = actor.call.options(num_returns=2).remote(method, args, True)
+        else:
+            self._ref, bulk = actor.call.remote(method, args, False), None
+        self.reply = asyncio.create_task(self._await(bulk))
+
+    async def _await(self, bulk: Any) -> Reply:
+        try:
+            reply: Reply = await self._ref
+        except ray.exceptions.TaskCancelledError:
+            raise asyncio.CancelledError from None
+        except ray.exceptions.OutOfMemoryError as error:
+            raise OutOfMemoryError("Ray killed it because its node was nearly out of memory.") from error
+        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+            raise WorkerLostError(f"Its process died. Ray says: {' '.join(str(error).split())}") from error
+        if bulk is not None:
+            reply.stored = Stored(ref=bulk)
+        return reply
+
+    def interrupt(self) -> None:
+        ray.cancel(self._ref, recursive=False)
+
+
+class RayProcess:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+        self._identity = asyncio.ensure_future(actor.identify.remote())
+        self._identity.add_done_callback(observe)
+        self._calls: set[asyncio.Future[Reply]] = set()
+
+    def call(self, method: str, args: tuple[Any, ...], keep: bool) -> RayCall:
+        call = RayCall(self._actor, method, args, keep)
+        self._calls.add(call.reply)
+        call.reply.add_done_callback(self._calls.discard)
+        return call
+
+    async def kill(self) -> None:
+        started = self._identity.done() and not self._identity.exception()
+        await in_thread(self._kill, self._identity.result() if started else None)
+        self._identity.cancel()
+        if self._calls:
+            # If Ray itself is gone, nothing will ever resolve these.
+            _, unresolved = await asyncio.wait(self._calls, timeout=KILL_TIMEOUT)
+            for reply in unresolved:
+                reply.cancel()
+
+    def _kill(self, identity: tuple[int, float] | None) -> None:
+        family = _local_family(*identity) if identity else []
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.kill(self._actor)
+        # Ray reports a death before the memory is free. On this machine we can see to it, and wait.
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        deadline = time.monotonic() + KILL_TIMEOUT
+        while (family := [process for process in family if _is_alive(process)]) and time.monotonic() < deadline:
+            psutil.wait_procs(family, timeout=0.05)
+
+
+def _local_family(pid: int, created: float) -> list[psutil.Process]:
+    """The worker and its descendants, if it runs on this machine."""
+    with contextlib.suppress(psutil.Error):
+        if (process := psutil.Process(pid)).create_time() == created and process.name().startswith("ray::"):
+            return [process, *process.children(recursive=True)]
+    return []
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

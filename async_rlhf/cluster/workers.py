@@ -1,0 +1,151 @@
+"""The ranks of a collective, called together and watched together.
+
+A call ends only when every rank has ended or is confirmed dead. When one rank dies, fails while the others go on,
+misses the deadline, or outlasts a cancellation, all ranks are killed: the others may be stuck in a collective.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from async_rlhf.cluster.cluster import Placement
+from async_rlhf.cluster.worker import Call, OutOfMemoryError, Process, Reply
+from async_rlhf.errors import AsyncRLHFError, WorkerError, WorkerLostError
+from async_rlhf.tasks import finish, gather, observe
+
+logger = logging.getLogger(__name__)
+
+FAILURE_GRACE = 2.0  # for the peers of a failed rank to end by themselves
+CANCEL_GRACE = 30.0
+
+
+class WorkerGroup:
+    def __init__(self, placement: Placement, devices: Sequence[Sequence[int]], threads: int, timeout: float) -> None:
+        """One rank for each list of devices."""
+        self.size = len(devices)
+        self.first = devices[0][0]  # where its ranks begin among the devices of the group
+        self.lost: str | None = "It has not been started."  # why the processes are gone, if they are
+        self._placement = placement
+        self._devices = devices
+        self._threads = threads
+        self._timeout = timeout
+        self._processes: list[Process] = []
+        self._starting = asyncio.Lock()
+        self._closed = False
+        self._killing: asyncio.Future[Any] | None = None
+        self._watchers: set[asyncio.Task[list[Reply]]] = set()
+
+    def each(self, *args: Any) -> dict[int, tuple[Any, ...]]:
+        """The same arguments for every rank."""
+        return dict.fromkeys(range(self.size), args)
+
+    async def start(self, factory: str, *args: Any) -> None:
+        """Start fresh processes, each hosting what `factory` makes."""
+        async with self._starting:
+            await self.stop("It was restarted.")
+            if self._closed:
+                raise WorkerLostError(self.lost)
+            self._processes, self._killing, self.lost = [], None, None
+            for devices in self._devices:
+                self._processes.append(await self._placement.spawn(devices, self._threads))
+        await self.call("create", self.each(factory, *args), label="Starting a worker")
+
+    async def close(self) -> None:
+        """Stop for good."""
+        async with self._starting:
+            self._closed = True
+            await self.stop("The run's workers have been stopped.")
+
+    async def stop(self, why: str) -> None:
+        await finish(self._kill(why))
+        if self._watchers:
+            await finish(asyncio.wait(self._watchers))
+
+    def _kill(self, why: str) -> asyncio.Future[Any]:
+        if self._killing is None:
+            self.lost = why
+            self._killing = asyncio.ensure_future(gather(*(process.kill() for process in self._processes)))
+        return self._killing
+
+    async def call(
+        self,
+        method: str,
+        args: Mapping[int, tuple[Any, ...]],
+        *,
+        label: str,
+        keep: bool = False,
+        interruptible: bool = False,
+        cover: Callable[[Awaitable[Any]], Awaitable[Any]] = asyncio.shield,
+    ) -> list[Reply]:
+        """Call the ranks that `args` names. `cover` is the `Turn.cover` of the turn that the call belongs to."""
+        if self.lost:
+            raise WorkerLostError(self.lost)
+        calls = {rank: self._processes[rank].call(method, rank_args, keep) for rank, rank_args in args.items()}
+        loop = asyncio.get_running_loop()
+        give_up: asyncio.Future[str] = loop.create_future()
+        timers: list[asyncio.TimerHandle] = []
+
+        def give_up_after(seconds: float, why: str) -> None:
+            timers.append(loop.call_later(seconds, lambda: give_up.done() or give_up.set_result(why)))
+
+        def forget(watcher: asyncio.Task[list[Reply]]) -> None:
+            self._watchers.discard(watcher)
+            observe(watcher)
+            for timer in timers:
+                timer.cancel()
+
+        give_up_after(self._timeout, f"gave no answer within --cluster.call_timeout ({self._timeout:g} s)")
+        watcher = asyncio.create_task(self._watch(calls, label, give_up))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(forget)
+        try:
+            return await cover(watcher)
+        except asyncio.CancelledError:
+            if not watcher.done():
+                give_up_after(CANCEL_GRACE, f"went on for {CANCEL_GRACE:g} s after it was cancelled")
+                for call in calls.values() if interruptible else ():
+                    call.interrupt()
+            raise
+
+    async def _watch(self, calls: Mapping[int, Call], label: str, give_up: asyncio.Future[str]) -> list[Reply]:
+        ranks = {call.reply: rank for rank, call in calls.items()}
+        running = set(ranks)
+        errors: list[AsyncRLHFError] = []
+        fatal = False
+        while running and not fatal:
+            done, _ = await asyncio.wait(
+                {*running, give_up}, timeout=FAILURE_GRACE if errors else None, return_when=asyncio.FIRST_COMPLETED
+            )
+            for reply in done & running:
+                if error := _error_of(reply):
+                    where = f" on rank {ranks[reply]}" if self.size > 1 else ""
+                    errors.append(_reworded(error, self.lost or f"{label} failed{where}. {error}"))
+                    fatal |= isinstance(error, WorkerLostError)
+            running -= done
+            if running and give_up.done():
+                errors.append(WorkerLostError(f"{label} {give_up.result()}, so its processes were killed."))
+            fatal |= bool(running) and (give_up.done() or not done)
+        if not errors:
+            replies = [call.reply.result() for call in calls.values()]
+            for message in dict.fromkeys(message for reply in replies for message in reply.warnings):
+                logger.warning("%s", message)
+            return replies
+        # A peer's "connection reset" may arrive before the news of the death that caused it.
+        cause = next((error for error in errors if isinstance(error, WorkerLostError | OutOfMemoryError)), errors[0])
+        if fatal:
+            await self._kill(str(cause))
+            await asyncio.gather(*ranks, return_exceptions=True)
+        raise cause
+
+
+def _error_of(reply: asyncio.Future[Reply]) -> BaseException | None:
+    if reply.cancelled():
+        return WorkerError("It was interrupted.")
+    return reply.exception() or reply.result().error
+
+
+def _reworded(error: BaseException, message: str) -> AsyncRLHFError:
+    reworded = type(error)(message) if isinstance(error, AsyncRLHFError) else WorkerError(message)
+    reworded.__cause__ = error.__cause__
+    return reworded

@@ -1,0 +1,193 @@
+"""The rollout role: it sends requests to the least loaded engine, and keeps every engine on the actor's weights.
+
+Invariants:
+- No request reaches an engine that has not confirmed its weights.
+- A sync takes the rollout group before the actor's. Nothing else takes two groups, so there is no deadlock.
+- A lost engine is restarted, and its requests are sent again with the same seeds.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from async_rlhf.cluster.device_group import DeviceGroup, Turn
+from async_rlhf.cluster.worker import Reply
+from async_rlhf.cluster.workers import WorkerGroup
+from async_rlhf.driver.protocol import Drawn, Tokens
+from async_rlhf.driver.role import Context, ModelRole, Role
+from async_rlhf.errors import WorkerError, WorkerLostError
+from async_rlhf.rollout.engine import Completion, Request
+from async_rlhf.rollout.sync.link import Transport
+from async_rlhf.rollout.sync.receipt import confirm
+from async_rlhf.tasks import gather
+
+
+@dataclass(eq=False)
+class EngineSlot:
+    workers: WorkerGroup  # its own process, or the actor's processes
+    rank: int = 0
+    load: int = 0  # sequences in flight
+
+
+class Generator(Role):
+    def __init__(
+        self,
+        group: DeviceGroup,
+        context: Context,
+        actor: ModelRole,
+        engines: Sequence[EngineSlot],
+        transport: Transport,
+        vllm: bool,
+    ) -> None:
+        super().__init__("rollout", group, context)
+        self.engines = engines
+        self.version: int | None = None  # that all engines have confirmed
+        self._actor = actor
+        self._transport = transport
+        self._vllm = vllm
+        self._linked = False
+        self._syncing = asyncio.Lock()
+
+    async def start(self) -> None:
+        """Start the engines that have processes of their own, or that have lost them."""
+        engines = [e for e in self.engines if e.workers.lost and e.workers is not self._actor.workers]
+        await gather(*(self.context.start(engine.workers) for engine in engines))
+        await self.load(engines)
+
+    async def load(self, engines: Sequence[EngineSlot]) -> None:
+        if self._vllm:
+            method, argument = "load_vllm", self.group is self._actor.group or self._transport == "ipc"
+        else:
+            method, argument = "load_engine", self._transport == "shared"
+        if engines:
+            async with self.turn(self.context.ledger.step) as turn:
+                await gather(*(self._ask(turn, engine, method, argument, what="load") for engine in engines))
+
+    async def draw(self, request: Request, step: int) -> tuple[list[Drawn], Tokens]:
+        """Samples to train on. Their tokens stay with the workers."""
+        reply = await self._request("generate", request, step, keep=True)
+        assert reply.stored
+        return reply.value, reply.stored
+
+    async def complete(self, request: Request, step: int) -> list[Completion]:
+        return (await self._request("engine.generate", request, step, keep=False)).value
+
+    async def _request(self, method: str, request: Request, step: int, keep: bool) -> Reply:
+        while True:
+            async with self.turn(step, shared=True) as turn:
+                if self._usable():
+                    engine = min(self.engines, key=lambda engine: engine.load)
+                    engine.load += len(request.seeds)
+                    try:
+                        with self.context.ledger.phases["generation"]:
+                            options = {"what": "generate", "step": step, "keep": keep, "interruptible": True}
+                            return await self._ask(turn, engine, method, request, **options)
+                    except WorkerLostError:
+                        if not engine.workers.lost or engine.workers is self._actor.workers:
+                            raise
+                    finally:
+                        engine.load -= len(request.seeds)
+            await self._sync_unless(self._usable)
+
+    def _usable(self) -> bool:
+        if self.version is None or any(engine.workers.lost for engine in self.engines):
+            return False
+        # A shared model changes with the actor, so its version must not lag.
+        return self._transport != "shared" or self.version == self._actor.version
+
+    async def sync(self) -> None:
+        """Bring every engine to the actor's present weights."""
+        await self._sync_unless(lambda: self._usable() and self.version == self._actor.version)
+
+    async def _sync_unless(self, done: Callable[[], bool]) -> None:
+        async with self._syncing:
+            cause: object = None
+            while not done():
+                if self._actor.workers.lost:
+                    raise WorkerLostError(self._actor.workers.lost)
+                try:
+                    if cause := next((e.workers.lost for e in self.engines if e.workers.lost), cause):
+                        self.version, self._linked = None, False
+                        self.context.count_restart("Restarting an engine.", cause)
+                        await self.start()
+                    await self._transfer()
+                    cause = None
+                except WorkerLostError as error:
+                    cause = error
+
+    async def _transfer(self) -> None:
+        actor, step = self._actor, self._actor.version
+        async with contextlib.AsyncExitStack() as stack:
+            if self.group is actor.group:
+                ours = theirs = await stack.enter_async_context(self.turn(step, actor))
+            else:
+                # With partial rollouts the sync joins the generation turn, instead of waiting for it to end.
+                shared = self.context.config.train.partial_rollout_enable
+                ours = await stack.enter_async_context(self.turn(step, shared=shared))
+                theirs = await stack.enter_async_context(actor.turn(step))
+            stack.enter_context(self.context.ledger.phases["broadcast"])
+            try:
+                if not self._linked:
+                    await self._link(ours, theirs)
+                version = actor.version
+                sent, *received = await self._together(
+                    self._ask_actor(theirs, "sender.send", version),
+                    [self._ask(ours, engine, "receiver.receive", version, what="sync") for engine in self.engines],
+                )
+                confirm(sent, received)
+            except BaseException:
+                self.version, self._linked = None, False
+                raise
+            self.version = version
+
+    async def _link(self, ours: Turn, theirs: Turn) -> None:
+        link = await self._ask_actor(theirs, "open_link", self._transport, len(self.engines))
+        if link:
+            failures = await self._together(
+                self._ask_actor(theirs, "sender.connect", link),
+                [self._ask(ours, e, "receiver.connect", link, i, what="sync") for i, e in enumerate(self.engines)],
+            )
+            if failure := next(filter(None, failures), None):
+                raise WorkerLostError(f"The engines could not connect to the actor: {failure}")
+        self._linked = True
+
+    async def _together(self, sending: Awaitable[Any], receiving: Sequence[Awaitable[Reply]]) -> list[Any]:
+        """Run both sides. If an engine fails, the actor is let go gently, since its ranks must survive."""
+        failures: list[WorkerError] = []
+
+        async def receive(call: Awaitable[Reply]) -> Any:
+            try:
+                return (await call).value
+            except WorkerError as error:
+                failures.append(error)
+                await self._actor.workers.call("abort_sync", self._actor.workers.each(), label="Ending the sync")
+
+        results = await gather(sending, *map(receive, receiving))
+        if failures:
+            raise failures[0]
+        return results
+
+    async def _ask_actor(self, turn: Turn, method: str, *args: Any) -> Any:
+        actor = self._actor
+        every = actor.workers.each(*args)
+        return (await actor.call(turn, actor.workers, method, every, name="actor.sync", step=actor.version))[0].value
+
+    async def _ask(
+        self,
+        turn: Turn,
+        engine: EngineSlot,
+        method: str,
+        *args: Any,
+        what: str,
+        step: int | None = None,
+        **options: Any,
+    ) -> Reply:
+        step = self._actor.version if step is None else step
+        name = f"rollout.{what}"
+        return (await self.call(turn, engine.workers, method, {engine.rank: args}, name=name, step=step, **options))[0]
+
+    async def _vacate(self) -> None:
+        running = {engine.workers for engine in self.engines if not engine.workers.lost}
+        await gather(*(self.hand_over(workers, "vacate_engine", "vacate") for workers in running))

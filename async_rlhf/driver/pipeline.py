@@ -1,0 +1,182 @@
+"""Admits prompts, has them generated and judged, and forms them into batches.
+
+Invariants:
+- A batch holds the oldest admitted prompts that were not dropped, all of one episode. So what is trained does not
+  depend on the order in which work finishes.
+- A prompt is admitted only if the step that it falls into is allowed. A drop only moves later prompts forward, and a
+  step waits for all of its own. So nothing ever exceeds the staleness bound, and no finished work is thrown away.
+- That bound is also the back-pressure: at most (staleness + 2) batches and one more of prompts are ever held.
+- Every prompt that was taken from the feed is trained once, counted as dropped, or listed in `pending`.
+"""
+
+import asyncio
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+from async_rlhf.config import Config
+from async_rlhf.data import PromptFeed
+from async_rlhf.driver.batch import Batch, Rollout
+from async_rlhf.samples import Prompt
+from async_rlhf.tasks import Changes, cancel
+
+
+class Producer(Protocol):
+    async def generate(self, rollout: Rollout, step: int) -> None: ...
+
+    async def judge(self, rollout: Rollout) -> bool:
+        """Whether to keep it."""
+
+
+class Pipeline:
+    def __init__(self, config: Config, feed: PromptFeed, producer: Producer, step: int) -> None:
+        """`step` is the last one that has been trained."""
+        self._config = config
+        self._feed = feed
+        self._producer = producer
+        self._changes = Changes()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: BaseException | None = None
+
+        self._waiting: deque[Prompt] = deque()  # taken from the feed, not yet admitted
+        self._exhausted = False
+        self._front: Batch | None = None  # the batch that is being filled
+        self._backlog: dict[int, Rollout] = {}  # admitted for later batches, by ticket
+        self._untrained: dict[int, Prompt] = {}  # all that were admitted and neither trained nor dropped
+        self._unbatched: Counter[int] = Counter()  # front and backlog, per episode
+        self._tickets = itertools.count()
+        self._closed = step  # the last step whose batch has closed
+        self._allowed = step  # the last step that prompts are admitted for
+        self._spawn(self._admit())
+
+    @property
+    def pending(self) -> list[Prompt]:
+        return [*self._untrained.values(), *self._waiting]
+
+    def allow(self, version: int) -> None:
+        """The engines hold this version, so admit prompts for every step that may still train on it."""
+        self._allowed = min(version + 1 + self._config.staleness, self._config.train.max_steps or version + 2**31)
+        self._changes.notify()
+
+    def open(self) -> Batch:
+        """Begin the next step's batch. It closes empty when there is nothing more to train on."""
+        assert self._front is None
+        batch = self._front = Batch(self._closed + 1)
+        self._settle()
+        return batch
+
+    def retire(self, batch: Batch) -> None:
+        """The batch has been trained on."""
+        for ticket in batch.members:
+            del self._untrained[ticket]
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for a condition on the open batch, or for the first failure of any prompt's work."""
+        await self._changes.until(lambda: self._failure or condition())
+        if self._failure:
+            raise self._failure
+
+    async def close(self) -> None:
+        await cancel(self._tasks)
+
+    async def _admit(self) -> None:
+        await self._changes.until(lambda: self._front)  # a stream is not read before training begins
+        while prompts := await self._feed.take(self._config.rollout.batch_size):
+            self._waiting.extend(prompts)
+            self._settle()
+            while self._waiting:
+                await self._changes.until(lambda: self._step_for(self._waiting[0]) <= self._allowed)
+                step = self._step_for(self._waiting[0])
+                rollout = Rollout(next(self._tickets), self._waiting.popleft())
+                self._backlog[rollout.ticket] = rollout
+                self._untrained[rollout.ticket] = rollout.prompt
+                self._unbatched[rollout.prompt.episode] += 1
+                self._spawn(self._produce(rollout, step))
+                self._settle()
+                await asyncio.sleep(0)  # a thousand requests in one pass would stall the host's loop
+        self._exhausted = True
+        self._settle()
+
+    def _step_for(self, prompt: Prompt) -> int:
+        counts = self._unbatched + Counter([prompt.episode])
+        return self._closed + sum(math.ceil(count / self._config.rollout.batch_size) for count in counts.values())
+
+    async def _produce(self, rollout: Rollout, step: int) -> None:
+        await self._producer.generate(rollout, step)
+        # The models need not wait for the rewards, unless those are likely to filter the prompt out.
+        if not self._config.algo.dynamic_filtering_enable:
+            self._offer(rollout)
+            self._settle()
+        keep = await self._producer.judge(rollout)
+        front = self._front_of(rollout)
+        if keep:
+            self._offer(rollout)
+            rollout.judged = True
+            if front:
+                front.unjudged -= 1
+        else:
+            if front:
+                front.remove(rollout)
+            self._backlog.pop(rollout.ticket, None)
+            del self._untrained[rollout.ticket]
+            self._unbatched -= Counter([rollout.prompt.episode])
+        self._settle()
+
+    def _offer(self, rollout: Rollout) -> None:
+        if rollout.responses and not rollout.scorable:
+            rollout.scorable = True
+            if front := self._front_of(rollout):
+                front.offer(rollout)
+
+    def _front_of(self, rollout: Rollout) -> Batch | None:
+        return self._front if self._front and rollout.ticket in self._front.members else None
+
+    def _settle(self) -> None:
+        """After any change: fill the open batch from the backlog, close it if it is done, and wake the waiters."""
+        if batch := self._front:
+            self._fill(batch)
+            if batch.closed:
+                self._front = None
+                self._closed += bool(batch.members)
+                self._unbatched -= Counter(rollout.prompt.episode for rollout in batch.members.values())
+        self._changes.notify()
+
+    def _fill(self, batch: Batch) -> None:
+        def fits(prompt: Prompt) -> bool:
+            first = next(iter(batch.members.values()), None)
+            return first is None or first.prompt.episode == prompt.episode
+
+        size = self._config.rollout.batch_size
+        while (
+            len(batch.members) < size and (rollout := next(iter(self._backlog.values()), None)) and fits(rollout.prompt)
+        ):
+            if not batch.members and (timeout := self._config.data.flush_timeout) is not None:
+                self._spawn(self._flush(batch, timeout))
+            batch.add(self._backlog.pop(rollout.ticket))
+
+        if batch.step > (self._config.train.max_steps or batch.step) or len(batch.members) == size or self._backlog:
+            batch.complete = True
+        elif self._waiting:
+            batch.complete = not fits(self._waiting[0])
+        else:
+            batch.complete = self._exhausted or (batch.overdue and bool(batch.members))
+
+    async def _flush(self, batch: Batch, timeout: float) -> None:
+        try:
+            await asyncio.wait_for(self._changes.until(lambda: batch.closed), timeout)
+        except TimeoutError:
+            batch.overdue = True
+            self._settle()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._failure = self._failure or error
+            self._changes.notify()

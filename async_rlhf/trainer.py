@@ -1,0 +1,255 @@
+"""`Trainer` and `train`: a run's lifetime, and its recovery. The steps themselves are in `loop`."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from async_rlhf.cluster.cluster import Cluster
+from async_rlhf.config import Config
+from async_rlhf.driver.inputs import Given
+from async_rlhf.driver.requests import Reply, make_requests
+from async_rlhf.driver.run import Run, open_run
+from async_rlhf.errors import OptionsError, WorkerError, WorkerLostError
+from async_rlhf.loop import Loop
+from async_rlhf.rewards import RewardFunction
+from async_rlhf.rollout.agents import Agent
+from async_rlhf.tasks import cancel, finish, gather, in_thread, observe
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # from 1; after a rollback, numbers come again
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Result:
+    output_dir: Path
+    steps: int
+    metrics: dict[str, float]  # of the last step
+
+
+class Trainer:
+    """One training run. Workers start when its `async with` is entered, and are released when that is left.
+
+    `prompts` and `eval_prompts` are strings, chat messages or dict rows, in place of the data sets that the options
+    name, and `prompts` may be an async iterable. `reward` is a plain or async function of one `Sample`. `agent` is
+    an async function of one `Episode`. Runs that are given the same `cluster` take turns on its devices.
+    """
+
+    _host = "async_rlhf.driver.host:Host"  # simulations put workers that only sleep in its place
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        prompts: Iterable[Any] | AsyncIterable[Any] | None = None,
+        eval_prompts: Iterable[Any] | None = None,
+        reward: RewardFunction | None = None,
+        agent: Agent | None = None,
+        cluster: Cluster | None = None,
+    ) -> None:
+        if not isinstance(config, Config):
+            raise OptionsError(f"config must be a Config, not a {type(config).__name__}. Try Config(**options).")
+        self.config = config
+        self._given = Given(prompts, eval_prompts, reward, agent)
+        self._cluster = cluster or Cluster(config.cluster.address)
+        self._stack: contextlib.AsyncExitStack | None = None
+        self._run: Run
+        self._loop: Loop
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._stepping: asyncio.Task[Step | None] | None = None
+        self._consuming = asyncio.Lock()
+        self._recovering = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        if hasattr(self, "_run"):
+            raise RuntimeError(
+                "A Trainer is one run. Make a new one, with ckpt.load_enable to go on from a checkpoint."
+            )
+        stack = contextlib.AsyncExitStack()
+        try:
+            self._run = await open_run(stack, self.config, self._given, self._cluster, self._host)
+            self._loop = Loop(self._run)
+            stack.push_async_callback(self._stop)
+            await self._loop.start()
+        except BaseException:
+            await finish(stack.aclose())
+            raise
+        self._stack = stack
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        assert self._stack
+        stack, self._stack = self._stack, None
+        try:
+            # A checkpoint that is being written is worth waiting for, unless the caller is in a hurry.
+            if kind is None:
+                await self._run.checkpointer.wait()
+            elif issubclass(kind, Exception):
+                with contextlib.suppress(Exception):
+                    await self._run.checkpointer.wait()
+        finally:
+            await finish(stack.aclose())
+
+    @property
+    def completed_steps(self) -> int:
+        """Steps so far, including those before a resume."""
+        return self._loop.step
+
+    @property
+    def planned_steps(self) -> int | None:
+        """The run's length if no prompt is dropped, or None for a stream without `max_steps`."""
+        return self._run.planned_steps
+
+    async def steps(self) -> AsyncIterator[Step]:
+        """Train, a step for each item. Leaving the loop pauses training, and a new call goes on.
+
+        If the caller is cancelled, the step in progress is finished all the same, and the next call yields it.
+        """
+        while True:
+            async with self._consuming:
+                self._stepping = self._stepping or self._own(self._step)
+                step = await self._join(self._stepping)  # a failed step stays, so that the run stays failed
+                self._stepping = None
+            if not step:
+                return
+            yield step
+
+    async def generate(
+        self,
+        prompts: Sequence[Any],
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> list[Reply]:
+        """A reply to each text or chat, at the generator's next turn. What is left out is as in training."""
+        self._check_open()
+        inputs, rollout = self._run.inputs, self.config.rollout
+        requests = await in_thread(
+            make_requests,
+            inputs,
+            prompts,
+            (rollout.max_new_tokens or inputs.max_len) if max_new_tokens is None else max_new_tokens,
+            rollout.temperature if temperature is None else temperature,
+            rollout.top_p if top_p is None else top_p,
+            seed,
+        )
+
+        async def complete(loop: Loop) -> list[Reply]:
+            answers = await gather(*(loop.roles.generator.complete(request, loop.step) for request in requests))
+            return [Reply.of(completion) for [completion] in answers]
+
+        task = self._own(complete)
+        try:
+            return await self._join(task)
+        finally:
+            await cancel([task])  # the engine lets go of a reply that nobody waits for
+
+    async def checkpoint(self) -> Path:
+        """Save all that is needed to resume, as of the last whole step. Returns the folder, once it is on disk."""
+        return await self._join(self._own(Loop.checkpoint))
+
+    async def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
+        """Export the policy and its tokenizer for `from_pretrained`, by default to the output folder."""
+        path = Path(self.config.ckpt.output_dir if folder is None else folder)
+        await self._join(self._own(lambda loop: loop.save(path)))
+        return path
+
+    async def _finish(self, on_step: Callable[[Step], None] = lambda step: None) -> Result:
+        """Train to the end, and export the model."""
+        metrics: dict[str, float] = {}
+        while True:
+            async for step in self.steps():
+                metrics = step.metrics
+                on_step(step)
+            try:
+                return Result(await self.save(), self.completed_steps, metrics)
+            except WorkerLostError as error:
+                await self._roll_back(error)
+
+    async def _step(self, _: Loop) -> Step | None:
+        while True:
+            try:
+                metrics = await self._loop.run_step()
+                return Step(self._loop.step, metrics) if metrics else None
+            except WorkerLostError as error:
+                await self._roll_back(error)
+            except Exception:
+                await self._loop.halt()  # a failed run leaves the devices to others, and can still be saved
+                raise
+
+    async def _roll_back(self, cause: WorkerLostError) -> None:
+        """A trained role has died, and its state with it. Start all workers again, from the last checkpoint."""
+        run = self._run
+        async with self._recovering:
+            while True:
+                await self._loop.close()
+                with contextlib.suppress(WorkerError):
+                    await run.checkpointer.wait()  # it may have been written before the death
+                if not (checkpoint := run.checkpointer.latest):
+                    raise WorkerError(
+                        f"{cause}\nThere is no checkpoint to roll back to. With --ckpt.save_steps the run would go on."
+                    ) from cause
+                run.context.count_restart(f"Rolling back to step {checkpoint.state.step}.", cause)
+                run.inputs.feed.restore(checkpoint.state.data, self._loop.pipeline.pending)
+                run.context.ledger.take()
+                await in_thread(run.recorder.rewind, checkpoint.state.step)
+                self._loop = Loop(run)
+                try:
+                    return await self._loop.start()
+                except WorkerLostError as error:
+                    cause = error
+
+    def _check_open(self) -> None:
+        if self._stack is None:
+            raise RuntimeError("The Trainer is not running. Use it inside `async with Trainer(...) as trainer:`.")
+
+    def _own(self, work: Callable[[Loop], Awaitable[T]]) -> asyncio.Task[T]:
+        """Run `work` in a task of the Trainer's, so that a caller's cancellation cannot leave it half done."""
+        self._check_open()
+
+        async def after_recovery() -> T:
+            async with self._recovering:
+                loop = self._loop
+            return await work(loop)
+
+        task = asyncio.create_task(after_recovery())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(observe)
+        return task
+
+    async def _join(self, task: asyncio.Task[T]) -> T:
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise WorkerError("The run has ended.")
+        return task.result()
+
+    async def _stop(self) -> None:
+        await cancel(self._tasks)
+        await self._run.checkpointer.abandon()
+        await self._loop.close()
+
+
+async def train(
+    config: Config,
+    *,
+    prompts: Iterable[Any] | AsyncIterable[Any] | None = None,
+    eval_prompts: Iterable[Any] | None = None,
+    reward: RewardFunction | None = None,
+    agent: Agent | None = None,
+    cluster: Cluster | None = None,
+) -> Result:
+    """Run a `Trainer` to the end, and export the final model to the output folder."""
+    trainer = Trainer(config, prompts=prompts, eval_prompts=eval_prompts, reward=reward, agent=agent, cluster=cluster)
+    async with trainer:
+        return await trainer._finish()
