@@ -52,7 +52,8 @@ def load_prompts(
         sizes: list[int] = []
         for name, records in named:
             if room := limit if weights else limit - len(prompts):
-                _store(islice(_usable(name, records, reading), room), encoder, prompts, reading.notes)
+                usable = islice(_usable(name, records, reading), room)
+                _store(usable, encoder, prompts, reading.notes, bool(weights))
                 sizes.append(len(prompts) - sum(sizes))
             else:
                 reading.notes.add("nothing is used, since earlier sources fill --data.max_samples.", name)
@@ -142,7 +143,9 @@ def _usable(name: str, records: Records, reading: Reading) -> Iterator[tuple[str
         raise DataError(f"{name} holds no prompts: it has no rows, or the column of --data.input_key is always empty.")
 
 
-def _store(rows: Iterable[tuple[str, Row]], encoder: PromptEncoder, prompts: PromptSet, notes: Notes) -> None:
+def _store(
+    rows: Iterable[tuple[str, Row]], encoder: PromptEncoder, prompts: PromptSet, notes: Notes, mixing: bool
+) -> None:
     too_long = (
         f"the prompt is longer than {encoder.max_tokens:,} tokens, and loses its beginning. "
         "Raise --data.max_len to keep it whole."
@@ -152,7 +155,7 @@ def _store(rows: Iterable[tuple[str, Row]], encoder: PromptEncoder, prompts: Pro
         for where, row, text, (ids, cut) in zip(places, parsed, texts, encoder.tokenize(parsed, texts), strict=True):
             if cut:
                 prompts.too_long += 1
-                notes.add(too_long, f"{where} (row {len(prompts)})")
+                notes.add(too_long, where if mixing else f"{where} (row {len(prompts)})")
             try:
                 if not len(ids):
                     raise BadRow("the model's tokenizer makes no tokens of the prompt")

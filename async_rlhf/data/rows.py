@@ -16,6 +16,8 @@ TOO_LARGE = f"the row has more than {MAX_ROW_CHARS:,} characters, which is the l
 
 DEFAULT_INPUT_KEY = "input"
 VERL_LABEL = "reward_model.ground_truth"
+_USUAL_PROMPTS = ("prompt", "question", "problem", "instruction", "query", "messages", "context_messages", "text")
+_USUAL_LABELS = ("answer", "label", "ground_truth", "solution", "target", "output", "response")
 MISSING: Any = object()
 
 Messages = list[dict[str, Any]]
@@ -61,7 +63,7 @@ class Columns:
             raise self.missing_prompt(columns)
         label = self._get(columns, self.label_key or VERL_LABEL)
         if label is MISSING and self.label_key and need_label:
-            raise _missing(self.label_key, "--data.label_key", columns)
+            raise _missing(self.label_key, "--data.label_key", _USUAL_LABELS, columns)
         source = _given(self._get(columns, "datasource")) or _given(self._get(columns, "data_source"))
         return Row(
             prompt=_as_prompt(prompt),
@@ -79,7 +81,7 @@ class Columns:
         return MISSING
 
     def missing_prompt(self, names: Iterable[Any]) -> BadRow:
-        return _missing(self.input_key, "--data.input_key", names)
+        return _missing(self.input_key, "--data.input_key", _USUAL_PROMPTS, names)
 
     def _get(self, columns: Mapping[Any, Any], key: str) -> Any:
         """A dotted key that is not itself a column reaches into nested mappings."""
@@ -133,12 +135,9 @@ def _given(value: Any) -> Any:
     return None if value is MISSING else value
 
 
-def _missing(key: str, flag: str, columns: Iterable[Any]) -> BadRow:
+def _missing(key: str, flag: str, usual: Iterable[str], columns: Iterable[Any]) -> BadRow:
     names = [str(name) for name in columns]
     folded = {_fold(name): name for name in names[:1000] if len(name) < 100}
-    usual = ("prompt", "question", "problem", "instruction", "query", "messages", "text")
-    if flag == "--data.label_key":
-        usual = ("answer", "label", "ground_truth", "solution", "target", "output", "response")
     close = difflib.get_close_matches(_fold(key), folded, n=1, cutoff=0.7) or [n for n in usual if n in folded]
     advice = f"Did you mean {flag} {quoted(folded[close[0]])}?" if close else f"Choose one with {flag}."
     return BadRow(f"there is no column {key!r}", f"The columns are {listed(names) or 'none'}. {advice}")
@@ -152,14 +151,17 @@ def _as_id(value: Any) -> str | int | None:
 
 def _as_prompt(value: Any) -> str | Messages:
     if isinstance(value, str):
-        return _checked(value)
+        _check_size(len(value))
+        return value
     if value is None or (isinstance(value, float) and value != value):  # pandas writes NaN for an empty cell
         return ""
     if hasattr(value, "tolist"):  # and reads a list as an array
         value = value.tolist()
     if not isinstance(value, list | tuple):
         raise BadRow(f"the prompt is of type {type(value).__name__}, not text or a list of chat messages")
-    return [_as_message(message) for message in value]
+    messages = [_as_message(message) for message in value]
+    _check_size(sum(len(message["content"]) for message in messages))
+    return messages
 
 
 def _as_message(message: Any) -> dict[str, Any]:
@@ -174,10 +176,9 @@ def _as_message(message: Any) -> dict[str, Any]:
         raise BadRow(f"a message's content is of type {type(content).__name__}, not text")
     # Parquet gives each message the fields of all, and templates take `tool_calls: None` for a tool call.
     fields = {key: value for key, value in message.items() if value is not None}
-    return {**fields, "content": _checked(content or "")}
+    return {**fields, "content": content or ""}
 
 
-def _checked(text: str) -> str:
-    if len(text) > MAX_ROW_CHARS:
+def _check_size(characters: int) -> None:
+    if characters > MAX_ROW_CHARS:
         raise BadRow(TOO_LARGE)
-    return text

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from async_rlhf.data.formats import READERS, read_file, suffix_of
 from async_rlhf.data.formats.arrow import BATCH_ROWS, read_batches
@@ -46,8 +47,12 @@ class HubDataset:
     def read(self, reading: Reading) -> Records:
         import datasets
 
+        label = reading.columns.label_key
+        options: dict[str, Any] = {"name": self.config, "data_dir": self.folder}
         try:
-            dataset = datasets.load_dataset(self.name, self.config, data_dir=self.folder, split=reading.split)
+            if label and datasets.load_dataset_builder(self.name, **options).name == "csv":
+                options["converters"] = {label: str}  # or pandas makes 7 of "007"
+            dataset = datasets.load_dataset(self.name, split=reading.split, **options)
         except Exception as error:  # it raises a dozen unrelated types
             cause = re.sub(r"(https?://)(?:[^/\s@]*@)?([^?\s]*)\S*", r"\1\2", str(error.__cause__ or error))
             what = (
@@ -90,43 +95,58 @@ def _find(text: str, reading: Reading) -> Source:
         raise DataError(f"{path} is not a regular file. Prompts are read more than once, so save them to one.")
     if matches := [Path(match) for match in sorted(glob.glob(text, recursive=True)) if os.path.isfile(match)]:
         return Files(text, matches)
-    if _HUB_NAME.fullmatch(name) and suffix_of(path) not in (*READERS, ".xlsx"):
-        return HubDataset(name, config, folder)
     close = difflib.get_close_matches(path.name, os.listdir(path.parent) if path.parent.is_dir() else [], n=1)
+    misspelt_path = close and "/" in name
+    if _HUB_NAME.fullmatch(name) and suffix_of(path) not in (*READERS, ".xlsx") and not misspelt_path:
+        return HubDataset(name, config, folder)
     advice = f" Did you mean {quoted(path.parent / close[0], 200)}?" if close else ""
     raise DataError(f"There is no file or folder {quoted(text, 200)}.{advice}")
 
 
 def _has_configurations(folder: Path) -> bool:
     card = folder / "README.md"
-    return card.is_file() and re.match(rb"---\s.*?\nconfigs:", card.read_bytes(), re.DOTALL) is not None
+    return card.is_file() and re.match(rb"---.*?\nconfigs:", card.read_bytes(), re.DOTALL) is not None
 
 
 def _files_in(folder: Path, reading: Reading) -> list[Path]:
     if (folder / "dataset_dict.json").is_file():
         splits = {path.parent.name: [path.parent] for path in sorted(folder.glob("*/state.json"))}
         [folder] = _choose_split(splits, folder, reading)
-    if (folder / "state.json").is_file():  # from save_to_disk; other Arrow files there are caches
-        try:
-            return [
-                folder / file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]
-            ]
-        except (ValueError, KeyError, TypeError):
-            raise DataError(f"{folder / 'state.json'} is damaged. Save the data set again.") from None
+    if (folder / "state.json").is_file():
+        return _saved_shards(folder)
     files = [path for path in sorted(folder.rglob("*")) if _is_data(path.relative_to(folder)) and path.is_file()]
-    if any(suffix_of(path) != ".txt" for path in files):  # beside real data, these are notes
-        files = [path for path in files if suffix_of(path) != ".txt"]
+    files = [path for path in files if suffix_of(path) != ".txt"] or files  # beside other data, these are notes
     if not files:
         raise DataError(f"{folder} holds no data files. Their names should end in one of {', '.join(READERS)}.")
     splits = {}
     for path in files:
-        words = re.split(r"[^a-z]+", str(path.relative_to(folder)).lower())
-        split = next((name for name, aliases in _SPLIT_WORDS.items() if set(aliases) & set(words)), None)
-        if re.search(rf"(^|[/_.-]){re.escape(reading.split)}([/.-]|_?\d)", str(path.relative_to(folder))):
-            split = reading.split
-        if split:
-            splits.setdefault(split, []).append(path)
-    return _choose_split(splits or {"train": files}, folder, reading)
+        splits.setdefault(_split_of(str(path.relative_to(folder)), reading.split), []).append(path)
+    unnamed = splits.pop("", [])
+    for path in unnamed if splits else ():
+        reading.notes.add("the name shows no split, unlike others in the folder, so the file is not read.", str(path))
+    chosen = _choose_split(splits or {"train": unnamed}, folder, reading)
+    if len(kinds := sorted({suffix_of(path) for path in chosen})) > 1:
+        raise DataError(
+            f"{folder} holds {' and '.join(kinds)} files, which may be copies of each other. "
+            f"Name those to read, like {quoted(chosen[0].with_name('*' + chosen[0].suffix), 200)}."
+        )
+    return chosen
+
+
+def _saved_shards(folder: Path) -> list[Path]:
+    """The files of `save_to_disk`. Other Arrow files in its folder are caches."""
+    try:
+        return [folder / shard["filename"] for shard in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    except (ValueError, KeyError, TypeError):
+        raise DataError(f"{folder / 'state.json'} is damaged. Save the data set again.") from None
+
+
+def _split_of(name: str, wanted: str) -> str:
+    """The split that a file's name or folder shows, or ""."""
+    if re.search(rf"(^|[/_.-]){re.escape(wanted)}([/.-]|_?\d)", name):
+        return wanted
+    words = set(re.split(r"[^a-z]+", name.lower()))
+    return next((split for split, aliases in _SPLIT_WORDS.items() if words.intersection(aliases)), "")
 
 
 def _is_data(relative: Path) -> bool:

@@ -92,7 +92,9 @@ class StreamFeed:
     async def _pull(self, rows: AsyncIterator[Any]) -> None:
         any_good = False
         while True:
-            await self._changes.until(lambda: len(self._ready) < self._wanted)
+            await self._changes.until(lambda: len(self._ready) < self._wanted or self._ended)
+            if self._ended:  # the iterable swallowed the cancellation
+                return
             try:
                 value = await anext(rows)
             except StopAsyncIteration:

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from async_rlhf.data.formats.code_pages import plausible_code_pages
 from async_rlhf.data.reading import Reading
 from async_rlhf.data.rows import MAX_ROW_CHARS, TOO_LARGE, quoted
 from async_rlhf.errors import DataError
@@ -65,6 +66,10 @@ def _decode(path: Path, reading: Reading) -> Iterator[str]:
             block = next(blocks, b"")
         block += next(blocks, b"")
         encoding = _guess_encoding(block, path, line, reading)
+    elif not codecs.lookup(encoding).name.startswith("utf"):  # the option holds for all files, but may suit only one
+        valid, invalid = _utf8_counts(block)
+        if valid and not invalid:
+            reading.notes.add(f"the file looks like UTF-8, but --data.encoding has it read as {encoding}.", str(path))
     try:
         decoder = codecs.getincrementaldecoder(encoding)()
         while block:
@@ -105,19 +110,25 @@ def _wide_encoding(head: bytes) -> str | None:
     return "utf-16-le" if odd > 4 * even else "utf-16-be" if even > 4 * odd else None
 
 
-def _guess_encoding(sample: bytes, path: Path, first_line: int, reading: Reading) -> str:
-    as_utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
-    invalid = len(re.findall("[\udc80-\udcff]", as_utf8))
-    if invalid <= len(re.findall("[^\0-\x7f\udc80-\udcff]", as_utf8)):
-        return "utf-8"  # if it is damaged, decoding will say where
+def _utf8_counts(sample: bytes) -> tuple[int, int]:
+    """How many characters beyond ASCII are valid UTF-8, and how many bytes are not."""
+    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, final=len(sample) < _BLOCK)
+    return len(re.findall("[^\0-\x7f\udc80-\udcff]", text)), len(re.findall("[\udc80-\udcff]", text))
 
-    from async_rlhf.data.formats.code_pages import plausible_code_pages
+
+def _guess_encoding(sample: bytes, path: Path, first_line: int, reading: Reading) -> str:
+    valid, invalid = _utf8_counts(sample)
+    if invalid <= valid:
+        return "utf-8"  # if it is damaged, decoding will say where
 
     lines = sample.splitlines()
     offset, example = next((offset, line) for offset, line in enumerate(lines) if not line.isascii())
-    example = example[max(0, re.search(rb"[\x80-\xff]|$", example).start() - 20) :]  # type: ignore[union-attr]
+    first = next(index for index, byte in enumerate(example) if byte > 0x7F)
+    example = example[max(0, first - 20) :]
     where = f"{path}, line {first_line + offset}"
-    names = plausible_code_pages(b"\n".join(lines[:-1] if len(sample) > _BLOCK and lines[1:] else lines))
+    # The sample may end inside a character, and its lines of pure ASCII would only dilute the evidence.
+    whole = lines[:-1] if len(sample) > _BLOCK and lines[offset + 1 :] else lines
+    names = plausible_code_pages(b"\n".join(line for line in whole if not line.isascii()))
     readings = [f"{quoted(example.decode(name, 'replace'), 40)} in {name}" for name in names[:4]]
     if len(names) != 1:
         choices = f" The line reads {', or '.join(readings)}." if names else ""

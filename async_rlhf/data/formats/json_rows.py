@@ -76,9 +76,10 @@ def _rows_in(document: dict[str, Any], where: str, reading: Reading) -> list[Any
             raise DataError(f"{where}: the columns {listed(columns)} differ in length.")
         return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
     if document and all(isinstance(value, dict) for value in document.values()):
-        if prompts is not MISSING:  # a mapping from index to cell per column
+        if prompts is MISSING:  # rows by their ids
+            return list(document.values())
+        if isinstance(prompts, dict) and all(index.isdigit() for index in prompts):  # cells by column and index
             return [{name: cells.get(index) for name, cells in document.items()} for index in prompts]
-        return list(document.values())  # rows by their ids
     if prompts is not MISSING:
         return None
     lists = {name: value for name, value in document.items() if isinstance(value, list)}

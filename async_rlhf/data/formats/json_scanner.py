@@ -110,7 +110,10 @@ class Scanner:
         line = self._line + self._text.count("\n", self._at, error.pos)
         found = self._text[error.pos : error.pos + 30].partition("\n")[0]
         place = (quoted(found) if found else "the end") + (f" in line {line}" if line != self._line else "")
-        return DataError(f"{self.where()}: this is not valid JSON. {error.msg.removesuffix(' at')} at {place}.")
+        cause = error.msg.removesuffix(" at")
+        if found.startswith(("}", "]")) and self._text[self._at : error.pos].rstrip().endswith(","):
+            cause = "There is a comma too many before the closing bracket"
+        return DataError(f"{self.where()}: this is not valid JSON. {cause} at {place}.")
 
     def _too_deep(self) -> DataError:
         return DataError(f"{self.where()}: the row is nested more than {MAX_DEPTH} levels deep, which is the limit.")

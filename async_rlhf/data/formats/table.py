@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ _HEAD_LINES = 100  # the header must be among these
 _MAX_HEADER_CHARS = 100_000
 _NO_DELIMITER = "\x1f"
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')  # Excel's way to name the delimiter
 _TOTAL = re.compile(r"\s*(grand |sub)?total:?\s*", re.IGNORECASE)
 
 
@@ -30,10 +31,14 @@ class Header:
     index: int  # of its line
     delimiter: str
     cells: list[str]
+    spaced: bool = False  # a space follows every delimiter, and is not part of the cell
 
     @property
     def names(self) -> list[str]:
         return [cell.strip() for cell in self.cells if cell.strip()]
+
+    def where(self, path: Path) -> str:
+        return f"{path}, line {self.index + 1}"
 
 
 def read_table(path: Path, reading: Reading) -> Records:
@@ -44,38 +49,41 @@ def read_table(path: Path, reading: Reading) -> Records:
     header = _header_of(path, head, reading)
     names = [cell.strip() for cell in header.cells]
     prompt_name = reading.columns.prompt_of({name: name for name in names})
+    if any(line.strip() and not _SEPARATOR_LINE.fullmatch(line) for line in head[: header.index]):
+        reading.notes.add("this is taken as the header, and what is above it as a title.", header.where(path))
     for number, cells in _split(chain(head[header.index + 1 :], lines), header, path):
         where = f"{path}, line {number}"
-        filled = [cell for cell in cells if cell.strip()]
-        if not filled or [cell.strip() for cell in cells] == names:  # files that were joined repeat the header
+        stripped = [cell.strip() for cell in cells]
+        if not any(stripped) or stripped == names:  # files that were joined repeat the header
             continue
-        if any(cell.strip() for cell in cells[len(names) :]):
+        if any(stripped[len(names) :]):
             raise DataError(
                 f"{where} has {len(cells)} cells, but the header in line {header.index + 1} has {len(names)}. "
                 f"Put a cell that holds {header.delimiter!r} in double quotes."
             )
-        if len(header.names) > 1 and (_TOTAL.fullmatch(filled[0]) or (len(cells) == 1 and cells[0][0] == "#")):
+        row: dict[str, Any] = dict(zip(names, chain(cells, repeat("")), strict=False))
+        row.pop("", None)
+        is_comment = len(cells) == 1 and cells[0].startswith(("#", "```"))
+        if len(row) > 1 and (is_comment or _TOTAL.fullmatch(row[prompt_name])):
             reading.notes.add("this is a total or a comment, and is left out.", where)
             continue
-        if len(cells) < len(names) and any(names[len(cells) :]):
+        if any(names[len(cells) :]):
             reading.notes.add("there are fewer cells than in the header, so the last ones are taken as empty.", where)
-        row: dict[str, Any] = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
-        row.pop("", None)
         if _MESSAGES.match(row[prompt_name]):
             row[prompt_name] = _parse_messages(row[prompt_name], where)
         yield where, row
 
 
 def find_header(head: Sequence[str], delimiters: Sequence[str], columns: Columns) -> Header | None:
-    """The first line that names the prompt's column. A title may do that too, so one with more columns wins."""
+    """The first line that names the prompt's column, unless that is a one-word title just above a wider one."""
     found = [h for h in _candidates(head, delimiters) if columns.prompt_of(dict.fromkeys(h.names)) is not MISSING]
     if not found:
         return None
-    return max((h for h in found if h.index <= found[0].index + 3), key=lambda header: len(header.names))
+    return next((h for h in found if len(h.names) > 1 and h.index <= found[0].index + 3), found[0])
 
 
 def _header_of(path: Path, head: Sequence[str], reading: Reading) -> Header:
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0])  # Excel's way to name it
+    declared = _SEPARATOR_LINE.fullmatch(head[0])
     delimiter = reading.delimiter or (declared[1] if declared else None)
     delimiters = [delimiter] if delimiter else _DELIMITERS
     try:
@@ -85,13 +93,13 @@ def _header_of(path: Path, head: Sequence[str], reading: Reading) -> Header:
     if header is None:
         widest = max(_candidates(head[:10], delimiters), key=_likeness, default=Header(0, ",", []))
         raise DataError(
-            f"{path}, line {widest.index + 1}: {reading.columns.missing_prompt(widest.names)} "
+            f"{widest.where(path)}: {reading.columns.missing_prompt(widest.names)} "
             "A table needs a header row, and --data.delimiter sets an unusual separator."
         )
     if len(set(header.names)) < len(header.names):
         twice = next(name for name in header.names if header.names.count(name) > 1)
-        raise DataError(f"{path}, line {header.index + 1}: two columns are named {quoted(twice)}. Rename one.")
-    if len(header.cells) == 1 and not delimiter:  # commas in a lone column are text, with or without quotes
+        raise DataError(f"{header.where(path)}: two columns are named {quoted(twice)}. Rename one.")
+    if len(header.cells) == 1 and not reading.delimiter:  # commas in a lone column are text, with or without quotes
         return Header(header.index, _NO_DELIMITER, header.cells)
     return header
 
@@ -99,13 +107,13 @@ def _header_of(path: Path, head: Sequence[str], reading: Reading) -> Header:
 def _candidates(head: Sequence[str], delimiters: Sequence[str]) -> Iterator[Header]:
     for index, line in enumerate(head):
         for delimiter in delimiters if len(line) < _MAX_HEADER_CHARS else ():
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            yield Header(index, delimiter, cells)
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "))
+            yield Header(index, delimiter, cells, spaced=line.count(delimiter + " ") >= len(cells) - 1 > 0)
 
 
 def _likeness(header: Header) -> int:
     """How much a line looks like a header, for an error that lists its columns."""
-    return sum(len(name.split()) <= 3 for name in header.names) * 2 - header.index // 4
+    return sum(len(name.split()) <= 3 and not name[0].isdigit() for name in header.names)
 
 
 def _split(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -126,7 +134,7 @@ def _split(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[i
 
     while True:
         try:
-            for cells in parser.reader(feed(), delimiter=header.delimiter, strict=True):
+            for cells in parser.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
                 yield number, cells
                 number += len(record)
                 record.clear()

@@ -1,0 +1,187 @@
+"""Text files as people save them give the prompts of a clean one, or an error that says where and why."""
+
+import csv
+import gzip
+import json
+
+import pytest
+
+from async_rlhf.data.rows import MAX_ROW_CHARS
+from async_rlhf.errors import DataError
+
+PAIRS = [('a café, "or" not?', "007"), ("two\nlines", "1.50"), ("NA", "null")]
+ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]
+CSV = 'prompt,answer\n"a café, ""or"" not?",007\n"two\nlines",1.50\nNA,null\n'
+SEMICOLONS = 'prompt;answer\n"a café, ""or"" not?";007\n"two\nlines";1.50\nNA;null\n'
+TSV = SEMICOLONS.replace(";", "\t")
+BODY = CSV.removeprefix("prompt,answer\n")
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CHAT = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hi"}]
+RENDERED = "<s>system:be brief\n<s>user:hi\n<s>assistant:"
+
+SAME = {
+    "clean.csv": CSV,
+    "UPPER.CSV": CSV,
+    "packed.csv.gz": gzip.compress(CSV.encode()),
+    "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old-mac.csv": CSV.replace("\n", "\r"),
+    "ansi.csv": CSV.encode("cp1252"),
+    "semicolons.csv": SEMICOLONS,
+    "declared.csv": "sep=;\n" + SEMICOLONS,
+    "tabs.tsv": TSV,
+    "unicode-text.txt": TSV.encode("utf-16"),
+    "no-mark.tsv": TSV.encode("utf-16-be"),
+    "header.csv": " Prompt , ANSWER\n" + BODY,
+    "title.csv": "Prompt,\nExported by,Ann\n,\n" + CSV,
+    "empty-rows.csv": "\n" + CSV + ",\n\n  \n",
+    "total.csv": CSV + "Total,8.5\n# end\n",
+    "joined.csv": CSV.replace("NA,", "\ufeffprompt,answer\nNA,"),
+    "spaced.csv": 'answer, prompt\n007, "a café, ""or"" not?"\n1.50, "two\nlines"\nnull, NA',
+    "index.csv": ',prompt,answer,\n0,"a café, ""or"" not?",007,\n1,"two\nlines",1.50,\n2,NA,null,\n',
+    "clean.jsonl": JSONL,
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "powershell.jsonl": JSONL.replace("\n", "\r\n").encode("utf-16"),
+    "notes.jsonl": "// by Ann\n\n" + JSONL.replace("}\n", "},\n\n"),
+    "keys.jsonl": JSONL.replace('"prompt"', '"Prompt "'),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "list.jsonl": json.dumps(ROWS),
+    "lines.json": JSONL,
+    "list.json": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
+    "wrapped.json": json.dumps({"version": 1, "questions": ROWS}),
+    "splits.json": json.dumps({"test": ROWS[:1], "train": ROWS}),
+    "by-id.json": json.dumps(dict(zip("abc", ROWS, strict=True))),
+    "lists.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
+    "pandas.json": json.dumps({key: {i: row[key] for i, row in enumerate(ROWS)} for key in ROWS[0]}),
+    "pandas-split.json": json.dumps({"columns": ["prompt", "answer"], "index": [0, 1, 2], "data": PAIRS}),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_saved_forms_give_the_same_prompts(name, load, write):
+    prompts = load(write(name, SAME[name]), label_key="answer")
+    assert [(prompt.text, prompt.label) for prompt in prompts] == PAIRS
+
+
+REFUSED = {
+    "column.csv": (
+        "Report\nid,Question\n1,hi\n",
+        r"line 2: there is no column 'input'.*'id', 'Question'.*key 'Question'",
+    ),
+    "column.jsonl": (
+        '{"input": "a"}\n\n{"inptu": "b"}\n',
+        r"line 3: there is no column.*mean --data.input_key 'inptu'",
+    ),
+    "comma.csv": ("input,answer\na,1\nb, c,2\n", "line 3 has 3 cells, but the header in line 1 has 2"),
+    "quote.csv": ('input,answer\n"a\nb",1\n"c,2\nd,3\n', "line 4: a quoted cell is not closed"),
+    "twice.csv": ("input,x,x\na,1,2\n", "line 1: two columns are named 'x'"),
+    "case.csv": ("Input,INPUT\na,b\n", "several columns could be 'input'"),
+    "chat.csv": ('input\n"[{""role"": ""user"""\n', "line 2: the prompt begins like a list of chat messages"),
+    "cut.jsonl": ('{"input": "a"}\n{"input": "b', "line 2: this is not valid JSON. Unterminated string"),
+    "cut.json": ('[\n{"input": "a"},\n', "the file is cut off"),
+    "comma.jsonl": ('{"input": "a",}', "line 1: .* comma"),
+    "twice.jsonl": ('{"input": "a", "input": "b"}', "line 1: the key 'input' appears twice"),
+    "number.jsonl": ('{"input": "a"}\n{"input": 5}', "line 2: the prompt is of type int"),
+    "message.json": ('{"input": {"role": "user", "content": "a"}}', "line 1: the prompt is of type dict"),
+    "half.jsonl": ('{"input": "a\\ud83d"}', "line 1: .*surrogate"),
+    "lists.json": (json.dumps({"a": ROWS, "b": ROWS}), "'a', 'b'. Choose one with --data.prompt_split"),
+    "deep.jsonl": ('{"input": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "line 1: .* more than 100 levels"),
+    "deeper.json": ("[" * 100_000, "line 1: .* more than 100 levels"),
+    "mixed.txt": ("é è\nà\n".encode() + "é\n".encode("cp1252"), "line 3: the text is not valid utf-8"),
+    "unclear.txt": ("a\nvysvětlete řešení příkladu\n".encode("cp1250"), "line 2: .*unclear.*--data.encoding"),
+    "cut.csv.gz": (gzip.compress(CSV.encode())[:-12], "gzip data is cut off"),
+    "workbook.csv": (b"PK\x03\x04...", "Excel workbook"),
+    "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "sheet.xlsx": (b"", "Save a spreadsheet as CSV"),
+    "empty.jsonl": ("", "holds no prompts"),
+    "header.csv": ("input\n", "holds no prompts"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_errors_name_the_file_the_line_and_the_cause(name, load, write):
+    content, message = REFUSED[name]
+    with pytest.raises(DataError, match=f"{name}.*{message}"):
+        load(write(name, content))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "It\u2019s 5 € for a crème brûlée in São Paulo, “größer” at 20 °C"),
+        ("cp1251", "Сколько будет два плюс два? Объясните решение задачи подробно."),
+        ("cp932", "日本の首都はどこですか。理由も説明してください。"),
+        ("cp950", "台灣最高的山是哪一座。請詳細說明你的理由。"),
+    ],
+)
+def test_a_code_page_is_found_far_into_the_file_and_reported(encoding, text, load, write, caplog):
+    prompts = load(write("a.txt", ("x" * 70_000 + "\n" + text + "\n").encode(encoding)))
+    assert prompts[1].text == text
+    assert f"in {encoding}. If that is wrong, set --data.encoding" in caplog.text
+
+
+def test_options_settle_encoding_and_delimiter(load, write, caplog):
+    options = {"encoding": "cp1250", "delimiter": "~", "label_key": "x"}
+    [prompt] = load(write("a.csv", "input~x\nřešení, a~1\n".encode("cp1250")), **options)
+    assert (prompt.text, prompt.label, caplog.text) == ("řešení, a", "1", "")
+    load(write("b.csv", "input~x\né~1\n"), **options)
+    assert "looks like UTF-8" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.txt", 'The movie was \r\n\r\n# a, "b"\tc\u2028d', ["The movie was ", '# a, "b"\tc\u2028d']),
+        ("a.csv", 'prompt\nyes, no\n"a, b"\n# c\nTotal\n', ["yes, no", "a, b", "# c", "Total"]),
+        ("a.csv", ",prompt,kind\n0,a,input\n1,b,input\n", ["a", "b"]),
+        ("a.tsv", 'input\tx\n"Hi" he said\t1\n"open\t2\n5" nail\t3\n', ['"Hi" he said', '"open', '5" nail']),
+        ("a.json", '["a", "b"]', ["a", "b"]),
+        ("a.jsonl", f"{json.dumps(CHAT)}\n" * 2, [RENDERED] * 2),
+        ("a.jsonl", json.dumps({"prompt": CHAT}), [RENDERED]),
+        ("a.tsv", f"prompt\tx\n{json.dumps(CHAT)}\t1\n{CHAT!r}\t2\n", [RENDERED] * 2),
+    ],
+)
+def test_layouts(name, content, texts, load, write):
+    assert [prompt.text for prompt in load(write(name, content))] == texts
+
+
+def test_json_labels_are_not_rounded(load, write):
+    written = ['"007"', "7", "0.1", "1" + "0" * 30, "0.12345678901234567890123", "1e999", '["a", 1]']
+    path = write("a.jsonl", "".join(f'{{"input": "a", "y": {label}, "z": NaN}}\n' for label in written))
+    labels = [prompt.label for prompt in load(path, label_key="y")]
+    assert labels == ["007", 7, 0.1, 10**30, "0.12345678901234567890123", "1e999", ["a", 1]]
+
+
+def test_what_a_table_loses_is_reported(load, write, caplog):
+    prompts = load(write("a.csv", "Title\ninput,y\na\n,2\nTotal,2\nb,3\n"), label_key="y")
+    assert [(prompt.row, prompt.text, prompt.label) for prompt in prompts] == [(0, "a", ""), (1, "b", "3")]
+    for remark in ("2: this is taken as the header", "3: there are fewer cells", "3: the label is empty"):
+        assert f"a.csv, line {remark}" in caplog.text
+    assert "line 4: the prompt is empty" in caplog.text
+    assert "line 5: this is a total" in caplog.text
+
+
+def test_rows_that_straddle_read_blocks(load, write):
+    rows = [{"input": f"{i} é\n" + "a" * (i % 997), "y": i / 7} for i in range(600)]
+    path = write("a.json", json.dumps(rows, indent=1, ensure_ascii=False).replace("\n", "\r\n"))
+    assert [prompt.columns for prompt in load(path)] == rows
+
+
+def test_a_long_cell_is_read_without_changing_the_csv_module(load, write):
+    before = csv.field_size_limit()
+    [prompt] = load(write("a.csv", f'input,y\nhi,"{"x" * 300_000}"\n'), label_key="y")
+    assert (len(prompt.label), csv.field_size_limit()) == (300_000, before)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [("a.txt", "a\n", "x"), ("a.jsonl", '"a"\n{"input": "', "x"), ("a.csv", 'input,y\n"', "x" * 9999 + "\n")],
+)
+def test_a_row_past_the_limit_is_refused(name, start, filler, load, write):
+    with pytest.raises(DataError, match="line 2: the row has more than 16,000,000 characters"):
+        load(write(name, start + filler * (MAX_ROW_CHARS // len(filler) + 10)))
+
+
+def test_a_wrapper_may_be_larger_than_a_row(load, write):
+    rows = [{"input": str(i), "padding": "x" * (MAX_ROW_CHARS // 10)} for i in range(11)]
+    path = write("a.json", json.dumps({"name": "x", "test": ["no"], "data": rows}))
+    assert [prompt.text for prompt in load(path)] == [str(i) for i in range(11)]

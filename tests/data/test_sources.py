@@ -1,0 +1,176 @@
+"""Parquet, folders, data sets and mixtures."""
+
+import json
+import os
+import subprocess
+import sys
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from async_rlhf.data import check_files, count_prompts, load_prompts
+from async_rlhf.errors import DataError
+
+CARD = """---
+configs:
+- config_name: main
+  data_files: [{split: train, path: main/a.csv}, {split: test, path: main/b.csv}]
+- config_name: other
+  data_files: other/a.csv
+---
+"""
+
+
+@pytest.fixture
+def datasets(monkeypatch, tmp_path):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    return datasets
+
+
+def texts(prompts):
+    return [prompt.text for prompt in prompts]
+
+
+def test_verl_parquet_works_as_it_is(load, tmp_path):
+    row = {
+        "data_source": "gsm8k",
+        "prompt": [{"role": "user", "content": "1+1?", "tool_calls": None}],
+        "reward_model": {"style": "rule", "ground_truth": "02"},
+        "extra_info": {"index": 5},
+    }
+    pq.write_table(pa.Table.from_pylist([row] * 300), tmp_path / "train.parquet", row_group_size=70)
+    prompts = load(tmp_path / "train.parquet")
+    last = prompts[-1]
+    assert (last.row, last.text, last.label, last.source) == (299, "<s>user:1+1?\n<s>assistant:", "02", "gsm8k")
+    assert last.columns == row
+    assert load(tmp_path / "train.parquet", label_key="extra_info.index")[0].label == 5
+
+
+def test_parquet_numbers_stay_as_written(load, tmp_path):
+    columns = {"input": ["a"], "short": pa.array([0.1], pa.float32()), "exact": [Decimal("1.10")], "big": [2**62 + 1]}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    assert load(tmp_path / "a.parquet")[0].columns == {"input": "a", "short": 0.1, "exact": "1.10", "big": 2**62 + 1}
+
+
+def test_damaged_parquet(load, write):
+    with pytest.raises(DataError, match=r"a\.parquet is damaged"):
+        load(write("a.parquet", b"PAR1 and no more"))
+
+
+def test_saved_data_sets(load, datasets, tmp_path):
+    data = datasets.Dataset.from_dict({"input": list("abcd")})
+    datasets.DatasetDict(train=data.select([2, 0, 1]), held=data.select([3])).save_to_disk(tmp_path / "both")
+    data.save_to_disk(tmp_path / "one", num_shards=2)
+    assert texts(load(tmp_path / "both")) == list("cab")
+    assert texts(load(tmp_path / "both", prompt_split="held")) == ["d"]
+    assert texts(load(tmp_path / "one")) == list("abcd")
+    with pytest.raises(DataError, match=r"no split 'test'\. Its splits are 'held', 'train'.*--data.prompt_split"):
+        load(tmp_path / "both", prompt_split="test")
+
+
+def test_configurations_and_splits_as_on_the_hub(load, write, datasets, configure):
+    folder = write("repo/README.md", CARD).parent
+    for name, text in {"main/a": "a,007\nb,1", "main/b": "c,2", "other/a": "d,3"}.items():
+        write(f"repo/{name}.csv", f"input,y\n{text}\n")
+    assert [(p.text, p.label) for p in load(f"{folder}:main", label_key="y")] == [("a", "007"), ("b", "1")]
+    assert texts(load(f"{folder}:main,{folder}:other", prompt_split="train[:1]")) == ["a", "d"]
+    assert texts(load(f"{folder}:main", prompt_split="test")) == ["c"]
+    with pytest.raises(DataError, match=r"main.*other.*NAME:CONFIG"):
+        load(folder)
+    assert count_prompts(configure(prompt_dataset="openai/gsm8k:main")) is None
+    with pytest.raises(DataError, match="'nobody/nothing' is not a path here, and the hub does not give it"):
+        load("nobody/nothing")
+
+
+def test_folders_of_files(load, write, tmp_path, caplog):
+    names = ["train-00001.jsonl", "train-00000.jsonl", "dev.jsonl", "extra.jsonl", "._train.jsonl", "notes.txt"]
+    for name in names:
+        write(f"set/en/{name}", json.dumps({"input": name}))
+    write("set/fr/rows.jsonl", '"fr"')
+    folder = tmp_path / "set"
+    assert texts(load(folder / "en")) == ["train-00000.jsonl", "train-00001.jsonl"]
+    assert "extra.jsonl: the name shows no split" in caplog.text
+    assert texts(load(folder, prompt_split="validation")) == texts(load(folder, prompt_split="dev")) == ["dev.jsonl"]
+    assert texts(load(f"{folder}@fr")) == ["fr"]
+    assert texts(load(f"{folder}/*/*1.jsonl")) == ["train-00001.jsonl"]
+    write("set/fr/rows.csv", "input\nfr")
+    with pytest.raises(DataError, match="may be copies of each other"):
+        load(folder / "fr")
+
+
+def test_odd_and_wrong_names(load, write, tmp_path):
+    assert texts(load(write("a,b@c:d [1].txt", "hi"))) == ["hi"]
+    write("prompts.txt", "hi")
+    os.mkfifo(tmp_path / "pipe.txt")
+    for name, message in {
+        tmp_path / "promts.txt": r"no file or folder .*Did you mean .*prompts\.txt",
+        tmp_path / "pipe.txt": "not a regular file",
+        tmp_path / "script.py": "scripts are not run",
+        "https://user:secret@localhost/a.jsonl": "^(?!.*secret).*from a URL",
+    }.items():
+        with pytest.raises(DataError, match=message):
+            load(name)
+
+
+@pytest.fixture
+def two(write):
+    a, b = write("a.txt", "\n".join(f"a{i}" for i in range(900))), write("b.txt", "b0\nb1\nb2")
+    return f"{a}, {b}"
+
+
+def test_sources_follow_each_other_up_to_max_samples(load, two, configure, caplog):
+    assert texts(load(two, max_samples=901))[-2:] == ["a899", "b0"]
+    assert count_prompts(configure(prompt_dataset=two)) == 903
+    assert texts(load(two, max_samples=2)) == ["a0", "a1"]
+    assert "b.txt: nothing is used" in caplog.text
+
+
+def test_weights_mix_until_every_row_was_drawn(load, two, configure):
+    prompts = load(two, prompt_probs="3,1")
+    mix = texts(prompts)
+    assert [text for text in mix if text[0] == "a"] == [f"a{i}" for i in range(900)]
+    small = [text for text in mix if text[0] == "b"]
+    assert small == [f"b{i % 3}" for i in range(len(small))]
+    assert (mix[-1], len(small) / len(mix)) == ("a899", pytest.approx(0.25, abs=0.04))
+    assert [prompt.row for prompt in prompts] == list(range(len(mix)))
+    assert count_prompts(configure(prompt_dataset=two, prompt_probs="3,1")) == len(mix)
+    assert texts(load(two, prompt_probs="0.75,0.25", max_samples=50)) == mix[:50]
+    assert texts(load(two, prompt_probs="3,1", max_samples=50, train={"seed": 1})) != mix[:50]
+    assert texts(load(two, prompt_probs="0,1")) == ["b0", "b1", "b2"]
+    with pytest.raises(DataError, match="Raise the smallest weight"):
+        load(two, prompt_probs="1e-9,1")
+
+
+def test_evaluation_has_its_own_data_and_split(configure, tokenizer, write, two):
+    write("set/train.txt", "a")
+    held_out = {"dataset": str(write("set/test.txt", "b").parent), "split": "test"}
+    prompts = load_prompts(
+        configure(prompt_dataset=two, prompt_probs="1,1", eval=held_out), tokenizer, 9, evaluation=True
+    )
+    assert texts(prompts) == ["b"]
+    prompts.close()
+
+
+def test_check_files_looks_at_the_first_rows_of_every_source(configure, write):
+    good = str(write("good.jsonl", '{"input": "a", "y": 1}\n' * 200 + "broken"))
+    bad = str(write("bad.csv", "input,answer\na,1\n"))
+    check_files(configure())
+    check_files(configure(prompt_dataset=f"{good},openai/gsm8k:main", label_key="y"))
+    with pytest.raises(DataError, match=r"bad.csv, line 2: there is no column 'y'.*--data.label_key 'answer'"):
+        check_files(configure(prompt_dataset=good, label_key="y", eval={"dataset": bad}))
+
+
+def test_json_lines_need_no_heavy_import(write):
+    code = (
+        "import sys; from async_rlhf.config import Config; from async_rlhf.data import count_prompts\n"
+        "config = Config(actor={'model_name_or_path': 'm'}, data={'prompt_dataset': sys.argv[1]})\n"
+        "print(count_prompts(config), {'torch', 'transformers', 'datasets', 'pyarrow'} & set(sys.modules))"
+    )
+    result = subprocess.run([sys.executable, "-c", code, write("a.jsonl", '"a"')], capture_output=True, text=True)
+    assert result.stdout == "1 set()\n", result.stderr
