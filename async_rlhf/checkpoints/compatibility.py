@@ -38,6 +38,11 @@ def model_folders(options: dict[str, Any]) -> dict[str, str]:
 def check_resumable(checkpoint: Checkpoint, config: Config) -> None:
     """Raise a CheckpointError that names every option which contradicts the checkpoint."""
     manifest = read_manifest(checkpoint.path)
+    if not manifest.files:
+        raise CheckpointError(
+            f"Cannot resume from {checkpoint.path}: it was saved with --ckpt.disable_ds, so it holds no training "
+            "state. Start a new run from an exported model, or use --ckpt.overwrite in place of --ckpt.load_enable."
+        )
     saved, given = manifest.options, binding_options(config)
     free = {flag for flag, folder in model_folders(given).items() if manifest.model_folders.get(flag) == folder}
     if ("critic.optim" in saved) == config.has_critic:  # estimators differ in state only by having a critic

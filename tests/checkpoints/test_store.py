@@ -176,6 +176,13 @@ def test_contradicting_options_are_refused_by_name(tmp_path, changes):
     assert set(re.findall(r"--(\S+) is ", str(refusal.value))) == set(changes)
 
 
+def test_a_checkpoint_without_training_state_is_refused_by_name(tmp_path):
+    config = make_config(tmp_path, {"ckpt.disable_ds": True})
+    store = CheckpointStore(config)
+    with pytest.raises(CheckpointError, match=r"--ckpt\.disable_ds"):
+        check_resumable(store.commit(store.begin(1), run_state(1)), config)
+
+
 def test_other_options_may_change(tmp_path):
     config = make_config(tmp_path, LORA | {"algo.advantage.estimator": "reinforce"})
     changes = {
