@@ -1,0 +1,167 @@
+import asyncio
+import base64
+import datetime
+import json
+import logging
+import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+
+from async_rlhf.rewards import http
+from async_rlhf.samples import Sample, Verdict
+from tests.rewards.support import rewards, samples, source
+
+OK = (200, '{"rewards": [1.0]}')
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        server = self.server
+        self.body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        server.requests.append((self.path, self.headers, self.body, self.client_address))
+        answer = server.script.pop(0) if len(server.script) > 1 else server.script[0]
+        if answer == "silence":
+            server.closing.wait()
+        if answer in ("silence", "hang up"):
+            self.close_connection = True
+            return
+        status, text, *headers = answer(self) if callable(answer) else answer
+        self.send_response(status)
+        for header in [("content-length", len(text)), *headers]:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """`serve(*answers)` starts a server that gives these answers in turn, and then repeats the last."""
+    monkeypatch.setattr(http, "FIRST_PAUSE", 0.01)
+    servers = []
+
+    def start(*script):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.script, server.requests, server.closing = list(script), [], threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}/get_reward"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        servers.append(server)
+        return server
+
+    yield start
+    for server in servers:
+        server.closing.set()
+        server.shutdown()
+        server.server_close()
+
+
+async def judge_one(url, **options):
+    async with source(remote_url=url, **options) as client:
+        (outcome,) = await client.judge(samples("a"))
+    return outcome
+
+
+async def test_the_protocol(serve):
+    server = serve((200, '{"rewards": [2], "scores": [0.5], "extra_logs": {"length": [3]}}'))
+    label = {"ids": np.array([1, 2]), "day": datetime.date(2020, 1, 2), "text": "é"}
+    async with source(remote_url=server.url, max_concurrency=1) as client:
+        outcomes = await client.judge([Sample("q:", "a", label, raw_response="a</s>"), Sample("q:", "b")])
+    assert client.name == "http"
+    assert outcomes == [Verdict(2.0, 0.5, {"length": 3.0})] * 2
+    assert [body for _, _, body, _ in server.requests] == [
+        {"query": ["q:a</s>"], "prompts": ["q:"], "labels": [{"ids": [1, 2], "day": "2020-01-02", "text": "é"}]},
+        {"query": ["q:b"], "prompts": ["q:"], "labels": [""]},
+    ]
+
+
+@pytest.mark.parametrize("setback", [(503, "busy"), (429, ""), "hang up"])
+async def test_passing_trouble_is_retried(serve, setback):
+    server = serve(setback, setback, OK)
+    assert await judge_one(server.url) == Verdict(1.0, 1.0)
+    assert len(server.requests) == 3
+
+
+async def test_retries_are_bounded_and_wait_as_long_as_the_server_asks(serve):
+    server = serve((503, "busy", ("retry-after", "1")), (503, "still busy"))
+    start = time.monotonic()
+    outcome = await judge_one(server.url, retries=2)
+    assert time.monotonic() - start > 0.99
+    assert len(server.requests) == 3
+    assert "503: 'still busy' (the last of 3 attempts" in outcome.cause
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ((400, "no such task"), "400: 'no such task'"),
+        ((200, "<html>\x1b[2J"), r"JSON: '<html>\x1b[2J'"),
+        ((200, '{"rewards": [NaN]}'), "NaN"),
+        ((200, '{"rewards": [1, 0]}'), "[1, 0]"),
+        ((200, '{"rewards": ["1"]}'), "one finite number"),
+        ((200, '{"error": "out of memory"}'), "out of memory"),
+        (lambda _: (200, " " * (http.MAX_ANSWER_BYTES + 1)), "more than 4 MiB"),
+        ("silence", "within 0.5 s"),
+    ],
+)
+async def test_what_another_attempt_would_not_cure_fails_at_once(serve, answer, cause):
+    server = serve(answer, OK)
+    async with source(remote_url=server.url, timeout=0.5 if answer == "silence" else 60) as client:
+        assert cause in (await client.judge(samples("a")))[0].cause
+        assert len(server.requests) == 1
+        assert rewards(await client.judge(samples("a"))) == [1.0]
+
+
+async def test_a_retry_moves_to_another_replica(serve, caplog):
+    silent, broken, good = serve("silence"), serve((500, "")), serve(OK)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        urls = [f"http://127.0.0.1:{closed.getsockname()[1]}", silent.url, broken.url, good.url]
+        assert await judge_one(",".join(urls), retries=3, timeout=0.5) == Verdict(1.0, 1.0)
+    assert [len(server.requests) for server in (silent, broken, good)] == [1, 1, 1]
+    assert f"Reward server 1 ({urls[0]}) cannot be reached" in caplog.text
+
+
+async def test_replicas_share_the_work_over_a_bounded_pool_of_connections(serve):
+    barrier = threading.Barrier(4, timeout=30)
+
+    def echo(request):
+        barrier.wait()
+        return 200, json.dumps({"rewards": int(request.body["query"][0][2:])})
+
+    servers = serve(echo), serve(echo)
+    async with source(remote_url=",".join(server.url for server in servers), max_concurrency=4) as client:
+        halves = await asyncio.gather(*(client.judge(samples(*map(str, range(n, n + 20)))) for n in (0, 20)))
+    assert rewards(halves[0] + halves[1]) == list(range(40))
+    for server in servers:
+        assert len(server.requests) >= 10
+        assert len({address for *_, address in server.requests}) <= 4
+
+
+async def test_redirects_are_followed_within_the_server_only(serve):
+    other = serve(OK)
+    server = serve((307, "", ("location", "/get_reward/")), OK, (307, "", ("location", other.url)))
+    assert await judge_one(server.url) == Verdict(1.0, 1.0)
+    assert server.requests[1][0] == "/get_reward/"
+    assert "307" in (await judge_one(server.url)).cause
+    assert not other.requests
+
+
+async def test_credentials_reach_the_server_and_nothing_else(serve, caplog):
+    caplog.set_level(logging.DEBUG)
+    server = serve(lambda request: (403, f"{request.path} is closed to {request.headers['authorization']}"))
+    outcome = await judge_one(server.url.replace("//", "//me:pass%40word@") + "?key=open-sesame")
+    token = base64.b64encode(b"me:pass@word").decode()
+    ((path, headers, _, _),) = server.requests
+    assert (path, headers["authorization"]) == ("/get_reward?key=open-sesame", f"Basic {token}")
+    assert "403" in outcome.cause
+    for secret in ("pass%40word", "pass@word", "open-sesame", token):
+        assert secret not in outcome.cause + caplog.text
