@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 if TYPE_CHECKING:
     from async_rlhf.config import Config
@@ -37,6 +38,11 @@ class Device:
         """Tokens per micro-batch, unless the options say otherwise."""
         return 16192 if self.is_gpu else 1024
 
+    @property
+    def logit_slice(self) -> int:
+        """How many logits the output head computes at a time. On a CPU they should stay in its cache."""
+        return 2**26 if self.is_gpu else 2**21
+
     def autocast(self) -> AbstractContextManager[object]:
         """Compute in `compute_dtype`, whatever the dtype of the weights."""
         return torch.autocast(self.torch.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
@@ -45,3 +51,30 @@ class Device:
         if self.is_gpu:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
+
+
+def has_flash_attention(query: Tensor, value: Tensor) -> bool:
+    """Whether torch's variable-length flash kernel takes these states."""
+    width = query.shape[-1]
+    return (
+        query.is_cuda
+        and query.dtype != torch.float32
+        and width == value.shape[-1]
+        and width <= 256
+        and width % 8 == 0
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+def prefers_onednn(x: Tensor, weight: Tensor) -> bool:
+    """Whether to multiply with oneDNN. On AMD's AVX-512 cores it is twice as fast as torch's default, MKL."""
+    return (
+        x.is_cpu
+        and x.dim() > 1
+        and type(x) is Tensor  # not a DTensor
+        and x.dtype == weight.dtype == torch.float32
+        and weight.numel() * x.shape[:-1].numel() >= 2**22  # preparing a small product costs more than it saves
+        and not torch.is_autocast_enabled("cpu")
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )

@@ -1,0 +1,71 @@
+"""The policy that is trained."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from async_rlhf.algorithms.objectives import Totals, actor_loss, has_gradient
+from async_rlhf.config import Config
+from async_rlhf.models.decoders import Output, PolicyNetwork
+from async_rlhf.models.device import Device
+from async_rlhf.models.export import with_checkpoint_names
+from async_rlhf.models.formats import Source
+from async_rlhf.models.loading import load_policy
+from async_rlhf.models.ranks import Ranks
+from async_rlhf.models.trained import TrainedRole, prepare_for_training
+from async_rlhf.samples import Experience
+
+
+class Actor(TrainedRole):
+    name = "actor"
+
+    def __init__(self, config: Config, device: Device, total_updates: int | None) -> None:
+        source, ranks = Source.read(config, "actor"), Ranks(device, config.ds.tensor_parallel_size)
+        model = load_policy(source, config, ranks, device.compute_dtype if config.uses_lora else torch.float32)
+        adapter = prepare_for_training(model, config, source)
+        super().__init__(
+            PolicyNetwork(model, config, ranks),
+            adapter,
+            config.actor,
+            total_updates,
+            head=model.get_output_embeddings(),
+            ema_beta=config.train.ema_beta if config.train.enable_ema else None,
+        )
+
+    def train(self, experiences: Sequence[Experience], kl_coef: float) -> dict[str, float]:
+        """Collective: every rank gets the whole step, and returns the same metrics."""
+
+        def objective(batch: Sequence[Experience], output: Output, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
+            return actor_loss(self.config, batch, output.values, output.entropy, kl_coef=kl_coef, totals=totals)
+
+        return self._train(experiences, objective)
+
+    def weights(self, dtype: torch.dtype, *, checkpoint_names: bool) -> Iterator[tuple[str, Tensor]]:
+        """Collective: what a generator needs, as whole tensors. They may be the live ones, so do not change them."""
+        self.network.restore()
+        weights = self._weights(dtype)
+        return with_checkpoint_names(self.network.model, weights) if checkpoint_names else weights
+
+    def shared_model(self) -> PreTrainedModel | None:
+        """The live model, for an engine in this process. From now on its weights are never offloaded."""
+        if self._ranks.size > 1:
+            return None
+        self.network.restore()
+        self._lent = True
+        return self.network.model
+
+    @property
+    def _wants_entropy(self) -> bool:
+        return self.config.actor.entropy_coef is not None
+
+    def _has_gradient(self, experience: Experience) -> bool:
+        return has_gradient(self.config, experience)
+
+    def _known_output(self, experiences: Sequence[Experience]) -> Output | None:
+        scored = [experience.old_log_probs for experience in experiences if experience.old_log_probs is not None]
+        if len(scored) < len(experiences) or self._wants_entropy or self.config.staleness:
+            return None
+        return Output(torch.from_numpy(np.concatenate(scored)).to(self.network.device.torch))

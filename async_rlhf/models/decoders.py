@@ -1,0 +1,151 @@
+"""Causal models that compute packs: one with the output head of a policy, and one with a head of values."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from async_rlhf.config import Config
+from async_rlhf.models import shortcuts
+from async_rlhf.models.attention import packed_attention
+from async_rlhf.models.head import LogitTransform, log_probs_from_hidden, log_probs_from_logits
+from async_rlhf.models.network import Network
+from async_rlhf.models.packing import Pack, Row, micro_batches
+from async_rlhf.models.ranks import Ranks
+from async_rlhf.samples import Floats
+
+logger = logging.getLogger(__name__)
+
+
+class Output(NamedTuple):
+    values: Tensor  # per read, in float32: a log-probability, or the value head's output
+    entropy: Tensor | None = None  # per read
+    imbalance: Tensor | None = None  # the experts' load-balancing loss, summed over the rows
+
+
+class Decoder(Network):
+    """Packs are used where they are right. Otherwise each sample gets the model's own computation, alone."""
+
+    def __init__(self, model: PreTrainedModel, config: Config, ranks: Ranks) -> None:
+        super().__init__(model, config, ranks)
+        self.packs = False
+        with torch.no_grad(), self.computing():
+            row = shortcuts.probe_rows(model)[-1]
+            hidden = self.run(lambda: shortcuts.plain_hidden(model, row, self.device.torch))
+            self._choose_shortcuts(hidden, 1e-4 if self.device.compute_dtype == torch.float32 else 0.05)
+
+    def _choose_shortcuts(self, hidden: Tensor, tolerance: float) -> None:
+        fault = shortcuts.ruled_out_by_config(self.model, self.config.data.max_len)
+        fault = fault or self.run(lambda: shortcuts.packing_fault(self.model, hidden, tolerance))
+        self.packs = self._accept(fault, "computes one sample at a time")
+
+    def _accept(self, fault: str | None, consequence: str) -> bool:
+        """All ranks take a shortcut, or none does."""
+        if fault and self.ranks.rank == 0:
+            logger.warning("%s %s, which is slower: %s.", self.model.name_or_path, consequence, fault)
+        return not self.ranks.max(int(fault is not None))
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with super().computing(), packed_attention(self.model) if self.packs else nullcontext():
+            yield
+
+    def batches(self, rows: Sequence[Row], *, training: bool) -> list[list[int]]:
+        """Collective: this rank's micro-batches, as indices into `rows`."""
+        tokens, samples = self.limits(training=training)
+        return self.in_step(micro_batches(rows, tokens, samples if self.packs else 1))
+
+    def compute(self, rows: Sequence[Row], *, entropy: bool = False, imbalance: bool = False) -> Output:
+        """One micro-batch. Without rows, one token is computed in their place, to keep the ranks in step."""
+        pack = Pack(rows or [Row.of_last_token([0])], self.device.torch)
+        inputs: dict[str, Any] = {"input_ids": pack.tokens, "use_cache": False}
+        if self.packs:
+            inputs |= {"position_ids": pack.positions, "pack": pack}
+        if imbalance:
+            inputs["output_router_logits"] = True
+
+        def forward() -> Output:
+            output, values, entropies = self._read(pack, inputs, entropy)
+            return Output(values, entropies, self._imbalance(output.router_logits, pack) if imbalance else None)
+
+        return self.run(forward)
+
+    @torch.no_grad()
+    def score(self, rows: Sequence[Row]) -> list[Floats]:
+        """Collective: the output at each row's reads."""
+        scores = [np.empty(0, np.float32)] * len(rows)
+        wanted = [index for index, row in enumerate(rows) if len(row.reads)]
+        with self.computing():
+            for batch in self.batches([rows[index] for index in wanted], training=False):
+                indices = [wanted[number] for number in batch]
+                values, start = self.compute([rows[index] for index in indices]).values.cpu().numpy(), 0
+                for index in indices:
+                    scores[index] = values[start : (start := start + len(rows[index].reads))]
+        return scores
+
+    def _read(self, pack: Pack, inputs: dict[str, Any], entropy: bool) -> tuple[Any, Tensor, Tensor | None]:
+        """The model's output, and the head's values and entropies at the pack's reads."""
+        raise NotImplementedError
+
+    def _imbalance(self, router_logits: Sequence[Tensor], pack: Pack) -> Tensor:
+        """The Switch Transformer's loss, taken over each sample's own tokens so that batching does not change it."""
+        top_k = self.model.config.get_text_config().num_experts_per_tok
+        probs = torch.stack([logits.flatten(0, -2).float().softmax(-1) for logits in router_logits])
+        picks = torch.zeros_like(probs).scatter_(-1, probs.topk(top_k).indices, 1.0).mean(0)
+        probs = probs.mean(0)
+        rows = pack.tensor(pack.places).split([len(places) for places in pack.places])
+        return probs.shape[-1] * torch.stack([(picks[row].mean(0) * probs[row].mean(0)).sum() for row in rows]).sum()
+
+
+class PolicyNetwork(Decoder):
+    """Gives the log-probability of each read's target, at the temperature that it was sampled with."""
+
+    def _choose_shortcuts(self, hidden: Tensor, tolerance: float) -> None:
+        super()._choose_shortcuts(hidden, tolerance)
+        fault = self.run(lambda: shortcuts.head_fault(self.model, hidden, tolerance))
+        self.slices_head = self._accept(fault, "computes the logits of every token")
+
+    def _read(self, pack: Pack, inputs: dict[str, Any], entropy: bool) -> tuple[Any, Tensor, Tensor | None]:
+        temperature = self.config.rollout.temperature
+        if not self.slices_head:
+            output = self.model(**inputs)
+            logits = output.logits[0, pack.reads].float() / temperature
+            return output, *log_probs_from_logits(logits, pack.targets, entropy=entropy)
+        output = shortcuts.backbone(self.model)(**inputs)
+        return output, *log_probs_from_hidden(
+            output.last_hidden_state[0].index_select(0, pack.reads).to(self.device.compute_dtype),
+            self.model.get_output_embeddings(),
+            pack.targets,
+            LogitTransform.of(self.model.config).at(temperature),
+            slice_size=self.device.logit_slice,
+            entropy=entropy,
+        )
+
+
+class ValueNetwork(Decoder):
+    """A backbone that carries a linear head under the name `head`. Gives (output - mean) / std per read."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        config: Config,
+        ranks: Ranks,
+        head: str,
+        normalisation: tuple[float, float] = (0.0, 1.0),
+    ) -> None:
+        super().__init__(model, config, ranks)
+        self.head, (self._mean, self._std) = head, normalisation
+
+    def _read(self, pack: Pack, inputs: dict[str, Any], entropy: bool) -> tuple[Any, Tensor, None]:
+        output = self.model(**inputs)
+        hidden = output.last_hidden_state[0].index_select(0, pack.reads)
+        head: nn.Linear = getattr(self.model, self.head)
+        with torch.autocast(self.device.torch.type, enabled=False):
+            values = F.linear(hidden.float(), head.weight.float()).squeeze(-1)
+        return output, (values - self._mean) / self._std, None

@@ -1,0 +1,128 @@
+"""LoRA through peft. The layers are added in place, so the model stays an ordinary transformers model."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from async_rlhf.config import Config
+from async_rlhf.errors import OptionsError
+from async_rlhf.models.tokenizer import first_line
+
+_NAME = "default"
+
+
+class Adapter:
+    """Adds LoRA layers to a model and freezes the rest of it."""
+
+    def __init__(self, model: PreTrainedModel, config: Config, *, base_path: str) -> None:
+        options = config.ds.lora
+        targets = [options.target_modules] if isinstance(options.target_modules, str) else list(options.target_modules)
+        self._model = model
+        self._settings = LoraConfig(
+            r=options.rank,
+            lora_alpha=options.alpha,
+            lora_dropout=options.dropout,
+            target_modules="all-linear" if targets == ["all-linear"] else targets,
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+            base_model_name_or_path=base_path,
+            task_type="CAUSAL_LM" if model.can_generate() else None,
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(config.train.seed)
+            try:
+                inject_adapter_in_model(self._settings, model, _NAME)
+            except ValueError as error:
+                raise OptionsError(
+                    f"--ds.lora.target_modules does not fit {base_path!r}: {first_line(error)}"
+                ) from error
+        model.eval()
+        self._layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
+        for parameter in model.parameters():
+            if parameter.requires_grad:  # master weights, beside a frozen model in the compute dtype
+                parameter.data = parameter.data.float()
+
+        uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+        if any(uses[id(_adapted(layer))] > 1 for layer in self._layers):
+            raise OptionsError(
+                f"{base_path!r} ties its embedding to its output head, so an adapter on either cannot be merged. "
+                "Leave both out of --ds.lora.target_modules."
+            )
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        # peft's own switch also flips requires_grad, which FSDP must not see change.
+        for layer in self._layers:
+            layer.set_scale(_NAME, 0)
+        try:
+            yield
+        finally:
+            for layer in self._layers:
+                layer.set_scale(_NAME, 1)
+
+    @contextmanager
+    def dropping_out(self, seed: int, device: torch.device) -> Iterator[None]:
+        dropouts = nn.ModuleList(layer.lora_dropout for layer in self._layers)
+        on_gpu = device.type == "cuda"
+        with torch.random.fork_rng(devices=[device] if on_gpu else []):
+            (torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed)(seed)
+            dropouts.train()
+            try:
+                yield
+            finally:
+                dropouts.eval()
+
+    def merged(self, read: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The state of the model without LoRA layers that computes the same. `read` gives a tensor's whole value."""
+        layers = {id(_adapted(layer)): layer for layer in self._layers}
+        for name, tensor in self._model.state_dict(keep_vars=True).items():
+            if ".lora_" not in name:
+                value = read(tensor)
+                if layer := layers.get(id(tensor)):
+                    value = value.float() + _delta(layer, read)
+                yield name.replace(".base_layer", ""), value
+
+    def tensors(self, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """The adapter's weights on the CPU, under the names of peft's files."""
+        return {
+            "base_model.model." + name.replace(f".{_NAME}", ""): read(parameter).cpu().contiguous()
+            for name, parameter in self._model.named_parameters()
+            if ".lora_" in name
+        }
+
+    def save(self, tensors: dict[str, Tensor], folder: Path) -> None:
+        settings = deepcopy(self._settings)
+        settings.inference_mode = True
+        settings.save_pretrained(str(folder))
+        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _adapted(layer: Any) -> Tensor:
+    """The weight that a LoRA layer adds to. Fused experts keep theirs as bare parameters."""
+    return layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
+
+
+def _delta(layer: Any, read: Callable[[Tensor], Tensor]) -> Tensor:
+    """Let peft multiply the factors, with their whole values standing in for the live shards."""
+    live = {name: parameter for name, parameter in layer.named_parameters() if name.startswith("lora_")}
+
+    def install(parameters: dict[str, nn.Parameter]) -> None:
+        for name, parameter in parameters.items():
+            holder, _, leaf = name.rpartition(".")
+            layer.get_submodule(holder).register_parameter(leaf, parameter)
+
+    install({name: nn.Parameter(read(parameter), requires_grad=False) for name, parameter in live.items()})
+    try:
+        return layer.get_delta_weight(_NAME)
+    finally:
+        install(live)
