@@ -179,13 +179,15 @@ async def test_new_weights_take_over_in_flight_with_the_cache_rebuilt(start, mod
         np.testing.assert_allclose(completion.log_probs, [*before[:3], *after[3:]], atol=1e-5)
 
 
-async def test_an_update_in_place_is_seen(start, model, tiny_model):
+async def test_an_update_in_place_is_seen(start, tiny_model):
+    old, new = (tiny_model(seed=seed, intermediate_size=1024) for seed in (0, 1))  # wide enough to be packed
+    model = load_model(old)
     engine = start(model)
-    await engine.generate(endless(tokens=40))
-    model.load_state_dict(load_model(tiny_model(seed=1)).state_dict())
+    await engine.generate(endless())
+    model.load_state_dict(load_model(new).state_dict())
     await engine.load(None, 1)
-    [shared] = await engine.generate(endless(tokens=40))
-    [fresh] = await start(path=tiny_model(seed=1)).generate(endless(tokens=40))
+    [shared] = await engine.generate(endless())
+    [fresh] = await start(path=new).generate(endless())
     np.testing.assert_allclose(shared.log_probs, fresh.log_probs, atol=1e-6)
     assert set(shared.versions) == {1}
 
@@ -251,6 +253,18 @@ async def test_an_error_reaches_every_caller_and_the_engine_goes_on(start, model
     assert model.training
     poison.remove()
     assert len((await engine.generate(endless()))[0].token_ids) == 8
+
+
+@pytest.mark.parametrize("kind", [StopIteration, SystemExit])
+async def test_an_error_that_a_loop_cannot_take_is_wrapped(start, model, kind):
+    def fail(*_):
+        raise kind
+
+    engine = start(model)
+    model.register_forward_pre_hook(fail)
+    for call in (engine.generate(request()), engine.load(None, 1, fail)):
+        with pytest.raises(WorkerError, match=kind.__name__):
+            await call
 
 
 async def test_vacate_changes_no_result(start):

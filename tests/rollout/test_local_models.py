@@ -11,7 +11,7 @@ import transformers
 from async_rlhf.config import Config
 from async_rlhf.models.device import Device
 from async_rlhf.rollout.engine import Request, Sampling
-from async_rlhf.rollout.local import attention, decoder, runners
+from async_rlhf.rollout.local import attention, cache, decoder, runners
 from async_rlhf.rollout.local.engine import TransformersEngine
 from tests import tiny
 
@@ -98,6 +98,8 @@ def slow_warnings(caplog):
     ("kind", "options"),
     [
         *((kind, {}) for kind in tiny.KINDS),
+        ("gpt2", {"n_inner": 1024}),  # wide enough to be packed
+        ("llama", {"intermediate_size": 1024}),
         ("mistral", {"sliding_window": 3}),
         ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.5}),
         ("gpt_oss", {"head_dim": 8, "sliding_window": 4, "num_local_experts": 4, "num_experts_per_tok": 2}),  # sinks
@@ -148,8 +150,8 @@ async def test_samples_do_not_depend_on_the_batch_or_the_cache(start, monkeypatc
 
     # A cache that must grow all the time, and is so small that rows are sent back to wait.
     engine = start(model, max_sequences=256)
-    sizes, resize = [], attention.Cache.resize
-    monkeypatch.setattr(attention.Cache, "resize", lambda *args: (sizes.append(args[1] * args[2]), resize(*args)))
+    sizes, resize = [], cache.Cache.resize
+    monkeypatch.setattr(cache.Cache, "resize", lambda *args: (sizes.append(args[1] * args[2]), resize(*args)))
     monkeypatch.setattr(attention, "QUERY_CHUNK", 4)
     monkeypatch.setattr(runners, "CACHE_PAGE", 4)
     monkeypatch.setattr(decoder, "CPU_CACHE_BYTES", 30 * 1024)  # a token takes 1 KiB

@@ -13,42 +13,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from async_rlhf.rollout.local.cache import Cache, transposes
+
 IMPLEMENTATION = "async_rlhf_rollout"
 QUERY_CHUNK = 1024  # bounds the masks and scores of a long prompt
 
 MaskRule = Callable[[int, int, Tensor, Tensor], Tensor]  # (batch, head, query position, key position) -> visible
-
-
-class Cache:
-    """Keys and values of every attention layer, as [slot, head, position, channel], written in place.
-
-    Row i of the batch owns slot i. What lies beyond a row's length is stale but finite, and is masked.
-    """
-
-    def __init__(self) -> None:
-        self.slots = self.positions = 0
-        self.tensors: list[Tensor] = []  # keys and values by turns
-
-    def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        if 2 * index == len(self.tensors):
-            self.tensors += [
-                new.new_zeros(self.slots, new.shape[0], self.positions, new.shape[2]) for new in (key, value)
-            ]
-        return self.tensors[2 * index : 2 * index + 2]
-
-    def resize(self, slots: int, positions: int) -> None:
-        kept_slots, kept_positions = min(slots, self.slots), min(positions, self.positions)
-        for index, old in enumerate(self.tensors):  # one at a time, so that the cache never exists twice
-            self.tensors[index] = old.new_zeros(slots, old.shape[1], positions, old.shape[3])
-            self.tensors[index][:kept_slots, :, :kept_positions] = old[:kept_slots, :, :kept_positions]
-        self.slots, self.positions = slots, positions
-
-    def move(self, source: int, target: int, length: int) -> None:
-        for tensor in self.tensors:
-            tensor[target, :, :length] = tensor[source, :, :length]
-
-    def bytes_per_token(self) -> int:
-        return sum(tensor[0, :, 0].nbytes for tensor in self.tensors)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,44 +27,6 @@ class Prefill:
 
     span: slice
     slots: slice
-
-
-class Step:
-    """The layout of one forward pass. The first `decoding` tokens belong to the rows in the first slots."""
-
-    def __init__(self, cache: Cache, positions: Tensor, decoding: int, longest: int, prefills: list[Prefill]) -> None:
-        self.cache = cache
-        self.decoding = decoding
-        self.longest = longest  # among the decoding rows
-        self.prefills = prefills
-        self.positions = positions[:decoding]
-        self.slots = torch.arange(decoding, device=positions.device)
-        self.layers = 0  # counting calls also serves models that run a layer twice
-        self.masks: dict[MaskRule, Tensor] = {}
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: "Kernel") -> Tensor:
-        """Takes [head, token, channel] and returns [token, head, channel]."""
-        keys, values = self.cache.layer(self.layers, key, value)
-        self.layers += 1
-        outputs = []
-        if count := self.decoding:
-            keys[self.slots, :, self.positions] = key[:, :count].transpose(0, 1)
-            values[self.slots, :, self.positions] = value[:, :count].transpose(0, 1)
-            # Query heads that share a key head pose as its tokens, so the cache is read once and never repeated.
-            grouped = query[:, :count].transpose(0, 1).unflatten(1, (key.shape[0], -1))
-            seen = (slice(count), slice(None), slice(self.longest))
-            outputs.append(kernel(grouped, keys[seen], values[seen], self._mask(rule, value.dtype)).flatten(1, 2))
-        for prefill in self.prefills:
-            span = prefill.span
-            keys[prefill.slots, :, : span.stop - span.start] = key[:, span]
-            values[prefill.slots, :, : span.stop - span.start] = value[:, span]
-            outputs += _attend_prompt(query[:, span], key[:, span], value[:, span], rule, kernel)
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
-    def _mask(self, rule: MaskRule, dtype: torch.dtype) -> Tensor:
-        if rule not in self.masks:
-            self.masks[rule] = _additive_mask(rule, self.positions, self.longest, dtype)[:, None, None]
-        return self.masks[rule]
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,25 +40,86 @@ class Kernel:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         if self.softcap is None and self.sinks is None:
             return nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=self.scale)
-        scores = (query @ key.mT).float() * self.scale
-        if self.softcap is not None:
-            scores = torch.tanh(scores / self.softcap) * self.softcap
-        scores += mask
-        if self.sinks is not None:
-            sinks = self.sinks.view(1, query.shape[1], -1, 1).expand(*scores.shape[:3], 1)
-            scores = torch.cat([scores, sinks], dim=-1)
-        return scores.softmax(dim=-1)[..., : key.shape[2]].to(value.dtype) @ value
+        return self.weights((query @ key.mT).float(), mask).to(value.dtype) @ value
+
+    def weights(self, scores: Tensor, mask: Tensor) -> Tensor:
+        if self.softcap is None:
+            scores = torch.add(mask, scores, alpha=self.scale)
+        else:
+            scores = torch.add(mask, torch.tanh(scores * (self.scale / self.softcap)), alpha=self.softcap)
+        if self.sinks is None:
+            return scores.softmax(dim=-1)
+        sinks = self.sinks.view(1, scores.shape[1], -1, 1).expand(*scores.shape[:3], 1)
+        return torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
+
+
+class Step:
+    """The layout of one forward pass. Its first tokens, at `positions`, belong to the rows in the first slots."""
+
+    def __init__(self, cache: Cache, positions: Tensor, longest: int, prefills: list[Prefill]) -> None:
+        self._cache = cache
+        self._positions = positions
+        self._slots = torch.arange(len(positions), device=positions.device)
+        self._longest = longest  # among the decoding rows
+        self._prefills = prefills
+        self._layers = 0  # counting calls also serves models that run a layer twice
+        self._masks: dict[MaskRule, Tensor] = {}
+        self._bags: dict[torch.Size, tuple[Tensor, Tensor]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
+        """Takes [1, head, token, channel] and returns [token, head, channel]."""
+        keys, values = self._cache.layer(self._layers, key, value)
+        self._layers += 1
+        outputs = []
+        if count := len(self._slots):
+            keys[self._slots, :, self._positions] = key[0, :, :count].transpose(0, 1)
+            values[self._slots, :, self._positions] = value[0, :, :count].transpose(0, 1)
+            outputs.append(self._attend_cache(query[0, :, :count].transpose(0, 1), keys, values, rule, kernel))
+        for prefill in self._prefills:
+            span = prefill.span
+            keys[prefill.slots, :, : span.stop - span.start] = key[:, :, span]
+            values[prefill.slots, :, : span.stop - span.start] = value[:, :, span]
+            outputs += _attend_prompt(query[:, :, span], key[:, :, span], value[:, :, span], rule, kernel)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _attend_cache(self, query: Tensor, keys: Tensor, values: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
+        if rule not in self._masks:
+            self._masks[rule] = _additive_mask(rule, self._positions, self._longest, values.dtype)[:, None, None]
+        mask = self._masks[rule]
+        # Query heads that share a key head pose as its tokens, so the cache is never repeated.
+        query = query.unflatten(1, (keys.shape[1], -1))
+        if transposes(keys):
+            scores = self._product(query, keys.mT)[..., : self._longest]
+            return self._product(kernel.weights(scores, mask), values).flatten(1, 2)
+        seen = (slice(len(query)), slice(None), slice(self._longest))
+        return kernel(query, keys[seen], values[seen], mask).flatten(1, 2)
+
+    def _product(self, weights: Tensor, table: Tensor) -> Tensor:
+        """`weights @ table[:rows, :, :terms]`, as weighted sums of the table's lines.
+
+        For hundreds of products this thin, a CPU's embedding kernel is several times as fast as its BLAS.
+        """
+        rows, heads, _, terms = weights.shape
+        if (shapes := weights.shape + table.shape) not in self._bags:
+            first_lines = torch.arange(rows * heads, dtype=torch.int32).view(rows, heads, 1, 1) * table.shape[2]
+            lines = (first_lines + torch.arange(terms, dtype=torch.int32)).expand_as(weights).flatten()
+            self._bags[shapes] = lines, torch.arange(0, len(lines), terms, dtype=torch.int32)
+        lines, offsets = self._bags[shapes]
+        sums = nn.functional.embedding_bag(
+            lines, table.flatten(0, 2), offsets, mode="sum", per_sample_weights=weights.flatten()
+        )
+        return sums.view(*weights.shape[:3], -1)
 
 
 def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> list[Tensor]:
-    heads, length, _ = query.shape
-    if (groups := heads // key.shape[0]) > 1:
-        key, value = key.repeat_interleave(groups, dim=0), value.repeat_interleave(groups, dim=0)
+    _, heads, length, _ = query.shape
+    if (groups := heads // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     outputs = []
     for start in range(0, length, QUERY_CHUNK):
         end = min(start + QUERY_CHUNK, length)
         mask = _additive_mask(rule, torch.arange(start, end, device=query.device), end, value.dtype)
-        output = kernel(query[None, :, start:end], key[None, :, :end], value[None, :, :end], mask)
+        output = kernel(query[:, :, start:end], key[:, :, :end], value[:, :, :end], mask)
         outputs.append(output[0].transpose(0, 1))
     return outputs
 
@@ -155,7 +148,7 @@ def _attention(
     kernel = Kernel(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
     if query.dtype != value.dtype or key.dtype != value.dtype:  # under autocast, rotary embeddings give float32
         query, key = query.to(value.dtype), key.to(value.dtype)
-    return rollout_step.attend(query[0], key[0], value[0], attention_mask, kernel)[None].contiguous(), None
+    return rollout_step.attend(query, key, value, attention_mask, kernel)[None].contiguous(), None
 
 
 def _mask_rule(*, mask_function: MaskRule, **_: Any) -> MaskRule:

@@ -61,17 +61,18 @@ def _disagreement(runner: Runner, model: PreTrainedModel, device: Device, expect
 
 
 def _trial(runner: Runner, model: PreTrainedModel, device: Device) -> Tensor:
-    """The centred logits of a row that is decoding, and of two rows that join it with a shared prompt."""
+    """The centred logits of two rows that have parted ways after a shared prompt, and of a row that joins them."""
     vocabulary = vocabulary_size(model)
-    first, *second = (
-        Row(0, Sampling(1), frozenset(), [vocabulary * part // 10 for part in parts], limit=8, arrival=0)
-        for parts in ((3, 1, 4, 5), (2, 7, 6), (2, 7, 6))
-    )
+    *pair, late = rows = [
+        Row(0, Sampling(1), frozenset(), [vocabulary * tenth // 10 for tenth in tenths], limit=8, arrival=0)
+        for tenths in ((3, 1, 4, 5), (3, 1, 4, 5), (2, 7, 6))
+    ]
     with decoding(model, runner.attention), torch.inference_mode(), device.autocast():
-        runner.step([[first]], cache_tokens=0)
-        first.tokens.append(vocabulary // 3)
-        logits = runner.step([second], cache_tokens=0).float()
-        runner.drop({first, *second})
+        runner.step([pair], cache_tokens=0)
+        for row, token in zip(pair, late.tokens, strict=False):
+            row.tokens.append(token)
+        logits = runner.step([[late]], cache_tokens=0).float()
+        runner.drop(set(rows))
     return logits - logits.mean(dim=1, keepdim=True)
 
 

@@ -6,14 +6,18 @@ from contextlib import ExitStack
 import psutil
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from async_rlhf.config import Config
 from async_rlhf.errors import WorkerError
 from async_rlhf.models.device import Device
+from async_rlhf.models.formats import Source
+from async_rlhf.models.kernels import use_fast_kernels
+from async_rlhf.models.loading import load_policy
+from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
 from async_rlhf.rollout.local.choice import choose_runner, vocabulary_size
-from async_rlhf.rollout.local.rows import Job
+from async_rlhf.rollout.local.rows import Job, reject
 from async_rlhf.rollout.local.scheduler import Scheduler
 from async_rlhf.rollout.local.switch import decoding
 
@@ -27,23 +31,23 @@ class Decoder:
     """It is *awake* while it has jobs. The model is back in its own state before the last job is answered."""
 
     def __init__(self, config: Config, device: Device, model: PreTrainedModel | None) -> None:
-        path = config.actor.model_name_or_path
+        source = Source.read(config, "actor")
         self.version = 0
         self._device = device
         self._offloads = model is None and device.is_gpu and (config.ds.enable_sleep or config.vllm.enable_sleep)
-        self._model = _load_model(path, device) if model is None else model
+        self._model = _load_model(source, config, device) if model is None else model
         self._load_failure: str | None = None
         self._awake: ExitStack | None = None
         self._cache_bytes = 0
         runner = choose_runner(self._model, device)
         self._attention = runner.attention
-        tokenizer = load_tokenizer(path, config)
+        tokenizer = load_tokenizer(source.path, config)
         self._scheduler = Scheduler(
             runner,
             tokenizer,
-            stop_ids=stop_token_ids(path, tokenizer),
+            stop_ids=stop_token_ids(source.path, tokenizer),
             vocabulary=vocabulary_size(self._model),
-            context=_context_length(self._model),
+            context=source.context_length,
             max_rows=config.rollout.max_sequences,
             max_prefill=device.token_budget,
         )
@@ -56,7 +60,7 @@ class Decoder:
         try:
             self._scheduler.add(job)
         except Exception as error:
-            job.future.set_exception(error)
+            reject(job.future, error)
 
     def step(self) -> None:
         """Advance every job by a token, and answer those that have ended. An error ends them all."""
@@ -67,14 +71,14 @@ class Decoder:
                 with torch.inference_mode(), self._device.autocast():
                     self._scheduler.step(self.version, self._cache_bytes)
                 self._answer()
-        except Exception as error:
+        except BaseException as error:
             self.fail(error)
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         jobs = self._scheduler.clear()
         self._rest()
         for job in jobs:
-            job.future.set_exception(error)
+            reject(job.future, error)
 
     def load(self, weights: Weights | None, version: int, inspect: Inspect | None) -> None:
         self._rest()
@@ -84,7 +88,7 @@ class Decoder:
             if inspect:
                 for name in names:
                     inspect(name, state[name])
-        except Exception as error:
+        except BaseException as error:
             self._load_failure = str(error)
             raise
         self._load_failure = None
@@ -111,7 +115,7 @@ class Decoder:
                 torch.nn.Module.to(self._model, self._device.torch)
             self._cache_bytes = _cache_budget(self._device)
             awake = ExitStack()
-            awake.enter_context(decoding(self._model, self._attention, pack=True))
+            awake.enter_context(decoding(self._model, self._attention, pack=_has_room_to_pack(self._model)))
             self._awake = awake
 
     def _rest(self) -> None:
@@ -121,15 +125,16 @@ class Decoder:
             self._awake = None
 
 
-def _load_model(path: str, device: Device) -> PreTrainedModel:
-    model = AutoModelForCausalLM.from_pretrained(path, dtype=device.compute_dtype, trust_remote_code=False)
-    return model.requires_grad_(False).to(device.torch)
+def _load_model(source: Source, config: Config, device: Device) -> PreTrainedModel:
+    alone = Ranks(device, 1)
+    alone.rank, alone.size = 0, 1  # an engine holds every block, even in the process of one of the actor's ranks
+    model = load_policy(source, config, alone, device.compute_dtype)
+    use_fast_kernels(model)
+    return torch.nn.Module.to(model.requires_grad_(False), device.torch)
 
 
-def _context_length(model: PreTrainedModel) -> int | None:
-    config = model.config.get_text_config()
-    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    return length if length and length > 0 else None
+def _has_room_to_pack(model: PreTrainedModel) -> bool:
+    return sum(parameter.nbytes for parameter in model.parameters()) < psutil.virtual_memory().available // 4
 
 
 def _cache_budget(device: Device) -> int:

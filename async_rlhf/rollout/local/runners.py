@@ -10,7 +10,8 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from async_rlhf.rollout.local.attention import IMPLEMENTATION, Cache, Prefill, Step
+from async_rlhf.rollout.local.attention import IMPLEMENTATION, Prefill, Step
+from async_rlhf.rollout.local.cache import Cache
 from async_rlhf.rollout.local.rows import Row
 
 Group = list[Row]  # rows with the same tokens
@@ -73,7 +74,7 @@ class PackedRunner:
             attention_mask=torch.ones_like(input_ids),  # without one, transformers adds its own rule for packing
             use_cache=False,
             logits_to_keep=torch.tensor(last, device=self._device) if admitted else 0,
-            rollout_step=Step(self._cache, position_ids[0], decoding, longest, prefills),
+            rollout_step=Step(self._cache, position_ids[0, :decoding], longest, prefills),
             **self._options,
         ).logits[0]
         self.bytes_per_token = self.bytes_per_token or self._cache.bytes_per_token()
@@ -156,7 +157,7 @@ class PlainRunner:
 
     def _select(self, cohort: _Cohort, indices: list[int]) -> None:
         for cache in cohort.caches.values():
-            cache.reorder_cache(torch.tensor(indices, device=self._device))
+            cache.reorder_cache(torch.LongTensor(indices))
 
 
 def _quiet_options(model: PreTrainedModel) -> dict[str, Any]:

@@ -97,8 +97,8 @@ def _exponentials(rows: Sequence[Row], count: int) -> NDArray[np.float32]:
     return (-np.log(uniform)).astype(np.float32)
 
 
-def _splitmix(seed: NDArray[np.uint64], index: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Output number `index` of the SplitMix64 generator, which needs no state."""
+def _splitmix(seed: NDArray[np.integer], index: NDArray[np.integer]) -> NDArray[np.integer]:
+    """Output number `index` of the SplitMix64 generator, which needs no state. All are uint64."""
     bits = seed + (index + 1) * 0x9E3779B97F4A7C15
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
