@@ -41,9 +41,11 @@ def _under(section: str, *names: str) -> tuple[str, ...]:
 
 def _role_rules(config: Config) -> Iterator[Rule]:
     reward = config.reward
-    yield not config.has_critic, ("critic.", "algo.advantage.lambd"), "Only the gae estimator has a critic."
-    yield not config.has_reference, ("ref.", "algo.kl.target", "algo.kl.horizon"), "The KL coefficient is 0."
-    yield not config.has_reference, _under("algo.kl.", "use_loss", "estimator", "unbiased"), "The KL coefficient is 0."
+    # critic.freezing_steps holds the actor, with or without a critic.
+    critic = tuple(name for name in OPTIONS if name.startswith("critic.") and name != "critic.freezing_steps")
+    yield not config.has_critic, (*critic, "algo.advantage.lambd"), "Only the gae estimator has a critic."
+    kl = _under("algo.kl.", "target", "horizon", "use_loss", "estimator", "unbiased_gradient")
+    yield not config.has_reference, ("ref.", *kl), "The KL coefficient is 0."
     yield config.uses_lora, ("ref.",), "With LoRA the reference is the actor with its adapter off."
     yield not config.uses_lora, ("ds.lora.",), "--ds.lora.rank is 0."
     yield (

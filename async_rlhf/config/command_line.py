@@ -5,7 +5,7 @@ argparse does not serve here: it takes `-1e-3` for a flag, prints and exits on a
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from async_rlhf.config.names import ALIAS_SWITCHES, ALIASES, resolve_aliases, unknown_option
@@ -14,6 +14,7 @@ from async_rlhf.config.yaml_file import read_options
 from async_rlhf.errors import OptionsError
 
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+_FLAG_WITH_VALUE = re.compile(r"\s*--(\w+\.[\w.]+)\s")
 # One dash, or the long dash that word processors make of two.
 _MISTYPED_FLAG = re.compile(r"[-\u2013\u2014]+([a-z]\w*\.[\w.]+|config|dry-run)(?:=.*)?")
 
@@ -37,7 +38,7 @@ def read_arguments(argv: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
     return from_files | resolve_aliases(from_flags)
 
 
-def _group(argv: list[str]) -> Iterator[tuple[str, list[str]]]:
+def _group(argv: list[str]) -> list[tuple[str, list[str]]]:
     """Each flag with the words that follow it."""
     groups: list[tuple[str, list[str]]] = []
     for word in argv:
@@ -45,11 +46,13 @@ def _group(argv: list[str]) -> Iterator[tuple[str, list[str]]]:
             groups.append((flag[1], [] if flag[2] is None else [flag[2]]))
         elif mistyped := _MISTYPED_FLAG.fullmatch(word):
             raise OptionsError(f"An option starts with two plain dashes: --{mistyped[1]}.")
+        elif joined := _FLAG_WITH_VALUE.match(word):
+            raise OptionsError(f"--{joined[1]} and its value must be separate arguments. Check the quotes.")
         elif groups:
             groups[-1][1].append(word)
         else:
             raise OptionsError("The first argument is not an option. Write --NAME VALUE, or --config FILE for YAML.")
-    yield from groups
+    return groups
 
 
 def _value(name: str, words: list[str]) -> Any:

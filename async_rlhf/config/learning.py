@@ -130,9 +130,11 @@ class TrainOptions(Section):
     micro_batch_size: int | None = option(
         None, "Most samples in a training pass, unless train.dynamic_batch_enable is on.", ge=1
     )
-    max_tokens_per_gpu: int | None = option(None, "Token budget of a training pass. Left out: set by device.", ge=1)
+    max_tokens_per_gpu: int | None = option(
+        None, "Token budget of a training pass. Left out: 16192 on a GPU, 1024 on CPU.", ge=1
+    )
     dynamic_batch_enable: bool = option(False, "Size micro-batches by their token budgets alone.")
-    seed: int = option(42, "Seeds the order of prompts, sampling and new weights.", ge=0, lt=2**63)
+    seed: int = option(42, "Seeds the order of prompts, sampling and new weights.", ge=0, lt=2**32)
     full_determinism_enable: bool = option(False, "Use only deterministic kernels, which are slower.")
     enable_ema: bool = option(False, "Keep a moving average of the actor's weights, and export that.")
     ema_beta: float = option(0.992, "Decay of that average per update.", ge=0, lt=1)

@@ -1,6 +1,7 @@
 """Names that are not in the tree: OpenRLHF's other spellings, and suggestions for the rest."""
 
 import difflib
+import re
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -35,6 +36,9 @@ _RENAMED = {
     "learning_rate": "actor.adam.lr",
     "actor_learning_rate": "actor.adam.lr",
     "critic_learning_rate": "critic.adam.lr",
+    "dynamic_filtering_reward_range": "algo.dynamic_filtering_range",
+    "ring_head_stride": "ds.ring_attn_head_stride",
+    "vllm_is_correction_type": f"{_CORRECTION}type",
     "l2": "actor.adam.weight_decay",
     "micro_train_batch_size": "train.micro_batch_size",
     "micro_rollout_batch_size": "rollout.micro_batch_size",
@@ -84,9 +88,10 @@ def _is_on(values: dict[str, Any], name: str) -> bool:
 def unknown_option(name: str, *, flag: bool) -> str:
     """What to tell someone who used `name`, as a flag or as a key."""
     dashes = "--" if flag else ""
+    name = re.split(r"[:=]|(?<=\w) ", name)[0][:80]  # what follows may be a value, and a secret
     guesses = " or ".join(dashes + guess for guess in _suggest(name, ["config", "dry-run", "help"] if flag else []))
     advice = f"Did you mean {guesses}?" if guesses else "`async-rlhf train --help` lists the options."
-    shown = name[:80] if name.isprintable() else ascii(name[:80])
+    shown = name if name.isprintable() else ascii(name)
     return f"Unknown option {dashes}{shown}. {advice}"
 
 
@@ -94,7 +99,7 @@ def _suggest(name: str, extra: list[str]) -> list[str]:
     def plain(text: str) -> str:
         return text.lower().replace("-", "_").replace(".", "_")
 
-    wanted = plain(name[:80].strip())
+    wanted = plain(name.strip())
     if wanted in _RENAMED:
         return [_RENAMED[wanted]]
     known = {plain(option): option for option in [*OPTIONS, *ALIASES, *extra, *([] if extra else sorted(SECTIONS))]}
@@ -102,12 +107,14 @@ def _suggest(name: str, extra: list[str]) -> list[str]:
         return [known[wanted]]
     if unqualified := [option for key, option in known.items() if key.endswith(f"_{wanted}")]:
         return unqualified[:3]
+    if switches := [option for key, option in known.items() if key.endswith(f"_{wanted}_enable")]:
+        return switches
     if typo := difflib.get_close_matches(wanted, known, n=1, cutoff=0.9):
         return [known[typo[0]]]
 
     section, _, leaf = name.rpartition(".")
     if moved := [option for option in OPTIONS if option.endswith(f".{leaf}")]:
-        return difflib.get_close_matches(name, moved, n=1, cutoff=0)
+        return ([option for option in moved if option.startswith(f"{section}.")] or moved)[:2]
     if renamed := _RENAMED.get(plain(leaf)):
         in_section = f"{section}.{renamed.partition('.')[2]}"
         return [in_section if in_section in OPTIONS else renamed]

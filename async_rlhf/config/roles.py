@@ -87,7 +87,9 @@ class CriticOptions(TrainedOptions):
         None, "Where the critic starts. Left out: the reward model if it has the actor's tokenizer, else the actor."
     )
     value_clip: float = option(0.5, "How far a value may move in a step before its loss is clipped.", ge=0)
-    freezing_steps: int = option(-1, "Train only the critic for the first N + 1 steps.", ge=-1)
+    freezing_steps: int = option(
+        -1, "Hold the actor still for the first N + 1 steps, while the critic warms up.", ge=-1
+    )
     save_value_network: bool = option(False, "Export the critic as well as the actor.")
 
 

@@ -27,7 +27,7 @@ class DsOptions(Section):
 
     zero_stage: int | None = translated(
         None,
-        "3 frees gathered parameters after each forward pass, and 0 to 2 keep them. State is always sharded.",
+        "State is always sharded. 3, the default, frees gathered parameters after a forward pass. 0 to 2 keep them.",
         ge=0,
         le=3,
     )
@@ -35,7 +35,7 @@ class DsOptions(Section):
         "bf16", "Compute type on GPUs, over float32 master weights. fp16 scales the loss. CPUs use float32."
     )
     tensor_parallel_size: int = translated(1, "Devices that split each layer between them.", ge=1)
-    adam_offload: bool = translated(False, "Keep optimizer state in host memory between steps.")
+    adam_offload: bool = translated(False, "Keep optimizer state in host memory.")
     enable_sleep: bool = translated(False, "Keep a role in host memory while another uses its devices.")
     lora: LoraOptions = LoraOptions()
     value_head_prefix: str = option("score", "Name of the linear head of a critic or an OpenRLHF reward model.")
@@ -63,7 +63,7 @@ class VllmOptions(Section):
     )
     tensor_parallel_size: int = option(1, "Devices per vLLM engine.", ge=1)
     gpu_memory_utilization: float | None = option(
-        None, "Share of a GPU that vLLM takes. Left out: set by whether it shares the GPU.", gt=0, le=1
+        None, "Share of a GPU that vLLM takes. Left out: 0.5 if it shares the GPU, else 0.85.", gt=0, le=1
     )
     enable_prefix_caching: bool = option(False, "Let vLLM reuse the cache of prompts that start alike.")
     enforce_eager: bool = option(False, "Run vLLM without CUDA graphs.")

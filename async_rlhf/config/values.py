@@ -100,7 +100,7 @@ def _explain_one(option: Option, value: Any, details: ErrorDetails) -> str:
         return f"--{option.name} {'is required' if option.field.is_required() else 'needs a value'}. {option.doc}"
     advice = ""
     if option.choices:
-        requirement = f"must be one of {', '.join(option.choices)}"
+        requirement = f"must be {'one of ' if len(option.choices) > 1 else ''}{', '.join(option.choices)}"
         if guess := difflib.get_close_matches(str(value).lower(), option.choices, n=1):
             advice = f" Did you mean {guess[0]}?"
     elif details["type"] in _REQUIREMENTS:

@@ -18,7 +18,7 @@ from async_rlhf.config.tree import OPTIONS, SECTIONS
 from async_rlhf.config.values import flatten
 from async_rlhf.errors import OptionsError
 
-MAX_BYTES = 1 << 20
+MAX_BYTES = 1 << 18
 _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -36,7 +36,7 @@ def read_options(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise OptionsError(f"Cannot read the --config file {path}: {error.strerror}.") from None
     try:
         if len(raw) > MAX_BYTES:
-            raise OptionsError("It is over 1 MiB, so it is not a file of options.")
+            raise OptionsError("It is over 256 KiB, so it is not a file of options.")
         return flatten(_read(_decode(raw)))
     except OptionsError as error:
         raise OptionsError(f"{path}: {error}") from None
@@ -57,22 +57,34 @@ def _decode(raw: bytes) -> str:
 
 
 def _compose(text: str) -> list[yaml.Node]:
-    try:
-        return list(yaml.compose_all(text, yaml.SafeLoader))
-    except yaml.MarkedYAMLError as error:
-        if "\t" in text and "'\\t'" in (error.problem or ""):
-            # YAML forbids tabs outside quotes and blocks, but what they mean is plain. Mend only the line at fault.
-            lines = text.split("\n")
-            number = error.problem_mark.line if error.problem_mark else 0
-            mended = re.sub(r"^\s+|(?<=[:,-])\s+|\s+(?=#|$)", lambda gap: gap[0].replace("\t", "    "), lines[number])
-            if mended != lines[number]:
-                return _compose("\n".join([*lines[:number], mended, *lines[number + 1 :]]))
-        # The parser's own message quotes the line, which may hold a secret.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = "Check the indentation, and quote text that holds {, } or a colon."
-        raise OptionsError(f"line {line}: This is not valid YAML ({error.problem}). {advice}") from None
-    except yaml.YAMLError:
-        raise OptionsError("It holds control characters, so it is not a YAML file.") from None
+    has_indenting_spaces = re.search(r"^\t* +[^\s#]", text, re.MULTILINE)
+    while True:
+        try:
+            return list(yaml.compose_all(text, yaml.SafeLoader))
+        except yaml.MarkedYAMLError as error:
+            at, problem = error.problem_mark.index if error.problem_mark else 0, error.problem or ""
+        except yaml.YAMLError:
+            raise OptionsError("It holds control characters, so it is not a YAML file.") from None
+
+        # YAML forbids most tabs. They are mended only where it objects, so that those in a template stay.
+        before, rest = text[:at], text[at:].lstrip("\t")
+        line, tabs = before.count("\n") + 1, len(text) - at - len(rest)
+        if not tabs:
+            raise OptionsError(f"line {line}: This is not valid YAML ({problem}). {_syntax_advice(text)}")
+        indents = not before.rpartition("\n")[2].strip() and re.match(r"[ \t]*[^\s#]", rest)
+        if indents and has_indenting_spaces:
+            raise OptionsError(f"line {line}: The file is indented with both tabs and spaces. Use spaces.")
+        text = before + "  " * tabs + rest
+
+
+def _syntax_advice(text: str) -> str:
+    """The parser's own message is not used, since it quotes the line, which may hold a secret."""
+    if text.lstrip().startswith("```"):
+        return "Remove the lines with ``` around it."
+    if stray := re.search(r"(?:^ *|:)\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, stray.start()) + 1
+        return f"Line {line} has a no-break space, as text from a web page does. Type a plain one."
+    return "Check the indentation, and put single quotes around text that holds braces, a colon or a backslash."
 
 
 def _read(text: str) -> dict[str, Any]:

@@ -64,9 +64,11 @@ def _free_remedies(role: str, config: Config, gpu: bool | None = None) -> Iterat
         yield Remedy("actor.gradient_checkpointing_enable", "recomputes activations instead of keeping them", True)
     if may_offload and set(others) - {"rollout"}:
         yield Remedy("ds.enable_sleep", "moves the roles that share these GPUs to host memory while they wait", True)
+    if role != "rollout" and ds.zero_stage not in (None, 3):
+        yield Remedy("ds.zero_stage", "keeps parameters sharded between passes", 3)
     if role in ("actor", "critic"):
-        if ds.zero_stage != 3:
-            yield Remedy("ds.zero_stage", "keeps parameters sharded between passes", 3)
+        if config.cluster.device != "cpu" and not ds.adam_offload:
+            yield Remedy("ds.adam_offload", "keeps optimizer state in host memory instead of on GPUs", True)
         yield Remedy(
             "train.max_tokens_per_gpu", "set lower, shrinks each pass", smaller(config.train.max_tokens_per_gpu)
         )

@@ -20,18 +20,19 @@ def device_lines(model: MemoryModel, machine: Machine) -> Iterator[str]:
     yield f"Devices: {_summary(layout, machine)}"
     yield from table(rows)
 
-    engines = f"Responses come from {count(layout.engines, 'vLLM engine' if layout.engine == 'vllm' else 'transformers engine')}"
+    engines = count(layout.engines, "vLLM engine" if layout.engine == "vllm" else "transformers engine")
     per_engine = layout.group_of("rollout").size // layout.engines
-    sentences = [f"{engines} on {per_engine} devices each." if per_engine > 1 else f"{engines}."]
-    if any(len(group.roles) > 1 for group in layout.groups):
-        sentences.append("Roles in one row take turns.")
+    turns = ["Roles in one row take turns."] if any(len(group.roles) > 1 for group in layout.groups) else []
     if len(layout.groups) > 1:
-        sentences.append("Different rows work at the same time.")
+        turns.append("Different rows work at the same time.")
+    yield ""
+    if turns:
+        yield paragraph(" ".join(turns))
+    yield paragraph(f"Rollout runs on {engines}" + (f" of {per_engine} devices each." if per_engine > 1 else "."))
     if any(peaks):
-        sentences.append("Memory is an estimate for samples of the greatest length.")
+        yield paragraph(f"Memory is estimated for samples that fill --data.max_len {model.config.data.max_len}.")
     if not all(peaks):
-        sentences.append("Memory is estimated once a model's config.json is in its folder or in the hub's cache.")
-    yield paragraph(" ".join(sentences))
+        yield paragraph("Memory is estimated once each model's config.json is in its folder or in the hub's cache.")
 
 
 def _summary(layout: Layout, machine: Machine) -> str:
@@ -64,7 +65,7 @@ def device_warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
     asked, present = sum(group.size for group in layout.groups), sum(machine.gpus_per_node)
     if not machine.inline and not fits(layout.groups, list(machine.gpus_per_node)):
         nodes = f" (per node: {', '.join(map(str, machine.gpus_per_node))})" if len(machine.gpus_per_node) > 1 else ""
-        yield f"This layout needs {count(asked, 'GPU')} as shown above, and {present} are visible from here{nodes}."
+        yield f"This layout needs {count(asked, 'GPU')} as shown above, and finds {present or 'none'} here{nodes}."
     elif asked < present:
         yield f"The run uses {asked} of {present} GPUs. --actor.num_gpus_per_node and the other sizes change that."
     if not machine.gpu_memory:

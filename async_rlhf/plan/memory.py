@@ -13,7 +13,6 @@ from async_rlhf.plan.shapes import Shape
 
 GIB = 1 << 30
 FLOAT32 = 4
-HEAD_CHUNK = 1024  # tokens whose logits exist at once
 
 
 @dataclass(frozen=True)
@@ -66,10 +65,11 @@ class MemoryModel:
         parameters = shape.parameters if role == "actor" else shape.body_parameters
         trained = shape.adapter_parameters(ds.lora.rank) if config.uses_lora else parameters
         frozen = parameters if config.uses_lora else 0
-        copies = 2 if role == "actor" and config.train.enable_ema else 1
-        weights = (trained * FLOAT32 * copies + frozen * self._width) / group.size
+        weights = (trained * FLOAT32 + frozen * self._width) / group.size
         gradients = trained * FLOAT32 / group.size
-        optimizer = gradients * (1 if getattr(config, role).optim == "muon" else 2)
+        moments = 1 if getattr(config, role).optim == "muon" else 2
+        averages = 1 if role == "actor" and config.train.enable_ema else 0
+        optimizer = 0 if self.layout.gpu and ds.adam_offload else gradients * (moments + averages)
 
         tokens = self._tokens(group, training=True)
         layer = tokens * self._layer_activations(shape)
@@ -77,13 +77,11 @@ class MemoryModel:
             activations = shape.layers * tokens * shape.hidden * self._width + 2 * layer
         else:
             activations = (shape.layers + 1) * layer
-        head = 3 * min(tokens, HEAD_CHUNK) * shape.vocabulary * FLOAT32 if role == "actor" else 0
-        gathered = self._gathered(shape, group, whole=parameters if ds.zero_stage != 3 else 0)
+        # The logits are never whole, but the gradients of the embeddings and the head are, until they are reduced.
+        tables = 0 if config.uses_lora else (parameters - shape.layers * shape.layer_parameters) * FLOAT32
 
-        idle = weights + optimizer
-        if self.layout.gpu:
-            idle = 0 if ds.enable_sleep else weights if ds.adam_offload else idle
-        return Footprint(weights + gradients + optimizer + gathered + activations + head, idle)
+        working = weights + gradients + optimizer + self._gathered(shape, group) + activations + tables
+        return Footprint(working, 0 if self.layout.gpu and ds.enable_sleep else weights + optimizer)
 
     def _frozen(self, role: str, shape: Shape, group: GroupLayout) -> Footprint:
         config = self.config
@@ -91,8 +89,7 @@ class MemoryModel:
             return Footprint(0, 0)
         weights = (shape.parameters if role == "ref" else shape.body_parameters) * self._width / group.size
         tokens = self._tokens(group, training=False)
-        head = 2 * min(tokens, HEAD_CHUNK) * shape.vocabulary * FLOAT32 if role == "ref" else 0
-        working = weights + self._gathered(shape, group) + tokens * self._layer_activations(shape) + head
+        working = weights + self._gathered(shape, group) + tokens * self._layer_activations(shape)
         offloaded = self.layout.gpu and (config.ds.enable_sleep or getattr(config, role).offload)
         return Footprint(working, 0 if offloaded else weights)
 
@@ -110,7 +107,7 @@ class MemoryModel:
             weights = 0  # it decodes with the actor's own
         samples = config.rollout.batch_size * config.rollout.n_samples_per_prompt
         sequences = min(math.ceil(samples / self.layout.engines), config.rollout.max_sequences)
-        cache = min(sequences * cache_per_sequence * self._longest / config.data.max_len, 4 * GIB)
+        cache = min(sequences * cache_per_sequence, 4 * GIB)
         return Footprint(weights + cache, 0 if self.layout.gpu and config.ds.enable_sleep else weights)
 
     def engine_fits(self) -> bool:
@@ -119,10 +116,6 @@ class MemoryModel:
         if not (shape and self.gpu_memory and self.layout.gpu and self.layout.engine == "vllm"):
             return True
         return self._engine(shape, group).working <= self.gpu_memory * engine_share(self.config, group)
-
-    @property
-    def _longest(self) -> int:
-        return self.config.data.max_len
 
     def _tokens(self, group: GroupLayout, *, training: bool) -> int:
         """In the largest micro-batch."""
@@ -135,20 +128,21 @@ class MemoryModel:
         if options.micro_batch_size and not config.train.dynamic_batch_enable:
             samples = min(samples, options.micro_batch_size)
         budget = options.max_tokens_per_gpu or token_budget(config, self.layout.gpu)
-        return min(max(budget, self._longest), samples * self._longest)
+        return min(max(budget, config.data.max_len), samples * config.data.max_len)
 
     def _layer_activations(self, shape: Shape) -> float:
         """Bytes per token that one layer keeps for the backward pass."""
         split = 2 * shape.query_width + 2 * shape.key_width + 3 * shape.inner_width
         return self._width * (8 * shape.hidden + split / self.config.ds.tensor_parallel_size)
 
-    def _gathered(self, shape: Shape, group: GroupLayout, whole: int = 0) -> float:
-        """Bytes of parameters that are gathered from the shards: the embeddings and a few layers, or the whole."""
-        split = self.config.ds.tensor_parallel_size
-        if group.size == split and not (whole and self.layout.gpu):
+    def _gathered(self, shape: Shape, group: GroupLayout) -> float:
+        """Bytes of parameters that are gathered from the shards: the embeddings, and a few layers or all."""
+        if group.size == 1:
             return 0
-        in_flight = shape.parameters - shape.layers * shape.layer_parameters + 3 * shape.layer_parameters / split
-        return self._width * max(whole / split, in_flight)
+        ds = self.config.ds
+        layers = min(shape.layers, 3) if ds.zero_stage in (None, 3) else shape.layers
+        tables = shape.parameters - shape.layers * shape.layer_parameters
+        return self._width * (tables + layers * shape.layer_parameters / ds.tensor_parallel_size)
 
 
 def token_budget(config: Config, gpu: bool) -> int:
@@ -157,4 +151,5 @@ def token_budget(config: Config, gpu: bool) -> int:
 
 
 def engine_share(config: Config, group: GroupLayout) -> float:
-    return config.vllm.gpu_memory_utilization or (0.5 if len(group.roles) > 1 else 0.9)
+    """The share of a GPU that vLLM takes. The defaults are those of rollout.vllm.launch."""
+    return config.vllm.gpu_memory_utilization or (0.5 if len(group.roles) > 1 else 0.85)

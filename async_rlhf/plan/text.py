@@ -158,7 +158,7 @@ def _warnings(config: Config, prompts: int | None) -> Iterator[str]:
             "The only update is the first of the warm-up, whose rate is 0, so nothing will be learned. "
             "Set --actor.lr_warmup_ratio 0, or lower --train.batch_size."
         )
-    if config.has_critic and steps and config.critic.freezing_steps + 1 >= steps:
+    if steps and config.critic.freezing_steps + 1 >= steps:
         yield f"--critic.freezing_steps {config.critic.freezing_steps} holds the actor still for the whole run."
     if config.eval.dataset and config.eval.steps < 0:
         yield "--eval.dataset is given, but nothing is evaluated without --eval.steps."

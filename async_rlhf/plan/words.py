@@ -1,13 +1,15 @@
 """Numbers and tables in plain words."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
 WIDTH = 100
+_GLUE = "\N{NO-BREAK SPACE}"
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}{'es' if noun.endswith('s') else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def gibibytes(size: float) -> str:
@@ -33,15 +35,10 @@ def printable(text: str) -> str:
 
 
 def paragraph(text: str, first: str = "  ") -> str:
-    """Wrap text without breaking a flag or a path. Later lines line up under the text of the first."""
-    return textwrap.fill(
-        printable(text),
-        WIDTH,
-        initial_indent=first,
-        subsequent_indent=" " * len(first),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    """Wrap text, with later lines under the text of the first. Paths stay whole, and so do `3 GiB` and `--flag 3`."""
+    glued = re.sub(r"(\d(?= \w)|--\S+(?= \d)) ", r"\1" + _GLUE, printable(text))
+    wrapper = textwrap.TextWrapper(WIDTH, first, " " * len(first), break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(glued).replace(_GLUE, " ")
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

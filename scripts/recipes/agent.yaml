@@ -1,10 +1,10 @@
 # A multi-turn agent that may call a calculator. The agent gives the reward, and the calculator's replies are
-# not trained on. It needs no GPU.
+# not trained on. It is sized for one GPU, or for a CPU with 16 GB of memory. Not yet run with this model.
 #
 #   async-rlhf train --config scripts/recipes/agent.yaml
 actor:
-  model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-  adam: {lr: 1e-5}
+  model_name_or_path: Qwen/Qwen2.5-0.5B-Instruct
+  adam: {lr: 2e-6}
   lr_scheduler: constant
 data:
   prompt_dataset: scripts/examples/calculator_prompts.jsonl
@@ -12,7 +12,7 @@ data:
   apply_chat_template: true
   max_len: 512
 agent:
-  max_turns: 4
+  max_turns: 5  # four calls and the answer
 algo:
   advantage: {estimator: group_norm}
   kl: {init_coef: 0}
@@ -23,7 +23,5 @@ rollout:
 train:
   agent_func_path: scripts/examples/calculator_agent.py
   batch_size: 32
-  num_episodes: 4
-  max_steps: 20
 ckpt:
   output_dir: runs/agent

@@ -18,7 +18,7 @@ reward:
 data:
   prompt_dataset: scripts/recipes/data/review-openings.jsonl
   no_shuffle: true
-  max_len: 64
+  max_len: 128
 algo:
   advantage: {estimator: gae}
   kl: {estimator: k1, init_coef: 0.01}

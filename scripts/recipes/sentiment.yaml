@@ -12,7 +12,7 @@ reward:
 data:
   prompt_dataset: scripts/recipes/data/review-openings.jsonl
   no_shuffle: true
-  max_len: 64
+  max_len: 128
 algo:
   advantage: {estimator: group_norm}
   kl: {estimator: k3, use_loss: true, init_coef: 0.02}

@@ -1,0 +1,74 @@
+import re
+import runpy
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from async_rlhf.algorithms.schedules import planned_steps, planned_updates
+from async_rlhf.compat.flags import flag_class
+from async_rlhf.config import Config
+from async_rlhf.config.base import Support
+from async_rlhf.config.layout import Machine, plan_layout
+from async_rlhf.config.names import ALIASES
+from async_rlhf.config.tree import OPTIONS
+from async_rlhf.plan import describe
+from tests.config.helpers import GPU_80_GB, LLAMA_8B, LLAMA_70B, model_folder
+
+ROOT = Path(__file__).parents[2]
+RECIPES = ROOT / "scripts" / "recipes"
+
+
+def plan(config, nodes):
+    machine = Machine((8,) * nodes, cores=8, gpu_memory=GPU_80_GB if nodes else None)
+    return describe(config, plan_layout(config, machine), machine, 10_000, offline=True)
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_recipe_loads_and_can_be_planned_without_a_gpu(recipe):
+    config = Config.from_file(recipe)
+    assert "Without effect" not in plan(config, nodes=0)
+    assert f"--config scripts/recipes/{recipe.name}" in recipe.read_text()
+    for path in (config.data.prompt_dataset, config.train.agent_func_path):
+        assert not (path or "").startswith("scripts/") or (ROOT / path).is_file()
+
+
+@pytest.mark.parametrize("name", ["sentiment", "sentiment-ppo"])
+def test_the_sentiment_recipes_make_20_steps_of_one_update(name):
+    config = Config.from_file(RECIPES / f"{name}.yaml")
+    prompts = len((ROOT / config.data.prompt_dataset).read_text().splitlines())
+    assert planned_steps(config, prompts) == planned_updates(config, prompts) == 20
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "nodes"), [("ppo-8b", LLAMA_8B, 1), ("dapo", LLAMA_8B, 1), ("grpo-70b", LLAMA_70B, 6)]
+)
+def test_the_large_recipes_fit_80_gb_by_the_estimate(tmp_path, name, sizes, nodes):
+    config, folder = Config.from_file(RECIPES / f"{name}.yaml"), model_folder(tmp_path, sizes)
+    reward = folder if config.has_reward_model else None
+    text = plan(config.updated({"actor.model_name_or_path": folder, "reward.model_name_or_path": reward}), nodes)
+    assert "unknown" not in text
+    assert "Warnings" not in text
+
+
+def test_the_slurm_launcher_parses():
+    subprocess.run(["bash", "-n", RECIPES / "slurm.sh"], check=True)
+
+
+def test_the_options_page_is_current():
+    generator = runpy.run_path(str(ROOT / "scripts" / "generate_options_page.py"))
+    assert generator["PAGE"].read_text() == generator["render"](), "run scripts/generate_options_page.py"
+
+
+def test_the_three_forms_on_the_options_page_agree(tmp_path):
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "options.md").read_text(), re.DOTALL))
+    (tmp_path / "a.yaml").write_text(blocks["yaml"])
+    names = {}
+    exec(blocks["python"], names)
+    assert names["config"] == Config.from_file(tmp_path / "a.yaml") == Config.from_args(shlex.split(blocks["sh"])[2:])
+
+
+def test_the_openrlhf_page_names_only_real_flags_and_all_that_are_not_honoured():
+    named = set(re.findall(r"--(\w+\.[\w.]*\w|local_rank|use_ms)", (ROOT / "docs" / "openrlhf.md").read_text()))
+    assert {name for name in OPTIONS if flag_class(name) is not Support.HONOURED} <= named <= {*OPTIONS, *ALIASES}

@@ -1,0 +1,104 @@
+import math
+
+import pytest
+
+from async_rlhf.config import Config
+from async_rlhf.errors import OptionsError
+from tests.config.helpers import parse
+
+TEXT = """\
+# Ein Lauf
+actor:
+  model_name_or_path: policy
+  adam:
+    lr: 1e-5
+data:
+  input_template: "Für dich:\t{}"
+  label_key: no
+  no_shuffle: yes
+algo.advantage:
+  is_correction_level: off
+critic:
+"""
+FLAGS = "--actor.adam.lr 0.00001 --data.input_template 'Für dich:\t{}' --data.label_key no --data.no_shuffle"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        (tmp_path / "a.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+        return Config.from_file(tmp_path / "a.yaml")
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\r"),
+        TEXT.replace("  ", "\t"),
+        TEXT.replace(": ", ":\t").replace("\n", "\t# note\n"),
+        f"---\n{TEXT}---\n",
+    ],
+    ids=range(11),
+)
+def test_a_file_means_the_same_however_it_was_saved(load, content):
+    assert load(content) == parse(FLAGS)
+
+
+def test_lists_anchors_and_infinity(load):
+    config = load(
+        "actor: {model_name_or_path: policy, adam: &adam {lr: 1e-4, eps: 1e-6}}\n"
+        "critic: {adam: {<<: *adam, lr: 1e-3}}\n"
+        "data: {prompt_dataset: [a.csv, b.csv], prompt_probs: [0.7, 0.3]}\n"
+        "reward: {clip_range: [-.inf, 5], weights: {math: 1}}\n"
+    )
+    assert (config.critic.adam.lr, config.critic.adam.eps) == (1e-3, 1e-6)
+    assert (config.data.prompt_dataset, config.data.prompt_probs) == ("a.csv,b.csv", "0.7,0.3")
+    assert (config.reward.clip_range, config.reward.weights) == ((-math.inf, 5), {"math": 1})
+
+
+def test_flags_and_later_files_override(tmp_path):
+    (tmp_path / "a.yaml").write_text(TEXT, encoding="utf-8")
+    (tmp_path / "b.yaml").write_text("actor.adam.lr: 0.5")
+    config = parse(
+        f"--data.no_shuffle=false --config {tmp_path}/a.yaml --config={tmp_path}/b.yaml --data.label_key null"
+    )
+    assert (config.data.no_shuffle, config.data.label_key, config.actor.adam.lr) == (False, None, 0.5)
+    assert config.data.input_template == "Für dich:\t{}"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TEXT + "actor:\n  adam: {lr: 1}", "line 14: actor.adam.lr was already given on line 5"),
+        (TEXT + "train:\n  sead: 1", "line 14: Unknown option train.sead. Did you mean train.seed?"),
+        (TEXT + "train: 3", "train is a section"),
+        (TEXT + "train.seed:", "--train.seed needs a value"),
+        (TEXT + "train.ema_beta: .nan", "must be a finite number"),
+        (TEXT + "---\ntrain.seed: 1", "line 14: A second YAML document"),
+        (TEXT.replace("  adam", "\tadam"), "line 4: The file is indented with both tabs and spaces"),
+        (TEXT.replace(": policy", ":\xa0policy"), "Line 3 has a no-break space"),
+        (f"```yaml\n{TEXT}```", "Remove the lines with ```"),
+        (TEXT.encode("cp1252"), "line 7: The text is not UTF-8"),
+        ("data:\n  input_template: {}", "line 2: data.input_template takes a plain value"),
+        ("logger.wandb.key: [hunter2", "not valid YAML"),
+        ("logger.wandb: {key:hunter2}", "Did you mean logger.wandb.key?"),
+        ("- a list", "Expected sections"),
+        ("a: " + "[" * 600, "nested too deeply"),
+        ("#" * 300_000, "over 256 KiB"),
+    ],
+    ids=range(16),
+)
+def test_a_bad_file_is_refused_with_its_cause(load, content, message):
+    with pytest.raises(OptionsError) as caught:
+        load(content)
+    assert message in str(caught.value)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(OptionsError, match=r"nowhere\.yaml: No such file"):
+        Config.from_file(tmp_path / "nowhere.yaml")
