@@ -68,7 +68,7 @@ on it, and warnings. It estimates memory from each model's `config.json`, for sa
 If that is more than a device has, it proposes options and gives the estimate with them. The estimate is arithmetic,
 and has not been compared with a run on GPUs."""
 
-BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "to"}
+BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 def row(*cells: str) -> str:
@@ -85,7 +85,7 @@ def takes(option: Option) -> str:
     kinds = {"": "switch", "N": "integer", "X": "number", "X X": "two numbers", "TEXT": "text"}
     limits = [(word, getattr(each, key, None)) for key, word in BOUNDS.items() for each in option.field.metadata]
     bounds = [f"{word} {limit:,}" for word, limit in limits if limit is not None]
-    return " ".join([kinds.get(placeholder(option), f"`{placeholder(option)}`"), *bounds])
+    return ", ".join([kinds.get(placeholder(option), f"`{placeholder(option)}`"), *bounds])
 
 
 def default(option: Option) -> str:

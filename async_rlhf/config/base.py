@@ -63,7 +63,7 @@ def not_built(default: Any, feature: str) -> Any:
 
 def redact(text: str) -> str:
     """Hide the credentials and the query of every URL in `text`."""
-    text = re.sub(r"(?<=://)(?:(?!://)[^?#])*@", f"{HIDDEN}@", text)
+    text = re.sub(r"(?<=://)[^/?#]*@", f"{HIDDEN}@", text)
     return re.sub(r"(://[^?#,]*)[?#].*?(?=,\s*\w+://|,[^,=&]*\.py\b|$)", rf"\1?{HIDDEN}", text)
 
 

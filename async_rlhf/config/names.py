@@ -1,6 +1,7 @@
 """Names that are not in the tree: OpenRLHF's other spellings, and suggestions for the rest."""
 
 import difflib
+import logging
 import re
 from typing import Any
 
@@ -8,6 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from async_rlhf.config.tree import OPTIONS, SECTIONS
 from async_rlhf.errors import OptionsError
+
+logger = logging.getLogger(__name__)
 
 _CORRECTION = "algo.advantage.is_correction_"
 _CORRECTION_TYPES = {"tis": ("token", "clip"), "icepop": ("token", "mask"), "seq-mask-tis": ("seq", "mask")}
@@ -71,7 +74,8 @@ def resolve_aliases(values: dict[str, Any]) -> dict[str, Any]:
         if level in values or mode in values:
             raise OptionsError(f"--{enable} and --{kind} are older forms of --{level} and --{mode}. Give one pair.")
         if enable not in values:
-            raise OptionsError(f"--{kind} needs --{enable}.")
+            logger.warning("--%s has no effect without --%s.", kind, enable)
+            return resolved
         if (chosen := _CORRECTION_TYPES.get(str(values.get(kind, "tis")))) is None:
             raise OptionsError(f"--{kind} must be one of {', '.join(_CORRECTION_TYPES)}.")
         resolved[level], resolved[mode] = chosen if _is_on(values, enable) else ("off", "mask")
@@ -96,6 +100,8 @@ def unknown_option(name: str, *, flag: bool) -> str:
 
 
 def _suggest(name: str, extra: list[str]) -> list[str]:
+    """The options that `name` may stand for, by the surest rule that finds any."""
+
     def plain(text: str) -> str:
         return text.lower().replace("-", "_").replace(".", "_")
 

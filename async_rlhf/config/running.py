@@ -50,8 +50,8 @@ class DsOptions(Section):
     grad_accum_dtype: str | None = without_effect(None, "Gradients add up in float32.")
     use_universal_ckpt: bool = without_effect(False, "Every checkpoint loads on any number of devices.")
     overlap_comm: bool = without_effect(False, "FSDP2 always overlaps communication.")
-    deepcompile: bool = without_effect(False, "It tunes DeepSpeed, which is not used.")
-    zpg: int = without_effect(1, "It tunes DeepSpeed, which is not used.")
+    deepcompile: bool = without_effect(False, "DeepSpeed is not used.")
+    zpg: int = without_effect(1, "DeepSpeed is not used.")
     load_in_4bit: bool = not_built(False, "Loading in 4 bits.")
 
 

@@ -4,6 +4,8 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from async_rlhf.tracking.text import printable
+
 WIDTH = 100
 _GLUE = "\N{NO-BREAK SPACE}"
 
@@ -27,11 +29,6 @@ def parameters(number: int) -> str:
 def listing(items: Iterable[str]) -> str:
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last
-
-
-def printable(text: str) -> str:
-    """Users' text, with its control characters spelt out."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def paragraph(text: str, first: str = "  ") -> str:

@@ -109,6 +109,11 @@ def test_the_correction_flags_of_0_11_0(kind, level, mode):
         parse(f"{flags} --algo.advantage.is_correction_level seq")
 
 
+def test_a_correction_type_alone_is_reported(caplog):
+    assert parse("--algo.advantage.is_correction_type icepop").algo.advantage.is_correction_level == "off"
+    assert "no effect without --algo.advantage.is_correction_enable" in caplog.text
+
+
 @pytest.mark.parametrize("gpus", [(), (8,)])
 @pytest.mark.parametrize(
     ("flags", "sizes"),

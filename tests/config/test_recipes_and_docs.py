@@ -58,7 +58,7 @@ def test_the_slurm_launcher_parses():
 
 def test_the_options_page_is_current():
     generator = runpy.run_path(str(ROOT / "scripts" / "generate_options_page.py"))
-    assert generator["PAGE"].read_text() == generator["render"](), "run scripts/generate_options_page.py"
+    assert generator["PAGE"].read_text("utf-8") == generator["render"](), "run scripts/generate_options_page.py"
 
 
 def test_the_three_forms_on_the_options_page_agree(tmp_path):
