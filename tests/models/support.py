@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from async_rlhf.config import Config
@@ -130,3 +131,26 @@ def trained_weights(role):
 
 def assert_close(actual, expected, atol=1e-5, rtol=1e-4):
     torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol, check_dtype=False)
+
+
+def save_value_model(folder, kind="llama", *, head="value_head", tokenizer=None, **settings):
+    """A reward model in OpenRLHF's format. Returns its folder, and its output at every token of some ids."""
+    torch.manual_seed(3)
+    backbone = transformers.AutoModel.from_config(tiny.make_config(kind, **settings)).eval()
+    weight = torch.randn(1, 64)
+    tensors = {f"{backbone.base_model_prefix}.{name}": tensor for name, tensor in backbone.state_dict().items()}
+    backbone.config.update({"architectures": ["RewardModel"], "value_head_prefix": head, "mean": 0.5, "std": 2.0})
+    backbone.config.save_pretrained(folder)
+    save_file({**tensors, f"{head}.weight": weight}, folder / "model.safetensors")
+    (tokenizer or tiny.make_tokenizer()).save_pretrained(folder)
+    return str(folder), lambda ids: (backbone(torch.tensor([ids]).long()).last_hidden_state[0] @ weight[0]).detach()
+
+
+def save_encoder(folder, kind="bert", labels=("bad", "good"), **settings):
+    """A bidirectional classifier. Its tokenizer has other ids than the policy's, and starts a text with <s>."""
+    torch.manual_seed(4)
+    options = {**SIZES, "vocab_size": 64, "pad_token_id": tiny.PAD, "initializer_range": 0.3, **settings}
+    config = transformers.AutoConfig.for_model(kind, id2label=dict(enumerate(labels)), **options)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    tiny.make_tokenizer(add_bos=True, reverse=True).save_pretrained(folder)
+    return str(folder)

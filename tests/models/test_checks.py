@@ -1,0 +1,77 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from async_rlhf.errors import OptionsError
+from async_rlhf.models.checks import check_models
+from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
+from tests import tiny
+from tests.models.support import make_config, save_encoder, save_value_model
+
+
+@pytest.fixture(scope="module")
+def folders(tiny_model, tmp_path_factory):
+    def without(name, pattern):
+        folder = tmp_path_factory.mktemp(name) / "model"
+        return str(shutil.copytree(tiny_model("llama"), folder, ignore=shutil.ignore_patterns(pattern)))
+
+    return {
+        "llama": tiny_model("llama"),
+        "gpt2": tiny_model("gpt2"),
+        "scorer": tiny_model("llama", classifier=True, num_labels=1),
+        "encoder": save_encoder(tmp_path_factory.mktemp("encoder")),
+        "foreign": save_value_model(tmp_path_factory.mktemp("foreign"), tokenizer=tiny.make_tokenizer(reverse=True))[0],
+        "missing": str(tmp_path_factory.mktemp("empty") / "missing"),
+        "no tokenizer": without("no_tokenizer", "tokenizer*"),
+        "no weights": without("no_weights", "*.safetensors"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("models", "options", "message"),
+    [
+        ({"actor": "missing"}, {}, r"--actor.model_name_or_path.*not a folder"),
+        ({"reward": "missing"}, {}, r"--reward.model_name_or_path.*not a folder"),
+        ({"actor": "no weights"}, {}, "holds no weights"),
+        ({"actor": "no tokenizer"}, {}, "tokenizer"),
+        ({"actor": "encoder"}, {}, "bert model, which cannot generate"),
+        ({"actor": "scorer"}, {}, "score head"),
+        ({"reward": "llama"}, {}, "no trained reward head"),
+        ({"reward": "encoder"}, {}, r"2 labels\. Set --reward.class_label to one of 'bad', 'good'"),
+        ({"reward": "encoder"}, {"reward.class_label": "great"}, "no label 'great'"),
+        ({"reward": "foreign"}, {"reward.class_label": "good"}, "Leave out --reward.class_label"),
+        ({"critic": "foreign"}, {}, "another vocabulary"),
+        ({"critic": "encoder"}, {}, "not a causal model"),
+        ({"actor": "gpt2"}, {"ds.tensor_parallel_size": 2, "actor.num_gpus_per_node": 2}, "no tensor-parallel plan"),
+        ({}, {"ds.tensor_parallel_size": 4, "actor.num_gpus_per_node": 4}, "num_key_value_heads 2"),
+    ],
+)
+def test_a_wrong_model_gets_a_short_error(folders, models, options, message):
+    paths = {f"{role}.model_name_or_path": folders[name] for role, name in models.items()}
+    with pytest.raises(OptionsError, match=message) as caught:
+        check_models(make_config(folders["llama"], paths | options))
+    assert "\n" not in str(caught.value)
+
+
+def test_the_context_is_the_shorter_of_the_actor_s_and_the_critic_s(folders, tiny_model):
+    facts = check_models(make_config(folders["gpt2"], {"critic.model_name_or_path": folders["no tokenizer"]}))
+    assert (facts.context_length, facts.tokenizer.eos_token_id) == (256, tiny.EOS)
+    short = {"critic.model_name_or_path": tiny_model("gpt2", n_positions=32)}
+    assert check_models(make_config(folders["llama"], short)).context_length == 32
+
+
+def test_a_reply_ends_on_the_tokenizer_s_and_the_model_s_end_tokens(tmp_path):
+    path = tiny.save_model(tmp_path, eos_token_id=7)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [8, 9]}))
+    tokenizer = load_tokenizer(path, make_config(path))
+    assert stop_token_ids(path, tokenizer) == {2, 7, 8, 9}
+    (tmp_path / "generation_config.json").unlink()
+    assert stop_token_ids(path, tokenizer) == {2, 7}
+
+
+def test_the_driver_s_side_imports_neither_torch_nor_transformers():
+    code = "import sys, async_rlhf.models.checks; sys.exit(bool({'torch', 'transformers'} & sys.modules.keys()))"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,71 @@
+"""The paths that only a GPU takes: the flash kernel, half precision and offloading."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from async_rlhf.models.actor import Actor
+from async_rlhf.models.critic import Critic
+from async_rlhf.models.device import Device
+from async_rlhf.models.reference import Reference
+from async_rlhf.models.reward import RewardModel
+from tests import tiny
+from tests.models.support import (
+    CPU,
+    assert_close,
+    first_gradients,
+    make_config,
+    make_experiences,
+    make_trajectories,
+    save_value_model,
+    trained_weights,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_a_gpu_agrees_with_the_cpu(model_of, kind, dtype):
+    config = make_config(model_of(kind), {"ds.param_dtype": dtype, "actor.max_norm": 0})
+    gpu, cpu = Actor(config, Device.detect(config, gpu=True), 1), Actor(config, CPU, 1)
+    assert gpu.network.packs and gpu.network.slices_head
+    assert_close(gpu.forward(make_trajectories()), cpu.forward(make_trajectories()), atol=0.1)
+    experiences = [replace(experience, old_log_probs=None) for experience in make_experiences()]
+    assert gpu.train(experiences, 0.0) == pytest.approx(cpu.train(experiences, 0.0), rel=0.05, abs=0.02)
+    assert_close(first_gradients(gpu), first_gradients(cpu), atol=0.05)
+
+
+def test_the_flash_kernel_honours_a_sliding_window(tiny_model):
+    config = make_config(tiny_model("gemma2", attn_logit_softcapping=None, initializer_range=0.06))
+    gpu, cpu = Reference(config, Device.detect(config, gpu=True)), Reference(config, CPU)
+    assert gpu.network.packs
+    assert_close(gpu.forward(make_trajectories()), cpu.forward(make_trajectories()), atol=0.1)
+
+
+def test_idle_roles_leave_the_gpu_and_come_back(model_of, tmp_path):
+    options = {"ds.enable_sleep": True, "reward.model_name_or_path": save_value_model(tmp_path)[0]}
+    config = make_config(model_of("llama"), options)
+    device = Device.detect(config, gpu=True)
+    for role in (
+        Actor(config, device, 1),
+        Critic(config, device, 1),
+        Reference(config, device),
+        RewardModel(config, device),
+    ):
+        scores = role.forward(make_trajectories())
+        role.vacate()
+        assert not any(parameter.is_cuda for parameter in role.network.model.parameters())
+        role.restore()
+        assert_close(role.forward(make_trajectories()), scores, 0, 0)
+
+
+def test_offloaded_optimizer_state_gives_the_same_updates(model_of):
+    config = make_config(model_of("llama"), {"train.max_epochs": 2, "train.full_determinism_enable": True})
+    device = Device.detect(config, gpu=True)
+    resident, offloaded = Actor(config, device, 2), Actor(config.updated({"ds.adam_offload": True}), device, 2)
+    for actor in resident, offloaded:
+        actor.train(make_experiences(), 0.0)
+    assert_close(trained_weights(offloaded), trained_weights(resident))
+    assert offloaded.state_dict()["optimizer"]["state"]["lm_head.weight"]["exp_avg"].device == torch.device("cpu")
