@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 
@@ -20,7 +21,7 @@ def provide_openrlhf() -> None:
     _provide("openrlhf.utils.agent", {cls.__name__: cls for cls in agents})
 
 
-def _provide(name: str, members: dict[str, object]) -> None:
+def _provide(name: str, members: Mapping[str, object]) -> None:
     module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
     vars(module).update(members)
     parent, _, child = name.rpartition(".")

@@ -190,14 +190,15 @@ class HttpSource:
                 answer = _Setback(overdue(replica.title, self._timeout).cause)
             if not isinstance(answer, _Setback):
                 return answer
+            cause = answer.cause
+            if attempt:
+                cause += f" (the last of {attempt + 1} attempts; see --reward.retries)"
             if not tries or attempt == self._retries:
                 break
             if all(tries.values()):  # a replica that has not failed yet needs no pause
                 pause = FIRST_PAUSE * 2 ** min(attempt, 10) * self._jitter.uniform(0.75, 1.25)
                 await asyncio.sleep(min(max(pause, answer.retry_after), LONGEST_PAUSE))
-        return Failure(
-            answer.cause + (f" (the last of {attempt + 1} attempts; see --reward.retries)" if attempt else "")
-        )
+        return Failure(cause)
 
     def _least_loaded(self, candidates: Collection[_Replica]) -> _Replica:
         replica = min(candidates, key=lambda replica: replica.load)

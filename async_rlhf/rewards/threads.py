@@ -23,6 +23,10 @@ class _Batch:
     taken: int = 0
     finished: int = 0
 
+    def wake(self) -> None:
+        if not self.done.cancelled():
+            self.done.set_result(None)
+
 
 class Threads:
     def __init__(self, function: Callable[[Any], Any], size: int, timeout: float, late: object) -> None:
@@ -107,7 +111,7 @@ class Threads:
         batch.finished += 1
         if batch.finished == len(batch.items):
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(lambda: batch.done.done() or batch.done.set_result(None))
+                self._loop.call_soon_threadsafe(batch.wake)
 
     def _expire(self) -> None:
         now = time.monotonic()

@@ -156,7 +156,7 @@ class FileRunner:
             return self._processes[slot]
 
     async def _spawn(self) -> _Process:
-        running = await in_thread(tempfile.TemporaryFile)
+        running = await in_thread(lambda: tempfile.TemporaryFile("w+b"))  # noqa: SIM115 (the process closes it)
         try:
             arguments = self._path, self._tokenizer, running.fileno()
             entry = "async_rlhf.rollout.agents.worker:serve"

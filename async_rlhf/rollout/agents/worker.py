@@ -61,7 +61,12 @@ class _Worker:
         self._call_numbers = itertools.count()
         self._calls: dict[int, concurrent.futures.Future[list[Completion] | None]] = {}
 
-    def listen(self) -> None:
+    async def run(self) -> None:
+        hung_up = asyncio.Event()
+        threading.Thread(target=self._listen, args=(hung_up,), daemon=True).start()
+        await hung_up.wait()
+
+    def _listen(self, hung_up: asyncio.Event) -> None:
         with contextlib.suppress(HungUp):
             while True:
                 match self._channel.receive():
@@ -72,6 +77,7 @@ class _Worker:
                     case "reply", call, completions:
                         with contextlib.suppress(concurrent.futures.InvalidStateError):  # the caller gave up
                             self._calls.pop(call).set_result(completions)
+        self._loop.call_soon_threadsafe(hung_up.set)
 
     def _start(self, number: int, turns: bytes) -> None:
         context = contextvars.copy_context()
@@ -118,9 +124,7 @@ def serve(channel: Channel, path: str, tokenizer: bytes, running: int) -> None:
 async def _serve(channel: Channel, path: str, tokenizer: bytes) -> None:
     with channel.starting(path):  # under the loop, where OpenRLHF builds its executors too
         worker = _Worker(channel, _load(path, tokenizer))
-    hung_up: concurrent.futures.Future[None] = concurrent.futures.Future()
-    threading.Thread(target=lambda: hung_up.set_result(worker.listen()), daemon=True).start()
-    await asyncio.wrap_future(hung_up)
+    await worker.run()
 
 
 def _load(path: str, tokenizer: bytes) -> Callable[..., Awaitable[Played]]:
