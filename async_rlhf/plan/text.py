@@ -89,7 +89,9 @@ def _batches(config: Config, prompts: int | None) -> Iterator[str]:
     rollout, train = config.rollout, config.train
     taken = min(rollout.batch_size, prompts or rollout.batch_size)
     samples = taken * rollout.n_samples_per_prompt
-    length = f"{rollout.max_new_tokens:,} new tokens" if rollout.max_new_tokens else f"{config.data.max_len:,} tokens"
+    length = f"{config.data.max_len:,} tokens"
+    if rollout.max_new_tokens and not train.agent_func_path:  # an agent's sample may have many turns
+        length = f"{rollout.max_new_tokens:,} new tokens"
     yield (
         f"A step takes {count(taken, 'prompt')} and draws {count(rollout.n_samples_per_prompt, 'response')} to each: "
         f"{count(samples, 'sample')} of up to {length}."
