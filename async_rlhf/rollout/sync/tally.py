@@ -39,7 +39,7 @@ def digest(tensor: Tensor) -> bytes:
     """Hash the row and column sums of the tensor's bits, laid out as a square of 64-bit words.
 
     Integer sums are the same on every device and in every order. They take two passes over the tensor where it lies,
-    and only about its square root travels to the host. A changed or moved word changes a row or a column.
+    and only about its square root travels to the host. It takes four changed words to cancel in every row and column.
     """
     raw = as_bytes(tensor)
     if raw.storage_offset() % 8:

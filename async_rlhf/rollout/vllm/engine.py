@@ -21,8 +21,10 @@ from async_rlhf.tasks import Changes, cancel, finish, gather, in_thread
 
 T = TypeVar("T")
 
+WEIGHTS = frozenset({"weights"})  # vLLM's tags for what can sleep
+ALL_MEMORY = WEIGHTS | {"kv_cache"}
 HEALTH_INTERVAL = 0.2
-SHUTDOWN_GRACE = 3.0
+SHUTDOWN_GRACE = 5.0
 
 
 class VllmEngine:
@@ -34,7 +36,7 @@ class VllmEngine:
         self.llm = launch(config, gpu, colocated)
         self._workers: list[psutil.Process] = []
         self._lock = asyncio.Lock()
-        self._asleep: set[str] = set()  # vLLM's tags
+        self._asleep: frozenset[str] = frozenset()
         self._names = map(str, itertools.count())
         self._in_flight: set[str] = set()
         self._changes = Changes()
@@ -60,7 +62,7 @@ class VllmEngine:
         self._sequences.check(request)
         async with self._lock:
             self._check_usable()
-            await finish(self._wake({"weights", "kv_cache"}))
+            await finish(self._wake(ALL_MEMORY))
             names = [next(self._names) for _ in request.seeds]
             self._in_flight.update(names)
         try:
@@ -82,12 +84,12 @@ class VllmEngine:
             return
         async with self._lock:
             await self._changes.until(lambda: not self._in_flight)
-            if "weights" not in self._asleep:
+            if self._asleep != ALL_MEMORY:
                 await finish(self._sleep())
 
     async def close(self) -> None:
         self._closed = True
-        await in_thread(self._end_processes)
+        await finish(self._shut_down())
 
     @asynccontextmanager
     async def changing_weights(self) -> AsyncIterator[None]:
@@ -95,7 +97,7 @@ class VllmEngine:
         async with self._lock:
             if self._asleep:
                 # Sleep has paused the engine and dropped its cache, which stays away while the actor needs the room.
-                await self._wake({"weights"})
+                await self._wake(WEIGHTS)
             else:
                 await self.call(self.llm.pause_generation(mode="keep", clear_cache=True))
             try:
@@ -124,9 +126,9 @@ class VllmEngine:
     async def _sleep(self) -> None:
         # Level 2 would discard the weights, but generation may come next without a sync.
         await self.call(self.llm.sleep(level=1))
-        self._asleep = {"weights", "kv_cache"}
+        self._asleep = ALL_MEMORY
 
-    async def _wake(self, tags: set[str]) -> None:
+    async def _wake(self, tags: frozenset[str]) -> None:
         """vLLM goes on decoding by itself once all of it is awake."""
         if tags := tags & self._asleep:
             await self.call(self.llm.wake_up(sorted(tags)))
@@ -148,6 +150,13 @@ class VllmEngine:
         self._check_alive()
         if self._damage is not None:
             raise WorkerLostError(f"The engine cannot generate until new weights load. The last load: {self._damage}")
+
+    async def _shut_down(self) -> None:
+        with suppress(Exception):  # the callers are answered from this side, also when the core is dead
+            await asyncio.wait_for(self.llm.abort(list(self._in_flight)), SHUTDOWN_GRACE)
+        if self.llm.output_handler:
+            await cancel([self.llm.output_handler])  # or it would log the core's end as a crash
+        await in_thread(self._end_processes)
 
     def _end_processes(self) -> None:
         self.llm.shutdown(timeout=SHUTDOWN_GRACE)

@@ -86,6 +86,7 @@ def child_environment(config: Config, gpu: bool) -> dict[str, str]:
         "VLLM_CONFIGURE_LOGGING": "0",  # it would close the host's log handlers; warnings still reach stderr
         "VLLM_HOST_IP": "127.0.0.1",  # an engine never spans nodes
         "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_RELOAD_MODE": "layerwise",  # the only mode of 0.32, and the one that shows a half-loaded layer
     }
     required = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     if not gpu:

@@ -31,6 +31,8 @@ class Sequences:
             raise DataError(f"A prompt has a token id outside the model's vocabulary of {self._vocabulary}.")
 
     async def complete(self, llm: Any, name: str, request: Request, seed: int) -> Completion:
+        from vllm.inputs import tokens_input
+
         prompt, sampling = request.prompt_ids.tolist(), request.sampling
         ends = frozenset(token for token in (*self._end_ids, *sampling.stop_token_ids) if 0 <= token < self._vocabulary)
         limit = min(len(prompt) + sampling.max_new_tokens, self._context)
@@ -38,7 +40,7 @@ class Sequences:
         if limit <= len(prompt):
             row.finish_reason = "length"
             return row.completion(self._tokenizer)
-        async for output in llm.generate({"prompt_token_ids": prompt}, sampling_params(row), name):
+        async for output in llm.generate(tokens_input(prompt), sampling_params(row), name):
             reply = output.outputs[0]
             if row.finish_reason is None:
                 self._extend(row, reply)

@@ -15,6 +15,7 @@ import torch
 from vllm.distributed.weight_transfer.base import WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.utils.nccl import unpinned_nccl_env
@@ -75,9 +76,12 @@ class LinkTransfer(IPCWeightTransferEngine):
             self.outcome = {"receipt": asdict(tally.receipt(update_info.version))}
 
     def finish_weight_update(self) -> None:
-        super().finish_weight_update()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()  # the buckets' memory may be needed by the actor, on this same GPU
+        with self._recording():
+            super().finish_weight_update()
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()  # the buckets' memory may be needed by the actor, on this same GPU
+            else:
+                self._repack_experts()
 
     def shutdown(self) -> None:
         connection, self._connection = self._connection, None
@@ -91,12 +95,19 @@ class LinkTransfer(IPCWeightTransferEngine):
         waiting = {name for name, info in layers.items() if 0 < info.load_numel < (info.load_numel_total or 0)}
         return sorted(untouched | waiting)
 
+    def _repack_experts(self) -> None:
+        """vLLM packs experts for its CPU kernel only at the first load. After a reload it would compute nonsense."""
+        for layer in self.model.modules():
+            if isinstance(layer, RoutedExperts):
+                layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
     @contextmanager
     def _recording(self) -> Iterator[None]:
-        self.outcome = {}
         try:
             yield
         except Exception as error:
+            if self.outcome.keys() - {"receipt"}:
+                return  # this follows from an earlier failure, which is the one to report
             if isinstance(error, LinkError):
                 self.outcome = {"link_error": str(error)}
             else:
@@ -112,7 +123,10 @@ class WorkerExtension:
     weight_transfer_engine: LinkTransfer
 
     def transfer_outcome(self) -> dict[str, Any]:
-        return self.weight_transfer_engine.outcome
+        """How the calls since the last question went."""
+        engine = self.weight_transfer_engine
+        outcome, engine.outcome = engine.outcome, {}
+        return outcome
 
     def process_id(self) -> int:
         return os.getpid()
