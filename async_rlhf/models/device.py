@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, dtype
 
 if TYPE_CHECKING:
     from async_rlhf.config import Config
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class Device:
     torch: torch.device
-    compute_dtype: torch.dtype
+    compute_dtype: dtype
 
     @classmethod
     def detect(cls, config: Config, gpu: bool) -> Device:

@@ -50,7 +50,7 @@ def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     if len(parts) == 1:
         (folder / "part-0").replace(folder / "model.safetensors")
         return
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(parts):
         file = f"model-{number + 1:05d}-of-{len(parts):05d}.safetensors"
         (folder / f"part-{number}").replace(folder / file)

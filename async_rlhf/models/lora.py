@@ -27,13 +27,13 @@ class Adapter:
 
     def __init__(self, model: PreTrainedModel, config: Config, *, base_path: str) -> None:
         options = config.ds.lora
-        targets = [options.target_modules] if isinstance(options.target_modules, str) else list(options.target_modules)
+        targets = options.target_modules
         self._model = model
         self._settings = LoraConfig(
             r=options.rank,
             lora_alpha=options.alpha,
             lora_dropout=options.dropout,
-            target_modules="all-linear" if targets == ["all-linear"] else targets,
+            target_modules=targets if isinstance(targets, str) else list(targets),
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
             base_model_name_or_path=base_path,
             task_type="CAUSAL_LM" if model.can_generate() else None,

@@ -12,7 +12,9 @@ from async_rlhf.models.packing import Pack, Row
 
 def backbone(model: PreTrainedModel) -> nn.Module:
     """The part that turns tokens into hidden states."""
-    return model.get_decoder() if model.can_generate() and model.base_model is model else model.base_model
+    if model.get_output_embeddings() is None:
+        return model
+    return next((child for child in model.children() if isinstance(child, PreTrainedModel)), model.base_model)
 
 
 def plain_hidden(model: PreTrainedModel, row: Row, device: torch.device) -> Tensor:
@@ -31,12 +33,12 @@ def probe_rows(model: PreTrainedModel) -> list[Row]:
 def ruled_out_by_config(model: PreTrainedModel, max_len: int) -> str | None:
     """Why the model cannot be packed, for reasons that a short trial would miss."""
     text = model.config.get_text_config()
-    if not model.is_backend_compatible():
-        return "it does not use transformers' attention interface"
     if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {min(others)} layers"
     if getattr(model, "_is_stateful", False) or getattr(text, "attention_chunk_size", None):
         return "it has recurrent layers or chunked attention"
+    if not model.is_backend_compatible():
+        return "it does not use transformers' attention interface"
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and max_len > rope.get("original_max_position_embeddings", 0):
         return "its rotary embedding changes with the longest sample in a batch"

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -127,7 +127,8 @@ class TrainedRole:
                 sums[name] = sums[name] + value
             return loss
 
-        learning, idle = [], []
+        learning: list[Experience] = []
+        idle: list[Experience] = []
         for experience in update:
             if experience.trajectory.action_mask.any():
                 (learning if self._aux_coef or self._has_gradient(experience) else idle).append(experience)
@@ -159,7 +160,7 @@ class TrainedRole:
             )
             yield [experiences[index] for index in indices], output
 
-    def _dropping_out(self) -> Any:
+    def _dropping_out(self) -> AbstractContextManager[None]:
         if self.adapter is None or not self.config.ds.lora.dropout:
             return nullcontext()
         seed = hash((self.config.train.seed, self._optimizer.updates, self._ranks.data_rank))
