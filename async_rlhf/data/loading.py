@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Small batches keep the stretches short in which the tokenizer holds the GIL.
-_BATCH_ROWS = 256
+# Larger batches are no faster. They hold the GIL for longer, and set off full garbage collections that stall the host.
+_BATCH_ROWS = 64
 _BATCH_CHARS = 100_000
 _CHECKED_ROWS = 100
 _EMPTY = "the prompt is empty, so the row is left out."

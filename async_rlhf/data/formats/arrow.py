@@ -8,7 +8,7 @@ from async_rlhf.data.reading import Reading, Records
 from async_rlhf.data.rows import quoted
 from async_rlhf.errors import DataError
 
-BATCH_ROWS = 256  # turning a batch into Python objects holds the GIL
+BATCH_ROWS = 64  # turning a batch into Python objects holds the GIL
 
 
 def read_parquet(path: Path, reading: Reading) -> Records:
