@@ -219,13 +219,18 @@ async def test_a_wrong_name_raises_and_stops_generation_until_a_good_sync(rig, m
     assert await rig.gap() < 1e-3
 
 
-async def test_an_actor_that_fails_midway_ends_the_wait(rig, monkeypatch):
+async def test_an_actor_that_fails_midway_ends_the_wait_and_the_responses_in_flight(rig, monkeypatch):
     def failing(weights):
         yield next(weights)
         raise MemoryError("no room")
 
     rig.tamper(monkeypatch, failing)
+    flight = asyncio.create_task(rig.engine.generate(endless(240)))
+    await asyncio.sleep(0)
+    await rig.engine.generate(endless(2))
     error, received = await rig.transfer()
+    with pytest.raises(WorkerError, match="until new weights load"):
+        await flight
     assert isinstance(error, MemoryError)
     with pytest.raises(WorkerError, match=r"broke off: the actor failed.*no room"):
         confirm(received, [received])

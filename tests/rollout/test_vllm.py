@@ -28,6 +28,13 @@ async def all_end(processes):
             await asyncio.sleep(0.05)
 
 
+async def in_flight(rig):
+    flight = asyncio.create_task(rig.engine.generate(request(max_new_tokens=240, min_new_tokens=240)))
+    await asyncio.sleep(0)
+    await rig.engine.generate(request(max_new_tokens=2))
+    return flight
+
+
 async def check_updates(rig):
     for _ in range(2):
         assert await rig.gap(LONG_PROMPT) < 1e-3
@@ -77,8 +84,7 @@ async def test_tied_weights_on_two_tensor_parallel_workers(tiny_model, monkeypat
         rig.update()
         await rig.sync()
         assert await rig.gap() < 1e-3
-        flight = asyncio.create_task(rig.engine.generate(request(max_new_tokens=240, min_new_tokens=240)))
-        await rig.engine.generate(request(max_new_tokens=1))
+        flight = await in_flight(rig)
     finally:
         await rig.close()
     assert not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
@@ -88,12 +94,16 @@ async def test_tied_weights_on_two_tensor_parallel_workers(tiny_model, monkeypat
 
 
 @pytest.mark.vllm
-async def test_a_mixture_of_experts_and_then_its_core_dies_while_generating(tiny_model):
+async def test_a_mixture_of_experts_then_a_cancellation_then_a_dead_core(tiny_model):
     rig = await Rig.start(make_config(tiny_model("moe"), "vllm"))
     try:
         await check_updates(rig)
-        flight = asyncio.create_task(rig.engine.generate(request(max_new_tokens=240, min_new_tokens=240)))
-        await rig.engine.generate(request(max_new_tokens=1))
+        cancelled = await in_flight(rig)
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        assert await rig.engine.llm.reset_prefix_cache()  # refused while any sequence holds a block
+
+        flight = await in_flight(rig)
         (core,) = vllm_processes(psutil.Process())
         core.kill()
         for call in (flight, rig.engine.generate(request()), rig.receivers[0].receive(9)):

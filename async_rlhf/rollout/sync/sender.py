@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from async_rlhf.models.device import Device
     from async_rlhf.rollout.local.engine import TransformersEngine
 
+PICKUP_TIMEOUT = 30.0  # a receiver in this process comes at once, or was cancelled
+
 
 class WeightSender:
     """One per actor rank. All ranks make the same blocking calls, and the first rank's results count.
@@ -107,7 +109,7 @@ class WeightSender:
         self._offer = offer = Offer(weights)
         handover.put(version, offer)
         with suppress(TimeoutError, CancelledError):
-            offer.taken.result(self._timeout)
+            offer.taken.result(min(self._timeout, PICKUP_TIMEOUT))
         self._offer = None
         if offer.taken.cancel():
             handover.withdraw(version)

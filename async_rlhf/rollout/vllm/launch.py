@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from async_rlhf.config import Config
 from async_rlhf.errors import OptionsError, WorkerError
 from async_rlhf.models.device import Device
+from async_rlhf.models.formats import Source
 from async_rlhf.rollout.vllm.lifeline import Lifeline
 
 TRANSFER_BACKEND = "async_rlhf"
@@ -97,14 +97,8 @@ def child_environment(config: Config, gpu: bool) -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | required
 
 
-def text_config(config: Config) -> Any:
-    return AutoConfig.from_pretrained(config.actor.model_name_or_path, trust_remote_code=False).get_text_config()
-
-
 def max_model_len(config: Config) -> int:
-    model = text_config(config)
-    context = getattr(model, "max_position_embeddings", None) or getattr(model, "max_seq_len", None)
-    return min(config.data.max_len, context) if context and context > 0 else config.data.max_len
+    return min(config.data.max_len, Source.read(config, "actor").context_length or config.data.max_len)
 
 
 @contextmanager

@@ -5,10 +5,11 @@ from typing import Any
 
 from async_rlhf.config import Config
 from async_rlhf.errors import DataError, WorkerError
+from async_rlhf.models.formats import Source
 from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
 from async_rlhf.rollout.engine import Completion, Request
 from async_rlhf.rollout.local.rows import Row
-from async_rlhf.rollout.vllm.launch import max_model_len, text_config
+from async_rlhf.rollout.vllm.launch import max_model_len
 
 
 class Sequences:
@@ -17,7 +18,7 @@ class Sequences:
         path = config.actor.model_name_or_path
         self._tokenizer = load_tokenizer(path, config)
         self._end_ids = stop_token_ids(path, self._tokenizer)
-        self._vocabulary = text_config(config).vocab_size
+        self._vocabulary = Source.read(config, "actor").settings.get_text_config().vocab_size
         self._context = max_model_len(config)
 
     def check(self, request: Request) -> None:
