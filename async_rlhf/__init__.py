@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from async_rlhf.cluster.device_group import DeviceGroup
     from async_rlhf.config import Config
     from async_rlhf.driver.requests import Reply
-    from async_rlhf.rollout.agents import Episode
+    from async_rlhf.rollout.agents import Episode, EpisodeOver
     from async_rlhf.samples import Sample
     from async_rlhf.trainer import Result, Step, Trainer, train
 
@@ -30,6 +30,7 @@ __all__ = [
     "DataError",
     "DeviceGroup",
     "Episode",
+    "EpisodeOver",
     "OptionsError",
     "PlacementError",
     "Reply",
@@ -48,6 +49,7 @@ _MODULES = {
     "Config": "config",
     "DeviceGroup": "cluster.device_group",
     "Episode": "rollout.agents",
+    "EpisodeOver": "rollout.agents",
     "Reply": "driver.requests",
     "Result": "trainer",
     "Sample": "samples",

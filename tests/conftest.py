@@ -1,8 +1,15 @@
 import functools
 import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
+from async_rlhf import Config
+from async_rlhf.cluster import connection
 from tests import tiny
 
 # Tiny models gain nothing from threads, and collectives stay on loopback.
@@ -17,6 +24,50 @@ def tiny_model(tmp_path_factory):
     @functools.cache
     def build(kind="llama", **options):
         return tiny.save_model(tmp_path_factory.mktemp(kind), kind, **options)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def ray_address():
+    """The address of the shared Ray, which this process stays connected to."""
+    with tempfile.TemporaryDirectory(prefix="rlhf-", dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        Path(folder, "token").write_text(secrets.token_hex(32))
+        patch.setenv("RAY_AUTH_TOKEN_PATH", f"{folder}/token")
+        environment = os.environ | connection.loopback_environment(Path(folder)) | {"RAY_TMPDIR": folder}
+        command = [sys.executable, "-m", "tests.ray_nodes"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as nodes:
+            address = nodes.stdout.readline().strip()
+            assert address, "Ray did not start"
+            connection.connect(address, forward_logs=False)
+            yield address
+            connection.disconnect()
+
+
+@pytest.fixture
+def configure(tiny_model, tmp_path):
+    """`configure({"train.seed": 1})` is a tiny GRPO run in inline mode, with these changes."""
+
+    def build(changes=(), folder="run"):
+        base = {
+            "actor.model_name_or_path": tiny_model(),
+            "actor.adam.lr": 1e-3,
+            "actor.lr_scheduler": "constant",
+            "critic.adam.lr": 1e-3,
+            "critic.lr_scheduler": "constant",
+            "algo.advantage.estimator": "group_norm",
+            "rollout.batch_size": 4,
+            "rollout.n_samples_per_prompt": 4,
+            "rollout.max_new_tokens": 6,
+            "data.max_len": 64,
+            "data.no_shuffle": True,
+            "logger.samples_per_step": -1,
+            "ckpt.output_dir": str(tmp_path / folder),
+            "cluster.address": "inline",
+            "cluster.device": "cpu",
+        }
+        return Config(**base | dict(changes))
 
     return build
 

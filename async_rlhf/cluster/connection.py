@@ -5,6 +5,7 @@ last user leaves. Everything here blocks.
 """
 
 import contextlib
+import logging
 import os
 import secrets
 import select
@@ -73,12 +74,23 @@ def _open(address: str | None, forward_logs: bool) -> Connection:
         target = address or cleanup.enter_context(_embedded_ray())
         ray = _import_ray()
         _reread_environment()
+        if target.startswith("127."):
+            # Or Ray would look for a route to the internet, to choose this process's address.
+            constants = ray._private.ray_constants
+            cleanup.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
+            constants.ENABLE_RAY_CLUSTER = False
         cleanup.callback(ray.shutdown)
+        logging.getLogger("ray._private.worker").addFilter(_is_news)
         try:
             ray.init(address=target, log_to_driver=forward_logs, configure_logging=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise PlacementError(f"Cannot join Ray at {target}: {error}") from error
         return Connection(address, embedded=not address, cleanup=cleanup.pop_all())
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Ray warns when it cannot take over SIGTERM, which is why it is started on a thread."""
+    return "SIGTERM handler is not set" not in record.getMessage()
 
 
 def _import_ray() -> ModuleType:
@@ -167,11 +179,7 @@ def _embedded_ray() -> Iterator[str]:
         )
         cleanup.callback(_stop, keeper)
 
-        # The driver's side of RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER, which Ray reads once, on import.
-        constants = _import_ray()._private.ray_constants
-        cleanup.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
-        constants.ENABLE_RAY_CLUSTER = False
-
+        _import_ray()  # meanwhile
         assert keeper.stdout
         answered, _, _ = select.select([keeper.stdout], [], [], START_TIMEOUT)
         if not (answered and (address := keeper.stdout.readline().strip())):

@@ -19,6 +19,7 @@ from async_rlhf.cluster.worker import OutOfMemoryError, Reply, Worker
 from async_rlhf.errors import WorkerLostError
 from async_rlhf.tasks import in_thread, observe
 
+EXIT_GRACE = 2.0
 KILL_TIMEOUT = 8.0
 
 
@@ -41,6 +42,8 @@ class RayWorker:
         _keep_freed_memory()
         self._warnings = _Warnings()
         logging.getLogger("async_rlhf").addHandler(self._warnings)
+        # Ray cannot tell that `fetch` runs on a thread, and warns that it blocks the loop.
+        logging.getLogger("ray._private.worker").addFilter(lambda record: "blocking ray.get" not in record.getMessage())
         self._worker = Worker(ThreadPoolExecutor(1), ray.util.get_node_ip_address())
 
     async def identify(self) -> tuple[int, float]:
@@ -116,13 +119,18 @@ class RayProcess:
         family = _local_family(*identity) if identity else []
         with contextlib.suppress(ray.exceptions.RayError):
             ray.kill(self._actor)
-        # Ray reports a death before the memory is free. On this machine we can see to it, and wait.
+        # Ray reports a death before the memory is free, and a frozen process ignores it. Here we can see to both.
+        _wait_for_end(family[:1], EXIT_GRACE)
         for process in family:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        deadline = time.monotonic() + KILL_TIMEOUT
-        while (family := [process for process in family if _is_alive(process)]) and time.monotonic() < deadline:
-            psutil.wait_procs(family, timeout=0.05)
+        _wait_for_end(family, KILL_TIMEOUT)
+
+
+def _wait_for_end(processes: list[psutil.Process], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while (processes := [process for process in processes if _is_alive(process)]) and time.monotonic() < deadline:
+        psutil.wait_procs(processes, timeout=0.05)
 
 
 def _local_family(pid: int, created: float) -> list[psutil.Process]:

@@ -112,7 +112,7 @@ class WandbOptions(Section):
 class LoggerOptions(Section):
     """What is recorded."""
 
-    logging_steps: int = option(1, "Report to dashboards and the terminal every N steps.", ge=1)
+    logging_steps: int = option(1, "Report to dashboards, and to a log that is no terminal, every N steps.", ge=1)
     samples_per_step: int | None = option(
         None, "Samples to write to samples.jsonl, or -1 for all. Left out: 8, or none of a stream.", ge=-1
     )

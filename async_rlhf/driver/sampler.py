@@ -1,6 +1,7 @@
 """What happens to one prompt: its responses are generated, or played by an agent, and judged."""
 
 import functools
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,6 +18,8 @@ from async_rlhf.rewards import FailureWatch, as_outcome, combine
 from async_rlhf.rollout.engine import Request, Sampling
 from async_rlhf.samples import Failure, Outcome, Sample, Verdict
 from async_rlhf.tasks import gather
+
+logger = logging.getLogger(__name__)
 
 FEWEST_TO_RATE = 32  # a failure rate over fewer samples would stop a small run by chance
 
@@ -97,8 +100,13 @@ class Sampler:
 
     def note(self, outcomes: Sequence[Outcome]) -> None:
         """Count the failures, and stop the run if there are too many."""
+        first = self.failures.first_cause is None
         self.counts["reward_failures"] += sum(isinstance(outcome, Failure) for outcome in outcomes)
         self.failures.record(outcomes)
+        if first and self.failures.first_cause:
+            logger.warning(
+                "A sample got no reward and is left out. Later ones are counted.\n%s", self.failures.first_cause
+            )
 
 
 class TrainingSampler(Sampler):

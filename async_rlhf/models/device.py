@@ -1,4 +1,4 @@
-"""The one place where the device type picks the backend, the dtype, the kernels and the token budget."""
+"""The one place where the device type picks the backend, the dtype and the kernels."""
 
 from __future__ import annotations
 
@@ -32,11 +32,6 @@ class Device:
     @property
     def backend(self) -> str:
         return "nccl" if self.is_gpu else "gloo"
-
-    @property
-    def token_budget(self) -> int:
-        """Tokens per micro-batch, unless the options say otherwise."""
-        return 16192 if self.is_gpu else 1024
 
     @property
     def logit_slice(self) -> int:

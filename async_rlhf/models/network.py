@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from async_rlhf.config import Config
+from async_rlhf.config.budget import token_budget
 from async_rlhf.models.kernels import use_fast_kernels
 from async_rlhf.models.ranks import Ranks
 
@@ -71,7 +72,7 @@ class Network:
         """The most tokens and the most samples in a micro-batch."""
         train = self.config.train
         options = train if training else self.config.rollout
-        tokens = options.max_tokens_per_gpu or train.max_tokens_per_gpu or self.device.token_budget
+        tokens = token_budget(self.config, self.device.is_gpu, scoring=not training)
         return tokens, None if train.dynamic_batch_enable else options.micro_batch_size
 
     def offload(self) -> None:

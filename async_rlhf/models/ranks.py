@@ -13,9 +13,11 @@ from async_rlhf.models.device import Device
 class Ranks:
     """The default process group as a grid. Consecutive ranks are tensor-parallel and compute the same samples."""
 
-    def __init__(self, device: Device, tensor_parallel: int) -> None:
+    def __init__(self, device: Device, tensor_parallel: int, *, alone: bool = False) -> None:
         self.device = device
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank, self.size = (
+            (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() and not alone else (0, 1)
+        )
         self.tensor_size = tensor_parallel if self.size % tensor_parallel == 0 else 1
         self.data_rank, self.data_size = self.rank // self.tensor_size, self.size // self.tensor_size
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from async_rlhf.config import Config
+from async_rlhf.config.budget import token_budget
 from async_rlhf.config.groups import share_devices
 from async_rlhf.config.layout import GroupLayout
-from async_rlhf.plan.memory import MemoryModel, token_budget
+from async_rlhf.plan.memory import MemoryModel
 
 
 @dataclass(frozen=True)

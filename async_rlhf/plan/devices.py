@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from async_rlhf.config.budget import engine_share
 from async_rlhf.config.layout import GroupLayout, Layout, Machine, fits
 from async_rlhf.plan.advice import make_fit
-from async_rlhf.plan.memory import MemoryModel, Peak, engine_share
+from async_rlhf.plan.memory import MemoryModel, Peak
 from async_rlhf.plan.words import count, gibibytes, listing, paragraph, table
 
 USABLE = 0.97  # of a device's memory; the rest is lost to fragmentation
@@ -71,7 +72,7 @@ def device_warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
     if not machine.gpu_memory:
         return
     if not model.engine_fits():
-        share = engine_share(model.config, layout.group_of("rollout"))
+        share = engine_share(model.config, len(layout.group_of("rollout").roles) > 1)
         yield (
             f"The model will not fit in vLLM's share of a GPU, {share:g} of {gibibytes(machine.gpu_memory)}. "
             "Raise --vllm.tensor_parallel_size or --vllm.gpu_memory_utilization."

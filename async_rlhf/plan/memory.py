@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from async_rlhf.config import Config
+from async_rlhf.config.budget import engine_share, token_budget
 from async_rlhf.config.layout import GroupLayout, Layout
 from async_rlhf.plan.shapes import Shape
 
@@ -100,7 +101,7 @@ class MemoryModel:
         if self.layout.engine == "vllm":
             # It needs room for one whole sequence, and fills the rest of its share with more cache.
             least = (weights + cache_per_sequence) / config.vllm.tensor_parallel_size + 2 * GIB
-            share = (self.gpu_memory or 0) * engine_share(config, group) if self.layout.gpu else 0
+            share = (self.gpu_memory or 0) * engine_share(config, len(group.roles) > 1) if self.layout.gpu else 0
             return Footprint(max(least, share), 0 if self.layout.gpu else least)
 
         if group.size == 1 and "actor" in group.roles:
@@ -115,7 +116,7 @@ class MemoryModel:
         shape, group = self.shapes["rollout"], self.layout.group_of("rollout")
         if not (shape and self.gpu_memory and self.layout.gpu and self.layout.engine == "vllm"):
             return True
-        return self._engine(shape, group).working <= self.gpu_memory * engine_share(self.config, group)
+        return self._engine(shape, group).working <= self.gpu_memory * engine_share(self.config, len(group.roles) > 1)
 
     def _tokens(self, group: GroupLayout, *, training: bool) -> int:
         """In the largest micro-batch."""
@@ -143,13 +144,3 @@ class MemoryModel:
         layers = min(shape.layers, 3) if ds.zero_stage in (None, 3) else shape.layers
         tables = shape.parameters - shape.layers * shape.layer_parameters
         return self._width * (tables + layers * shape.layer_parameters / ds.tensor_parallel_size)
-
-
-def token_budget(config: Config, gpu: bool) -> int:
-    """Tokens in a training pass. The defaults are those of models.device, which cannot be imported without torch."""
-    return config.train.max_tokens_per_gpu or (16192 if gpu else 1024)
-
-
-def engine_share(config: Config, group: GroupLayout) -> float:
-    """The share of a GPU that vLLM takes. The defaults are those of rollout.vllm.launch."""
-    return config.vllm.gpu_memory_utilization or (0.5 if len(group.roles) > 1 else 0.85)

@@ -32,7 +32,9 @@ class Recorder:
             files.remove_drafts(self._folder / files.OPTIONS)
             files.remove_drafts(self._folder / files.TRACE)
             with files.replacing(self._folder / files.OPTIONS) as file:
-                yaml.safe_dump(config.to_dict(), file, sort_keys=False, allow_unicode=True, encoding="utf-8")
+                # Leave to overwrite was given for this run, and not for whichever is started from its run.yaml.
+                options = config.updated({"ckpt.overwrite": False}).to_dict()
+                yaml.safe_dump(options, file, sort_keys=False, allow_unicode=True, encoding="utf-8")
             self._cut_back(resume_step or -1)
             self._trace = TraceFile(
                 self._folder / files.TRACE, keep_through=resume_step or None, total_steps=total_steps

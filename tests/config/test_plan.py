@@ -5,7 +5,7 @@ import pytest
 from async_rlhf.config.layout import Machine, plan_layout
 from async_rlhf.config.tree import OPTIONS
 from async_rlhf.plan import describe, memory_advice
-from async_rlhf.plan.memory import GIB, MemoryModel, token_budget
+from async_rlhf.plan.memory import GIB, MemoryModel
 from async_rlhf.plan.shapes import Shape, find_shape, role_shapes
 from tests import tiny
 from tests.config.helpers import GPU_80_GB, LLAMA_8B, LLAMA_70B, model_folder, parse
@@ -94,13 +94,6 @@ def test_llama_sizes():
 @pytest.mark.parametrize("content", [{}, [], {"hidden_size": "wide"}])
 def test_an_odd_config_gives_no_estimate(tmp_path, content):
     assert find_shape(model_folder(tmp_path, content), offline=True) is None
-
-
-def test_the_default_token_budgets_are_the_workers():
-    from async_rlhf.models.device import Device
-
-    for gpu in (False, True):
-        assert token_budget(parse(), gpu) == Device.detect(parse(), gpu).token_budget
 
 
 def test_training_state_is_16_bytes_a_parameter_over_the_group(llama):

@@ -106,7 +106,7 @@ async def test_a_step_prefills_no_more_than_the_token_budget(start, model):
     engine, passes = start(model), Passes(model)
     await asyncio.gather(*(engine.generate(request([5] * 250, tokens=1)) for _ in range(6)))
     assert sum(passes.sizes) == 1500
-    assert max(passes.sizes) <= CPU.token_budget
+    assert max(passes.sizes) <= 1024
 
 
 @pytest.mark.parametrize(

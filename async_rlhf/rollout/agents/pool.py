@@ -159,7 +159,7 @@ class FileRunner:
         running = await in_thread(lambda: tempfile.TemporaryFile("w+b"))  # noqa: SIM115 (the process closes it)
         try:
             arguments = self._path, self._tokenizer, running.fileno()
-            entry = "async_rlhf.rollout.agents.worker:serve"
+            entry = "async_rlhf.user_files.agent:serve"
             child = await Child.start(f"The agent file {self._path}", entry, *arguments, share=[running.fileno()])
         except BaseException:
             running.close()

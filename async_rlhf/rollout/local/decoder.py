@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from async_rlhf.config import Config
+from async_rlhf.config.budget import token_budget
 from async_rlhf.errors import WorkerError
 from async_rlhf.models.device import Device
 from async_rlhf.models.formats import Source
@@ -49,7 +50,7 @@ class Decoder:
             vocabulary=vocabulary_size(self._model),
             context=source.context_length,
             max_rows=config.rollout.max_sequences,
-            max_prefill=device.token_budget,
+            max_prefill=token_budget(config, device.is_gpu, scoring=True),
         )
 
     @property
@@ -126,9 +127,8 @@ class Decoder:
 
 
 def _load_model(source: Source, config: Config, device: Device) -> PreTrainedModel:
-    alone = Ranks(device, 1)
-    alone.rank, alone.size = 0, 1  # an engine holds every block, even in the process of one of the actor's ranks
-    model = load_policy(source, config, alone, device.compute_dtype)
+    # An engine holds every block, even in the process of one of the actor's ranks.
+    model = load_policy(source, config, Ranks(device, 1, alone=True), device.compute_dtype)
     use_fast_kernels(model)
     return torch.nn.Module.to(model.requires_grad_(False), device.torch)
 

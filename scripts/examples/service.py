@@ -1,0 +1,177 @@
+"""A small training service on FastAPI: start runs, stream their metrics, generate from the live policy, cancel.
+
+    export SERVICE_TOKEN=$(python -c "import secrets; print(secrets.token_hex())")
+    python scripts/examples/service.py --recipes scripts/recipes --output runs/service
+
+It listens on loopback, and every route needs the token. A request names a recipe of the server's, and can give
+no path, option or code. Runs share one `Cluster`, so they take turns on the same devices.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import logging
+import math
+import os
+import secrets
+from collections import deque
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import uvicorn
+from fastapi import Depends, FastAPI, Header, HTTPException
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from async_rlhf import AsyncRLHFError, Cluster, Config, DataError, OptionsError, Reply, Step, Trainer
+
+MAX_ACTIVE_RUNS = 4
+MAX_REMEMBERED_RUNS = 100
+
+logger = logging.getLogger("service")
+
+
+class Start(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    recipe: str
+
+
+class Generate(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    prompts: list[Annotated[str, Field(max_length=20_000)]] = Field(max_length=64)
+    max_new_tokens: int = Field(32, ge=1, le=1024)
+    temperature: float = Field(1.0, ge=0, le=10)
+
+
+class Run:
+    def __init__(self, config: Config, cluster: Cluster) -> None:
+        self.state = "starting"
+        self.error: str | None = None
+        self.trainer = Trainer(config, cluster=cluster)
+        self._steps: deque[Step] = deque(maxlen=1000)
+        self._changed = asyncio.Event()
+        self.task = asyncio.create_task(self._train())
+        self.task.add_done_callback(self._ended)
+
+    async def _train(self) -> None:
+        async with self.trainer:
+            self.state = "training"
+            try:
+                async for step in self.trainer.steps():
+                    self._steps.append(step)
+                    self._notify()
+                await self.trainer.save()
+            finally:
+                self.state = "stopping"
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self.state = "cancelled" if task.cancelled() else "failed" if task.exception() else "finished"
+        if self.state == "failed":
+            logger.error("A run failed.", exc_info=task.exception())
+            self.error = type(task.exception()).__name__  # the message may name the server's files
+        self._notify()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def follow(self) -> AsyncIterator[str]:
+        """A JSON line for each step, until the run ends."""
+        last = None
+        while True:
+            changed, ended, steps = self._changed, self.task.done(), list(self._steps)
+            for last in steps[steps.index(last) + 1 if last in steps else 0 :]:  # noqa: B020
+                metrics = {name: value if math.isfinite(value) else None for name, value in last.metrics.items()}
+                yield json.dumps({"step": last.number, **metrics}) + "\n"
+            if ended:
+                return
+            await changed.wait()
+
+    async def cancel(self) -> None:
+        self.task.cancel()
+        await asyncio.wait([self.task])
+
+
+def make_app(recipes: dict[str, Config], output: Path, token: str) -> FastAPI:
+    cluster = Cluster()
+    runs: dict[str, Run] = {}
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with cluster:
+            yield
+            await asyncio.gather(*(run.cancel() for run in runs.values()))
+
+    async def authorise(authorization: Annotated[str, Header()] = "") -> None:
+        if not secrets.compare_digest(authorization.encode(), f"Bearer {token}".encode()):
+            raise HTTPException(401, "Send the header 'Authorization: Bearer TOKEN'.")
+
+    def find(run_id: str) -> Run:
+        if run_id not in runs:
+            raise HTTPException(404, "There is no such run.")
+        return runs[run_id]
+
+    app = FastAPI(lifespan=lifespan, dependencies=[Depends(authorise)], openapi_url=None)
+
+    @app.post("/runs", status_code=201)
+    async def start(request: Start) -> dict[str, str]:
+        if request.recipe not in recipes:
+            raise HTTPException(404, f"The recipes are: {', '.join(recipes)}.")
+        ended = [run_id for run_id, run in runs.items() if run.task.done()]
+        if len(runs) - len(ended) >= MAX_ACTIVE_RUNS:
+            raise HTTPException(429, f"{MAX_ACTIVE_RUNS} runs are active. Cancel one, or wait.")
+        for run_id in ended[:-MAX_REMEMBERED_RUNS]:
+            del runs[run_id]
+        run_id = secrets.token_hex(6)
+        config = recipes[request.recipe].updated({"ckpt.output_dir": str(output / run_id), "ckpt.path": None})
+        runs[run_id] = Run(config, cluster)
+        return {"id": run_id}
+
+    @app.get("/runs/{run_id}")
+    async def status(run_id: str) -> dict[str, Any]:
+        run = find(run_id)
+        return {"state": run.state, "error": run.error}
+
+    @app.get("/runs/{run_id}/metrics")
+    async def metrics(run_id: str) -> StreamingResponse:
+        return StreamingResponse(find(run_id).follow(), media_type="application/x-ndjson")
+
+    @app.post("/runs/{run_id}/generate")
+    async def generate(run_id: str, request: Generate) -> list[Reply]:
+        run = find(run_id)
+        if run.state != "training":
+            raise HTTPException(409, f"The run is {run.state}.")
+        try:
+            return await run.trainer.generate(**request.model_dump())
+        except (DataError, OptionsError) as error:
+            raise HTTPException(422, str(error)) from None
+        except (AsyncRLHFError, RuntimeError):
+            raise HTTPException(409, "The run ended, or is recovering.") from None
+
+    @app.delete("/runs/{run_id}")
+    async def cancel(run_id: str) -> dict[str, Any]:
+        await find(run_id).cancel()
+        return await status(run_id)
+
+    return app
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--recipes", type=Path, required=True, help="a folder of YAML recipes")
+    parser.add_argument("--output", type=Path, required=True, help="each run gets a folder in here")
+    parser.add_argument("--port", type=int, default=8000)
+    args = parser.parse_args()
+    # Taken out of the environment, which workers and reward files inherit.
+    if len(token := os.environ.pop("SERVICE_TOKEN", "")) < 16:
+        parser.error("set SERVICE_TOKEN to a secret of at least 16 characters")
+    if not (recipes := {path.stem: Config.from_file(path) for path in sorted(args.recipes.glob("*.yaml"))}):
+        parser.error(f"{args.recipes} holds no .yaml file")
+    # Without the timeout, an open metrics stream would hold up the shutdown for as long as its run lasts.
+    uvicorn.run(make_app(recipes, args.output, token), host="127.0.0.1", port=args.port, timeout_graceful_shutdown=2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Runs the tests. Arguments go to pytest: `-m slow` runs those that start whole programs.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh
+exec .venv/bin/python -m pytest -q "$@"

@@ -1,0 +1,67 @@
+"""Ranks that fail, hang or are abandoned. A test that hung would meet the suite's timeout long before gloo's."""
+
+import asyncio
+
+import psutil
+import pytest
+
+from async_rlhf import Cluster, WorkerError
+from async_rlhf.cluster import workers as workers_module
+from async_rlhf.cluster.cluster import Lease
+from async_rlhf.cluster.device_group import Resident
+from async_rlhf.cluster.workers import WorkerGroup
+from async_rlhf.config.layout import GroupLayout, Layout
+from async_rlhf.errors import WorkerLostError
+from tests.runs import is_alive
+
+
+@pytest.fixture
+async def ranks(ray_address):
+    layout = Layout((GroupLayout("pair", ("actor",), (2,), True),), False, "transformers", 1)
+    async with Cluster(ray_address) as cluster, Lease(cluster).reserve(layout, 60) as devices:
+        group = WorkerGroup(devices["pair"].placement, [[0], [1]], threads=1, timeout=120)
+        await group.start("tests.hosts:Probe")
+        group.pids = [psutil.Process(reply.value) for reply in await group.call("pid", group.each(), label="pid")]
+        group.devices = devices["pair"].group
+        yield group
+        await group.close()
+
+
+async def act(ranks, *what, **options):
+    return await ranks.call("act", {rank: (each,) for rank, each in enumerate(what)}, label="test.act", **options)
+
+
+async def test_a_rank_that_raises_while_its_peer_is_in_a_collective(ranks, tmp_path):
+    args = {rank: (str(tmp_path / "store"), rank, rank == 1) for rank in range(2)}
+    with pytest.raises(WorkerError, match=r"on rank 1\. ValueError: before the collective") as caught:
+        await ranks.call("reduce", args, label="actor.train")
+    assert not isinstance(caught.value, WorkerLostError), "a restart would only meet the same exception"
+    assert not any(map(is_alive, ranks.pids))
+
+
+async def test_ranks_that_all_end_survive_an_error_and_a_death_takes_them_all(ranks):
+    with pytest.raises(WorkerError, match="on purpose"):
+        await act(ranks, "raise", "fine")
+    assert [reply.value for reply in await act(ranks, "a", "b")] == ["a", "b"]
+    with pytest.raises(WorkerLostError, match=r"rank 1\. Its process died"):
+        await act(ranks, "hang", "die")
+    assert not any(map(is_alive, ranks.pids))
+    with pytest.raises(WorkerLostError, match="Its process died"):
+        await act(ranks, "a", "b")
+
+
+async def test_a_frozen_worker_is_found_by_the_deadline(ranks):
+    ranks._timeout = 0.5
+    ranks.pids[0].suspend()
+    with pytest.raises(WorkerLostError, match=r"--cluster\.call_timeout"):
+        await act(ranks, "a", "b")
+    assert not any(map(is_alive, ranks.pids))
+
+
+async def test_a_cancelled_call_is_killed_after_its_grace_and_only_then_the_turn_ends(ranks, monkeypatch):
+    monkeypatch.setattr(workers_module, "CANCEL_GRACE", 0.2)
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0.2), ranks.devices.turn(Resident("a")) as turn:
+            await act(ranks, "hang", "hang", cover=turn.cover)
+    async with ranks.devices.turn(Resident("b")):
+        assert not any(map(is_alive, ranks.pids))

@@ -1,0 +1,75 @@
+"""A toy task, and readers for what a run writes."""
+
+import asyncio
+import itertools
+import json
+from pathlib import Path
+
+import psutil
+
+
+def prompts(count):
+    return [f"q {row}:" for row in range(count)]
+
+
+def letters(sample):
+    """The share of letters in the response. A random tiny model gets about 0.4."""
+    return sum(map(str.isalpha, sample.response)) / max(1, len(sample.response))
+
+
+def lines(config, name):
+    return [json.loads(line) for line in Path(config.ckpt.output_dir, f"{name}.jsonl").read_text().splitlines()]
+
+
+def work(config):
+    events = json.loads(Path(config.ckpt.output_dir, "trace.json").read_text())["traceEvents"]
+    return [event for event in events if event.get("cat") == "work"]
+
+
+def overlap(a, b):
+    return a["ts"] < b["ts"] + b["dur"] and b["ts"] < a["ts"] + a["dur"]
+
+
+def clashes(events):
+    """Pairs of work by different roles that ran on one group at once. A weight sync needs two roles."""
+    return [
+        (a, b)
+        for a, b in itertools.combinations(events, 2)
+        if a["args"]["group"] == b["args"]["group"]
+        and a["name"].split(".")[0] != b["name"].split(".")[0]
+        and {a["name"], b["name"]} != {"actor.sync", "rollout.sync"}
+        and overlap(a, b)
+    ]
+
+
+def weights(folder):
+    from safetensors.torch import load_file
+
+    return load_file(Path(folder, "model.safetensors"))
+
+
+def distance(a, b):
+    """The largest difference between two exported models."""
+    a, b = weights(a), weights(b)
+    assert a.keys() == b.keys()
+    return max((a[name] - b[name]).abs().max().item() for name in a)
+
+
+def worker_processes(trainer, role):
+    """The processes that host a role."""
+    roles = trainer._loop.roles
+    groups = {e.workers for e in roles.generator.engines} if role == "rollout" else {getattr(roles, role).workers}
+    return [psutil.Process(process._identity.result()[0]) for group in groups for process in group._processes]
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def eventually(condition, seconds=60):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.02)

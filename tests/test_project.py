@@ -1,0 +1,86 @@
+"""The shape of the package, and the examples in its docs."""
+
+import ast
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from async_rlhf import cli
+from async_rlhf.config.names import ALIASES
+from async_rlhf.config.tree import OPTIONS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Each may import only those after it.
+ORDER = """
+    __main__ __init__ cli trainer loop experience driver cluster plan tracking checkpoints user_files compat rollout rewards data
+    models processes algorithms config samples tasks errors
+""".split()  # noqa: SIM905
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way_and_only_the_cluster_package_imports_ray():
+    wrong = []
+    for path in (ROOT / "async_rlhf").rglob("*.py"):
+        part = path.relative_to(ROOT / "async_rlhf").parts[0].removesuffix(".py")
+        for top, second, *_ in (f"{name}.".split(".") for name in imports(path)):
+            upwards = top == "async_rlhf" and ORDER.index(second) < ORDER.index(part)
+            if upwards or (top == "ray" and part != "cluster"):
+                wrong.append(f"{path.relative_to(ROOT)} imports {top}.{second}")
+    assert not wrong
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_names_only_options_files_and_headings_that_exist(page):
+    text = page.read_text()
+    sections = {name.split(".")[0] for name in OPTIONS}
+    named = {
+        name
+        for name in re.findall(r"--([a-z]+\.[a-z0-9_.]*[a-z0-9])(?![\w.]*\*)", text)
+        if name.split(".")[0] in sections
+    }
+    assert named <= {*OPTIONS, *ALIASES}
+    assert not [path for path in re.findall(r"\bscripts/[\w./-]*\w", text) if not (ROOT / path).exists()]
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_training_commands_in_the_docs_are_accepted(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    blocks = [block for page in PAGES for block in re.findall(r"```(?:sh|bash)\n(.*?)```", page.read_text(), re.DOTALL)]
+    commands = re.findall(r"async-rlhf (train .*)", "\n".join(blocks).replace("\\\n", " "))
+    assert len(commands) >= 4
+    for command in commands:
+        assert cli.main([*shlex.split(command, comments=True), "--dry-run"]) == 0, command
+
+
+@pytest.mark.parametrize(
+    ("page", "output"),
+    [
+        ("README.md", r"(?m)^2 \d"),
+        ("docs/embedding.md", r"(?s)^1 \d.*\n2 \d.* 2\n$"),
+        ("docs/architecture.md", r"\[2, 4\]"),
+    ],
+)
+def test_the_python_examples_run(page, output, tiny_model, ray_address, tmp_path, monkeypatch, capsys):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    example = example.replace("distilbert/distilgpt2", tiny_model("gpt2"))
+    (tmp_path / "example.py").write_text(example.replace("Config(\n", 'Config(\n    cluster={"address": "inline"},\n'))
+    monkeypatch.chdir(tmp_path)
+    capsys.readouterr()
+    runpy.run_path("example.py", run_name="__main__")
+    assert re.search(output, capsys.readouterr().out)
