@@ -43,10 +43,10 @@ def prepare(folder: Path, steps: int) -> list[str]:
     flags = f"""
         --algo.advantage.estimator group_norm --rollout.batch_size 4 --rollout.n_samples_per_prompt 4
         --rollout.max_new_tokens 6 --actor.adam.lr 1e-4 --train.num_episodes {steps} --train.max_steps {steps}
-        --logger.samples_per_step -1 --cluster.device cpu --rollout.sync_bucket_mb 0.05
+        --logger.samples_per_step -1 --cluster.device cpu --rollout.sync_bucket_mb 1
     """.split()
     paths = {
-        "--actor.model_name_or_path": tiny.save_model(folder / "model"),
+        "--actor.model_name_or_path": tiny.save_model(folder / "model", intermediate_size=2048),
         "--data.prompt_dataset": folder / "prompts.jsonl",
         "--reward.remote_url": folder / "reward.py",
     }

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -67,22 +67,24 @@ def _open(address: str | None, forward_logs: bool) -> Connection:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return Connection()  # the host's, which stays as it is
     with contextlib.ExitStack() as cleanup:
-        # Without this, Ray's handler turns the host's SIGTERM into an abort.
-        cleanup.enter_context(_environment({"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}))
         if address:
             _check_reachable(address)
         target = address or cleanup.enter_context(_embedded_ray())
         ray = _import_ray()
         _reread_environment()
+        settings = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True}  # or the host's SIGTERM would become an abort
         if target.startswith("127."):
-            # Or Ray would look for a route to the internet, to choose this process's address.
-            constants = ray._private.ray_constants
-            cleanup.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
-            constants.ENABLE_RAY_CLUSTER = False
+            settings["ENABLE_RAY_CLUSTER"] = False  # or Ray would find its own address by a route to the internet
+        # Ray reads these from the environment on import, which the host may have done long ago.
+        constants = ray._private.ray_constants
+        for name, value in settings.items():
+            cleanup.callback(setattr, constants, name, getattr(constants, name))
+            setattr(constants, name, value)
         cleanup.callback(ray.shutdown)
         logging.getLogger("ray._private.worker").addFilter(_is_news)
         try:
-            ray.init(address=target, log_to_driver=forward_logs, configure_logging=False)
+            with _environment({}, restore=["PYTHONBREAKPOINT", "RAY_CLIENT_MODE"]):  # which Ray sets
+                ray.init(address=target, log_to_driver=forward_logs, configure_logging=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise PlacementError(f"Cannot join Ray at {target}: {error}") from error
         return Connection(address, embedded=not address, cleanup=cleanup.pop_all())
@@ -128,8 +130,8 @@ def _check_reachable(address: str) -> None:
 
 
 @contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
+def _environment(values: Mapping[str, str], restore: Sequence[str] = ()) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in (*values, *restore)}
     os.environ.update(values)
     try:
         yield

@@ -1,7 +1,6 @@
 """What a worker process hosts: one rank of each role of its device group, or an engine. Only workers import it."""
 
 import logging
-import socket
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +18,7 @@ from async_rlhf.models.actor import Actor
 from async_rlhf.models.critic import Critic
 from async_rlhf.models.device import Device
 from async_rlhf.models.reference import AdapterOffReference, Reference
+from async_rlhf.models.rendezvous import join_store, open_store
 from async_rlhf.models.reward import RewardModel
 from async_rlhf.rollout.engine import Engine, Request
 from async_rlhf.rollout.local.engine import TransformersEngine
@@ -50,23 +50,20 @@ class Host:
         self.engine: Engine | None = None
         self.sender: WeightSender | None = None
         self._total_updates = total_updates
-        self._store: dist.Store | None = None
+        self._store: dist.TCPStore | None = None
         self._savers: dict[str, Any] = {}
 
     # Starting and stopping
 
     def listen(self) -> tuple[str, int]:
-        """Open the ranks' meeting point. torch's own listener would take every interface."""
-        listener = socket.create_server((self.ip, 0), family=socket.AF_INET6 if ":" in self.ip else socket.AF_INET)
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            self.ip, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return self.ip, port
+        """Open the ranks' meeting point."""
+        self._store = open_store(self.ip)
+        return self.ip, self._store.port
 
     def join(self, address: tuple[str, int], rank: int, size: int) -> None:
-        store = self._store or dist.TCPStore(*address)
+        store = self._store or join_store(*address)
         timeout = timedelta(seconds=self.config.cluster.call_timeout)
+        store.set_timeout(timeout)  # NCCL meets through it at its first collective, after the slowest rank has loaded
         dist.init_process_group(self.device.backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
     def load(self, role: str) -> None:
