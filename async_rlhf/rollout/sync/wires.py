@@ -101,7 +101,8 @@ class IpcWire:
 
 
 def _join_group(channel: Channel, member: int, device: torch.device) -> Any:
-    link, store = channel.link, channel.store.clone()
+    link = channel.link
+    store = Channel.join(link).store  # a client of its own, because the group's waits would lock the channel's
     # Longer than the channel's own deadline, which gives the better message.
     timeout = timedelta(seconds=link.timeout + 5)
     if device.type == "cuda":

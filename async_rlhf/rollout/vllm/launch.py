@@ -1,6 +1,7 @@
 """From the run's options to a started vLLM, without leaving a mark on the process that hosts it."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,8 +22,9 @@ MEMORY_COLOCATED = 0.5
 CPU_CACHE_BYTES = 1 << 30  # vLLM lets VLLM_CPU_KVCACHE_SPACE override it
 
 # What vLLM writes into the environment for the sake of its children.
-_WRITTEN_BY_VLLM = ("VLLM_", "TORCHINDUCTOR_", "TRITON_", "TILELANG_", "PYTORCH_NVML_", "NUMEXPR_")
-_WRITTEN_BY_VLLM += ("LD_PRELOAD", "LOCAL_WORLD_SIZE", "RAY_ADDRESS")
+_WRITTEN_BY_VLLM = re.compile(
+    r"VLLM_|TORCHINDUCTOR_|TRITON_|TILELANG_|PYTORCH_NVML_|NUMEXPR_|LD_PRELOAD|LOCAL_WORLD_SIZE|RAY_ADDRESS"
+)
 _ENVIRONMENT_LOCK = threading.Lock()  # a process has one environment, however many engines start in it
 
 
@@ -110,7 +112,7 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
         try:
             yield
         finally:
-            for name in {*settings, *(name for name in os.environ if name.startswith(_WRITTEN_BY_VLLM))}:
+            for name in {*settings, *filter(_WRITTEN_BY_VLLM.match, os.environ)}:
                 if name in before:
                     os.environ[name] = before[name]
                 else:
