@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import anyio
 
@@ -128,14 +128,17 @@ async def _run(config: Config, out: TextIO, messages: Messages, stop: asyncio.Fu
             summary = f"Trained for {trainer.completed_steps} steps. The model is in {config.ckpt.output_dir}"
         else:
             messages.show("Saving a checkpoint. Signal again to exit at once.")
-            summary = f"Saved {await trainer.checkpoint()}. Add --ckpt.load_enable to go on from it."
+            summary = f"Saved {await trainer._interrupt()}. Add --ckpt.load_enable to go on from it."
+            if config.ckpt.disable_ds:
+                summary = "Stopped. With --ckpt.disable_ds there is no state to go on from."
     with contextlib.suppress(OSError):
         print(printable(summary), file=out, flush=True)
 
 
 async def _unless(stop: asyncio.Future[int], task: asyncio.Task[object]) -> bool:
     """Whether the task finished. It is cancelled if `stop` comes first."""
-    await asyncio.wait([stop, task], return_when=asyncio.FIRST_COMPLETED)
+    either: list[asyncio.Future[Any]] = [stop, task]
+    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     if not task.done():
         await cancel([task])
         return False

@@ -43,7 +43,9 @@ class Loop:
         self._best = Best(state.best_score, state.best_step)
         self.roles = Roles(run.context, run.layout, run.machine, run.devices)
         self._sampler = TrainingSampler(config, run.inputs, self.roles.generator, run.backend)
-        self._sampler.counts.update(state.counters)
+        if self._checkpoint:
+            self._sampler.take_counts()  # the feed's bad rows so far have been reported
+            self._sampler.counts.update(state.counters)
         self.pipeline = Pipeline(config, run.inputs.feed, self._sampler, self.step)
         self._health = Health(config)
         self._scoring: asyncio.Task[Scored | None] | None = None
@@ -54,8 +56,7 @@ class Loop:
 
     async def start(self) -> None:
         await self.roles.start(self._checkpoint.path if self._checkpoint else None, self.step)
-        _, spans = self._run.context.ledger.take()  # loading is in the trace, but is no part of a step's metrics
-        self._run.context.ledger.spans = spans
+        self._run.context.ledger.take_metrics()  # loading is in the trace, but is no part of a step
 
     async def run_step(self) -> dict[str, float] | None:
         """Train on one more batch. Returns its metrics, or None when the run is complete."""
@@ -135,7 +136,7 @@ class Loop:
         counts = self._sampler.take_counts()
         metrics = await in_thread(sample_metrics, self._config, scored, counts, results)
         samples = await in_thread(sample_records, self._config, scored, streamed=run.inputs.feed.size is None)
-        usage, spans = run.context.ledger.take()
+        usage, spans = run.context.ledger.take_metrics(), run.context.ledger.take_spans()
         metrics |= usage | {"restarts": run.context.restarts, "timing/step_total": time.monotonic() - started}
         await in_thread(run.recorder.record, step, metrics, samples, spans)
         for warning in self._health.check(step, metrics):
@@ -148,28 +149,31 @@ class Loop:
         if counts := self._sampler.take_counts():
             logger.warning("After the last step: %s.", ", ".join(f"{name} {count}" for name, count in counts.items()))
 
-    async def checkpoint(self) -> Path:
+    async def checkpoint(self, *, last: bool = False) -> Path:
+        """With `last` the run is about to end, so generation is dropped instead of waited for."""
         async with self._still:
-            await self._start_checkpoint()
-            path = await self._run.checkpointer.wait()
-        assert path
-        return path
+            if last:
+                await self.halt()
+            writing = await self._start_checkpoint()
+        await self._run.checkpointer.wait()
+        return await writing
 
     async def save(self, folder: Path) -> None:
         async with self._still:
             await export(self._config, self.roles, folder)
 
-    async def _start_checkpoint(self) -> None:
+    async def _start_checkpoint(self) -> asyncio.Task[Path]:
         if self._trained != self.step or any(role.version != self.step for role in self.roles.trained):
             raise CheckpointError(f"Step {self.step + 1} failed halfway, so there is no consistent state to save.")
         position = self._run.inputs.feed.state(self.pipeline.pending)
         counts = dict(self._sampler.counts)
         state = RunState(self.step, self._kl_coef, self._best.score, self._best.step, position, counts)
-        await self._run.checkpointer.start(self.roles, state)
+        return await self._run.checkpointer.start(self.roles, state)
 
     async def halt(self) -> None:
         """Stop all work in progress, and keep the workers."""
         await gather(cancel([self._scoring] if self._scoring else []), self.pipeline.close())
+        self._scoring = None
 
     async def close(self) -> None:
         await self.halt()

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 import anyio
@@ -55,6 +55,15 @@ async def gather(*branches: Awaitable[Any]) -> list[Any]:
 async def in_thread(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """Call a blocking function off the loop. Cancellation waits for it, since a thread cannot be stopped."""
     return await finish(asyncio.to_thread(function, *args, **kwargs))
+
+
+def spawn(owner: set[asyncio.Task[Any]], work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task that stays in `owner` while it runs, so that it can be cancelled with the others."""
+    task = asyncio.create_task(work)
+    owner.add(task)
+    task.add_done_callback(owner.discard)
+    task.add_done_callback(observe)
+    return task
 
 
 def observe(future: asyncio.Future[Any]) -> None:

@@ -17,7 +17,7 @@ from async_rlhf.errors import OptionsError, WorkerError, WorkerLostError
 from async_rlhf.loop import Loop
 from async_rlhf.rewards import RewardFunction
 from async_rlhf.rollout.agents import Agent
-from async_rlhf.tasks import cancel, finish, gather, in_thread, observe
+from async_rlhf.tasks import cancel, finish, gather, in_thread, spawn
 
 T = TypeVar("T")
 
@@ -176,6 +176,10 @@ class Trainer:
             except WorkerLostError as error:
                 await self._roll_back(error)
 
+    async def _interrupt(self) -> Path:
+        """Save a last checkpoint as soon as possible."""
+        return await self._join(self._own(lambda loop: loop.checkpoint(last=True)))
+
     async def _step(self, _: Loop) -> Step | None:
         while True:
             try:
@@ -192,7 +196,7 @@ class Trainer:
         run = self._run
         async with self._recovering:
             while True:
-                await self._loop.close()
+                await self._loop.halt()  # its workers stay for now, so that a surviving actor can still be saved
                 with contextlib.suppress(WorkerError):
                     await run.checkpointer.wait()  # it may have been written before the death
                 if not (checkpoint := run.checkpointer.latest):
@@ -200,8 +204,9 @@ class Trainer:
                         f"{cause}\nThere is no checkpoint to roll back to. With --ckpt.save_steps the run would go on."
                     ) from cause
                 run.context.count_restart(f"Rolling back to step {checkpoint.state.step}.", cause)
+                await self._loop.close()
                 run.inputs.feed.restore(checkpoint.state.data, self._loop.pipeline.pending)
-                run.context.ledger.take()
+                run.context.ledger.spans.clear()
                 await in_thread(run.recorder.rewind, checkpoint.state.step)
                 self._loop = Loop(run)
                 try:
@@ -222,11 +227,7 @@ class Trainer:
                 loop = self._loop
             return await work(loop)
 
-        task = asyncio.create_task(after_recovery())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(observe)
-        return task
+        return spawn(self._tasks, after_recovery())
 
     async def _join(self, task: asyncio.Task[T]) -> T:
         await asyncio.wait([task])

@@ -15,10 +15,11 @@ from async_rlhf.config.tree import OPTIONS
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Each may import only those after it.
-ORDER = """
-    __main__ __init__ cli trainer loop experience driver cluster plan tracking checkpoints user_files compat rollout rewards data
-    models processes algorithms config samples tasks errors
-""".split()  # noqa: SIM905
+ORDER = [
+    *("__main__", "__init__", "cli", "trainer", "loop", "experience", "driver", "cluster", "plan", "tracking"),
+    *("checkpoints", "user_files", "compat", "rollout", "rewards", "data", "models", "processes", "algorithms"),
+    *("config", "samples", "tasks", "errors"),
+]
 
 
 def imports(path):

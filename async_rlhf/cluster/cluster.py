@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import importlib
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 from async_rlhf.cluster import connection
@@ -31,14 +31,13 @@ class Backend(Protocol):
     async def store(self, value: Any) -> Stored[Any]: ...
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Devices:
-    """A placed device group."""
+    """One of a run's device groups, placed."""
 
     layout: GroupLayout
     group: DeviceGroup
     placement: Placement
-    users: int = 0
 
 
 class Cluster:
@@ -55,7 +54,7 @@ class Cluster:
         self._users = 0
         self._backend: Backend | None = None
         self._cleanup = contextlib.AsyncExitStack()
-        self._placed: dict[tuple[Any, ...], Devices] = {}
+        self._placed: dict[Hashable, list[Devices]] = {}  # each run's view of the same devices
         self._opening = asyncio.Lock()
         self._placing = asyncio.Lock()
 
@@ -65,7 +64,7 @@ class Cluster:
             if not self._users:
                 async with contextlib.AsyncExitStack() as stack:
                     if self._address == "inline":
-                        self._backend = await stack.enter_async_context(open_inline())
+                        self._backend = await open_inline(stack)
                     else:
                         self._backend = await _open_ray(stack, self._address, self._forward_logs)
                     self._cleanup = stack.pop_all()
@@ -93,18 +92,18 @@ class Lease:
 
     @contextlib.asynccontextmanager
     async def reserve(self, layout: Layout, timeout: float) -> AsyncIterator[dict[str, Devices]]:
-        """Devices for each group by its name. A group of the same name and shape in another run has the same ones."""
-        held: dict[tuple[Any, ...], Devices] = {}
+        """Devices for each group, by its name. Runs share those of groups with the same first role and shape."""
+        held: dict[Hashable, Devices] = {}
         try:
             async with self._placing:
                 # Large bundles first, so that small ones do not fragment the nodes.
                 for group in sorted(layout.groups, key=lambda group: -max(group.bundles)):
-                    key = (group.name, group.bundles, layout.gpu)
-                    if key not in self._placed:
-                        placement = await self._place(group, layout, timeout)
-                        self._placed[key] = Devices(group, DeviceGroup(group.name), placement)
-                    held[key] = self._placed[key]
-                    held[key].users += 1
+                    key = (group.roles[0], group.bundles, layout.gpu)
+                    if others := self._placed.get(key):
+                        held[key] = replace(others[0], layout=group)
+                    else:
+                        held[key] = Devices(group, DeviceGroup(group.name), await self._place(group, layout, timeout))
+                    self._placed.setdefault(key, []).append(held[key])
             yield {devices.layout.name: devices for devices in held.values()}
         finally:
             await finish(self._release(held))
@@ -119,11 +118,12 @@ class Lease:
             total = sum(other.size for other in layout.groups)
             raise PlacementError(f"{error}\nThe whole run asks for {total} devices: {sizes}.") from None
 
-    async def _release(self, held: dict[tuple[Any, ...], Devices]) -> None:
+    async def _release(self, held: dict[Hashable, Devices]) -> None:
         for key, devices in held.items():
-            devices.users -= 1
-            if not devices.users:
-                await self._placed.pop(key).placement.release()
+            self._placed[key].remove(devices)
+            if not self._placed[key]:
+                del self._placed[key]
+                await devices.placement.release()
 
 
 async def _open_ray(stack: contextlib.AsyncExitStack, address: str | None, forward_logs: bool) -> Backend:

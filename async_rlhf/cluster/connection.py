@@ -47,10 +47,12 @@ def connect(address: str | None, forward_logs: bool) -> bool:
     with _lock:
         if not _connection.users:
             _connection = _open(None if address == "local" else address, forward_logs)
-        elif _connection.embedded and address not in (None, "local", "auto"):
+        elif address not in (None, "local", "auto", _connection.address) and (
+            _connection.embedded or _connection.address
+        ):
             raise PlacementError(
-                f"This process already runs an embedded Ray, so it cannot also join {address}. "
-                "Give all of its runs the same --cluster.address."
+                f"This process already uses {_connection.address or 'an embedded Ray'}, so it cannot also join "
+                f"{address}. Give all of its runs the same --cluster.address."
             )
         _connection.users += 1
         return _connection.embedded
@@ -71,7 +73,7 @@ def _open(address: str | None, forward_logs: bool) -> Connection:
             _check_reachable(address)
         target = address or cleanup.enter_context(_embedded_ray())
         ray = _import_ray()
-        _reread_environment()
+        _reread_environment(ray)
         settings = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True}  # or the host's SIGTERM would become an abort
         if target.startswith("127."):
             settings["ENABLE_RAY_CLUSTER"] = False  # or Ray would find its own address by a route to the internet
@@ -103,12 +105,10 @@ def _import_ray() -> ModuleType:
     return ray
 
 
-def _reread_environment() -> None:
+def _reread_environment(ray: ModuleType) -> None:
     """Ray caches its settings and its token, maybe from an earlier connection."""
-    from ray._raylet import AuthenticationTokenLoader, Config
-
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+    ray._raylet.Config.initialize("")
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _check_reachable(address: str) -> None:

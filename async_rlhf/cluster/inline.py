@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from async_rlhf.cluster.worker import Reply, Worker
 from async_rlhf.config import Config
 from async_rlhf.config.layout import GroupLayout, Machine, local_machine
 from async_rlhf.errors import WorkerLostError
-from async_rlhf.tasks import in_thread
+from async_rlhf.tasks import acquire, in_thread
 
 
 class InlineCall:
@@ -76,11 +76,8 @@ class InlineBackend:
         return Stored(value=value)
 
 
-@contextlib.asynccontextmanager
-async def open_inline() -> AsyncIterator[InlineBackend]:
+async def open_inline(stack: contextlib.AsyncExitStack) -> InlineBackend:
     # One thread for all workers, since loading models is not thread-safe.
-    thread = ThreadPoolExecutor(1, thread_name_prefix="async-rlhf-worker")
-    try:
-        yield InlineBackend(thread)
-    finally:
-        await in_thread(thread.shutdown)
+    return InlineBackend(
+        await acquire(stack, lambda: ThreadPoolExecutor(1, "async-rlhf-worker"), ThreadPoolExecutor.shutdown)
+    )

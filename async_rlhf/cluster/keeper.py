@@ -7,7 +7,6 @@ host. Standard input also closes when the driver is killed, so no worker outlive
 import contextlib
 import os
 import shutil
-import signal
 import sys
 
 
@@ -18,17 +17,15 @@ def main(folder: str) -> None:
     import ray
 
     try:
-        context = ray.init(address="local", include_dashboard=False, log_to_driver=False, _temp_dir=folder)
-        # A job scheduler signals every process of a job. The driver still needs Ray then, to save a checkpoint.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        print(context.address_info["gcs_address"], file=answer, flush=True)
+        ray.init(address="local", include_dashboard=False, log_to_driver=False, _temp_dir=folder)
+        print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
         sys.stdin.read()
     finally:
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-    shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 

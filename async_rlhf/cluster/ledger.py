@@ -2,11 +2,12 @@
 
 import contextlib
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from async_rlhf.samples import Span
 
+MOST_SPANS = 200_000  # a paused run may generate for days, and spans are written only with a step
 SHORTEST_WAIT = 0.002  # a free semaphore still costs a few passes of the loop
 
 
@@ -42,7 +43,7 @@ class Stopwatch:
 class Ledger:
     def __init__(self) -> None:
         self.step = 0  # for work that belongs to no step of its own
-        self.spans: list[Span] = []
+        self.spans: deque[Span] = deque(maxlen=MOST_SPANS)
         self.busy: defaultdict[str, Stopwatch] = defaultdict(Stopwatch)  # by group
         self.phases: defaultdict[str, Stopwatch] = defaultdict(Stopwatch)
         self._waits: defaultdict[str, Stopwatch] = defaultdict(Stopwatch)
@@ -56,13 +57,16 @@ class Ledger:
         if (end := time.time()) - start > SHORTEST_WAIT:
             self.spans.append(Span(f"wait:{role}", group, start, end, step, kind="wait"))
 
-    def take(self) -> tuple[dict[str, float], list[Span]]:
-        """The metrics and the spans since the last `take`."""
+    def take_spans(self) -> list[Span]:
+        return [self.spans.popleft() for _ in range(len(self.spans))]
+
+    def take_metrics(self) -> dict[str, float]:
+        """Since the last call."""
         metrics = {f"timing/{phase}": watch.take() for phase, watch in self.phases.items()}
         busy = {group: watch.take() for group, watch in self.busy.items()}
         now = time.monotonic()
         for group, seconds in busy.items():
             metrics[f"busy/{group}"] = seconds / (now - self._taken)
             metrics[f"wait/{group}"] = self._waits[group].take()
-        spans, self.spans, self._taken = self.spans, [], now
-        return metrics, spans
+        self._taken = now
+        return metrics

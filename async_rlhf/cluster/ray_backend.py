@@ -22,26 +22,41 @@ CPU_TOKEN = 0.001  # CPU workers may outnumber the cores, so they reserve next t
 
 
 def _visible_gpus() -> list[str]:
-    return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    return [str(gpu) for gpu in ray.get_gpu_ids()]
 
 
 class RayPlacement:
     """Reserved devices. The reservation holds the GPUs, so that workers of several runs can be put on each."""
 
-    def __init__(self, group: GroupLayout, gpu: bool, embedded: bool) -> None:
+    def __init__(self, group: GroupLayout, gpu: bool, embedded: bool, timeout: float) -> None:
         self._layout = group
+        self._timeout = timeout
         self._gpu = gpu
         self._environment = {"HOME": os.path.expanduser("~")} if embedded else {}
         self._bundle_of = [bundle for bundle, count in enumerate(group.bundles) for _ in range(count)]
         self._gpu_ids: list[str] = []
         self._reservation: Any = None
+        self._nodes: dict[int, str] = {}  # where each bundle was when its GPUs were found
+        self._locating = asyncio.Lock()
 
     async def reserve(self) -> None:
         await in_thread(self._request)
-        await (await in_thread(self._reservation.ready))
-        if self._gpu:
-            found = await gather(*await in_thread(self._probe))
-            self._gpu_ids = [gpu_id for bundle in found for gpu_id in bundle]
+        await self._locate()
+
+    async def _locate(self) -> None:
+        """Wait for the devices, and find their GPUs. When a node dies, Ray moves its bundles to another."""
+        async with self._locating:
+            with anyio.move_on_after(self._timeout):
+                table = await in_thread(ray.util.placement_group_table, self._reservation)
+                if table["state"] == "CREATED" and table["bundles_to_node_id"] == self._nodes:
+                    return
+                await (await in_thread(self._reservation.ready))
+                table = await in_thread(ray.util.placement_group_table, self._reservation)
+                if self._gpu:
+                    self._gpu_ids = [gpu for bundle in await gather(*await in_thread(self._probe)) for gpu in bundle]
+                self._nodes = table["bundles_to_node_id"]
+                return
+            raise PlacementError(await in_thread(_shortfall, self._layout, self._gpu, self._timeout))
 
     def _request(self) -> None:
         bundles = [{"GPU": count} if self._gpu else {"CPU": CPU_TOKEN} for count in self._layout.bundles]
@@ -60,6 +75,7 @@ class RayPlacement:
 
     async def spawn(self, devices: Sequence[int], threads: int) -> RayProcess:
         """Start a process that sees these devices, which are on one node, and no others."""
+        await self._locate()
         environment = self._environment | {
             "CUDA_VISIBLE_DEVICES": ",".join(self._gpu_ids[device] for device in devices) if self._gpu else "",
             "OMP_NUM_THREADS": str(threads),
@@ -69,8 +85,10 @@ class RayPlacement:
         def start() -> Any:
             strategy = self._strategy(self._bundle_of[devices[0]])
             # Every generation request in flight is a concurrent call.
-            actor = ray.remote(num_cpus=0, max_concurrency=1_000_000, enable_task_events=False)(RayWorker)
-            return actor.options(scheduling_strategy=strategy).remote(environment, os.getcwd())
+            options = {"num_cpus": 0, "max_concurrency": 1_000_000, "enable_task_events": False}
+            return (
+                ray.remote(RayWorker).options(scheduling_strategy=strategy, **options).remote(environment, os.getcwd())
+            )
 
         return RayProcess(await in_thread(start))
 
@@ -93,17 +111,16 @@ class RayBackend:
         return Machine(gpus_per_node=gpus, cores=cores)
 
     async def place(self, group: GroupLayout, gpu: bool, timeout: float) -> RayPlacement:
-        placement = RayPlacement(group, gpu, self._embedded)
-        try:
-            # An embedded Ray cannot grow, so there is no point in waiting for what it does not have.
-            if not (self._embedded and await in_thread(_never_fits, group, gpu)):
-                with anyio.move_on_after(timeout):
-                    await placement.reserve()
-                    return placement
+        # An embedded Ray cannot grow, so there is no point in waiting for what it does not have.
+        if self._embedded and await in_thread(_never_fits, group, gpu):
             raise PlacementError(await in_thread(_shortfall, group, gpu, timeout))
-        except (Exception, asyncio.CancelledError):
+        placement = RayPlacement(group, gpu, self._embedded, timeout)
+        try:
+            await placement.reserve()
+        except BaseException:
             await finish(placement.release())
             raise
+        return placement
 
     async def store(self, value: Any) -> Stored[Any]:
         return Stored(ref=await in_thread(ray.put, value))

@@ -39,7 +39,8 @@ class RayWorker:
         os.environ.update(environment)  # before torch is imported
         with contextlib.suppress(OSError):  # relative paths mean what they mean to the driver, where they can
             os.chdir(folder)
-        _keep_freed_memory()
+        if not environment["CUDA_VISIBLE_DEVICES"]:  # beside a GPU it would only keep offloaded copies for ever
+            _keep_freed_memory()
         self._warnings = _Warnings()
         logging.getLogger("async_rlhf").addHandler(self._warnings)
         # Ray cannot tell that `fetch` runs on a thread, and warns that it blocks the loop.

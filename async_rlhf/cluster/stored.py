@@ -9,6 +9,10 @@ from async_rlhf.errors import WorkerLostError
 T = TypeVar("T")
 
 
+class SamplesLostError(WorkerLostError):
+    """The process that asked for them is healthy, and only a rollback brings them back."""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Stored(Generic[T]):
     """An object in Ray's object store or, in inline mode, the object itself."""
@@ -26,4 +30,4 @@ def fetch(items: Sequence[Stored[T]]) -> list[T]:
     try:
         return ray.get([item.ref for item in items])
     except ray.exceptions.ObjectLostError as error:
-        raise WorkerLostError("Samples were lost with the node that held them.") from error
+        raise SamplesLostError("Samples were lost with the node that held them.") from error

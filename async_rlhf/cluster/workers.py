@@ -6,13 +6,14 @@ misses the deadline, or outlasts a cancellation, all ranks are killed: the other
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from async_rlhf.cluster.cluster import Placement
 from async_rlhf.cluster.worker import Call, OutOfMemoryError, Process, Reply
 from async_rlhf.errors import AsyncRLHFError, WorkerError, WorkerLostError
-from async_rlhf.tasks import finish, gather, observe
+from async_rlhf.tasks import finish, gather, spawn
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class WorkerGroup:
         self._processes: list[Process] = []
         self._starting = asyncio.Lock()
         self._closed = False
+        self._answered = 0.0  # when a call last ended, on the loop's clock
         self._killing: asyncio.Future[Any] | None = None
         self._watchers: set[asyncio.Task[list[Reply]]] = set()
 
@@ -46,9 +48,10 @@ class WorkerGroup:
             await self.stop("It was restarted.")
             if self._closed:
                 raise WorkerLostError(self.lost)
-            self._processes, self._killing, self.lost = [], None, None
+            self._processes, self._killing = [], None
             for devices in self._devices:
                 self._processes.append(await self._placement.spawn(devices, self._threads))
+            self.lost = None
         await self.call("create", self.each(factory, *args), label="Starting a worker")
 
     async def close(self) -> None:
@@ -82,50 +85,43 @@ class WorkerGroup:
         if self.lost:
             raise WorkerLostError(self.lost)
         calls = {rank: self._processes[rank].call(method, rank_args, keep) for rank, rank_args in args.items()}
-        loop = asyncio.get_running_loop()
-        give_up: asyncio.Future[str] = loop.create_future()
-        timers: list[asyncio.TimerHandle] = []
-
-        def give_up_after(seconds: float, why: str) -> None:
-            timers.append(loop.call_later(seconds, lambda: give_up.done() or give_up.set_result(why)))
-
-        def forget(watcher: asyncio.Task[list[Reply]]) -> None:
-            self._watchers.discard(watcher)
-            observe(watcher)
-            for timer in timers:
-                timer.cancel()
-
-        give_up_after(self._timeout, f"gave no answer within --cluster.call_timeout ({self._timeout:g} s)")
-        watcher = asyncio.create_task(self._watch(calls, label, give_up))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(forget)
+        cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        watcher = spawn(self._watchers, self._watch(calls, label, cancelled))
         try:
             return await cover(watcher)
         except asyncio.CancelledError:
             if not watcher.done():
-                give_up_after(CANCEL_GRACE, f"went on for {CANCEL_GRACE:g} s after it was cancelled")
+                cancelled.set_result(None)
                 for call in calls.values() if interruptible else ():
                     call.interrupt()
             raise
 
-    async def _watch(self, calls: Mapping[int, Call], label: str, give_up: asyncio.Future[str]) -> list[Reply]:
+    async def _watch(self, calls: Mapping[int, Call], label: str, cancelled: asyncio.Future[None]) -> list[Reply]:
+        clock = asyncio.get_running_loop().time
         ranks = {call.reply: rank for rank, call in calls.items()}
         running = set(ranks)
         errors: list[AsyncRLHFError] = []
-        fatal = False
-        while running and not fatal:
-            done, _ = await asyncio.wait(
-                {*running, give_up}, timeout=FAILURE_GRACE if errors else None, return_when=asyncio.FIRST_COMPLETED
-            )
+        started, grace_ends = clock(), math.inf
+        while running and not any(isinstance(error, WorkerLostError) for error in errors):
+            # An engine's requests queue behind each other, so it is hung only if none of them ends.
+            left = min(max(started, self._answered) + self._timeout, grace_ends) - clock()
+            if left <= 0:
+                break
+            watched: set[asyncio.Future[Any]] = running if cancelled.done() else {*running, cancelled}
+            done, _ = await asyncio.wait(watched, timeout=left, return_when=asyncio.FIRST_COMPLETED)
             for reply in done & running:
+                self._answered = clock()
                 if error := _error_of(reply):
                     where = f" on rank {ranks[reply]}" if self.size > 1 else ""
                     errors.append(_reworded(error, self.lost or f"{label} failed{where}. {error}"))
-                    fatal |= isinstance(error, WorkerLostError)
             running -= done
-            if running and give_up.done():
-                errors.append(WorkerLostError(f"{label} {give_up.result()}, so its processes were killed."))
-            fatal |= bool(running) and (give_up.done() or not done)
+            if errors or cancelled.done():
+                grace_ends = min(grace_ends, clock() + (FAILURE_GRACE if errors else CANCEL_GRACE))
+        if running and not errors:
+            late = (
+                "went on after it was cancelled" if cancelled.done() else "gave no answer within --cluster.call_timeout"
+            )
+            errors.append(WorkerLostError(f"{label} {late}, so its processes were killed."))
         if not errors:
             replies = [call.reply.result() for call in calls.values()]
             for message in dict.fromkeys(message for reply in replies for message in reply.warnings):
@@ -133,7 +129,7 @@ class WorkerGroup:
             return replies
         # A peer's "connection reset" may arrive before the news of the death that caused it.
         cause = next((error for error in errors if isinstance(error, WorkerLostError | OutOfMemoryError)), errors[0])
-        if fatal:
+        if running or any(type(error) is WorkerLostError for error in errors):
             await self._kill(str(cause))
             await asyncio.gather(*ranks, return_exceptions=True)
         raise cause

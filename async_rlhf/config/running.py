@@ -81,7 +81,7 @@ class ClusterOptions(Section):
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes GPUs if there are any.")
     placement_timeout: float = option(60.0, "Seconds to wait for the devices.", gt=0)
     call_timeout: float = option(3600.0, "Seconds after which a worker that has not answered counts as hung.", gt=0)
-    max_restarts: int = option(3, "How often dead or hung workers are replaced before the run ends.", ge=0)
+    max_restarts: int = option(10, "How often dead or hung workers are replaced before the run ends.", ge=0)
 
 
 class CkptOptions(Section):

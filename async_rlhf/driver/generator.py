@@ -12,7 +12,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from async_rlhf.cluster.device_group import DeviceGroup, Turn
+from async_rlhf.cluster.cluster import Devices
+from async_rlhf.cluster.device_group import Turn
 from async_rlhf.cluster.worker import Reply
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.driver.protocol import Drawn, Tokens
@@ -21,27 +22,28 @@ from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.rollout.engine import Completion, Request
 from async_rlhf.rollout.sync.link import Transport
 from async_rlhf.rollout.sync.receipt import confirm
-from async_rlhf.tasks import gather
+from async_rlhf.tasks import cancel, gather, spawn
 
 
 @dataclass(eq=False)
 class EngineSlot:
     workers: WorkerGroup  # its own process, or the actor's processes
     rank: int = 0
+    loaded: bool = False
     load: int = 0  # sequences in flight
 
 
 class Generator(Role):
     def __init__(
         self,
-        group: DeviceGroup,
+        devices: Devices,
         context: Context,
         actor: ModelRole,
         engines: Sequence[EngineSlot],
         transport: Transport,
         vllm: bool,
     ) -> None:
-        super().__init__("rollout", group, context)
+        super().__init__("rollout", devices, context)
         self.engines = engines
         self.version: int | None = None  # that all engines have confirmed
         self._actor = actor
@@ -49,12 +51,15 @@ class Generator(Role):
         self._vllm = vllm
         self._linked = False
         self._syncing = asyncio.Lock()
+        self._syncs: set[asyncio.Task[None]] = set()
 
-    async def start(self) -> None:
+    async def start(self, *, load: bool = True) -> None:
         """Start the engines that have processes of their own, or that have lost them."""
-        engines = [e for e in self.engines if e.workers.lost and e.workers is not self._actor.workers]
+        engines = [e for e in self.engines if (e.workers.lost or not e.loaded) and e.workers is not self._actor.workers]
+        for engine in engines:
+            engine.loaded = False
         await gather(*(self.context.start(engine.workers) for engine in engines))
-        await self.load(engines)
+        await self.load(engines if load else [])
 
     async def load(self, engines: Sequence[EngineSlot]) -> None:
         if self._vllm:
@@ -64,6 +69,11 @@ class Generator(Role):
         if engines:
             async with self.turn(self.context.ledger.step) as turn:
                 await gather(*(self._ask(turn, engine, method, argument, what="load") for engine in engines))
+                for engine in engines:
+                    engine.loaded = True
+
+    async def stop(self) -> None:
+        await cancel(self._syncs)
 
     async def draw(self, request: Request, step: int) -> tuple[list[Drawn], Tokens]:
         """Samples to train on. Their tokens stay with the workers."""
@@ -82,8 +92,8 @@ class Generator(Role):
                     engine.load += len(request.seeds)
                     try:
                         with self.context.ledger.phases["generation"]:
-                            options = {"what": "generate", "step": step, "keep": keep, "interruptible": True}
-                            return await self._ask(turn, engine, method, request, **options)
+                            options = {"keep": keep, "interruptible": True}
+                            return await self._ask(turn, engine, method, request, what="generate", step=step, **options)
                     except WorkerLostError:
                         if not engine.workers.lost or engine.workers is self._actor.workers:
                             raise
@@ -102,6 +112,14 @@ class Generator(Role):
         await self._sync_unless(lambda: self._usable() and self.version == self._actor.version)
 
     async def _sync_unless(self, done: Callable[[], bool]) -> None:
+        """In a task of its own: whoever needs it first may be a caller who gives up halfway through a restart."""
+        task = spawn(self._syncs, self._restore_until(done))
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise WorkerLostError("The run's workers have been stopped.")
+        task.result()
+
+    async def _restore_until(self, done: Callable[[], bool]) -> None:
         async with self._syncing:
             cause: object = None
             while not done():
@@ -121,6 +139,8 @@ class Generator(Role):
         actor, step = self._actor, self._actor.version
         async with contextlib.AsyncExitStack() as stack:
             if self.group is actor.group:
+                async with actor.turn(step):
+                    pass  # an engine that is awake gives up its cache, which need not fit beside the actor
                 ours = theirs = await stack.enter_async_context(self.turn(step, actor))
             else:
                 # With partial rollouts the sync joins the generation turn, instead of waiting for it to end.
@@ -189,5 +209,5 @@ class Generator(Role):
         return (await self.call(turn, engine.workers, method, {engine.rank: args}, name=name, step=step, **options))[0]
 
     async def _vacate(self) -> None:
-        running = {engine.workers for engine in self.engines if not engine.workers.lost}
-        await gather(*(self.hand_over(workers, "vacate_engine", "vacate") for workers in running))
+        running = {engine.workers for engine in self.engines if engine.loaded}
+        await gather(*(self.hand_over(workers, "engine.vacate", "vacate") for workers in running))

@@ -1,12 +1,15 @@
 """What a worker process hosts: one rank of each role of its device group, or an engine. Only workers import it."""
 
 import logging
+import os
+import socket
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -14,6 +17,7 @@ from async_rlhf.algorithms.experience import build_experience
 from async_rlhf.cluster.stored import Stored, fetch
 from async_rlhf.config import Config
 from async_rlhf.driver.protocol import Drawn, Extent, Key, Scores, Selection
+from async_rlhf.errors import CheckpointError
 from async_rlhf.models.actor import Actor
 from async_rlhf.models.critic import Critic
 from async_rlhf.models.device import Device
@@ -44,6 +48,8 @@ class Host:
         if gpu and not torch.cuda.is_available():
             logger.warning("A worker was given a GPU that this build of torch cannot use, so it computes on the CPU.")
             gpu = False
+        if gpu:  # cuDNN's attention plans anew for every shape, and ours change with every token
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self.ip = ip
         self.config = config
         self.device = Device.detect(config, gpu)
@@ -61,6 +67,10 @@ class Host:
         return self.ip, self._store.port
 
     def join(self, address: tuple[str, int], rank: int, size: int) -> None:
+        # gloo, which checkpoints use on GPUs too, would take whatever address the host's name resolves to.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(own.address == self.ip for own in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         store = self._store or join_store(*address)
         timeout = timedelta(seconds=self.config.cluster.call_timeout)
         store.set_timeout(timeout)  # NCCL meets through it at its first collective, after the slowest rank has loaded
@@ -68,6 +78,8 @@ class Host:
 
     def load(self, role: str) -> None:
         config, device = self.config, self.device
+        if role in ("actor", "critic"):
+            _check_shared_storage(config)
         match role:
             case "actor":
                 self.actor = Actor(config, device, self._total_updates)
@@ -87,10 +99,6 @@ class Host:
 
         self.engine = await VllmEngine.start(self.config, self.device.is_gpu, colocated)
         self.receiver = receiver_for(self.engine, self.config, None)
-
-    async def vacate_engine(self) -> None:
-        if self.engine:  # a restarted process may not have loaded it yet
-            await self.engine.vacate()
 
     def open_link(self, transport: Transport, engines: int) -> Link | None:
         """Where the engines find the sender, or None if they are in its processes."""
@@ -177,6 +185,19 @@ class Host:
         state = getattr(self, role).state_dict()
         load(state, folder)
         getattr(self, role).load_state_dict(state)
+
+
+def _check_shared_storage(config: Config) -> None:
+    """At the start, and not when the first checkpoint or the final model would be lost to it."""
+    needed = [config.checkpoint_dir] if config.ckpt.save_steps > 0 or config.eval.steps > 0 else []
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        needed.append(Path(config.ckpt.output_dir, "run.yaml"))
+    for path in needed:
+        if not path.exists():
+            raise CheckpointError(
+                f"The node {socket.gethostname()} cannot see {path}, which the driver has made. "
+                "Put --ckpt.output_dir and --ckpt.path on storage that all nodes share."
+            )
 
 
 def _trajectories(selection: Selection) -> list[Trajectory]:

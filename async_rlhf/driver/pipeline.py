@@ -20,7 +20,7 @@ from async_rlhf.config import Config
 from async_rlhf.data import PromptFeed
 from async_rlhf.driver.batch import Batch, Rollout
 from async_rlhf.samples import Prompt
-from async_rlhf.tasks import Changes, cancel
+from async_rlhf.tasks import Changes, cancel, spawn
 
 
 class Producer(Protocol):
@@ -80,10 +80,11 @@ class Pipeline:
 
     async def close(self) -> None:
         await cancel(self._tasks)
+        self._front, self._backlog = None, {}  # they hold memory in Ray's object store
 
     async def _admit(self) -> None:
         await self._changes.until(lambda: self._front)  # a stream is not read before training begins
-        while prompts := await self._feed.take(self._config.rollout.batch_size):
+        while prompts := await self._take():
             self._waiting.extend(prompts)
             self._settle()
             while self._waiting:
@@ -98,6 +99,16 @@ class Pipeline:
                 await asyncio.sleep(0)  # a thousand requests in one pass would stall the host's loop
         self._exhausted = True
         self._settle()
+
+    async def _take(self) -> list[Prompt]:
+        """No more than `max_steps` can use, since a stream's rows cannot be given back."""
+        size, last = self._config.rollout.batch_size, self._config.train.max_steps
+
+        def room() -> int:
+            return min(size, (last - self._closed) * size - self._unbatched.total()) if last else size
+
+        await self._changes.until(lambda: room() > 0)
+        return await self._feed.take(room())
 
     def _step_for(self, prompt: Prompt) -> int:
         counts = self._unbatched + Counter([prompt.episode])
@@ -171,12 +182,9 @@ class Pipeline:
             self._settle()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._ended)
+        spawn(self._tasks, work).add_done_callback(self._ended)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self._failure = self._failure or error
             self._changes.notify()

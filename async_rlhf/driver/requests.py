@@ -1,6 +1,5 @@
 """Generation for the caller, from the live policy. None of it is trained on."""
 
-import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,8 +34,10 @@ def make_requests(
         raise DataError("generate takes a list of prompts. Put a single prompt, or a single chat, in a list.")
     if not (isinstance(max_new_tokens, int) and max_new_tokens >= 1):
         raise OptionsError(f"max_new_tokens must be a whole number of at least 1, not {max_new_tokens!r}.")
-    if not (0 <= temperature < math.inf and 0 < top_p <= 1):
-        raise OptionsError("temperature must be at least 0, and top_p above 0 and at most 1.")
+    if not (temperature == 0 or 1e-4 <= temperature <= 1e4):  # beyond these the logits overflow
+        raise OptionsError(f"temperature must be 0, or from 0.0001 to 10,000, not {temperature!r}.")
+    if not 0 < top_p <= 1:
+        raise OptionsError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
     seed = secrets.randbits(32) if seed is None else seed
     requests = []
     for index, row in enumerate(prompts):

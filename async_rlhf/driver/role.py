@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from async_rlhf.cluster.device_group import DeviceGroup, Resident, Turn
+from async_rlhf.cluster.cluster import Devices
+from async_rlhf.cluster.device_group import Resident, Turn
 from async_rlhf.cluster.ledger import Ledger
-from async_rlhf.cluster.stored import Stored
+from async_rlhf.cluster.stored import SamplesLostError, Stored
 from async_rlhf.cluster.worker import OutOfMemoryError, Reply
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.config import Config
@@ -54,9 +55,10 @@ class Context:
 class Role:
     """What model roles and the generator have in common."""
 
-    def __init__(self, name: str, group: DeviceGroup, context: Context) -> None:
+    def __init__(self, name: str, devices: Devices, context: Context) -> None:
         self.name = name
-        self.group = group
+        self.group = devices.group
+        self.place = devices.layout.name  # runs that share a group may each have another name for it
         self.context = context
         self.resident = Resident(self, self._vacate, self._restore)
 
@@ -64,7 +66,7 @@ class Role:
     async def turn(self, step: int, *beside: "Role", shared: bool = False) -> AsyncIterator[Turn]:
         residents = [role.resident for role in (self, *beside)]
         async with contextlib.AsyncExitStack() as stack:
-            with self.context.ledger.waiting(self.group.name, self.name, step):
+            with self.context.ledger.waiting(self.place, self.name, step):
                 turn = await stack.enter_async_context(self.group.turn(*residents, shared=shared))
             yield turn
 
@@ -82,18 +84,20 @@ class Role:
     ) -> list[Reply]:
         ledger = self.context.ledger
         try:
-            with ledger.busy[self.group.name]:
+            with ledger.busy[self.place]:
                 cover = turn.cover if turn else asyncio.shield
                 replies = await workers.call(method, args, label=name, cover=cover, **options)
         except OutOfMemoryError as error:
             advice = memory_advice(self.name, self.context.config)
             raise WorkerError(f"The {self.name} role ran out of memory. {advice}\n{error}") from error
         for rank, reply in zip(args, replies, strict=True):
-            ledger.spans.append(Span(name, self.group.name, reply.start, reply.end, step, workers.first + rank, kind))
+            ledger.spans.append(Span(name, self.place, reply.start, reply.end, step, workers.first + rank, kind))
         return replies
 
     async def hand_over(self, workers: WorkerGroup, method: str, verb: str) -> None:
         """A failure here must not reach the next role, which may be another run's. This role finds it later."""
+        if workers.lost:
+            return
         try:
             name, step = f"{verb}:{self.name}", self.context.ledger.step
             await self.call(None, workers, method, workers.each(), name=name, step=step, kind="handover")
@@ -110,16 +114,18 @@ class Role:
 class ModelRole(Role):
     """The actor, the critic, the reference or the reward model."""
 
-    def __init__(self, name: str, group: DeviceGroup, context: Context, workers: WorkerGroup, alone: bool) -> None:
-        super().__init__(name, group, context)
+    def __init__(self, name: str, devices: Devices, context: Context, workers: WorkerGroup, alone: bool) -> None:
+        super().__init__(name, devices, context)
         self.workers = workers
         self.version = 0  # the steps that it has been trained for
         # A frozen model with processes of its own loses nothing when they die.
         self._restartable = alone and name in ("ref", "reward")
         self._restarting = asyncio.Lock()
+        self._loaded = False
 
     async def load(self) -> None:
         await self._run("load", "load", self.workers.each(self.name), self.context.ledger.step)
+        self._loaded = True
 
     async def forward(self, rollouts: Sequence[Rollout], step: int) -> list[Scores]:
         """Log-probs or values. They stay with the workers."""
@@ -166,13 +172,14 @@ class ModelRole(Role):
             try:
                 await self._revive()
                 return (await self._run("forward", method, by_rank, step, keep=keep))[::width]
-            except WorkerLostError:
-                if not (self._restartable and self.workers.lost):
+            except WorkerLostError as error:
+                if isinstance(error, SamplesLostError) or not self._restartable:
                     raise
 
     async def _revive(self) -> None:
         async with self._restarting:
-            if self._restartable and self.workers.lost:
+            if self._restartable and (self.workers.lost or not self._loaded):
+                self._loaded = False
                 self.context.count_restart(f"Restarting the {self.name} model.", self.workers.lost)
                 self.group.forget(self.resident)
                 await self.context.start(self.workers)
@@ -182,6 +189,8 @@ class ModelRole(Role):
         self, what: str, method: str, args: Mapping[int, tuple[Any, ...]], step: int, keep: bool = False
     ) -> list[Reply]:
         async with self.turn(step) as turn:
+            if not self._loaded and what != "load":
+                raise WorkerLostError(f"The {self.name} model is being restarted.")
             return await self.call(turn, self.workers, method, args, name=f"{self.name}.{what}", step=step, keep=keep)
 
     async def _vacate(self) -> None:

@@ -30,7 +30,7 @@ class Roles:
             if names := [name for name in LOAD_ORDER if name in placed.layout.roles]:
                 workers = self._add_workers(placed, [[device] for device in range(placed.layout.size)])
                 for name in names:
-                    self._models[name] = ModelRole(name, placed.group, context, workers, alone=len(names) == 1)
+                    self._models[name] = ModelRole(name, placed, context, workers, alone=len(names) == 1)
         self.actor = self._models["actor"]
         self.critic = self._models.get("critic")
         self.ref = self._models.get("ref")
@@ -49,14 +49,16 @@ class Roles:
         vllm = layout.engine == "vllm"
         transport: Transport
         if same_devices and not vllm:
-            transport = "shared" if same_group and self.actor.workers.size == 1 else "local"
+            # On a GPU, decoding with float32 master weights would cast them all again for every token.
+            decodes_well = not layout.gpu or self._context.config.uses_lora
+            transport = "shared" if same_group and self.actor.workers.size == 1 and decodes_well else "local"
             engines = [EngineSlot(self.actor.workers, rank) for rank in range(self.actor.workers.size)]
         else:
             transport = "ipc" if same_devices and layout.gpu else "broadcast"
             width = placed.layout.size // layout.engines
             firsts = range(0, placed.layout.size, width)
             engines = [EngineSlot(self._add_workers(placed, [list(range(d, d + width))])) for d in firsts]
-        return Generator(placed.group, self._context, self.actor, engines, transport, vllm)
+        return Generator(placed, self._context, self.actor, engines, transport, vllm)
 
     async def start(self, checkpoint: Path | None, step: int) -> None:
         """Start the processes, load the models, and give the engines the actor's weights."""
@@ -70,11 +72,14 @@ class Roles:
                         await role.resume(checkpoint, step)
 
         groups = dict.fromkeys(role.workers for role in self._models.values())
-        await gather(*map(start_group, groups), self.generator.start())
-        await self.generator.load([engine for engine in self.generator.engines if engine.workers in groups])
+        apart = self.generator.group is not self.actor.group
+        await gather(*map(start_group, groups), self.generator.start(load=apart))
+        if not apart or self.generator.engines[0].workers is self.actor.workers:
+            await self.generator.load(self.generator.engines)  # last, since it sizes its cache to what is left
         await self.generator.sync()
 
     async def stop(self) -> None:
+        await self.generator.stop()
         await gather(*(workers.close() for workers in self._workers))
         for role in (*self._models.values(), self.generator):
             role.group.forget(role.resident)

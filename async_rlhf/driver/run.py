@@ -63,7 +63,7 @@ async def open_run(stack: contextlib.AsyncExitStack, config: Config, given: Give
     recorder = await acquire(
         stack,
         lambda: Recorder(config, resume_step=resumed.state.step if resumed else 0, total_steps=steps),
-        lambda recorder: recorder.close(context.ledger.spans),
+        lambda recorder: recorder.close(context.ledger.take_spans()),
     )
     checkpointer = Checkpointer(config, store, resumed)
     return Run(config, inputs, lease.backend, machine, layout, devices, context, recorder, checkpointer, steps)

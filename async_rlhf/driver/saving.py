@@ -36,7 +36,7 @@ class Checkpointer:
         self._store = store
         self._writing: asyncio.Task[Path] | None = None
 
-    async def start(self, roles: Roles, state: RunState) -> None:
+    async def start(self, roles: Roles, state: RunState) -> asyncio.Task[Path]:
         await self.wait()
         if self._config.ckpt.save_hf:
             await export(self._config, roles, self._store.export_path(state.step))
@@ -49,6 +49,7 @@ class Checkpointer:
             raise
         self._writing = asyncio.create_task(self._commit(roles, staging, state))
         self._writing.add_done_callback(observe)
+        return self._writing
 
     async def _commit(self, roles: Roles, staging: Path, state: RunState) -> Path:
         try:
@@ -61,14 +62,14 @@ class Checkpointer:
             self.latest = checkpoint
         return checkpoint.path
 
-    async def wait(self) -> Path | None:
+    async def wait(self) -> None:
         """Wait for the checkpoint that is being written, if there is one. Its failure is raised once."""
         if not (writing := self._writing):
-            return None
+            return
         await asyncio.wait([writing])
         if self._writing is writing:
             self._writing = None
-        return writing.result()
+        writing.result()
 
     async def check(self) -> None:
         """Raise if a checkpoint has failed in the background."""

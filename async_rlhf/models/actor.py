@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from async_rlhf.algorithms.objectives import Totals, actor_loss, has_gradient
@@ -14,7 +14,7 @@ from async_rlhf.models.device import Device
 from async_rlhf.models.export import with_checkpoint_names
 from async_rlhf.models.formats import Source
 from async_rlhf.models.loading import load_policy
-from async_rlhf.models.ranks import Ranks
+from async_rlhf.models.ranks import Ranks, whole
 from async_rlhf.models.trained import TrainedRole, prepare_for_training
 from async_rlhf.samples import Experience
 
@@ -46,7 +46,13 @@ class Actor(TrainedRole):
     def weights(self, dtype: torch.dtype, *, checkpoint_names: bool) -> Iterator[tuple[str, Tensor]]:
         """Collective: what a generator needs, as whole tensors. They may be the live ones, so do not change them."""
         self.network.restore()
-        weights = self._weights(dtype)
+
+        def read(tensor: Tensor) -> Tensor:
+            # Narrowed first, which halves the gather. LoRA's factors must keep their precision until they are merged.
+            narrow = self.adapter is None and isinstance(tensor, nn.Parameter)
+            return whole(tensor.detach().to(dtype) if narrow else tensor)
+
+        weights = self._weights(dtype, read)
         return with_checkpoint_names(self.network.model, weights) if checkpoint_names else weights
 
     def shared_model(self) -> PreTrainedModel | None:

@@ -1,5 +1,7 @@
 """LoRA through peft. The layers are added in place, so the model stays an ordinary transformers model."""
 
+import math
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -82,14 +84,14 @@ class Adapter:
             finally:
                 dropouts.eval()
 
-    def merged(self, read: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def merged(self, read: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """The state of the model without LoRA layers that computes the same. `read` gives a tensor's whole value."""
         layers = {id(_adapted(layer)): layer for layer in self._layers}
         for name, tensor in self._model.state_dict(keep_vars=True).items():
             if ".lora_" not in name:
                 value = read(tensor)
                 if layer := layers.get(id(tensor)):
-                    value = value.float() + _delta(layer, read)
+                    value = round_fairly(value.float() + _delta(layer, read), dtype, zlib.crc32(name.encode()))
                 yield name.replace(".base_layer", ""), value
 
     def tensors(self, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
@@ -105,6 +107,20 @@ class Adapter:
         settings.inference_mode = True
         settings.save_pretrained(str(folder))
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def round_fairly(value: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Round up or down at random, so that the mean is kept. The seed makes every rank and every sync agree.
+
+    Frozen weights lie exactly on the grid of their dtype, so rounding to the nearest would erase a small update.
+    """
+    nearest = value.to(dtype)
+    if dtype == value.dtype:
+        return nearest
+    error = value - nearest
+    other = torch.nextafter(nearest, torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
+    chance = torch.rand(value.shape, device=value.device, generator=torch.Generator(value.device).manual_seed(seed))
+    return torch.where(chance < error / (other.float() - nearest), other, nearest)
 
 
 def _adapted(layer: Any) -> Tensor:

@@ -97,7 +97,8 @@ class TrainedRole:
         size = self.config.train.batch_size
         updates = [experiences[start : start + size] for start in range(0, len(experiences), size)]
         history, rate, skipped = defaultdict(list), 0.0, 0
-        self.restore()
+        self.network.restore()
+        self._optimizer.restore()
         for number, update in enumerate(updates * self.config.train.max_epochs):
             metrics = self._accumulate(update, objective, first=number == 0)
             rate, norm = self._optimizer.step()
@@ -185,8 +186,8 @@ class TrainedRole:
         self.network.device.empty_cache()
 
     def restore(self) -> None:
+        """The optimizer's state comes back only for an update, since most turns have no use for it."""
         self.network.restore()
-        self._optimizer.restore()
 
     def state_dict(self) -> dict[str, Any]:
         """The trained weights and the optimizer's state. The tensors are the live ones, not copies."""
@@ -199,12 +200,12 @@ class TrainedRole:
             local(parameter).copy_(local(state["model"][name]))
         self._optimizer.load_state_dict(state["optimizer"])
 
-    def _weights(self, dtype: torch.dtype, read: Callable[[Tensor], Tensor] = whole) -> Iterator[tuple[str, Tensor]]:
+    def _weights(self, dtype: torch.dtype, read: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Collective: the state of the plain model, with LoRA merged. Buffers keep their dtype."""
         model = self.network.model
         buffers = dict(model.named_buffers(remove_duplicate=False))
         plain = ((name, read(tensor)) for name, tensor in model.state_dict(keep_vars=True).items())
-        for name, tensor in self.adapter.merged(read) if self.adapter else plain:
+        for name, tensor in self.adapter.merged(read, dtype) if self.adapter else plain:
             yield name, tensor if name in buffers else tensor.to(dtype)
 
     def export(self, folder: str | Path) -> None:

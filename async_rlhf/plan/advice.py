@@ -63,7 +63,7 @@ def _free_remedies(role: str, config: Config, gpu: bool | None = None) -> Iterat
 
     if role in ("actor", "critic") and not config.actor.gradient_checkpointing_enable:
         yield Remedy("actor.gradient_checkpointing_enable", "recomputes activations instead of keeping them", True)
-    if may_offload and set(others) - {"rollout"}:
+    if may_offload and (set(others) - {"rollout"} or (others and role == "rollout")):
         yield Remedy("ds.enable_sleep", "moves the roles that share these GPUs to host memory while they wait", True)
     if role != "rollout" and ds.zero_stage not in (None, 3):
         yield Remedy("ds.zero_stage", "keeps parameters sharded between passes", 3)

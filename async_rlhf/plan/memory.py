@@ -104,7 +104,7 @@ class MemoryModel:
             share = (self.gpu_memory or 0) * engine_share(config, len(group.roles) > 1) if self.layout.gpu else 0
             return Footprint(max(least, share), 0 if self.layout.gpu else least)
 
-        if group.size == 1 and "actor" in group.roles:
+        if group.size == 1 and "actor" in group.roles and (config.uses_lora or not self.layout.gpu):
             weights = 0  # it decodes with the actor's own
         samples = config.rollout.batch_size * config.rollout.n_samples_per_prompt
         sequences = min(math.ceil(samples / self.layout.engines), config.rollout.max_sequences)
@@ -138,8 +138,8 @@ class MemoryModel:
 
     def _gathered(self, shape: Shape, group: GroupLayout) -> float:
         """Bytes of parameters that are gathered from the shards: the embeddings, and a few layers or all."""
-        if group.size == 1:
-            return 0
+        if group.size == 1:  # nothing is gathered, but autocast keeps a narrow copy
+            return self._width * shape.parameters if self.layout.gpu and not self.config.uses_lora else 0
         ds = self.config.ds
         layers = min(shape.layers, 3) if ds.zero_stage in (None, 3) else shape.layers
         tables = shape.parameters - shape.layers * shape.layer_parameters

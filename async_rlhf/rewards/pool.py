@@ -36,7 +36,9 @@ class PoolSource:
         if child is None or child.gone:
             if child is not None:
                 await child.stop()
-            child = self._children[slot] = await Child.start(self._title, "async_rlhf.user_files.reward:serve", self._path)
+            child = self._children[slot] = await Child.start(
+                self._title, "async_rlhf.user_files.reward:serve", self._path
+            )
         return child
 
     async def _judge_one(self, sample: Sample) -> Outcome:

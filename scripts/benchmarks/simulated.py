@@ -57,7 +57,9 @@ class SleepingHost:
         self.config = config
         self.durations = Durations(**json.loads(Path(config.actor.model_name_or_path, "durations.json").read_text()))
         self.versions = []  # when each version arrived at the engine
-        self.actor = self.critic = self.ref = self.reward = SimpleNamespace(vacate=self.idle, restore=self.idle)
+        self.engine = self.actor = self.critic = self.ref = self.reward = SimpleNamespace(
+            vacate=self.idle, restore=self.idle
+        )
         self.sender = self.receiver = self
 
     async def work(self, name, seconds):
@@ -66,7 +68,7 @@ class SleepingHost:
     async def idle(self, *args):
         pass
 
-    load = load_engine = vacate_engine = open_link = abort_sync = close = idle
+    load = load_engine = open_link = abort_sync = close = idle
 
     async def generate(self, request):
         lengths = [self.durations.length(seed, request.sampling.max_new_tokens) for seed in request.seeds]

@@ -1,5 +1,7 @@
 # GRPO for a 70B model on competition maths, on 6 nodes of 8 GPUs with 80 GB each. Four nodes train while two
-# generate the next step. The output folder must be on storage that all nodes share. Not yet run on GPUs.
+# generate the next step. The output folder must be on storage that all nodes share. A training node needs about
+# 250 GB of host memory at a checkpoint. Fetch the model first, with `hf download` into a shared HF_HOME, since
+# loading must end within --cluster.call_timeout. Not yet run on GPUs.
 #
 #   sbatch --nodes 6 scripts/recipes/slurm.sh --config scripts/recipes/grpo-70b.yaml
 #   async-rlhf train --config scripts/recipes/grpo-70b.yaml --cluster.address auto    # on a running Ray cluster

@@ -1,5 +1,6 @@
 # PPO for an 8B model against an 8B reward model, on one node of 8 GPUs with 80 GB each. All five roles take turns
-# on all GPUs, and wait in host memory, of which the node needs about 300 GB. Not yet run on GPUs.
+# on all GPUs, and wait in host memory, of which the node needs about 600 GB at a checkpoint.
+# Not yet run on GPUs.
 #
 #   async-rlhf train --config scripts/recipes/ppo-8b.yaml
 actor:

@@ -84,6 +84,12 @@ async def test_what_cannot_fit_shows_what_was_asked_and_what_exists(ray_address,
     await eventually(lambda: all(g["state"] == "REMOVED" for g in ray.util.placement_group_table().values()))
 
 
+async def test_a_second_address_is_not_ignored(ray_address):
+    with pytest.raises(PlacementError, match="already uses"):
+        async with Cluster("127.0.0.1:9"):
+            pass
+
+
 def test_a_wrong_address_is_refused_at_once():
     from async_rlhf.cluster.connection import _check_reachable
 

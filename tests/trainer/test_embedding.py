@@ -129,7 +129,13 @@ async def test_a_bad_request_is_refused_and_training_goes_on(configure):
         for prompts in ("text", [{"role": "user", "content": "hi"}], ["x" * 64], [""], [None]):
             with pytest.raises(DataError):
                 await trainer.generate(prompts)
-        for options in ({"max_new_tokens": 0}, {"temperature": -1}, {"temperature": float("nan")}, {"top_p": 0}):
+        for options in (
+            {"max_new_tokens": 0},
+            {"temperature": -1},
+            {"temperature": 1e-40},
+            {"temperature": float("nan")},
+            {"top_p": 0},
+        ):
             with pytest.raises(OptionsError):
                 await trainer.generate(["q"], **options)
         assert await trainer.generate([]) == []

@@ -145,3 +145,10 @@ async def test_an_error_of_the_generator_ends_the_run_with_its_cause(configure):
             await anext(trainer.steps())
     await runs.eventually(lambda: asyncio.all_tasks() <= before, 5)
     assert not Path(trainer.config.ckpt.output_dir, "config.json").exists()
+
+
+async def test_a_worker_that_cannot_see_the_output_folder_is_refused_at_the_start(configure, monkeypatch):
+    exists = Path.exists
+    monkeypatch.setattr(Path, "exists", lambda path: path.name != "run.yaml" and exists(path))
+    with pytest.raises(CheckpointError, match="storage that all nodes share"):
+        await train(configure(), prompts=ROWS, reward=lambda sample: pytest.fail("it began to train"))

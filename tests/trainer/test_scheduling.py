@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from async_rlhf import Config, WorkerError
+from async_rlhf import Cluster, Config, WorkerError
 from async_rlhf.cluster.inline import InlineBackend
+from async_rlhf.cluster.stored import SamplesLostError
 from async_rlhf.errors import WorkerLostError
 from scripts.benchmarks.simulated import Durations, SimulatedTrainer, SleepingHost, save_simulated_model
 from tests import runs
@@ -35,13 +36,22 @@ class WatchedHost(SleepingHost):
         super().__init__(*args)
         self.active = Counter()
         self.roles = []
+        self.loaded = False
 
     async def load(self, role):
         self.roles.append(role)
 
+    async def load_engine(self, share_model):
+        await self.work("load_engine", 0)
+        self.loaded = True
+
+    async def receive(self, version):
+        assert self.loaded, "weights for an engine that has not been loaded"
+        return await super().receive(version)
+
     async def work(self, name, seconds):
         world = self.world
-        allowed = [{"generate"}, {"send", "receive"}] + [
+        allowed = [{"generate"}, {"load_engine"}, {"send", "receive"}] + [
             {"generate", "receive"}
         ] * self.config.train.partial_rollout_enable
         if +self.active and not any({name, *+self.active} <= together for together in allowed):
@@ -100,10 +110,8 @@ def simulate(model, tmp_path, monkeypatch):
     return build
 
 
-def trainer_of(config, **given):
-    from async_rlhf import Cluster
-
-    return WatchedTrainer(config, cluster=Cluster("inline"), **given)
+def trainer_of(config, cluster=None, **given):
+    return WatchedTrainer(config, cluster=cluster or Cluster("inline"), **given)
 
 
 def random_options(rng):
@@ -265,3 +273,74 @@ async def test_only_partial_rollouts_let_new_weights_overtake_a_long_response(pa
     async with trainer_of(config, prompts=runs.prompts(2)) as trainer:
         assert [step.number async for step in trainer.steps()] == [1, 2]
     assert syncs_seen == [2 if partial else 1]
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_runs_that_share_devices_survive_each_others_restarts(seed, simulate, tmp_path):
+    world = World(seed, death_rate=0.1)
+    options = {"rollout.batch_size": 3, "train.async_enable": True, "train.colocate_actor_ref": seed % 2 == 0}
+    ppo = simulate(
+        world, options | {"ckpt.output_dir": str(tmp_path / "ppo"), "eval.steps": 1, "ckpt.best_metric_key": "none"}
+    )
+    grpo = ppo.updated({"algo.advantage.estimator": "group_norm", "ckpt.output_dir": str(tmp_path / "grpo")})
+
+    async def run(config):
+        async with trainer_of(config, cluster, prompts=runs.prompts(15), eval_prompts=["x"]) as trainer:
+            return [step.metrics["restarts"] async for step in trainer.steps()]
+
+    async with asyncio.timeout(60), Cluster("inline") as cluster:
+        restarts = await asyncio.gather(run(ppo), run(grpo))
+    assert [len(each) for each in restarts] == [5, 5]
+    assert all(each[-1] > 0 for each in restarts)
+
+
+async def test_a_caller_who_gives_up_during_an_engines_restart_does_not_end_the_run(simulate):
+    world, release = World(), asyncio.Event()
+    async with trainer_of(simulate(world, {"rollout.batch_size": 1}), prompts=["x"]) as trainer:
+        await trainer._loop.roles.generator.engines[0].workers.stop("It died.")
+        world.gates["load_engine"] = release.wait
+        asking = asyncio.create_task(trainer.generate(["x"]))
+        await runs.eventually(lambda: world.log.count("load_engine") == 2)
+        asking.cancel()
+        await asyncio.wait([asking])
+        release.set()
+        assert [step.metrics["restarts"] async for step in trainer.steps()] == [1]
+
+
+async def test_lost_samples_are_no_reason_to_restart_the_role_that_asked_for_them(simulate):
+    async def lose():
+        raise SamplesLostError("Samples were lost with the node that held them.")
+
+    world = World()
+    world.gates["ref.forward"] = lose
+    async with trainer_of(simulate(world, {}), prompts=["x"]) as trainer:
+        with pytest.raises(WorkerError, match=r"(?s)Samples were lost.*no checkpoint to roll back to"):
+            await anext(trainer.steps())
+    assert world.log.count("ref.forward") == 1
+
+
+async def test_a_long_queue_in_a_working_engine_is_no_hang(simulate):
+    world, engine = World(), asyncio.Lock()
+
+    async def one_at_a_time():
+        async with engine:
+            await asyncio.sleep(0.05)
+
+    world.gates["generate"] = one_at_a_time
+    config = simulate(world, {"cluster.call_timeout": 1.5, "cluster.max_restarts": 0})
+    async with trainer_of(config, prompts=runs.prompts(40)) as trainer:
+        assert [step.metrics["samples"] async for step in trainer.steps()] == [80]
+
+
+async def test_a_stream_is_not_read_past_the_last_step(simulate):
+    read = []
+
+    async def stream():
+        while True:
+            read.append("x")
+            yield "x"
+
+    config = simulate(World(), {"rollout.batch_size": 4, "train.max_steps": 3, "train.async_enable": True})
+    async with trainer_of(config, prompts=stream()) as trainer:
+        assert len([step async for step in trainer.steps()]) == 3
+    assert len(read) == 12

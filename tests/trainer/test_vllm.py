@@ -27,7 +27,9 @@ def assert_in_sync(config, tolerance):
     ],
 )
 async def test_vllm_samples_from_the_actors_weights(kind, options, configure, tiny_model, ray_address):
-    config = configure(VLLM | LARGE | {"actor.model_name_or_path": tiny_model(kind), "cluster.address": ray_address} | options)
+    config = configure(
+        VLLM | LARGE | {"actor.model_name_or_path": tiny_model(kind), "cluster.address": ray_address} | options
+    )
     await train(config, prompts=PROMPTS, reward=runs.letters)
     assert assert_in_sync(config, 1e-3).count("rollout.sync") >= 4
     if not options:

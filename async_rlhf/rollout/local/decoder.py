@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from async_rlhf.config import Config
 from async_rlhf.config.budget import token_budget
-from async_rlhf.errors import WorkerError
+from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.models.device import Device
 from async_rlhf.models.formats import Source
 from async_rlhf.models.kernels import use_fast_kernels
@@ -110,7 +110,10 @@ class Decoder:
 
     def _wake(self) -> None:
         if self._load_failure is not None:
-            raise WorkerError(f"The engine cannot generate until new weights load. The last load: {self._load_failure}")
+            # Its weights are half loaded, maybe because another engine died, and a restart cures that.
+            raise WorkerLostError(
+                f"The engine cannot generate until new weights load. The last load: {self._load_failure}"
+            )
         if self._awake is None:
             if self._offloads:
                 torch.nn.Module.to(self._model, self._device.torch)

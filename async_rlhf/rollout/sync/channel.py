@@ -5,22 +5,20 @@ reports a failure or the store's process dies. A failed channel stays failed: th
 """
 
 import json
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 from torch.distributed import DistError, TCPStore
 
+from async_rlhf.models.rendezvous import join_store, open_store
 from async_rlhf.rollout.sync.link import Link, LinkError, Transport
 
 T = TypeVar("T")
 
-STORE_TIMEOUT = timedelta(seconds=30)  # the store exists before anybody learns its address
 LONGEST_NAP = 0.05
 
 
@@ -31,23 +29,13 @@ class Channel:
 
     @classmethod
     def listen(cls, host: str, transport: Transport, senders: int, readers: int, timeout: float) -> Self:
-        # Left to itself, the store would listen on every interface.
-        listener = socket.create_server((host, 0), family=address_family(host))
-        port = listener.getsockname()[1]
-        store = TCPStore(
-            host,
-            port,
-            is_master=True,
-            timeout=STORE_TIMEOUT,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        return cls(Link(host, port, transport, senders, readers, timeout), store)
+        store = open_store(host)
+        return cls(Link(host, store.port, transport, senders, readers, timeout), store)
 
     @classmethod
     def join(cls, link: Link) -> Self:
         with _reaching_store():
-            return cls(link, TCPStore(link.host, link.port, timeout=STORE_TIMEOUT, wait_for_workers=False))
+            return cls(link, join_store(link.host, link.port))
 
     def meet(self, member: int, introduction: str = "") -> list[str]:
         """Wait until all members are there, and return what each says about itself."""
@@ -100,10 +88,6 @@ class Channel:
         threading.Thread(target=run, name="weight-sync", daemon=True).start()
         self.wait(outcome.done, what)
         return outcome.result()
-
-
-def address_family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 @contextmanager

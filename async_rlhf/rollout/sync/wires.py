@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from async_rlhf.errors import WorkerError
+from async_rlhf.models.rendezvous import address_family
 from async_rlhf.rollout.sync.buckets import Bucket, Entry
-from async_rlhf.rollout.sync.channel import Channel, address_family
+from async_rlhf.rollout.sync.channel import Channel
 
 
 class Wire(Protocol):

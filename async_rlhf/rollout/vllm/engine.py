@@ -15,7 +15,7 @@ import psutil
 from async_rlhf.config import Config
 from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.rollout.engine import Completion, Request
-from async_rlhf.rollout.vllm.launch import launch
+from async_rlhf.rollout.vllm.launch import launch, sleeps
 from async_rlhf.rollout.vllm.sequences import Sequences
 from async_rlhf.tasks import Changes, cancel, finish, gather, in_thread
 
@@ -31,7 +31,7 @@ class VllmEngine:
     """Made by `start`, and used on that one event loop."""
 
     def __init__(self, config: Config, gpu: bool, colocated: bool) -> None:
-        self._colocated = colocated
+        self._sleeps = sleeps(config, colocated)
         self._sequences = Sequences(config)  # first, so that a missing tokenizer leaves no process behind
         self.llm = launch(config, gpu, colocated)
         self._workers: list[psutil.Process] = []
@@ -80,7 +80,7 @@ class VllmEngine:
 
     async def vacate(self) -> None:
         """Move the weights to main memory, and drop the cache."""
-        if not self._colocated:
+        if not self._sleeps:
             return
         async with self._lock:
             await self._changes.until(lambda: not self._in_flight)

@@ -10,15 +10,13 @@ from typing import Any
 import torch
 
 from async_rlhf.config import Config
+from async_rlhf.config.budget import engine_share
 from async_rlhf.errors import OptionsError, WorkerError
 from async_rlhf.models.device import Device
 from async_rlhf.models.formats import Source
 from async_rlhf.rollout.vllm.lifeline import Lifeline
 
 TRANSFER_BACKEND = "async_rlhf"
-# Shares of a GPU. Alone, vLLM leaves room for a sync's buckets. Colocated, it must fit beside the resident actor.
-MEMORY_ALONE = 0.85
-MEMORY_COLOCATED = 0.5
 CPU_CACHE_BYTES = 1 << 30  # vLLM lets VLLM_CPU_KVCACHE_SPACE override it
 
 # What vLLM writes into the environment for the sake of its children.
@@ -57,6 +55,11 @@ def launch(config: Config, gpu: bool, colocated: bool) -> Any:
             ) from error
 
 
+def sleeps(config: Config, colocated: bool) -> bool:
+    """An engine with devices of its own may still have to make room, for another run's."""
+    return colocated or config.ds.enable_sleep
+
+
 def engine_arguments(config: Config, gpu: bool, colocated: bool) -> dict[str, Any]:
     options = config.vllm
     arguments: dict[str, Any] = {
@@ -79,8 +82,8 @@ def engine_arguments(config: Config, gpu: bool, colocated: bool) -> dict[str, An
     }
     if not gpu:
         return arguments | {"kv_cache_memory_bytes": CPU_CACHE_BYTES}
-    share = options.gpu_memory_utilization or (MEMORY_COLOCATED if colocated else MEMORY_ALONE)
-    return arguments | {"gpu_memory_utilization": share, "enable_sleep_mode": colocated}
+    share = engine_share(config, colocated)
+    return arguments | {"gpu_memory_utilization": share, "enable_sleep_mode": sleeps(config, colocated)}
 
 
 def child_environment(config: Config, gpu: bool) -> dict[str, str]:
