@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,11 +14,13 @@ from async_rlhf.config import Config
 from async_rlhf.driver.inputs import Given
 from async_rlhf.driver.requests import Reply, make_requests
 from async_rlhf.driver.run import Run, open_run
-from async_rlhf.errors import OptionsError, WorkerError, WorkerLostError
+from async_rlhf.errors import AsyncRLHFError, DataError, OptionsError, RewardError, WorkerError, WorkerLostError
 from async_rlhf.loop import Loop
 from async_rlhf.rewards import RewardFunction
 from async_rlhf.rollout.agents import Agent
 from async_rlhf.tasks import cancel, finish, gather, in_thread, spawn
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -168,9 +171,16 @@ class Trainer:
         """Train to the end, and export the model."""
         metrics: dict[str, float] = {}
         while True:
-            async for step in self.steps():
-                metrics = step.metrics
-                on_step(step)
+            try:
+                async for step in self.steps():
+                    metrics = step.metrics
+                    on_step(step)
+            except (RewardError, DataError):
+                # The models are sound, and the caller has no later chance to keep them.
+                with contextlib.suppress(AsyncRLHFError):
+                    if self.completed_steps:
+                        logger.warning("Saved %s. --ckpt.load_enable goes on from it.", await self._interrupt())
+                raise
             try:
                 return Result(await self.save(), self.completed_steps, metrics)
             except WorkerLostError as error:

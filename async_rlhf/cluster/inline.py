@@ -17,7 +17,7 @@ from async_rlhf.tasks import acquire, in_thread
 
 class InlineCall:
     def __init__(self, worker: Worker, method: str, args: tuple[Any, ...], keep: bool) -> None:
-        self.reply = asyncio.create_task(self._run(worker, method, args, keep))
+        self.reply: asyncio.Future[Reply] = asyncio.create_task(self._run(worker, method, args, keep))
 
     async def _run(self, worker: Worker, method: str, args: tuple[Any, ...], keep: bool) -> Reply:
         reply = await worker.call(method, args)

@@ -101,6 +101,13 @@ async def test_when_every_reward_fails_the_run_stops_with_the_traceback(count, c
         await train(configure(), prompts=runs.prompts(count), reward=broken)
 
 
+async def test_a_reward_that_breaks_late_loses_no_training(configure):
+    config = configure({"ckpt.load_enable": True})
+    with pytest.raises(RewardError):
+        await train(config, prompts=["q"] * 8 + ["broken"] * 4, reward=lambda s: None if s.prompt == "broken" else 1)
+    assert [path.name for path in config.checkpoint_dir.glob("global_step*")] == ["global_step2"]
+
+
 async def test_an_openrlhf_agent_trains_on_its_own_tokens_and_not_on_the_tools(configure, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT_FILE)
     config = configure({"train.agent_func_path": str(tmp_path / "agent.py"), "train.max_steps": 2})

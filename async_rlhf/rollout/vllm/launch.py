@@ -37,7 +37,7 @@ def launch(config: Config, gpu: bool, colocated: bool) -> Any:
             from vllm.v1.engine.async_llm import AsyncLLM
         except ImportError as error:
             raise OptionsError(
-                f"vLLM cannot be imported ({error}). Install async-rlhf[vllm], or pass --rollout.engine transformers."
+                f"vLLM cannot be imported ({error}). Install the vllm extra, or pass --rollout.engine transformers."
             ) from error
         if current_platform.is_cpu() == gpu or current_platform.is_unspecified():
             raise OptionsError(
