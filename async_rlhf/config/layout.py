@@ -28,10 +28,6 @@ class Layout:
     engine: Literal["transformers", "vllm"]
     engines: int
 
-    @property
-    def roles(self) -> tuple[str, ...]:
-        return tuple(role for group in self.groups for role in group.roles)
-
     def group_of(self, role: str) -> GroupLayout:
         """Raises KeyError for a role that this run does not need."""
         return {role: group for group in self.groups for role in group.roles}[role]

@@ -92,7 +92,7 @@ class CkptOptions(Section):
     save_steps: Interval = option(-1, "Save a checkpoint every N steps. -1 is never.")
     load_enable: bool = option(False, "Resume from the last checkpoint, or start afresh if there is none.")
     overwrite: bool = option(False, "Allow a fresh run in a folder that holds another.")
-    max_num: int = option(3, "Checkpoints to keep, besides the best.", ge=1)
+    max_num: int = option(3, "Checkpoints to keep, besides the best. Their exported models go with them.", ge=1)
     max_mem: Limit = option(math.inf, "Remove old checkpoints once they take more than this many GiB.", gt=0)
     save_hf: bool = option(False, "Export a model that from_pretrained loads with each checkpoint.")
     disable_ds: bool = option(False, "Leave out the training state, so that checkpoints cannot be resumed.")
@@ -102,7 +102,9 @@ class CkptOptions(Section):
 
 
 class WandbOptions(Section):
-    key: SecretStr | None = option(None, "Log to Weights & Biases with this API key. It is never saved.")
+    key: SecretStr | None = option(
+        None, "Log to Weights & Biases with this API key, which is never saved. true uses the saved login."
+    )
     org: str | None = option(None, "The W&B entity.")
     project: str = option("openrlhf_train_ppo", "The W&B project.")
     group: str | None = option(None, "The W&B group.")

@@ -128,7 +128,7 @@ class MemoryModel:
         samples = math.ceil(samples * config.ds.tensor_parallel_size / group.size)
         if options.micro_batch_size and not config.train.dynamic_batch_enable:
             samples = min(samples, options.micro_batch_size)
-        budget = options.max_tokens_per_gpu or token_budget(config, self.layout.gpu)
+        budget = token_budget(config, self.layout.gpu, scoring=not training)
         return min(max(budget, config.data.max_len), samples * config.data.max_len)
 
     def _layer_activations(self, shape: Shape) -> float:

@@ -1,5 +1,6 @@
 """The plan that is printed before a run, and by `--dry-run`."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from async_rlhf.algorithms.schedules import planned_steps, planned_updates
@@ -64,7 +65,10 @@ def _overview(config: Config, shapes: Mapping[str, Shape | None]) -> Iterator[tu
     if config.eval.steps > 0:
         data = f" on {redact(config.eval.dataset)}" if config.eval.dataset else ""
         yield "evaluation", f"{_every(config.eval.steps)}{data}"
-    saves = f"a checkpoint {_every(ckpt.save_steps)}" if ckpt.save_steps > 0 else "no regular checkpoints"
+    saves = "no regular checkpoints"
+    if ckpt.save_steps > 0:
+        exports = ", and removes the exported models of the others" if ckpt.save_hf else ""
+        saves = f"a checkpoint {_every(ckpt.save_steps)}. --ckpt.max_num keeps the last {ckpt.max_num}{exports}."
     yield "output", f"{ckpt.output_dir}, with {saves}"
 
 
@@ -162,6 +166,14 @@ def _warnings(config: Config, prompts: int | None) -> Iterator[str]:
         )
     if steps and config.critic.freezing_steps + 1 >= steps:
         yield f"--critic.freezing_steps {config.critic.freezing_steps} holds the actor still for the whole run."
+    if re.search(r"\\n(?![a-z])", config.data.input_template or ""):  # but not TeX's \neq
+        yield (
+            r"--data.input_template holds \n as two characters, which the model will see. "
+            r"For a line break, quote it as $'...' in Bash, or in double quotes in YAML."
+        )
+    wandb = config.logger.wandb
+    if not wandb.key and (wandb.org or wandb.group or (wandb.run_name and not config.logger.tensorboard_dir)):
+        yield "Nothing is sent to W&B without --logger.wandb.key. The value true uses the saved login."
     if config.eval.dataset and config.eval.steps < 0:
         yield "--eval.dataset is given, but nothing is evaluated without --eval.steps."
     if ckpt.save_steps > 0 and ckpt.disable_ds and not ckpt.save_hf:

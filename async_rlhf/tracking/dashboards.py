@@ -118,13 +118,12 @@ class _Wandb:
 
 def _wanted(config: Config) -> dict[str, tuple[str, Callable[[Config, str], _Dashboard]]]:
     """Each dashboard that the options ask for, by the name of its package and extra."""
-    wandb = config.logger.wandb
     wanted: dict[str, tuple[str, Callable[[Config, str], _Dashboard]]] = {}
     if config.logger.tensorboard_dir:
         wanted["tensorboard"] = ("--logger.tensorboard_dir", _TensorBoard)
-    for name in ("run_name", "group", "org", "key"):
-        if getattr(wandb, name):
-            wanted["wandb"] = (f"--logger.wandb.{name}", _Wandb)
+    # Only the key asks for an upload. Scripts name a run without it, since TensorBoard takes that name too.
+    if config.logger.wandb.key:
+        wanted["wandb"] = ("--logger.wandb.key", _Wandb)
     return wanted
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 
 from async_rlhf.config import Config
+from async_rlhf.config.checks import GROUP_ESTIMATORS
 
 _FIRST_PAUSE = 50  # steps of silence after a warning; doubled each time that it is given again
-_GROUP_ESTIMATORS = ("rloo", "reinforce_baseline", "group_norm", "dr_grpo")
 
 
 class Health:
@@ -39,13 +39,21 @@ class Health:
             hint = "." if config.data.apply_chat_template else "; a chat model also needs --data.apply_chat_template."
             yield "truncated", text + hint
 
-        if metrics.get("zero_variance_groups", 0) >= 0.999 and config.algo.advantage.estimator in _GROUP_ESTIMATORS:
+        if metrics.get("zero_variance_groups", 0) >= 0.999 and config.algo.advantage.estimator in GROUP_ESTIMATORS:
             text = (
                 "no group has any variance: all samples of a prompt got the same reward, so every advantage is zero. "
                 "The prompts may be too easy or too hard, or the reward constant. Raise "
                 "--rollout.n_samples_per_prompt or --rollout.temperature, or look at the replies in samples.jsonl."
             )
             yield "zero_variance_groups", text
+
+        if (share := metrics.get("is_filter_ratio", 0)) >= 0.9 and config.algo.advantage.is_correction_mode == "mask":
+            text = (
+                f"the importance-sampling correction masked {share:.0%} of the batch (is_filter_ratio), so little "
+                "is learned. Widen --algo.advantage.is_correction_threshold, or narrow the gap with a "
+                "--rollout.top_p of 1 or a lower --train.max_staleness."
+            )
+            yield "is_filter_ratio", text
 
         if count := metrics.get("reward_failures"):
             text = (

@@ -60,11 +60,31 @@ def test_roles_and_devices():
         ("--critic.freezing_steps 9", "still for the whole run"),
         ("--train.max_steps 1 --train.batch_size 1024", "nothing will be learned"),
         ("--ckpt.save_steps 1 --ckpt.disable_ds", "holds no model"),
+        (r"--data.input_template 'Q: {}\nA:'", r"holds \n as two characters"),
+        ("--logger.wandb.org team", "without --logger.wandb.key"),
+        ("--logger.wandb.run_name first", "without --logger.wandb.key"),
     ],
 )
 def test_warnings(flags, warning):
     assert "Warnings" not in plan("", prompts=4096)
     assert warning in plan(flags, prompts=4096).partition("Warnings")[2]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--data.input_template 'Q: {}\nA:'",
+        r"--data.input_template 'Show that x \neq y: {}'",
+        "--logger.wandb.run_name first --logger.tensorboard_dir boards",
+        "--logger.wandb.org team --logger.wandb.key true",
+    ],
+)
+def test_no_false_warnings(flags):
+    assert "Warnings" not in plan(flags, prompts=4096)
+
+
+def test_the_plan_says_that_old_exports_are_removed():
+    assert "keeps the last 3, and removes the exported models" in plan("--ckpt.save_steps 5 --ckpt.save_hf")
 
 
 def test_a_flag_without_effect_is_named_once():

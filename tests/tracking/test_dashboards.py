@@ -12,10 +12,7 @@ from tests.tracking.runs import configure, lines
 KEY = "0123456789abcdef0123456789abcdef01234567"
 
 
-@pytest.mark.parametrize(
-    ("option", "package"),
-    [("tensorboard_dir", "tensorboard"), *((f"wandb.{name}", "wandb") for name in ("key", "run_name", "group", "org"))],
-)
+@pytest.mark.parametrize(("option", "package"), [("tensorboard_dir", "tensorboard"), ("wandb.key", "wandb")])
 def test_a_missing_package_names_its_extra(monkeypatch, option, package):
     config = configure("out", **{f"logger.{option}": "x"})
     check_dashboards(config)
@@ -64,6 +61,18 @@ def offline_wandb(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     return configure(tmp_path / "run", **{"logger.wandb.key": KEY, "logger.wandb.run_name": "first try"})
+
+
+def test_nothing_goes_to_wandb_without_a_key(tmp_path, offline_wandb, monkeypatch):
+    names = {f"logger.wandb.{name}": "x" for name in ("run_name", "group", "org", "project")}
+    config = offline_wandb.updated(names | {"logger.wandb.key": None, "logger.tensorboard_dir": str(tmp_path / "tb")})
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    check_dashboards(config)
+    recorder = Recorder(config, resume_step=0, total_steps=1)
+    recorder.record(1, {"reward": 1.0}, [], [])
+    recorder.close()
+    assert any((tmp_path / "tb" / "x").iterdir())
+    assert not (tmp_path / "run" / "wandb").exists()
 
 
 @pytest.mark.slow

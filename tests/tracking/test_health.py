@@ -18,6 +18,7 @@ def check(metrics, **options):
     [
         ({"truncated": 0.97}, "97% of the replies were cut off", "--rollout.max_new_tokens"),
         ({"zero_variance_groups": 1.0}, "no group has any variance", "--rollout.temperature"),
+        ({"is_filter_ratio": 1.0}, "masked 100% of the batch", "--algo.advantage.is_correction_threshold"),
         ({"reward_failures": 3}, "failed for 3 of the samples", "--reward.timeout"),
         ({"reward_model_cut": 0.1}, "too long for the reward model", "--data.max_len"),
         ({"actor_skipped_updates": 2}, "actor skipped 2", "--actor.adam.lr"),
@@ -35,6 +36,7 @@ def test_a_healthy_run_is_quiet():
     metrics = {"truncated": 0.5, "zero_variance_groups": 0.8, "reward_failures": 0, "logprob_gap": 0.03}
     assert check(metrics | {"actor_skipped_updates": float("nan")}, **GRPO) == []
     assert check({"zero_variance_groups": 1.0}) == []  # PPO's baseline is the critic
+    assert check({"is_filter_ratio": 1.0}, **{"algo.advantage.is_correction_mode": "clip"}) == []  # it still learns
 
 
 def test_advice_follows_the_optimizer():
