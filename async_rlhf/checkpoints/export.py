@@ -1,6 +1,7 @@
 """Move an exported model into a folder that may hold other files, and an older model. Every function blocks."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from async_rlhf.checkpoints import disk
@@ -43,6 +44,7 @@ def publish(staging: Path, folder: str | Path) -> None:
         with disk.writing(folder):
             if not any(staging.iterdir()):
                 raise FileNotFoundError("the driver sees none of the files that the workers exported")
+            _follow_umask(staging)
             disk.sync_tree(staging)
             _move(staging, folder)
     finally:
@@ -58,6 +60,14 @@ def discard_stale(folder: Path) -> None:
     """Drop the staged exports that a killed run left in this folder."""
     for staging in disk.scratch_paths(folder, _STAGING):
         discard(staging)
+
+
+def _follow_umask(staging: Path) -> None:
+    """safetensors writes files that only their owner can read, and a model server often runs as another user."""
+    mode = staging.stat().st_mode & 0o666  # reading the umask itself would mean setting it, for every thread
+    for path in staging.rglob("*.safetensors"):
+        with suppress(OSError):  # not every file system has modes
+            path.chmod(mode)
 
 
 def _move(source: Path, target: Path) -> None:

@@ -173,6 +173,15 @@ def test_a_new_folder_appears_whole(tmp_path):
     assert os.listdir(folder.parent) == ["model"]
 
 
+def test_weights_are_as_readable_as_the_other_files(tmp_path):
+    staging = stage(tmp_path)
+    write(staging, NEW_MODEL | ADAPTER)
+    for path in staging.rglob("*.safetensors"):
+        path.chmod(0o400)
+    publish(staging, tmp_path)
+    assert len({(tmp_path / name).stat().st_mode for name in NEW_MODEL | ADAPTER}) == 1
+
+
 def test_publishing_never_shows_a_mixed_model_and_leaves_no_stale_shard(tmp_path, monkeypatch):
     folder = tmp_path / "run"
     write(folder, MODEL | ADAPTER | RECORDS | USERS)
