@@ -9,6 +9,7 @@ from async_rlhf.algorithms.correction import DIVERGENCES
 from async_rlhf.algorithms.kl import KL_ESTIMATORS
 from async_rlhf.algorithms.losses import POLICY_LOSSES
 from async_rlhf.config import ActorOptions, AdvantageOptions, KLOptions
+from async_rlhf.config.checks import GROUP_ESTIMATORS
 from tests.algorithms.helpers import ESTIMATOR, KL_LOSS, build, floats
 from tests.tiny import trajectory
 
@@ -28,6 +29,10 @@ def firsts(experiences):
 )
 def test_the_tables_cover_the_options(names, section, option):
     assert set(names) == set(get_args(section.model_fields[option].annotation))
+
+
+def test_the_options_know_which_estimators_need_a_group():
+    assert set(GROUP_ESTIMATORS) == {name for name, each in ESTIMATORS.items() if each.baseline and each.per_group}
 
 
 @pytest.mark.parametrize(("gamma", "returns"), [(1.0, [2, 2]), (0.5, [1, 2])])
