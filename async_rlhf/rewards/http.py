@@ -1,7 +1,4 @@
-"""Replicas of a reward server that speaks OpenRLHF's protocol.
-
-This uses httpx's transport and not its client, because the client logs every URL, and a URL may hold a key.
-"""
+"""Replicas of a reward server that speaks OpenRLHF's protocol. A URL may hold a key, so no message shows one."""
 
 import asyncio
 import base64
@@ -16,6 +13,7 @@ from typing import Any
 import httpx
 
 from async_rlhf.errors import OptionsError
+from async_rlhf.rewards.connection import ERRORS, MAX_ANSWER_BYTES, Answer, Connection
 from async_rlhf.rewards.outcomes import from_openrlhf, to_openrlhf
 from async_rlhf.rewards.source import judge_each, overdue
 from async_rlhf.samples import Failure, Outcome, Sample
@@ -25,8 +23,6 @@ log = logging.getLogger(__name__)
 
 FIRST_PAUSE = 0.5  # seconds; it doubles with every retry
 LONGEST_PAUSE = 30.0
-CONNECT_TIMEOUT = 10.0
-MAX_ANSWER_BYTES = 2**22
 MAX_REDIRECTS = 3
 WORTH_RETRYING = frozenset({408, 425, 429, *range(500, 600)}) - {501, 505}
 
@@ -43,7 +39,8 @@ class _Replica:
     def __init__(self, number: int, address: str, tls: ssl.SSLContext) -> None:
         try:
             url = httpx.URL(address)
-        except httpx.InvalidURL:
+            url.raw_host.decode().encode("idna")  # as looking the name up will
+        except (httpx.InvalidURL, UnicodeError):
             url = httpx.URL()
         if not url.host or (url.port or 0) > 65535:
             raise OptionsError(
@@ -52,78 +49,69 @@ class _Replica:
         self.title = f"Reward server {number} ({url.scheme}://{url.netloc.decode()})"
         self.load = 0
         self._url = url.copy_with(userinfo=b"")
-        self._tls = tls
-        self._headers = {"content-type": "application/json"}
+        self._address = url.raw_host.decode(), url.port or (443 if url.scheme == "https" else 80)
+        self._tls = tls if url.scheme == "https" else None
+        self._headers = [(b"host", url.netloc), (b"content-type", b"application/json")]
         secrets = {url.query.decode(), *(value for _, value in url.params.multi_items() if len(value) >= 6)}
         if url.userinfo:
             token = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
-            self._headers["authorization"] = f"Basic {token}"
+            self._headers.append((b"authorization", f"Basic {token}".encode()))
             secrets |= {token, url.password or url.username}
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
-        # A transport per connection: in a shared one, every request costs time for every connection.
-        self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._idle: list[Connection] = []
 
     async def probe(self) -> None:
         """Only warn, because the server may still be starting."""
-        port = self._url.port or (443 if self._url.scheme == "https" else 80)
         try:
             async with asyncio.timeout(2):
-                _, writer = await asyncio.open_connection(self._url.host, port)
+                _, writer = await asyncio.open_connection(*self._address)
             writer.close()
         except OSError as error:
             log.warning("%s cannot be reached yet (%s). Check --reward.remote_url.", self.title, type(error).__name__)
 
     async def ask(self, body: bytes) -> Outcome | _Setback:
-        transport = self._idle.pop() if self._idle else httpx.AsyncHTTPTransport(verify=self._tls)
+        connection = self._idle.pop() if self._idle else Connection(*self._address, self._tls)
         self.load += 1
         try:
-            return self._read(*await self._post(transport, body))
-        except httpx.RequestError as error:
+            return self._read(await self._post(connection, body))
+        except ERRORS as error:
             return _Setback(f"{self.title} failed with {type(error).__name__}: {self._redact(str(error))}")
         finally:
             self.load -= 1
-            self._idle.append(transport)
+            self._idle.append(connection)
 
-    async def close(self) -> None:
-        await gather(*(transport.aclose() for transport in self._idle))
+    def close(self) -> None:
+        for connection in self._idle:
+            connection.close()
 
-    async def _post(self, transport: httpx.AsyncHTTPTransport, body: bytes) -> tuple[httpx.Response, bytes]:
+    async def _post(self, connection: Connection, body: bytes) -> Answer:
         url = self._url
         for _ in range(MAX_REDIRECTS + 1):
-            limits = {"timeout": {"connect": CONNECT_TIMEOUT}}
-            request = httpx.Request("POST", url, headers=self._headers, content=body, extensions=limits)
-            response = await transport.handle_async_request(request)
-            content = b""
-            try:
-                async for chunk in response.aiter_bytes():
-                    content += chunk
-                    if len(content) > MAX_ANSWER_BYTES:
-                        break
-            finally:
-                await response.aclose()
-            moved = self._redirect(url, response)
+            answer = await connection.post(url.raw_path, self._headers, body)
+            moved = self._redirect(url, answer)
             if moved is None:
                 break
             url = moved
-        return response, content
+        return answer
 
-    def _redirect(self, url: httpx.URL, response: httpx.Response) -> httpx.URL | None:
+    def _redirect(self, url: httpx.URL, answer: Answer) -> httpx.URL | None:
         """Servers redirect over a trailing slash. Samples and credentials never follow to another server."""
-        if response.status_code not in (307, 308):
+        if answer.status not in (307, 308):
             return None
         try:
-            moved = url.join(response.headers["location"])
-        except (KeyError, httpx.InvalidURL):
+            moved = url.join(answer.headers[b"location"].decode())
+        except (KeyError, ValueError, httpx.InvalidURL):
             return None
         return moved if (moved.scheme, moved.netloc) == (url.scheme, url.netloc) else None
 
-    def _read(self, response: httpx.Response, content: bytes) -> Outcome | _Setback:
-        if not response.is_success:
-            cause = f"{self.title} answered {response.status_code}: {self._excerpt(content)}"
-            if response.status_code not in WORTH_RETRYING:
+    def _read(self, answer: Answer) -> Outcome | _Setback:
+        content = answer.content
+        if not 200 <= answer.status < 300:
+            cause = f"{self.title} answered {answer.status}: {self._excerpt(content)}"
+            if answer.status not in WORTH_RETRYING:
                 return Failure(cause)
-            wait = response.headers.get("retry-after", "")
-            return _Setback(cause, float(wait) if wait.isdecimal() else 0.0)
+            wait = answer.headers.get(b"retry-after", b"")
+            return _Setback(cause, float(wait) if wait.isdigit() else 0.0)
         if len(content) > MAX_ANSWER_BYTES:
             return Failure(f"{self.title} answered with more than {MAX_ANSWER_BYTES >> 20} MiB for one sample.")
         try:
@@ -150,7 +138,6 @@ class HttpSource:
     def __init__(self, urls: Sequence[str], *, timeout: float, retries: int, max_concurrency: int) -> None:
         """Blocking, since it reads the certificate store."""
         tls = httpx.create_ssl_context()
-        httpx.AsyncHTTPTransport(verify=tls)  # the first one imports httpcore, which should not happen on the loop
         self._replicas = [_Replica(number, url, tls) for number, url in enumerate(urls, 1)]
         self._timeout = timeout
         self._retries = retries
@@ -165,7 +152,8 @@ class HttpSource:
         return await judge_each(self._judge_one, samples, self._max_concurrency)
 
     async def close(self) -> None:
-        await gather(*(replica.close() for replica in self._replicas))
+        for replica in self._replicas:
+            replica.close()
 
     async def _judge_one(self, sample: Sample) -> Outcome:
         async with self._slots:  # also held between retries, which gives a struggling server room

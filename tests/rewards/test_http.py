@@ -3,15 +3,20 @@ import base64
 import datetime
 import json
 import logging
+import shutil
 import socket
+import ssl
+import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+import uvloop
 
-from async_rlhf.rewards import http
+from async_rlhf.errors import OptionsError
+from async_rlhf.rewards import connection, http
 from async_rlhf.samples import Sample, Verdict
 from tests.rewards.support import rewards, samples, source
 
@@ -32,6 +37,10 @@ class Handler(BaseHTTPRequestHandler):
         if answer in ("silence", "hang up"):
             self.close_connection = True
             return
+        if isinstance(answer, bytes):
+            self.wfile.write(answer)
+            self.close_connection = True
+            return
         status, text, *headers = answer(self) if callable(answer) else answer
         self.send_response(status)
         for header in [("content-length", len(text)), *headers]:
@@ -49,10 +58,12 @@ def serve(monkeypatch):
     monkeypatch.setattr(http, "FIRST_PAUSE", 0.01)
     servers = []
 
-    def start(*script):
+    def start(*script, tls=None):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         server.script, server.requests, server.closing = list(script), [], threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}/get_reward"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}/get_reward"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         servers.append(server)
         return server
@@ -83,7 +94,54 @@ async def test_the_protocol(serve):
     ]
 
 
-@pytest.mark.parametrize("setback", [(503, "busy"), (429, ""), "hang up"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b'HTTP/1.0 200 OK\r\n\r\n{"rewards": 1}',
+        b'HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\n{"\r\nc\r\nrewards": 1}\r\n0\r\n\r\n',
+        b'HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 14\r\n\r\n{"rewards": 1}',
+    ],
+)
+async def test_every_way_to_frame_an_answer(serve, answer):
+    server = serve(answer, OK)
+    async with source(remote_url=server.url) as client:
+        assert rewards(await client.judge(samples("a")) + await client.judge(samples("b"))) == [1.0, 1.0]
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize(("longest_idle", "connections"), [(60, 1), (-1, 3)])
+async def test_a_connection_is_reused_unless_it_was_idle_for_long(serve, monkeypatch, longest_idle, connections):
+    monkeypatch.setattr(connection, "LONGEST_IDLE", longest_idle)
+    server = serve(OK)
+    async with source(remote_url=server.url, max_concurrency=1, retries=0) as client:
+        assert rewards(await client.judge(samples(*"abc"))) == [1.0] * 3
+    assert len({address for *_, address in server.requests}) == connections
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_https_needs_a_trusted_certificate(serve, tmp_path, monkeypatch, run):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    subprocess.run([*make.split(), *options], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    server = serve(OK, tls=tls)
+    assert "CERTIFICATE_VERIFY_FAILED" in run(judge_one(server.url, retries=0)).cause
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert run(judge_one(server.url, retries=0)) == Verdict(1.0, 1.0)
+
+
+def test_a_host_name_that_cannot_be_looked_up_is_refused():
+    with pytest.raises(OptionsError, match="URL 1"):
+        http.HttpSource(["http://a..invalid/"], timeout=1, retries=0, max_concurrency=1)
+
+
+@pytest.mark.parametrize(
+    "setback",
+    [(503, "busy"), (429, ""), "hang up", b"not HTTP\r\n\r\n", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{"],
+)
 async def test_passing_trouble_is_retried(serve, setback):
     server = serve(setback, setback, OK)
     assert await judge_one(server.url) == Verdict(1.0, 1.0)
