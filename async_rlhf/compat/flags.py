@@ -1,22 +1,15 @@
-"""What becomes of each of OpenRLHF's flags, and which of the options given to a run do nothing in it."""
+"""Which of the options given to a run do nothing in it, so that none of OpenRLHF's flags is ignored in silence."""
 
 from collections.abc import Iterator
 
 from async_rlhf.config import Config
 from async_rlhf.config.base import Support
 from async_rlhf.config.layout import Layout
-from async_rlhf.config.names import ALIASES
 from async_rlhf.config.tree import OPTIONS
 
 _SIZES = ("num_nodes", "num_gpus_per_node")
 # A condition, the starts of the names of the options that it makes pointless, and the reason.
 Rule = tuple[bool, tuple[str, ...], str]
-
-
-def flag_class(flag: str) -> Support:
-    """The class of a flag such as `--ds.zpg`. Raises KeyError for one that is not accepted."""
-    name = flag.removeprefix("--")
-    return Support.HONOURED if name in ALIASES else OPTIONS[name].support
 
 
 def unused_options(config: Config, layout: Layout) -> dict[str, str]:

@@ -107,12 +107,15 @@ def to_output(index: int, completion: Completion, sampling: Sampling, params: An
     text = completion.text if skip_special else completion.raw_text
     reason: str | int | None = None
     if completion.finish_reason == "stop":
-        if found := [(text.rfind(stop), stop) for stop in sampling.stop if stop in text]:
-            position, reason = max(found)
+        before = tokenizer.decode(ids[:-1], skip_special_tokens=skip_special)
+        # The first stop string that ends in the last token, which may hold several. It may also complete a character.
+        known = len(before.rstrip("\ufffd"))
+        places = [(text.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in sampling.stop]
+        if found := [place for place in places if place[0] >= 0]:
+            position, reason = min(found)
             text = text[: position + len(reason) * keep_stop]
         else:
             reason = ids[-1] if ids[-1] in sampling.stop_token_ids else None
-            if not keep_stop:
-                text = tokenizer.decode(ids[:-1], skip_special_tokens=skip_special)
+            text = text if keep_stop else before
     entries = [{token: Logprob(value)} for token, value in zip(ids, log_probs, strict=True)]
     return CompletionOutput(index, text, ids, entries, sum(log_probs), completion.finish_reason, reason)

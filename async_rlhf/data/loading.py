@@ -154,7 +154,6 @@ def _store(
         places, parsed, texts = zip(*batch, strict=True)
         for where, row, text, (ids, cut) in zip(places, parsed, texts, encoder.tokenize(parsed, texts), strict=True):
             if cut:
-                prompts.too_long += 1
                 notes.add(too_long, where if mixing else f"{where} (row {len(prompts)})")
             try:
                 if not len(ids):

@@ -6,7 +6,6 @@ import os
 import pickle
 import tempfile
 from array import array
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -20,7 +19,6 @@ class PromptSet:
     """A sequence of prompts, filled by `load_prompts`. Reads block, and may come from any thread."""
 
     def __init__(self) -> None:
-        self.too_long = 0  # prompts that lost their beginning
         self.bad_rows = 0  # rows that were left out
         try:
             # It has no name, so it goes when the process does, and nobody else can write what is unpickled.
@@ -45,9 +43,6 @@ class PromptSet:
         start, end = self._offsets[stored : stored + 2]
         text, ids, label, columns, source, own_id = pickle.loads(os.pread(self._file.fileno(), end - start, start))
         return Prompt(row, text, np.frombuffer(ids, dtype=np.int32).copy(), label, columns, source, id=own_id)
-
-    def __iter__(self) -> Iterator[Prompt]:
-        return (self[row] for row in range(len(self)))
 
     def append(self, row: Row, text: str, ids: Ints) -> None:
         try:

@@ -86,7 +86,7 @@ def _find(text: str, reading: Reading) -> Source:
     if path.suffix == ".py":
         raise DataError(f"{path}: data set scripts are not run. Save the rows as JSON Lines or Parquet.")
     if path.is_file():
-        return Files(name, [path])
+        return _named_files(name, [path], reading)
     if path.is_dir():
         if config or (not folder and _has_configurations(path)):
             return HubDataset(name, config, folder)
@@ -94,13 +94,20 @@ def _find(text: str, reading: Reading) -> Source:
     if path.exists():
         raise DataError(f"{path} is not a regular file. Prompts are read more than once, so save them to one.")
     if matches := [Path(match) for match in sorted(glob.glob(text, recursive=True)) if os.path.isfile(match)]:
-        return Files(text, matches)
+        return _named_files(text, matches, reading)
     close = difflib.get_close_matches(path.name, os.listdir(path.parent) if path.parent.is_dir() else [], n=1)
     misspelt_path = close and "/" in name
     if _HUB_NAME.fullmatch(name) and suffix_of(path) not in (*READERS, ".xlsx") and not misspelt_path:
         return HubDataset(name, config, folder)
     advice = f" Did you mean {quoted(path.parent / close[0], 200)}?" if close else ""
     raise DataError(f"There is no file or folder {quoted(text, 200)}.{advice}")
+
+
+def _named_files(name: str, paths: Sequence[Path], reading: Reading) -> Files:
+    if reading.split != "train" and not any(suffix_of(path) == ".json" for path in paths):  # which may wrap splits
+        remark = f"a file has no splits, so {reading.split_flag} {quoted(reading.split)} leaves out none of its rows."
+        reading.notes.add(remark, name)
+    return Files(name, paths)
 
 
 def _has_configurations(folder: Path) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.machinery
 import importlib.util
+import io
 import os
 import pickle
 import pkgutil
@@ -86,6 +87,9 @@ def _in_short(error: BaseException, path: str | None) -> str:
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):  # whole lines, since several children print to one terminal
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
     channel = Channel(int(sys.argv[1]))
     with contextlib.suppress(HungUp):
         entry, args = channel.receive()

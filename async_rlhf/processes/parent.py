@@ -63,12 +63,8 @@ class Child:
         return child
 
     @property
-    def stopped(self) -> bool:
-        return self._stopping is not None
-
-    @property
     def gone(self) -> bool:
-        return self.stopped or self._reader.at_eof()
+        return self._stopping is not None or self._reader.at_eof()
 
     def send(self, message: object) -> None:
         """Queue a message. That the child has died shows in `receive`."""

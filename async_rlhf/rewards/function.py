@@ -10,6 +10,7 @@ from async_rlhf.rewards.outcomes import as_outcome, from_error
 from async_rlhf.rewards.source import judge_each, overdue
 from async_rlhf.rewards.threads import Threads
 from async_rlhf.samples import Outcome, Sample
+from async_rlhf.tasks import cancel
 
 RewardFunction = Callable[[Sample], Any]
 
@@ -55,15 +56,20 @@ class FunctionSource:
 
     async def _await(self, function: RewardFunction, sample: Sample) -> Outcome:
         async with self._slots:
-            deadline = asyncio.timeout(self._timeout)
+            # In a task of its own, so that a function that catches its cancellation cannot hide the deadline, or ours.
+            call = asyncio.create_task(_outcome_of(function, sample))
             try:
-                async with deadline:
-                    return as_outcome(await function(sample))
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                task = asyncio.current_task()
-                if isinstance(error, asyncio.CancelledError) and task and task.cancelling():  # not the function's own
-                    raise
-                return self._late if deadline.expired() else from_error(error, sample.label)
+                await asyncio.wait([call], timeout=self._timeout)
+                return call.result() if call.done() else self._late
+            finally:
+                await cancel([call])
+
+
+async def _outcome_of(function: RewardFunction, sample: Sample) -> Outcome:
+    try:
+        return as_outcome(await function(sample))
+    except (Exception, SystemExit, asyncio.CancelledError) as error:  # if we cancelled it, nobody reads this
+        return from_error(error, sample.label)
 
 
 def _is_async(function: object) -> bool:

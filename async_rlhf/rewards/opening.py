@@ -1,14 +1,13 @@
 """Which reward sources a run has, and their lifetime."""
 
 import contextlib
-import inspect
 import logging
-import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from async_rlhf.errors import OptionsError
+from async_rlhf.rewards.checks import check_callable, find_file
 from async_rlhf.rewards.function import FunctionSource, RewardFunction
 from async_rlhf.rewards.pool import PoolSource
 from async_rlhf.rewards.source import RewardSource
@@ -40,26 +39,6 @@ async def open_sources(config: "Config", reward: RewardFunction | None = None) -
         if function is not None:
             function.close()
         await finish(gather(*(source.close() for source in remote)))
-
-
-def check_callable(function: object, keyword: str, argument: str) -> None:
-    """Refuse at the start what could only fail on every call."""
-    if not callable(function):
-        raise OptionsError(f"{keyword}= must be a function of one {argument}, not a {type(function).__name__}.")
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(None)
-    except TypeError as error:
-        raise OptionsError(f"{keyword}= must be a function of one {argument}: {error}.") from None
-    except ValueError:
-        pass  # compiled code may have no signature
-
-
-def find_file(path: str | Path, flag: str) -> str:
-    """Blocking. The absolute path, which stays right if the host changes its folder."""
-    found = os.path.abspath(os.path.expanduser(path))
-    if not os.path.isfile(found):
-        raise OptionsError(f"{flag} names the file {found}, which does not exist.")
-    return found
 
 
 def _remote_sources(config: "Config") -> "list[PoolSource | HttpSource]":

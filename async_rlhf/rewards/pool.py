@@ -1,7 +1,6 @@
 """A reward source whose code runs in child processes, one call at a time in each, so a stuck call can be killed."""
 
 import asyncio
-import pickle
 from collections.abc import Sequence
 
 from async_rlhf.processes.parent import EXIT_GRACE, Child, ChildLostError
@@ -52,7 +51,7 @@ class PoolSource:
     async def _ask(self, child: Child, sample: Sample) -> Outcome:
         try:
             child.send(sample)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
+        except Exception as error:  # an object's own __reduce__ may raise anything
             return Failure(f"{self._title} runs in another process, so labels and columns must be picklable: {error}")
         try:
             async with asyncio.timeout(self._timeout):

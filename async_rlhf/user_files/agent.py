@@ -24,6 +24,7 @@ from async_rlhf.compat.executor import ExecutorAdapter
 from async_rlhf.compat.imports import provide_openrlhf
 from async_rlhf.errors import RewardError
 from async_rlhf.processes.child import Channel, HungUp, load_file
+from async_rlhf.rewards.checks import check_defined
 from async_rlhf.rewards.outcomes import from_error
 from async_rlhf.rollout.agents.episode import play
 from async_rlhf.rollout.agents.turns import Played, Turns
@@ -133,5 +134,6 @@ def _load(path: str, tokenizer: bytes) -> Callable[..., Awaitable[Played]]:
     if hasattr(module, "AgentExecutor"):
         return ExecutorAdapter(module.AgentExecutor(), pickle.loads(tokenizer)).play
     if callable(getattr(module, "agent", None)):
+        check_defined(module.agent, "agent", "episode")
         return functools.partial(play, module.agent, tokenizer=pickle.loads(tokenizer))
     raise RewardError("it must define `async def agent(episode)` or OpenRLHF's class AgentExecutor.")

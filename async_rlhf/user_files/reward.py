@@ -9,6 +9,7 @@ from async_rlhf.compat.imports import provide_openrlhf
 from async_rlhf.errors import RewardError
 from async_rlhf.processes.child import Channel, load_file
 from async_rlhf.rewards import maths
+from async_rlhf.rewards.checks import check_defined
 from async_rlhf.rewards.outcomes import as_outcome, from_error, from_openrlhf, to_openrlhf
 from async_rlhf.samples import Outcome, Sample
 
@@ -39,18 +40,9 @@ def _load(path: str | None) -> tuple[Callable[[Sample], Any], Callable[[Any], Ou
     provide_openrlhf()
     module = load_file(path)
     if callable(function := getattr(module, "reward_func", None)):
-        _check_arguments(function, "reward_func(queries, prompts, labels)", 3)
+        check_defined(function, "reward_func", "queries", "prompts", "labels")
         return lambda sample: function(*to_openrlhf(sample)), from_openrlhf
     if callable(native := getattr(module, "reward", None)):
-        _check_arguments(native, "reward(sample)", 1)
+        check_defined(native, "reward", "sample")
         return native, as_outcome
     raise RewardError("it must define reward(sample) or reward_func(queries, prompts, labels).")
-
-
-def _check_arguments(function: Callable[..., Any], form: str, count: int) -> None:
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(*[None] * count)
-    except TypeError as error:
-        raise RewardError(f"its function cannot be called as {form}: {error}.") from None
-    except ValueError:
-        pass  # compiled code may have no signature

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from async_rlhf.compat.flags import flag_class, unused_options
+from async_rlhf.compat.flags import unused_options
 from async_rlhf.config.base import Support
 from async_rlhf.config.layout import Machine, plan_layout
-from async_rlhf.config.names import NEGATIONS
+from async_rlhf.config.names import ALIASES, NEGATIONS
 from async_rlhf.config.tree import OPTIONS
 from async_rlhf.errors import OptionsError
 from tests.config.helpers import parse
@@ -44,7 +44,7 @@ def test_every_flag_is_in_its_class():
     expected |= dict.fromkeys(WITHOUT_EFFECT.split(), Support.WITHOUT_EFFECT)
     expected |= dict.fromkeys(NOT_BUILT.split(), Support.NOT_BUILT)
     assert len(expected) == 167
-    assert {name: flag_class(f"--{name}") for name in FLAGS} == expected
+    assert {name: Support.HONOURED if name in ALIASES else OPTIONS[name].support for name in FLAGS} == expected
 
 
 def test_defaults_types_and_choices_are_openrlhfs():

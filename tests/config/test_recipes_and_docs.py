@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from async_rlhf.algorithms.schedules import planned_steps, planned_updates
-from async_rlhf.compat.flags import flag_class
 from async_rlhf.config import Config
 from async_rlhf.config.base import Support
 from async_rlhf.config.layout import Machine, plan_layout
@@ -71,4 +70,4 @@ def test_the_three_forms_on_the_options_page_agree(tmp_path):
 
 def test_the_openrlhf_page_names_only_real_flags_and_all_that_are_not_honoured():
     named = set(re.findall(r"--(\w+\.[\w.]*\w|local_rank|use_ms)", (ROOT / "docs" / "openrlhf.md").read_text()))
-    assert {name for name in OPTIONS if flag_class(name) is not Support.HONOURED} <= named <= {*OPTIONS, *ALIASES}
+    assert {name for name in OPTIONS if OPTIONS[name].support is not Support.HONOURED} <= named <= {*OPTIONS, *ALIASES}

@@ -125,7 +125,7 @@ def test_one_bos_and_no_eos(load):
 def test_a_prompt_that_the_chat_template_makes_too_long_is_reported(configure, tokenizer, write, caplog):
     path = write("a.txt", "c\n\ncccccccccccd\n")  # 12 tokens as it is, 30 in the template
     prompts = load_prompts(configure(prompt_dataset=str(path), apply_chat_template=True), tokenizer, 19)
-    assert prompts.too_long == 1
+    assert caplog.text.count("a.txt, line") == 1
     assert [tokenizer.decode(prompt.token_ids) for prompt in prompts] == [prompts[0].text, "ccccccd\n<s>assistant:"]
     assert "a.txt, line 3 (row 1): the prompt is longer than 19 tokens" in caplog.text
     prompts.close()

@@ -174,3 +174,12 @@ def test_json_lines_need_no_heavy_import(write):
     )
     result = subprocess.run([sys.executable, "-c", code, write("a.jsonl", '"a"')], capture_output=True, text=True)
     assert result.stdout == "1 set()\n", result.stderr
+
+
+@pytest.mark.parametrize("name", ["a.txt", "*.txt"])
+def test_a_split_that_a_file_cannot_have_is_not_ignored_in_silence(load, write, caplog, name):
+    path = write("a.txt", "a\nb\n").with_name(name)
+    assert texts(load(path)) == ["a", "b"]
+    assert not caplog.text
+    assert texts(load(path, prompt_split="train[:1]")) == ["a", "b"]
+    assert "a file has no splits, so --data.prompt_split 'train[:1]'" in caplog.text

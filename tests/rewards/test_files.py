@@ -1,4 +1,5 @@
 import asyncio
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -71,7 +72,7 @@ async def test_a_file_in_openrlhfs_form(tmp_path, capfd):
         assert file.name == "file"
         assert await file.judge(batch) == [Verdict(1.5, 1.0, {"calls": 1.0}), Verdict(0.5, 0.0, {"calls": 1.0})]
     printed = capfd.readouterr().out
-    assert r"['q:\\boxed{7}</s>'] ['q:'] [{'n': 7}]" in printed.replace("called with ", "")
+    assert r"called with ['q:\\boxed{7}</s>'] ['q:'] [{'n': 7}]" in printed.splitlines()
     assert "['q:no']" in printed
     assert "['']" in printed
     assert "logged" in printed
@@ -90,9 +91,10 @@ async def test_a_native_async_file_keeps_its_loop_and_gets_to_exit_cleanly(tmp_p
     """
     async with source(remote_url=write(tmp_path / "random.py", code), workers=1) as file:
         outcomes = await file.judge(samples("a", "b", columns={"level": 2}))
-        (unsendable,) = await file.judge(samples("a", columns={"lock": threading.Lock()}))
+        locks = threading.Lock(), multiprocessing.Lock()  # a TypeError and a RuntimeError
+        unsendable = await file.judge([Sample("q:", "a", lock) for lock in locks])
     assert outcomes == [Verdict(3.0, 3.0, {"reward/loops": 1.0, "reward/level": 2.0})] * 2
-    assert "picklable" in unsendable.cause
+    assert all("picklable" in failure.cause for failure in unsendable)
     assert (tmp_path / "exited").exists()
 
 

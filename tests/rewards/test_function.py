@@ -193,3 +193,37 @@ print({"torch", "transformers", "httpx", "sympy", "openrlhf"} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60, check=True)
     assert result.stdout.split() == ["[None]", "set()"]
+
+
+async def test_a_function_that_catches_its_cancellation_gives_no_score():
+    calls = []
+
+    async def lenient(sample):
+        calls.append(sample.response)
+        try:
+            await asyncio.Event().wait()
+        except BaseException:
+            return 0.0
+
+    async with source(lenient, timeout=0.01) as function:
+        assert "--reward.timeout" in (await function.judge(samples("late")))[0].cause
+    async with source(lenient, max_concurrency=1) as function:
+        judging = asyncio.create_task(function.judge(samples("first", "second")))
+        await until(lambda: "first" in calls)
+        judging.cancel()
+        await asyncio.wait([judging], timeout=30)
+    assert judging.cancelled()
+    assert calls == ["late", "first"]
+
+
+async def test_a_failure_in_the_functions_task_group_is_not_taken_for_a_cancellation():
+    async def divide(sample):
+        return 1 / len(sample.response)
+
+    async def grouped(sample):
+        async with asyncio.TaskGroup() as group:  # before Python 3.13, a failure leaves its task marked as cancelling
+            part = group.create_task(divide(sample))
+        return part.result()
+
+    async with source(grouped, max_concurrency=1) as function:
+        assert rewards(await function.judge(samples("", "a"))) == [None, 1.0]

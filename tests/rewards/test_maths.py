@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from async_rlhf.rewards import maths
@@ -54,6 +56,17 @@ def test_the_helpers_that_openrlhf_files_import():
     assert maths.is_equal(None, "72") is False
     with pytest.raises(UnusableError, match="without a label"):
         maths.is_equal("72", "")
+
+
+def test_a_file_may_grade_against_plain_words():
+    assert maths.is_equal(r"\text{No real solutions}", "no real solutions") is True
+    assert maths.is_equal("two real solutions", "no real solutions") is False
+    assert maths.is_equal(None, "no real solutions") is False
+
+
+async def test_a_file_may_grade_in_a_thread():
+    assert await asyncio.to_thread(maths.is_equal, r"\frac{3}{12}", "0.25") is True
+    assert await asyncio.to_thread(maths.is_equal, r"\frac{5}{12}", "0.25") is False
 
 
 async def test_the_checker_as_a_source():

@@ -1,16 +1,21 @@
 import asyncio
 import contextlib
 import json
+import multiprocessing
 import os
 import signal
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
+from async_rlhf.compat.sampling import to_output
 from async_rlhf.errors import OptionsError, RewardError, WorkerLostError
 from async_rlhf.rollout.agents import open_agent, pool
+from async_rlhf.rollout.engine import Completion
 from async_rlhf.samples import Verdict
 from tests import tiny
 from tests.rewards.agents import SAMPLING, BareTokenizer, Script, make_prompt
@@ -178,6 +183,7 @@ async def test_a_custom_executor_is_checked_against_what_was_sampled(agent_file,
         nan = await play(Script(tokenizer, "ab"), ";result['reward'] = float('nan')")
         evaluated = await play(Script(tokenizer, "ab"), ";", sampling=replace(SAMPLING, temperature=0.0))
         ran_out = await play(Script(tokenizer, "c" * 70), ";")
+        assert "picklable" in (await play(Script(tokenizer, "ab"), multiprocessing.Lock())).cause
     assert lying.trajectory.log_probs.tolist() == [-3, -4, -6, -7]
     assert lying.trajectory.versions.tolist() == [0, 0, 1, 1]
     assert lying.outcome == evaluated.outcome == Verdict(1.0, 1.0)
@@ -185,6 +191,23 @@ async def test_a_custom_executor_is_checked_against_what_was_sampled(agent_file,
     assert unjudged.outcome is None
     assert "nan" in nan.outcome.cause
     assert (ran_out.sample.response, ran_out.sample.truncated, ran_out.outcome) == ("c" * 61, True, None)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "stop", "text", "reason"),
+    [
+        (["a", "\n\n"], ("\n",), "a", "\n"),
+        (["a", ".\n"], ("\n", "."), "a", "."),
+        (["a</", "x>b"], ("</x>",), "a", "</x>"),
+        (["\n", "a", "</s>"], ("\n",), "\na", None),  # min_tokens let the stop string pass
+    ],
+)
+def test_an_executors_text_ends_where_the_engine_stopped(pieces, stop, text, reason):
+    tokenizer = SimpleNamespace(decode=lambda ids, skip_special_tokens: "".join(pieces[i] for i in ids))
+    ids, whole = np.arange(len(pieces)), "".join(pieces)
+    completion = Completion(ids, ids * 0.0, ids * 0, "stop", whole, whole)
+    output = to_output(0, completion, replace(SAMPLING, stop=stop), None, tokenizer)
+    assert (output.text, output.stop_reason) == (text, reason)
 
 
 async def test_concurrent_episodes_get_their_own_seeds_and_generators(agent_file, tokenizer):
@@ -256,6 +279,7 @@ async def test_a_missing_or_broken_file_is_a_short_error_at_the_start(agent_file
     for code, error, message in [
         (tmp_path / "absent.py", OptionsError, r"--train.agent_func_path.*absent\.py"),
         ("x = 1", RewardError, "must define"),
+        ("async def agent(): ...", RewardError, r"cannot be called as agent\(episode\)"),
         ("class AgentExecutor:\n  def __init__(self): 1 / 0", RewardError, r"ZeroDivisionError.*\(line 2\)"),
     ]:
         with pytest.raises(error, match=message):

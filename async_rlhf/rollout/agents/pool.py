@@ -1,4 +1,4 @@
-"""The driver's side of the processes that run an agent file. `worker` describes their messages.
+"""The driver's side of the processes that run an agent file. `user_files.agent` describes their messages.
 
 Many episodes share a process, and one of them can take it down by crashing or by blocking its loop. The process keeps
 the number of the episode that it is running in shared memory, so that episode alone fails, and the others start again.
@@ -123,7 +123,7 @@ class FileRunner:
     async def run(self, prompt: Prompt, sample_index: int, sampling: Sampling, generate: Generate) -> Played | Failure:
         try:
             turns = pickle.dumps(Turns(self._rules, prompt, sample_index, sampling))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
+        except Exception as error:  # an object's own __reduce__ may raise anything
             return Failure(f"The agent file runs in another process, so labels and columns must be picklable: {error}")
         suspect = False
         while isinstance(ending := await self._play(turns, generate), _Lost):

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.rewards.opening import check_callable, find_file
+from async_rlhf.rewards.checks import check_callable, find_file
 from async_rlhf.rewards.outcomes import from_error
 from async_rlhf.rollout.agents.episode import Agent, play
 from async_rlhf.rollout.agents.pool import FileRunner

@@ -9,7 +9,7 @@ from typing import Any
 from async_rlhf.rollout.agents.turns import Generate
 from async_rlhf.rollout.engine import Completion, Request
 from async_rlhf.samples import Failure
-from async_rlhf.tasks import cancel
+from async_rlhf.tasks import cancel, spawn
 
 GRACE = 5.0  # seconds that a cancelled agent gets to react
 _SHORTEST_WAIT = 0.05  # a clock that stands just short of its limit must not make the loop spin
@@ -51,9 +51,7 @@ class Supervisor:
 
     def generate(self, request: Request, shared: bool = False) -> asyncio.Task[list[Completion]]:
         """Start a call. If the generator fails, the agent only sees it cancelled, and `wait` raises the cause."""
-        call = asyncio.create_task(self._call(request, self._shared_waits if shared else self._waits))
-        self._calls.add(call)
-        call.add_done_callback(self._calls.discard)
+        call = spawn(self._calls, self._call(request, self._shared_waits if shared else self._waits))
         if self._closed:
             call.cancel()
         return call
