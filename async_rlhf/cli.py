@@ -55,7 +55,7 @@ def _train(argv: Sequence[str]) -> int:
     if {"-h", "--help"} & set(argv):
         print(arguments.help_text())
         return 0
-    config = arguments.parse([word for word in argv if word != "--dry-run"])
+    config = Config.from_args([word for word in argv if word != "--dry-run"])
     if "--dry-run" in argv:
         _dry_run(config)
         return 0
@@ -77,7 +77,7 @@ def _dry_run(config: Config) -> None:
         if not missing:
             raise
     machine = local_machine(config)
-    print(plan.describe(config, plan_layout(config, machine), machine, prompts, offline=True))
+    print(plan.describe(config, plan_layout(config, machine), machine, prompts))
     for path in missing:
         print(f"warning: {printable(path)} does not exist on this machine.", file=sys.stderr)
 
@@ -120,7 +120,7 @@ async def _run(config: Config, out: TextIO, messages: Messages, stop: asyncio.Fu
         with Display(trainer.planned_steps, trainer.completed_steps + 1, out) as display, messages.through(display):
 
             def show(step: Step) -> None:
-                if step.number % config.logger.logging_steps == 0 or out.isatty():
+                if step.number % config.logger.logging_steps == 0 or out.isatty() or step.metrics.get("timing/eval"):
                     display.update(step.number, step.metrics)
 
             finished = await _unless(stop, asyncio.create_task(trainer._finish(show)))

@@ -17,6 +17,7 @@ from async_rlhf.tasks import gather
 
 # Roles that share a group score when these shares of the batch are ready, and so swap at most three times.
 LONG_TURNS = (0.5, 0.9)
+MOST_CHUNKS = 64  # per role and step; finer ones would cost the driver more than they save the devices
 
 
 async def make_experience(
@@ -98,7 +99,11 @@ def _pace(
         marks = [math.ceil(share * config.rollout.batch_size) for share in LONG_TURNS]
         return lambda done: batch.generated or any(done < mark <= len(batch.scorable) for mark in marks)
     budget = token_budget(config, role.context.gpu, scoring=True) * role.workers.size
-    return lambda done: batch.generated or batch.tokens_before[-1] - batch.tokens_before[done] >= budget
+    fewest = config.rollout.batch_size / MOST_CHUNKS
+    return lambda done: (
+        batch.generated
+        or (batch.tokens_before[-1] - batch.tokens_before[done] >= budget and len(batch.scorable) - done >= fewest)
+    )
 
 
 async def _chunks(pipeline: Pipeline, batch: Batch, ready: Callable[[int], bool]) -> AsyncIterator[list[Rollout]]:

@@ -39,7 +39,7 @@ class Loop:
         )
         self.step = state.step  # the last one that is done
         # A fixed coefficient is an option, and may change on resume. An adaptive one is state.
-        self._kl_coef = state.kl_coef if config.algo.kl.target else config.algo.kl.init_coef
+        self._kl_coef = (config.algo.kl.target and state.kl_coef) or config.algo.kl.init_coef
         self._best = Best(state.best_score, state.best_step)
         self.roles = Roles(run.context, run.layout, run.machine, run.devices)
         self._sampler = TrainingSampler(config, run.inputs, self.roles.generator, run.backend)

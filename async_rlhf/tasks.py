@@ -76,15 +76,22 @@ class Changes:
     """Lets tasks wait for a condition on state that other tasks change, without polling."""
 
     def __init__(self) -> None:
-        self._event = asyncio.Event()
+        self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}
 
     def notify(self) -> None:
-        self._event.set()
-        self._event = asyncio.Event()
+        """Only those whose condition holds are woken, since waking a task costs far more than asking."""
+        for waiter, condition in self._waiters.items():
+            if not waiter.done() and condition():
+                waiter.set_result(None)
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            await self._event.wait()
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters[waiter] = condition
+            try:
+                await waiter
+            finally:
+                del self._waiters[waiter]
 
 
 async def acquire(stack: contextlib.AsyncExitStack, open_: Callable[[], T], close: Callable[[T], object]) -> T:

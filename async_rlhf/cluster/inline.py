@@ -11,44 +11,28 @@ from async_rlhf.cluster.stored import Stored
 from async_rlhf.cluster.worker import Reply, Worker
 from async_rlhf.config import Config
 from async_rlhf.config.layout import GroupLayout, Machine, local_machine
-from async_rlhf.errors import WorkerLostError
-from async_rlhf.tasks import acquire, in_thread
-
-
-class InlineCall:
-    def __init__(self, worker: Worker, method: str, args: tuple[Any, ...], keep: bool) -> None:
-        self.reply: asyncio.Future[Reply] = asyncio.create_task(self._run(worker, method, args, keep))
-
-    async def _run(self, worker: Worker, method: str, args: tuple[Any, ...], keep: bool) -> Reply:
-        reply = await worker.call(method, args)
-        if keep and not reply.error:
-            reply.value, reply.stored = reply.value[0], Stored(value=reply.value[1])
-        return reply
-
-    def interrupt(self) -> None:
-        self.reply.cancel()
+from async_rlhf.tasks import acquire, in_thread, spawn
 
 
 class InlineProcess:
     def __init__(self, thread: Executor) -> None:
-        self._worker: Worker | None = Worker(thread, "127.0.0.1")
-        self._running: set[asyncio.Future[Reply]] = set()
+        self._worker = Worker(thread, "127.0.0.1")
+        self._calls: set[asyncio.Task[Reply]] = set()
 
-    def call(self, method: str, args: tuple[Any, ...], keep: bool) -> InlineCall:
-        if self._worker is None:
-            raise WorkerLostError("The worker has been stopped.")
-        call = InlineCall(self._worker, method, args, keep)
-        self._running.add(call.reply)
-        call.reply.add_done_callback(self._running.discard)
-        return call
+    def call(self, method: str, args: tuple[Any, ...], keep: bool) -> asyncio.Future[Reply]:
+        return spawn(self._calls, self._run(method, args, keep))
+
+    async def _run(self, method: str, args: tuple[Any, ...], keep: bool) -> Reply:
+        reply = await self._worker.call(method, args)
+        if keep and not reply.error:
+            reply.value, reply.stored = reply.value[0], Stored(value=reply.value[1])
+        return reply
 
     async def kill(self) -> None:
-        """A thread cannot be killed, so this waits for the work in progress."""
-        worker, self._worker = self._worker, None
-        await asyncio.gather(*self._running, return_exceptions=True)
-        if worker and worker.host:
-            await worker.call("close", ())
-            worker.host = None
+        """A thread cannot be killed, so this ends generation and waits for all other work."""
+        await asyncio.gather(*self._calls, self._worker.call("interrupt", ()), return_exceptions=True)
+        await self._worker.call("close", ())
+        self._worker.host = None
 
 
 class InlinePlacement:

@@ -19,6 +19,12 @@ from async_rlhf.errors import PlacementError
 from async_rlhf.tasks import finish, gather, in_thread
 
 CPU_TOKEN = 0.001  # CPU workers may outnumber the cores, so they reserve next to nothing
+# One heap for all threads, on huge pages, that keeps what is freed. Otherwise glibc gives each large tensor back to
+# the kernel, only to fault its pages in again. It reads these when a process starts.
+ALLOCATOR = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in ("arena_max=1", "mmap_max=0", f"trim_threshold={2**40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
+)
 
 
 def _visible_gpus() -> list[str]:
@@ -84,8 +90,9 @@ class RayPlacement:
 
         def start() -> Any:
             strategy = self._strategy(self._bundle_of[devices[0]])
-            # Every generation request in flight is a concurrent call.
-            options = {"num_cpus": 0, "max_concurrency": 1_000_000, "enable_task_events": False}
+            options: dict[str, Any] = {"num_cpus": 0, "enable_task_events": False}
+            if not self._gpu:  # beside a GPU it would only keep offloaded copies for ever
+                options["runtime_env"] = {"env_vars": {"GLIBC_TUNABLES": ALLOCATOR}}
             return (
                 ray.remote(RayWorker).options(scheduling_strategy=strategy, **options).remote(environment, os.getcwd())
             )

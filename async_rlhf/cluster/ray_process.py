@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import ctypes
 import logging
 import os
-import sys
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +15,7 @@ import ray
 from async_rlhf.cluster.stored import Stored
 from async_rlhf.cluster.worker import OutOfMemoryError, Reply, Worker
 from async_rlhf.errors import WorkerLostError
-from async_rlhf.tasks import in_thread, observe
+from async_rlhf.tasks import in_thread, observe, spawn
 
 EXIT_GRACE = 2.0
 KILL_TIMEOUT = 8.0
@@ -39,8 +37,6 @@ class RayWorker:
         os.environ.update(environment)  # before torch is imported
         with contextlib.suppress(OSError):  # relative paths mean what they mean to the driver, where they can
             os.chdir(folder)
-        if not environment["CUDA_VISIBLE_DEVICES"]:  # beside a GPU it would only keep offloaded copies for ever
-            _keep_freed_memory()
         self._warnings = _Warnings()
         logging.getLogger("async_rlhf").addHandler(self._warnings)
         # Ray cannot tell that `fetch` runs on a thread, and warns that it blocks the loop.
@@ -59,38 +55,16 @@ class RayWorker:
         return reply, bulk
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the kernel, only to fault its pages in again."""
-    m_trim_threshold, m_mmap_max, m_arena_max = -1, -4, -8
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(m_arena_max, 1)
-        mallopt(m_mmap_max, 0)
-        mallopt(m_trim_threshold, 2**31 - 1)
-
-
-class RayCall:
-    def __init__(self, actor: Any, method: str, args: tuple[Any, ...], keep: bool) -> None:
-        if keep:
-            self._ref, bulk = actor.call.options(num_returns=2).remote(method, args, True)
-        else:
-            self._ref, bulk = actor.call.remote(method, args, False), None
-        self.reply = asyncio.create_task(self._await(bulk))
-
-    async def _await(self, bulk: Any) -> Reply:
-        try:
-            reply: Reply = await self._ref
-        except ray.exceptions.TaskCancelledError:
-            raise asyncio.CancelledError from None
-        except ray.exceptions.OutOfMemoryError as error:
-            raise OutOfMemoryError("Ray killed it because its node was nearly out of memory.") from error
-        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
-            raise WorkerLostError(f"Its process died. Ray says: {' '.join(str(error).split())}") from error
-        if bulk is not None:
-            reply.stored = Stored(ref=bulk)
-        return reply
-
-    def interrupt(self) -> None:
-        ray.cancel(self._ref, recursive=False)
+async def _reply(ref: Any, bulk: Any) -> Reply:
+    try:
+        reply: Reply = await ref
+    except ray.exceptions.OutOfMemoryError as error:
+        raise OutOfMemoryError("Ray killed it because its node was nearly out of memory.") from error
+    except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+        raise WorkerLostError(f"Its process died. Ray says: {' '.join(str(error).split())}") from error
+    if bulk is not None:
+        reply.stored = Stored(ref=bulk)
+    return reply
 
 
 class RayProcess:
@@ -98,13 +72,14 @@ class RayProcess:
         self._actor = actor
         self._identity = asyncio.ensure_future(actor.identify.remote())
         self._identity.add_done_callback(observe)
-        self._calls: set[asyncio.Future[Reply]] = set()
+        self._calls: set[asyncio.Task[Reply]] = set()
 
-    def call(self, method: str, args: tuple[Any, ...], keep: bool) -> RayCall:
-        call = RayCall(self._actor, method, args, keep)
-        self._calls.add(call.reply)
-        call.reply.add_done_callback(self._calls.discard)
-        return call
+    def call(self, method: str, args: tuple[Any, ...], keep: bool) -> asyncio.Future[Reply]:
+        if keep:
+            ref, bulk = self._actor.call.options(num_returns=2).remote(method, args, True)
+        else:
+            ref, bulk = self._actor.call.remote(method, args, False), None
+        return spawn(self._calls, _reply(ref, bulk))
 
     async def kill(self) -> None:
         started = self._identity.done() and not self._identity.exception()

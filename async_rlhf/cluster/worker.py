@@ -31,18 +31,14 @@ class Reply:
 class Process(Protocol):
     """The driver's handle on a worker."""
 
-    def call(self, method: str, args: tuple[Any, ...], keep: bool) -> "Call":
-        """With `keep`, the method returns a summary and bulk data, and only the summary comes to the driver."""
+    def call(self, method: str, args: tuple[Any, ...], keep: bool) -> asyncio.Future[Reply]:
+        """With `keep`, the method returns a summary and bulk data, and only the summary comes to the driver.
+
+        The future is done only when the work has really ended.
+        """
 
     async def kill(self) -> None:
         """Return once the worker is gone. Its calls end with WorkerLostError."""
-
-
-class Call(Protocol):
-    reply: asyncio.Future[Reply]  # done only when the work has really ended
-
-    def interrupt(self) -> None:
-        """Ask an async method to stop."""
 
 
 class Worker:

@@ -6,12 +6,11 @@ misses the deadline, or outlasts a cancellation, all ranks are killed: the other
 
 import asyncio
 import logging
-import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from async_rlhf.cluster.cluster import Placement
-from async_rlhf.cluster.worker import Call, OutOfMemoryError, Process, Reply
+from async_rlhf.cluster.worker import OutOfMemoryError, Process, Reply
 from async_rlhf.errors import AsyncRLHFError, WorkerError, WorkerLostError
 from async_rlhf.tasks import finish, gather, spawn
 
@@ -34,7 +33,6 @@ class WorkerGroup:
         self._processes: list[Process] = []
         self._starting = asyncio.Lock()
         self._closed = False
-        self._answered = 0.0  # when a call last ended, on the loop's clock
         self._killing: asyncio.Future[Any] | None = None
         self._watchers: set[asyncio.Task[list[Reply]]] = set()
 
@@ -78,7 +76,6 @@ class WorkerGroup:
         *,
         label: str,
         keep: bool = False,
-        interruptible: bool = False,
         cover: Callable[[Awaitable[Any]], Awaitable[Any]] = asyncio.shield,
     ) -> list[Reply]:
         """Call the ranks that `args` names. `cover` is the `Turn.cover` of the turn that the call belongs to."""
@@ -90,40 +87,36 @@ class WorkerGroup:
         try:
             return await cover(watcher)
         except asyncio.CancelledError:
-            if not watcher.done():
-                cancelled.set_result(None)
-                for call in calls.values() if interruptible else ():
-                    call.interrupt()
+            cancelled.set_result(None)
             raise
 
-    async def _watch(self, calls: Mapping[int, Call], label: str, cancelled: asyncio.Future[None]) -> list[Reply]:
+    async def _watch(
+        self, calls: Mapping[int, asyncio.Future[Reply]], label: str, cancelled: asyncio.Future[None]
+    ) -> list[Reply]:
         clock = asyncio.get_running_loop().time
-        ranks = {call.reply: rank for rank, call in calls.items()}
+        ranks = {reply: rank for rank, reply in calls.items()}
         running = set(ranks)
         errors: list[AsyncRLHFError] = []
-        started, grace_ends = clock(), math.inf
+        deadline = clock() + self._timeout
         while running and not any(isinstance(error, WorkerLostError) for error in errors):
-            # An engine's requests queue behind each other, so it is hung only if none of them ends.
-            left = min(max(started, self._answered) + self._timeout, grace_ends) - clock()
-            if left <= 0:
+            if (left := deadline - clock()) <= 0:
                 break
             watched: set[asyncio.Future[Any]] = running if cancelled.done() else {*running, cancelled}
             done, _ = await asyncio.wait(watched, timeout=left, return_when=asyncio.FIRST_COMPLETED)
             for reply in done & running:
-                self._answered = clock()
                 if error := _error_of(reply):
                     where = f" on rank {ranks[reply]}" if self.size > 1 else ""
                     errors.append(_reworded(error, self.lost or f"{label} failed{where}. {error}"))
             running -= done
             if errors or cancelled.done():
-                grace_ends = min(grace_ends, clock() + (FAILURE_GRACE if errors else CANCEL_GRACE))
+                deadline = min(deadline, clock() + (FAILURE_GRACE if errors else CANCEL_GRACE))
         if running and not errors:
             late = (
                 "went on after it was cancelled" if cancelled.done() else "gave no answer within --cluster.call_timeout"
             )
             errors.append(WorkerLostError(f"{label} {late}, so its processes were killed."))
         if not errors:
-            replies = [call.reply.result() for call in calls.values()]
+            replies = [reply.result() for reply in calls.values()]
             for message in dict.fromkeys(message for reply in replies for message in reply.warnings):
                 logger.warning("%s", message)
             return replies

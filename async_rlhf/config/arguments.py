@@ -1,11 +1,9 @@
-"""What the `train` command needs: its arguments parsed, and its help."""
+"""The help text of the `train` command."""
 
 import textwrap
-from collections.abc import Sequence
 from typing import Any, get_args
 
 from async_rlhf.config.base import Support
-from async_rlhf.config.root import Config
 from async_rlhf.config.tree import OPTIONS, Option, Options, bare
 
 WIDTH = 110
@@ -22,11 +20,6 @@ Fine-tune a language model with PPO or the GRPO family. A run needs a model, pro
   --help          Show this text.
 
 Options have OpenRLHF's names. --SWITCH=false turns a switch off, and the value null unsets an option."""
-
-
-def parse(argv: Sequence[str]) -> Config:
-    """Raises OptionsError, and never prints or exits. `--dry-run` is let through for the caller to act on."""
-    return Config.from_args(argv)
 
 
 def help_text() -> str:

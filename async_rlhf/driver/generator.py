@@ -9,14 +9,13 @@ Invariants:
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.device_group import Turn
 from async_rlhf.cluster.worker import Reply
-from async_rlhf.cluster.workers import WorkerGroup
-from async_rlhf.driver.protocol import Drawn, Tokens
+from async_rlhf.driver.courier import Courier
+from async_rlhf.driver.protocol import Drawn, Order, Tokens
 from async_rlhf.driver.role import Context, ModelRole, Role
 from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.rollout.engine import Completion, Request
@@ -25,21 +24,13 @@ from async_rlhf.rollout.sync.receipt import confirm
 from async_rlhf.tasks import cancel, gather, spawn
 
 
-@dataclass(eq=False)
-class EngineSlot:
-    workers: WorkerGroup  # its own process, or the actor's processes
-    rank: int = 0
-    loaded: bool = False
-    load: int = 0  # sequences in flight
-
-
 class Generator(Role):
     def __init__(
         self,
         devices: Devices,
         context: Context,
         actor: ModelRole,
-        engines: Sequence[EngineSlot],
+        engines: Sequence[Courier],
         transport: Transport,
         vllm: bool,
     ) -> None:
@@ -61,7 +52,7 @@ class Generator(Role):
         await gather(*(self.context.start(engine.workers) for engine in engines))
         await self.load(engines if load else [])
 
-    async def load(self, engines: Sequence[EngineSlot]) -> None:
+    async def load(self, engines: Sequence[Courier]) -> None:
         if self._vllm:
             method, argument = "load_vllm", self.group is self._actor.group or self._transport == "ipc"
         else:
@@ -73,32 +64,26 @@ class Generator(Role):
                     engine.loaded = True
 
     async def stop(self) -> None:
-        await cancel(self._syncs)
+        await gather(cancel(self._syncs), *(engine.stop() for engine in self.engines))
 
     async def draw(self, request: Request, step: int) -> tuple[list[Drawn], Tokens]:
         """Samples to train on. Their tokens stay with the workers."""
-        reply = await self._request("generate", request, step, keep=True)
-        assert reply.stored
-        return reply.value, reply.stored
+        return await self._request(Order(request, for_training=True), step)
 
     async def complete(self, request: Request, step: int) -> list[Completion]:
-        return (await self._request("engine.generate", request, step, keep=False)).value
+        return (await self._request(Order(request, for_training=False), step))[0]
 
-    async def _request(self, method: str, request: Request, step: int, keep: bool) -> Reply:
+    async def _request(self, order: Order, step: int) -> tuple[list[Any], Tokens]:
         while True:
             async with self.turn(step, shared=True) as turn:
                 if self._usable():
                     engine = min(self.engines, key=lambda engine: engine.load)
-                    engine.load += len(request.seeds)
                     try:
                         with self.context.ledger.phases["generation"]:
-                            options = {"keep": keep, "interruptible": True}
-                            return await self._ask(turn, engine, method, request, what="generate", step=step, **options)
+                            return await engine.deliver(self, turn, order, step)
                     except WorkerLostError:
-                        if not engine.workers.lost or engine.workers is self._actor.workers:
+                        if engine.workers is self._actor.workers:
                             raise
-                    finally:
-                        engine.load -= len(request.seeds)
             await self._sync_unless(self._usable)
 
     def _usable(self) -> bool:
@@ -154,7 +139,7 @@ class Generator(Role):
                 version = actor.version
                 sent, *received = await self._together(
                     self._ask_actor(theirs, "sender.send", version),
-                    [self._ask(ours, engine, "receiver.receive", version, what="sync") for engine in self.engines],
+                    [self._ask(ours, engine, "receiver.receive", version) for engine in self.engines],
                 )
                 confirm(sent, received)
             except BaseException:
@@ -167,7 +152,7 @@ class Generator(Role):
         if link:
             failures = await self._together(
                 self._ask_actor(theirs, "sender.connect", link),
-                [self._ask(ours, e, "receiver.connect", link, i, what="sync") for i, e in enumerate(self.engines)],
+                [self._ask(ours, e, "receiver.connect", link, i) for i, e in enumerate(self.engines)],
             )
             if failure := next(filter(None, failures), None):
                 raise WorkerLostError(f"The engines could not connect to the actor: {failure}")
@@ -194,19 +179,9 @@ class Generator(Role):
         every = actor.workers.each(*args)
         return (await actor.call(turn, actor.workers, method, every, name="actor.sync", step=actor.version))[0].value
 
-    async def _ask(
-        self,
-        turn: Turn,
-        engine: EngineSlot,
-        method: str,
-        *args: Any,
-        what: str,
-        step: int | None = None,
-        **options: Any,
-    ) -> Reply:
-        step = self._actor.version if step is None else step
-        name = f"rollout.{what}"
-        return (await self.call(turn, engine.workers, method, {engine.rank: args}, name=name, step=step, **options))[0]
+    async def _ask(self, turn: Turn, engine: Courier, method: str, *args: Any, what: str = "sync") -> Reply:
+        name, step = f"rollout.{what}", self._actor.version
+        return (await self.call(turn, engine.workers, method, {engine.rank: args}, name=name, step=step))[0]
 
     async def _vacate(self) -> None:
         running = {engine.workers for engine in self.engines if engine.loaded}

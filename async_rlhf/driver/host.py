@@ -8,7 +8,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -16,7 +15,8 @@ import torch.distributed as dist
 from async_rlhf.algorithms.experience import build_experience
 from async_rlhf.cluster.stored import Stored, fetch
 from async_rlhf.config import Config
-from async_rlhf.driver.protocol import Drawn, Extent, Key, Scores, Selection
+from async_rlhf.driver.desk import Desk
+from async_rlhf.driver.protocol import Key, Scores, Selection
 from async_rlhf.errors import CheckpointError
 from async_rlhf.models.actor import Actor
 from async_rlhf.models.critic import Critic
@@ -24,12 +24,12 @@ from async_rlhf.models.device import Device
 from async_rlhf.models.reference import AdapterOffReference, Reference
 from async_rlhf.models.rendezvous import join_store, open_store
 from async_rlhf.models.reward import RewardModel
-from async_rlhf.rollout.engine import Engine, Request
+from async_rlhf.rollout.engine import Engine
 from async_rlhf.rollout.local.engine import TransformersEngine
 from async_rlhf.rollout.sync.link import Link, Transport
 from async_rlhf.rollout.sync.receiver import Receiver, receiver_for
 from async_rlhf.rollout.sync.sender import WeightSender
-from async_rlhf.samples import Experience, Floats, Trajectory
+from async_rlhf.samples import Experience, Floats
 from async_rlhf.tasks import in_thread
 
 logger = logging.getLogger(__name__)
@@ -54,6 +54,7 @@ class Host:
         self.config = config
         self.device = Device.detect(config, gpu)
         self.engine: Engine | None = None
+        self.desk: Desk | None = None
         self.sender: WeightSender | None = None
         self._total_updates = total_updates
         self._store: dist.TCPStore | None = None
@@ -92,13 +93,13 @@ class Host:
 
     def load_engine(self, share_model: bool) -> None:
         self.engine = TransformersEngine(self.config, self.device, self.actor.shared_model() if share_model else None)
-        self.receiver = receiver_for(self.engine, self.config, self.device)
+        self.desk, self.receiver = Desk(self.engine), receiver_for(self.engine, self.config, self.device)
 
     async def load_vllm(self, colocated: bool) -> None:
         from async_rlhf.rollout.vllm.engine import VllmEngine
 
         self.engine = await VllmEngine.start(self.config, self.device.is_gpu, colocated)
-        self.receiver = receiver_for(self.engine, self.config, None)
+        self.desk, self.receiver = Desk(self.engine), receiver_for(self.engine, self.config, None)
 
     def open_link(self, transport: Transport, engines: int) -> Link | None:
         """Where the engines find the sender, or None if they are in its processes."""
@@ -111,8 +112,12 @@ class Host:
         if self.sender:
             await in_thread(self.sender.abort)
 
+    async def interrupt(self) -> None:
+        """This and `close` are for inline mode. A worker process is simply killed."""
+        if self.desk:
+            await self.desk.close()
+
     async def close(self) -> None:
-        """For inline mode. A worker process is simply killed."""
         if self.engine:
             await self.engine.close()
         if self.sender:
@@ -120,24 +125,11 @@ class Host:
 
     # A step
 
-    async def generate(self, request: Request) -> tuple[list[Drawn], list[Trajectory]]:
-        assert self.engine
-        drawn, trajectories = [], []
-        for reply in await self.engine.generate(request):
-            actions = np.ones(len(reply.token_ids), dtype=bool)
-            trajectories.append(
-                Trajectory(request.prompt_ids, reply.token_ids, actions, reply.log_probs, reply.versions)
-            )
-            drawn.append(
-                Drawn(reply.text, reply.raw_text, reply.finish_reason == "length", Extent.of(trajectories[-1]))
-            )
-        return drawn, trajectories
-
     def forward(self, role: str, share: Selection) -> tuple[None, dict[Key, Floats]]:
-        return None, dict(zip(share.keys, getattr(self, role).forward(_trajectories(share)), strict=True))
+        return None, dict(zip(share.keys, getattr(self, role).forward(share.trajectories()), strict=True))
 
     def judge(self, share: Selection) -> dict[Key, tuple[float, bool]]:
-        return dict(zip(share.keys, self.reward.forward(_trajectories(share)), strict=True))
+        return dict(zip(share.keys, self.reward.forward(share.trajectories()), strict=True))
 
     def advantages(
         self,
@@ -153,7 +145,7 @@ class Host:
 
         experiences, metrics = build_experience(
             self.config,
-            _trajectories(samples),
+            samples.trajectories(),
             rewards=rewards,
             groups=[ticket for ticket, _ in samples.keys],
             truncated=truncated,
@@ -198,8 +190,3 @@ def _check_shared_storage(config: Config) -> None:
                 f"The node {socket.gethostname()} cannot see {path}, which the driver has made. "
                 "Put --ckpt.output_dir and --ckpt.path on storage that all nodes share."
             )
-
-
-def _trajectories(selection: Selection) -> list[Trajectory]:
-    groups = dict(zip(selection.groups, fetch(list(selection.groups.values())), strict=True))
-    return [groups[ticket][index] for ticket, index in selection.keys]

@@ -2,14 +2,34 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from async_rlhf.cluster.stored import Stored
+from async_rlhf.cluster.stored import Stored, fetch
+from async_rlhf.errors import DataError
+from async_rlhf.rollout.engine import Request
 from async_rlhf.samples import Floats, Trajectory
 
 Key = tuple[int, int]  # a sample: its prompt's ticket, and its place in that prompt's group
-Tokens = Stored[list[Trajectory]]  # of one group
 Scores = Stored[dict[Key, Floats]]  # per action, from one rank
+
+
+class Tokens(NamedTuple):
+    """Where one group's trajectories are. Groups that were finished together are stored together."""
+
+    stored: Stored[dict[int, list[Trajectory]]]
+    number: int
+
+
+class Order(NamedTuple):
+    request: Request
+    for_training: bool  # the results are `Drawn`, and not whole `Completion`s
+
+
+class Answer(NamedTuple):
+    start: float
+    end: float
+    results: list[Any]  # one per seed
+    error: DataError | None = None
 
 
 class Extent(NamedTuple):
@@ -41,3 +61,10 @@ class Selection:
 
     keys: list[Key]
     groups: Mapping[int, Tokens]  # by ticket
+
+    def trajectories(self) -> list[Trajectory]:
+        """Blocking."""
+        parcels = list(dict.fromkeys(tokens.stored for tokens in self.groups.values()))
+        contents = dict(zip(parcels, fetch(parcels), strict=True))
+        groups = {ticket: contents[tokens.stored][tokens.number] for ticket, tokens in self.groups.items()}
+        return [groups[ticket][index] for ticket, index in self.keys]

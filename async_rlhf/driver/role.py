@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.device_group import Resident, Turn
@@ -70,6 +70,15 @@ class Role:
                 turn = await stack.enter_async_context(self.group.turn(*residents, shared=shared))
             yield turn
 
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            with self.context.ledger.busy[self.place]:
+                yield
+        except OutOfMemoryError as error:
+            advice = memory_advice(self.name, self.context.config)
+            raise WorkerError(f"The {self.name} role ran out of memory. {advice}\n{error}") from error
+
     async def call(
         self,
         turn: Turn | None,
@@ -79,19 +88,17 @@ class Role:
         *,
         name: str,
         step: int,
-        kind: Literal["work", "handover"] = "work",
-        **options: bool,
+        keep: bool = False,
     ) -> list[Reply]:
-        ledger = self.context.ledger
-        try:
-            with ledger.busy[self.place]:
-                cover = turn.cover if turn else asyncio.shield
-                replies = await workers.call(method, args, label=name, cover=cover, **options)
-        except OutOfMemoryError as error:
-            advice = memory_advice(self.name, self.context.config)
-            raise WorkerError(f"The {self.name} role ran out of memory. {advice}\n{error}") from error
+        """Without a turn of its own, the call is part of a hand-over."""
+        with self.working():
+            cover = turn.cover if turn else asyncio.shield
+            replies = await workers.call(method, args, label=name, cover=cover, keep=keep)
         for rank, reply in zip(args, replies, strict=True):
-            ledger.spans.append(Span(name, self.place, reply.start, reply.end, step, workers.first + rank, kind))
+            span = Span(
+                name, self.place, reply.start, reply.end, step, workers.first + rank, "work" if turn else "handover"
+            )
+            self.context.ledger.spans.append(span)
         return replies
 
     async def hand_over(self, workers: WorkerGroup, method: str, verb: str) -> None:
@@ -100,7 +107,7 @@ class Role:
             return
         try:
             name, step = f"{verb}:{self.name}", self.context.ledger.step
-            await self.call(None, workers, method, workers.each(), name=name, step=step, kind="handover")
+            await self.call(None, workers, method, workers.each(), name=name, step=step)
         except WorkerError as error:
             await workers.stop(str(error))
 

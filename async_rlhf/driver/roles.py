@@ -7,7 +7,8 @@ from pathlib import Path
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.config.layout import Layout, Machine
-from async_rlhf.driver.generator import EngineSlot, Generator
+from async_rlhf.driver.courier import Courier
+from async_rlhf.driver.generator import Generator
 from async_rlhf.driver.role import Context, ModelRole
 from async_rlhf.rollout.sync.link import Transport
 from async_rlhf.tasks import gather
@@ -34,6 +35,8 @@ class Roles:
         self.actor = self._models["actor"]
         self.critic = self._models.get("critic")
         self.ref = self._models.get("ref")
+        if self.ref and context.config.uses_lora:  # the same weights, so there is nothing to hand over
+            self.ref.resident = self.actor.resident
         self.reward = self._models.get("reward")
         self.trained = [role for role in (self.actor, self.critic) if role]
         self.generator = self._add_generator(layout, machine, devices[layout.group_of("rollout").name])
@@ -52,12 +55,12 @@ class Roles:
             # On a GPU, decoding with float32 master weights would cast them all again for every token.
             decodes_well = not layout.gpu or self._context.config.uses_lora
             transport = "shared" if same_group and self.actor.workers.size == 1 and decodes_well else "local"
-            engines = [EngineSlot(self.actor.workers, rank) for rank in range(self.actor.workers.size)]
+            engines = [Courier(self.actor.workers, rank) for rank in range(self.actor.workers.size)]
         else:
             transport = "ipc" if same_devices and layout.gpu else "broadcast"
             width = placed.layout.size // layout.engines
             firsts = range(0, placed.layout.size, width)
-            engines = [EngineSlot(self._add_workers(placed, [list(range(d, d + width))])) for d in firsts]
+            engines = [Courier(self._add_workers(placed, [list(range(d, d + width))])) for d in firsts]
         return Generator(placed, self._context, self.actor, engines, transport, vllm)
 
     async def start(self, checkpoint: Path | None, step: int) -> None:
@@ -79,7 +82,7 @@ class Roles:
         await self.generator.sync()
 
     async def stop(self) -> None:
-        await self.generator.stop()
         await gather(*(workers.close() for workers in self._workers))
+        await self.generator.stop()  # only now, so that its turn lasts until the engines are gone
         for role in (*self._models.values(), self.generator):
             role.group.forget(role.resident)

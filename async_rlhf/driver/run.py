@@ -51,7 +51,10 @@ async def open_run(stack: contextlib.AsyncExitStack, config: Config, given: Give
     if layout.engine == "vllm":
         await in_thread(_require_vllm)
     if logger.isEnabledFor(logging.INFO):
-        logger.info("%s", await in_thread(plan.describe, config, layout, machine, inputs.feed.size, offline=True))
+        logger.info("%s", await in_thread(plan.describe, config, layout, machine, inputs.feed.size))
+    else:
+        for caution in await in_thread(plan.cautions, config, layout, machine, inputs.feed.size):
+            logger.warning("%s", caution)
     devices = await stack.enter_async_context(lease.reserve(layout, config.cluster.placement_timeout))
 
     await acquire(stack, lambda: folder.claim(config), folder.Claim.release)

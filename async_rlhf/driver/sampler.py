@@ -11,7 +11,7 @@ from async_rlhf.config import Config
 from async_rlhf.driver.batch import Response, Rollout, responses_of
 from async_rlhf.driver.generator import Generator
 from async_rlhf.driver.inputs import Inputs
-from async_rlhf.driver.protocol import Extent
+from async_rlhf.driver.protocol import Extent, Tokens
 from async_rlhf.driver.role import ModelRole
 from async_rlhf.errors import RewardError
 from async_rlhf.rewards import FailureWatch, as_outcome, combine
@@ -71,7 +71,7 @@ class Sampler:
         episodes = await gather(*(agent.run(rollout.prompt, i, self._sampling, complete) for i in range(self._count)))
         self.note([episode for episode in episodes if isinstance(episode, Failure)])
         played = [episode for episode in episodes if not isinstance(episode, Failure)]
-        rollout.tokens = await self._backend.store([episode.trajectory for episode in played])
+        rollout.tokens = Tokens(await self._backend.store({0: [episode.trajectory for episode in played]}), 0)
         rollout.responses = [
             Response(e.sample, Extent.of(e.trajectory), {"agent": e.outcome} if e.outcome else {}) for e in played
         ]

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from async_rlhf.cluster.stored import fetch
 from async_rlhf.config import Config
-from async_rlhf.driver.batch import Scored
+from async_rlhf.driver.batch import Scored, select
 
 DEFAULT_SAMPLES = 8
 
@@ -40,7 +39,9 @@ def sample_metrics(
         kept = len(scored.batch.members)
         metrics["dynamic_filtering_pass_rate"] = 100 * kept / (kept + counts.get("dropped/filtered", 0))
     # A reward's own log never replaces one of ours.
-    return metrics | {f"extra/{name}" if name in metrics else name: fmean(values) for name, values in logs.items()}
+    return metrics | {
+        f"extra/{name}" if name in metrics or name == "step" else name: fmean(values) for name, values in logs.items()
+    }
 
 
 def sample_records(config: Config, scored: Scored, streamed: bool) -> list[dict[str, Any]]:
@@ -49,11 +50,11 @@ def sample_records(config: Config, scored: Scored, streamed: bool) -> list[dict[
         wanted = 0 if streamed else DEFAULT_SAMPLES  # live traffic is private
     total = len(scored.samples)
     count = total if wanted < 0 else min(wanted, total)
+    places = [i * total // count for i in range(count)]
+    trajectories = select([scored.samples[place][:2] for place in places]).trajectories()
     records = []
-    for place in (i * total // count for i in range(count)):
-        (_, index), rollout, response = scored.samples[place]
-        assert rollout.tokens
-        trajectory = fetch([rollout.tokens])[0][index]
+    for place, trajectory in zip(places, trajectories, strict=True):
+        _, rollout, response = scored.samples[place]
         record = {
             "row": rollout.prompt.row,
             "prompt": response.sample.prompt,

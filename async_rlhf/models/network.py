@@ -85,6 +85,21 @@ class Network:
             self._offloaded = False
 
 
+class FrozenRole:
+    """A role that is never trained, and so has nothing but its network to move out of the way."""
+
+    network: Network
+    offloads: bool
+
+    def vacate(self) -> None:
+        if self.offloads:
+            self.network.offload()
+        self.network.device.empty_cache()
+
+    def restore(self) -> None:
+        self.network.restore()
+
+
 @contextmanager
 def _deterministic() -> Iterator[None]:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -8,29 +8,24 @@ from async_rlhf.models.decoders import PolicyNetwork
 from async_rlhf.models.device import Device
 from async_rlhf.models.formats import Source
 from async_rlhf.models.loading import load_policy
+from async_rlhf.models.network import FrozenRole
 from async_rlhf.models.packing import Row
 from async_rlhf.models.ranks import Ranks
 from async_rlhf.samples import Floats, Trajectory
 
 
-class Reference:
+class Reference(FrozenRole):
+    network: PolicyNetwork
+
     def __init__(self, config: Config, device: Device) -> None:
         ranks = Ranks(device, config.ds.tensor_parallel_size)
         model = load_policy(Source.read(config, "actor"), config, ranks, device.compute_dtype)
         self.network = PolicyNetwork(model.requires_grad_(False), config, ranks)
-        self._offloads = config.ref.offload or config.ds.enable_sleep
+        self.offloads = config.ref.offload or config.ds.enable_sleep
 
     def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
         """Collective: the log-probability per action, for this rank's share of the samples."""
         return self.network.score([Row.of_actions(trajectory) for trajectory in trajectories])
-
-    def vacate(self) -> None:
-        if self._offloads:
-            self.network.offload()
-        self.network.device.empty_cache()
-
-    def restore(self) -> None:
-        self.network.restore()
 
 
 class AdapterOffReference:
@@ -44,9 +39,3 @@ class AdapterOffReference:
     def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
         with self._adapter.switched_off():
             return self._actor.forward(trajectories)
-
-    def vacate(self) -> None:
-        self._actor.vacate()
-
-    def restore(self) -> None:
-        self._actor.network.restore()

@@ -12,7 +12,7 @@ from async_rlhf.models.decoders import ValueNetwork
 from async_rlhf.models.device import Device
 from async_rlhf.models.formats import Source, reads_same_ids, reward_label
 from async_rlhf.models.loading import load_backbone, load_classifier
-from async_rlhf.models.network import Network
+from async_rlhf.models.network import FrozenRole, Network
 from async_rlhf.models.packing import Row
 from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
@@ -60,18 +60,19 @@ class ClassifierNetwork(Network):
         return self.model(input_ids=tokens.to(self.device.torch), attention_mask=mask.to(self.device.torch)).logits
 
 
-class RewardModel:
+class RewardModel(FrozenRole):
+    network: ValueNetwork | ClassifierNetwork
+
     def __init__(self, config: Config, device: Device) -> None:
         source, ranks = Source.read(config, "reward"), Ranks(device, config.ds.tensor_parallel_size)
         self._label = reward_label(source, config)
         self._mean, self._std = source.normalisation(config)
-        self._offloads = config.reward.offload or config.ds.enable_sleep
+        self.offloads = config.reward.offload or config.ds.enable_sleep
         self._tokenizer = load_tokenizer(source.path, config)
         self._tokenizer.truncation_side = "left"
         self._policy_tokenizer = load_tokenizer(config.actor.model_name_or_path, config)
         self._limit = source.context_length or np.iinfo(np.int32).max
 
-        self.network: ValueNetwork | ClassifierNetwork
         if head := source.head_name(config):
             model = load_backbone(source, config, ranks, device.compute_dtype, head).requires_grad_(False)
             self.network = ValueNetwork(model, config, ranks, head)
@@ -91,14 +92,6 @@ class RewardModel:
         encoded = [self._as_sampled(t) if self._reads_ids else self._as_text(t) for t in trajectories]
         outputs = self.network.score([row for row, _ in encoded])
         return [(self._reward(output), cut) for output, (_, cut) in zip(outputs, encoded, strict=True)]
-
-    def vacate(self) -> None:
-        if self._offloads:
-            self.network.offload()
-        self.network.device.empty_cache()
-
-    def restore(self) -> None:
-        self.network.restore()
 
     def _as_sampled(self, trajectory: Trajectory) -> tuple[Row, bool]:
         if len(trajectory) <= self._limit:

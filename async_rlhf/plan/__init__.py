@@ -1,6 +1,6 @@
 """What a run will do and what it will need, said before it starts."""
 
 from async_rlhf.plan.advice import memory_advice
-from async_rlhf.plan.text import describe
+from async_rlhf.plan.text import cautions, describe
 
-__all__ = ["describe", "memory_advice"]
+__all__ = ["cautions", "describe", "memory_advice"]

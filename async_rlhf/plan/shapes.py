@@ -78,33 +78,31 @@ class Shape:
         )
 
 
-def role_shapes(config: Config, *, offline: bool) -> dict[str, Shape | None]:
+def role_shapes(config: Config) -> dict[str, Shape | None]:
     """The shape of each role's model, or None where its config is not at hand."""
-    actor = find_shape(config.actor.model_name_or_path, offline=offline)
+    actor = find_shape(config.actor.model_name_or_path)
     reward_path = config.reward.model_name_or_path if config.has_reward_model else None
-    reward = find_shape(reward_path, offline=offline) if reward_path else None
+    reward = find_shape(reward_path) if reward_path else None
     if config.has_critic and config.critic.model_name_or_path:
-        critic = find_shape(config.critic.model_name_or_path, offline=offline)
+        critic = find_shape(config.critic.model_name_or_path)
     else:  # equal vocabularies stand in for equal tokenizers here
         critic = reward if actor and reward and reward.vocabulary == actor.vocabulary else actor
     return {"actor": actor, "ref": actor, "rollout": actor, "critic": critic, "reward": reward}
 
 
-def find_shape(model: str, *, offline: bool) -> Shape | None:
-    """Look in the folder `model`, in the hub's cache and, unless offline, on the hub."""
+def find_shape(model: str) -> Shape | None:
+    """Look in the folder `model` or in the hub's cache. Nothing is downloaded."""
     try:
-        path = Path(model, "config.json") if Path(model).is_dir() else _from_hub(model, offline)
+        path = Path(model, "config.json") if Path(model).is_dir() else _from_cache(model)
         return Shape.of(json.loads(path.read_bytes()))
     except Exception as error:  # the estimate is an extra, and loading the model reports what is wrong with it
         logger.debug("No size for %s: %s", model, error)
         return None
 
 
-def _from_hub(name: str, offline: bool) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def _from_cache(name: str) -> Path:
+    from huggingface_hub import try_to_load_from_cache
 
-    if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
-        return Path(cached)
-    if offline:
+    if not isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
         raise FileNotFoundError("it is not in the cache")
-    return Path(hf_hub_download(name, "config.json"))
+    return Path(cached)

@@ -24,12 +24,9 @@ _ALGORITHMS = {
 }
 
 
-def describe(config: Config, layout: Layout, machine: Machine, prompts: int | None, *, offline: bool) -> str:
-    """The plan as text. `prompts` is the number in one episode, if it is known. Blocking.
-
-    Unless `offline`, the config.json of a model on the hub is downloaded for the memory estimate.
-    """
-    shapes = role_shapes(config, offline=offline)
+def describe(config: Config, layout: Layout, machine: Machine, prompts: int | None) -> str:
+    """The plan as text. `prompts` is the number in one episode, if it is known. Blocking."""
+    shapes = role_shapes(config)
     memory = MemoryModel(config, layout, shapes, machine.gpu_memory)
     sections = [
         ["Plan", *table(list(_overview(config, shapes)))],
@@ -41,6 +38,13 @@ def describe(config: Config, layout: Layout, machine: Machine, prompts: int | No
     if warnings := [*device_warnings(memory, machine), *_warnings(config, prompts)]:
         sections.append(["Warnings", *(paragraph(warning, "  ! ") for warning in warnings)])
     return "\n\n".join("\n".join(section) for section in sections)
+
+
+def cautions(config: Config, layout: Layout, machine: Machine, prompts: int | None) -> list[str]:
+    """The parts of the plan that must be seen even by a caller who does not show it. Blocking."""
+    memory = MemoryModel(config, layout, role_shapes(config), machine.gpu_memory)
+    unused = [f"--{name} has no effect in this run. {why}" for name, why in unused_options(config, layout).items()]
+    return [*unused, *device_warnings(memory, machine), *_warnings(config, prompts)]
 
 
 def _overview(config: Config, shapes: Mapping[str, Shape | None]) -> Iterator[tuple[str, str]]:

@@ -6,6 +6,8 @@ python -m scripts.benchmarks.pipeline driver    # the driver's own CPU time and 
 
 import argparse
 import asyncio
+import ctypes
+import gc
 import itertools
 import statistics
 import tempfile
@@ -103,28 +105,29 @@ async def modes(folder, cluster):
 
 
 async def driver(folder, cluster):
-    print("Simulated. 8 samples of 4,096 tokens per prompt, a reward model and a reward function, mean of 3 steps.\n")
-    print("| prompts | driver CPU seconds per step | driver memory above its start, MiB |\n|---|---|---|")
-    process = psutil.Process()
-    for prompts in (102, 1024):
+    print("Simulated. 8 samples of 4,096 tokens per prompt, mean of 3 steps.\n")
+    print("| prompts | rewards | driver CPU seconds per step | driver memory above its start, MiB |\n|---|---|---|---|")
+    for reward, prompts in itertools.product((None, count_spaces), (102, 1024)):
         config = simulated_config(folder, Durations(decode=0.001, median_length=1e3), prompts, 8, 4096, 4)
-        rows = ["x"] * prompts * 4
-        async with SimulatedTrainer(config, prompts=rows, reward=count_spaces, cluster=cluster) as trainer:
-            marks = []
-
-            async def watch():
-                nonlocal peak
-                while True:
-                    info = process.memory_info()
-                    peak = max(peak, info.rss - info.shared)
-                    await asyncio.sleep(0.1)
-
-            memory = peak = process.memory_info().rss - process.memory_info().shared
-            watcher = asyncio.create_task(watch())
+        async with SimulatedTrainer(config, prompts=["x"] * prompts * 4, reward=reward, cluster=cluster) as trainer:
+            gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)  # or this run would grow into the last one's memory unseen
+            memory, marks = [], []
+            watcher = asyncio.create_task(watch_memory(memory))
             async for _ in trainer.steps():
                 marks.append(time.process_time())
             watcher.cancel()
-        print(f"| {prompts:,} | {(marks[-1] - marks[0]) / 3:.2f} | {(peak - memory) / 2**20:.0f} |", flush=True)
+        figures = f"{(marks[-1] - marks[0]) / 3:.2f} | {(max(memory) - memory[0]) / 2**20:.0f}"
+        print(f"| {prompts:,} | a model{' and a function' * bool(reward)} | {figures} |", flush=True)
+
+
+async def watch_memory(readings):
+    """Without Ray's object store, which the driver maps but does not own."""
+    process = psutil.Process()
+    while True:
+        info = process.memory_info()
+        readings.append(info.rss - info.shared)
+        await asyncio.sleep(0.1)
 
 
 async def count_spaces(sample):

@@ -16,9 +16,9 @@ import numpy as np
 
 from async_rlhf import Trainer
 from async_rlhf.cluster.stored import fetch
-from async_rlhf.driver.protocol import Drawn, Extent
+from async_rlhf.driver.desk import Desk
+from async_rlhf.rollout.engine import Completion
 from async_rlhf.rollout.sync.receipt import Receipt
-from async_rlhf.samples import Trajectory
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,13 @@ def save_simulated_model(folder: Path, durations: Durations) -> str:
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", unk_token="<unk>").save_pretrained(folder)
     for name, architecture in ((".", "LlamaForCausalLM"), ("reward", "LlamaForSequenceClassification")):
         PreTrainedTokenizerFast.from_pretrained(folder).save_pretrained(folder / name)
-        config = LlamaConfig(max_position_embeddings=8192, num_labels=1, architectures=[architecture])
+        config = LlamaConfig(
+            hidden_size=64,
+            num_hidden_layers=1,
+            max_position_embeddings=8192,
+            num_labels=1,
+            architectures=[architecture],
+        )
         config.save_pretrained(folder / name)
         (folder / name / "model.safetensors").touch()
     (folder / "durations.json").write_text(json.dumps(asdict(durations)))
@@ -61,6 +67,8 @@ class SleepingHost:
             vacate=self.idle, restore=self.idle
         )
         self.sender = self.receiver = self
+        self.desk = Desk(self)
+        self.interrupt = self.desk.close
 
     async def work(self, name, seconds):
         await asyncio.sleep(seconds)
@@ -74,19 +82,18 @@ class SleepingHost:
         lengths = [self.durations.length(seed, request.sampling.max_new_tokens) for seed in request.seeds]
         start = time.monotonic()
         await self.work("generate", max(lengths) * self.durations.decode)
-        drawn, trajectories = [], []
+        completions = []
         for seed, length in zip(request.seeds, lengths, strict=True):
             versions = np.zeros(length, np.int32)
             for arrived, version in self.versions:
                 versions[max(0, math.ceil((arrived - start) / (self.durations.decode or 1e-9))) :] = version
-            ids, actions, log_probs = np.zeros(length, np.int32), np.ones(length, bool), np.zeros(length, np.float32)
-            trajectories.append(Trajectory(request.prompt_ids, ids, actions, log_probs, versions))
             text = f"{seed % 1000:03} " * length
-            drawn.append(Drawn(text, text, False, Extent.of(trajectories[-1])))
-        return drawn, trajectories
+            ids, log_probs = np.zeros(length, np.int32), np.zeros(length, np.float32)
+            completions.append(Completion(ids, log_probs, versions, "stop", text, text + "</s>"))
+        return completions
 
     async def forward(self, role, share):
-        trajectories = await self._fetch(share)
+        trajectories = await asyncio.to_thread(share.trajectories)
         await self.work(f"{role}.forward", sum(map(len, trajectories)) * self.durations.forward)
         return None, {key: t.log_probs.copy() for key, t in zip(share.keys, trajectories, strict=True)}
 
@@ -98,7 +105,7 @@ class SleepingHost:
         for parts in filter(None, scores.values()):
             scored = {key for part in await asyncio.to_thread(fetch, parts) for key in part}
             assert scored >= set(samples.keys), "a sample is trained on without its scores"
-        return {}, await self._fetch(samples)
+        return {}, await asyncio.to_thread(samples.trajectories)
 
     async def train(self, role, experiences, *args):
         [trajectories] = await asyncio.to_thread(fetch, [experiences])
@@ -113,11 +120,6 @@ class SleepingHost:
         await self.work("receive", self.durations.sync)
         self.versions.append((time.monotonic(), version))
         return Receipt(version)
-
-    async def _fetch(self, selection):
-        groups = await asyncio.to_thread(fetch, list(selection.groups.values()))
-        by_ticket = dict(zip(selection.groups, groups, strict=True))
-        return [by_ticket[ticket][index] for ticket, index in selection.keys]
 
 
 class SimulatedTrainer(Trainer):

@@ -238,7 +238,7 @@ from async_rlhf.plan import describe
 config = Config(actor={"model_name_or_path": "nobody/nothing"})
 assert not {"httpx", "huggingface_hub"} & set(sys.modules)
 machine = layout.local_machine(config)
-describe(config, layout.plan_layout(config, machine), machine, None, offline=True)
+describe(config, layout.plan_layout(config, machine), machine, None)
 assert not {"torch", "transformers", "ray", "datasets", "pyarrow"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])

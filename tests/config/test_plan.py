@@ -17,7 +17,7 @@ NODE = Machine((8,), cores=64, gpu_memory=GPU_80_GB)
 def plan(flags, machine=LAPTOP, prompts=None):
     """The plan on one line."""
     config = parse(flags)
-    return " ".join(describe(config, plan_layout(config, machine), machine, prompts, offline=True).split())
+    return " ".join(describe(config, plan_layout(config, machine), machine, prompts).split())
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def llama(tmp_path):
 def peak(flags):
     config = parse(flags)
     layout = plan_layout(config, NODE)
-    return MemoryModel(config, layout, role_shapes(config, offline=True), GPU_80_GB).peak(layout.groups[0]).bytes
+    return MemoryModel(config, layout, role_shapes(config), GPU_80_GB).peak(layout.groups[0]).bytes
 
 
 def test_batches_in_words():
@@ -103,7 +103,7 @@ def test_parameters_are_counted_from_the_config_alone(tiny_model, kind):
     from transformers import AutoModelForCausalLM
 
     real = AutoModelForCausalLM.from_config(tiny.make_config(kind)).num_parameters()
-    assert find_shape(tiny_model(kind), offline=True).parameters == pytest.approx(real, rel=0.02)
+    assert find_shape(tiny_model(kind)).parameters == pytest.approx(real, rel=0.02)
 
 
 def test_llama_sizes():
@@ -113,7 +113,7 @@ def test_llama_sizes():
 
 @pytest.mark.parametrize("content", [{}, [], {"hidden_size": "wide"}])
 def test_an_odd_config_gives_no_estimate(tmp_path, content):
-    assert find_shape(model_folder(tmp_path, content), offline=True) is None
+    assert find_shape(model_folder(tmp_path, content)) is None
 
 
 def test_training_state_is_16_bytes_a_parameter_over_the_group(llama):

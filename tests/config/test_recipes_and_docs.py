@@ -21,7 +21,7 @@ RECIPES = ROOT / "scripts" / "recipes"
 
 def plan(config, nodes):
     machine = Machine((8,) * nodes, cores=8, gpu_memory=GPU_80_GB if nodes else None)
-    return describe(config, plan_layout(config, machine), machine, 10_000, offline=True)
+    return describe(config, plan_layout(config, machine), machine, 10_000)
 
 
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)

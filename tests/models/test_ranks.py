@@ -155,7 +155,7 @@ def score_frozen(config):
     ranks, actor = Ranks(CPU, config.ds.tensor_parallel_size), Actor(config.updated(LORA), CPU, 1)
     roles = Reference(config, CPU), RewardModel(config, CPU), AdapterOffReference(actor)
     actor.train(make_experiences(), 0.0)
-    for role in roles:
+    for role in (*roles[:2], actor):
         role.vacate()
     return [score_on_last_rank(role, ranks) for role in roles]
 

@@ -9,8 +9,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from async_rlhf.errors import WorkerError
 from async_rlhf.rollout.engine import Sampling
-from async_rlhf.rollout.local.rows import Row
 from async_rlhf.rollout.local.sampler import sample
+from async_rlhf.rollout.rows import Row
 
 
 def row(seed, position=0, stop_ids=(), **sampling):

@@ -60,7 +60,7 @@ def test_options_become_arguments(tiny_model):
 async def test_a_missing_vllm_names_both_remedies(tiny_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm.config", None)
     environment = dict(os.environ)
-    with pytest.raises(OptionsError, match=r"async-rlhf\[vllm\].*--rollout.engine transformers"):
+    with pytest.raises(OptionsError, match=r"the vllm extra.*--rollout.engine transformers"):
         await VllmEngine.start(make_config(tiny_model(), "vllm"), gpu=False, colocated=False)
     assert os.environ == environment
 

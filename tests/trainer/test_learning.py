@@ -119,7 +119,8 @@ async def test_the_actors_scoring_forward_runs_only_when_it_is_needed(options, f
 
 async def test_a_run_that_cannot_learn_says_so(configure, caplog):
     with caplog.at_level(logging.WARNING, "async_rlhf"):
-        await train(configure(), prompts=runs.prompts(8), reward=lambda sample: 0.7)
+        await train(configure({"ds.zpg": 2}), prompts=runs.prompts(8), reward=lambda sample: 0.7)
+    assert "--ds.zpg has no effect" in caplog.text
     assert "--rollout.n_samples_per_prompt" in caplog.text
 
 

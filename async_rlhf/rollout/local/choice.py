@@ -8,9 +8,9 @@ from transformers import PreTrainedModel
 
 from async_rlhf.models.device import Device
 from async_rlhf.rollout.engine import Sampling
-from async_rlhf.rollout.local.rows import Row
 from async_rlhf.rollout.local.runners import PackedRunner, PlainRunner, Runner
 from async_rlhf.rollout.local.switch import decoding
+from async_rlhf.rollout.rows import Row
 
 logger = logging.getLogger(__name__)
 

@@ -18,9 +18,10 @@ from async_rlhf.models.loading import load_policy
 from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
 from async_rlhf.rollout.local.choice import choose_runner, vocabulary_size
-from async_rlhf.rollout.local.rows import Job, reject
+from async_rlhf.rollout.local.jobs import Job, reject
 from async_rlhf.rollout.local.scheduler import Scheduler
 from async_rlhf.rollout.local.switch import decoding
+from async_rlhf.rollout.rows import RowMaker
 
 Weights = Iterable[tuple[str, Tensor]]
 Inspect = Callable[[str, Tensor], None]
@@ -35,7 +36,7 @@ class Decoder:
         source = Source.read(config, "actor")
         self.version = 0
         self._device = device
-        self._offloads = model is None and device.is_gpu and (config.ds.enable_sleep or config.vllm.enable_sleep)
+        self._offloads = model is None and device.is_gpu and config.ds.enable_sleep
         self._model = _load_model(source, config, device) if model is None else model
         self._load_failure: str | None = None
         self._awake: ExitStack | None = None
@@ -46,9 +47,7 @@ class Decoder:
         self._scheduler = Scheduler(
             runner,
             tokenizer,
-            stop_ids=stop_token_ids(source.path, tokenizer),
-            vocabulary=vocabulary_size(self._model),
-            context=source.context_length,
+            RowMaker(stop_token_ids(source.path, tokenizer), vocabulary_size(self._model), source.context_length),
             max_rows=config.rollout.max_sequences,
             max_prefill=token_budget(config, device.is_gpu, scoring=True),
         )

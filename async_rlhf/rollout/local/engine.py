@@ -19,7 +19,7 @@ from async_rlhf.errors import WorkerError
 from async_rlhf.models.device import Device
 from async_rlhf.rollout.engine import Completion, Request
 from async_rlhf.rollout.local.decoder import Decoder, Inspect, Weights
-from async_rlhf.rollout.local.rows import Job, reject
+from async_rlhf.rollout.local.jobs import Job, reject
 
 # Requests come in bursts. An idle engine starts once a burst has paused, or has gone on for long enough.
 BURST_PAUSE = 0.005

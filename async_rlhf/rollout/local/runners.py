@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from async_rlhf.rollout.local.attention import IMPLEMENTATION, Prefill, Step
 from async_rlhf.rollout.local.cache import Cache
-from async_rlhf.rollout.local.rows import Row
+from async_rlhf.rollout.rows import Row
 
 Group = list[Row]  # rows with the same tokens
 

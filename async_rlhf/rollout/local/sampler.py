@@ -14,8 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from async_rlhf.errors import WorkerError
-from async_rlhf.rollout.local.rows import Row
+from async_rlhf.rollout.rows import Row, check_finite
 
 NUCLEUS_GUESS = 512  # most nuclei are smaller than this, which saves sorting the vocabulary
 
@@ -27,12 +26,7 @@ def sample(logits: Tensor, rows: Sequence[Row]) -> tuple[list[int], list[float]]
     if greedy := [index for index, row in enumerate(rows) if row.sampling.temperature == 0]:
         tokens[greedy] = probs[greedy].argmax(dim=1)
     log_probs = probs.gather(1, tokens[:, None]).squeeze(1).log().tolist()
-    # One NaN or infinity spreads over its whole row in the softmax.
-    if not all(map(math.isfinite, log_probs)):
-        raise WorkerError(
-            "The policy's logits are not finite, so nothing can be sampled. If training has diverged, "
-            "lower --actor.adam.lr; if float16 overflowed, use --ds.param_dtype bf16."
-        )
+    check_finite(log_probs)
     return tokens.tolist(), log_probs
 
 

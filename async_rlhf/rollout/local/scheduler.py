@@ -1,56 +1,35 @@
 """Continuous batching: which rows run in the next step, and which jobs have ended."""
 
-import itertools
 from collections import deque
 
 from transformers import PreTrainedTokenizerBase
 
-from async_rlhf.errors import DataError
 from async_rlhf.rollout.engine import Completion
-from async_rlhf.rollout.local.rows import Job, Row
+from async_rlhf.rollout.local.jobs import Job
 from async_rlhf.rollout.local.runners import Group, Runner, room
 from async_rlhf.rollout.local.sampler import sample
+from async_rlhf.rollout.rows import Row, RowMaker
 
 
 class Scheduler:
     """Admits rows in order of arrival. A row that has to leave the batch keeps its tokens and waits again."""
 
     def __init__(
-        self,
-        runner: Runner,
-        tokenizer: PreTrainedTokenizerBase,
-        *,
-        stop_ids: frozenset[int],
-        vocabulary: int,
-        context: int | None,
-        max_rows: int,
-        max_prefill: int,
+        self, runner: Runner, tokenizer: PreTrainedTokenizerBase, maker: RowMaker, *, max_rows: int, max_prefill: int
     ) -> None:
         self.jobs: dict[Job, list[Row]] = {}
         self._runner = runner
         self._tokenizer = tokenizer
-        self._stop_ids = stop_ids
-        self._vocabulary = vocabulary
-        self._context = context
+        self._maker = maker
         self._max_rows = max_rows
         self._max_prefill = max_prefill  # tokens per step; a longer prompt is admitted alone
         self._waiting: deque[Group] = deque()
-        self._arrivals = itertools.count()
 
     def add(self, job: Job) -> None:
         """Raises DataError for a prompt that the model cannot continue."""
-        prompt, sampling = job.request.prompt_ids.tolist(), job.request.sampling
-        self._check(prompt)
-        limit = len(prompt) + sampling.max_new_tokens
-        limit = min(limit, self._context or limit)
-        stop_ids = frozenset(i for i in (*self._stop_ids, *sampling.stop_token_ids) if 0 <= i < self._vocabulary)
-        rows = [Row(seed, sampling, stop_ids, prompt.copy(), limit, next(self._arrivals)) for seed in job.request.seeds]
-        if limit > len(prompt):
-            self._waiting += (rows[i : i + self._max_rows] for i in range(0, len(rows), self._max_rows))
-        else:
-            for row in rows:
-                row.finish_reason = "length"
-        self.jobs[job] = rows
+        rows = self.jobs[job] = self._maker.rows(job.request)
+        rows = [row for row in rows if not row.finish_reason]
+        self._waiting += (rows[i : i + self._max_rows] for i in range(0, len(rows), self._max_rows))
 
     def step(self, version: int, cache_bytes: int) -> None:
         """Sample one token for every row that has a place in the batch."""
@@ -88,20 +67,6 @@ class Scheduler:
         self._waiting.clear()
         jobs, self.jobs = self.jobs, {}
         return list(jobs)
-
-    def _check(self, prompt: list[int]) -> None:
-        if not prompt:
-            raise DataError("A prompt has no tokens, so there is nothing to continue.")
-        if min(prompt) < 0 or max(prompt) >= self._vocabulary:
-            raise DataError(
-                f"A prompt has token ids outside the policy's vocabulary of {self._vocabulary}. "
-                "Use the tokenizer that belongs to --actor.model_name_or_path."
-            )
-        if self._context and len(prompt) > self._context:
-            raise DataError(
-                f"A prompt of {len(prompt)} tokens exceeds the policy's context of {self._context}. "
-                "Shorten it, or lower --data.max_len."
-            )
 
     def _make_room(self, cache_tokens: int) -> None:
         """When the rows have outgrown the cache, the latest arrivals wait again. One row always runs."""

@@ -59,7 +59,7 @@ class VllmEngine:
         return engine
 
     async def generate(self, request: Request) -> list[Completion]:
-        self._sequences.check(request)
+        rows = self._sequences.rows(request)
         async with self._lock:
             self._check_usable()
             await finish(self._wake(ALL_MEMORY))
@@ -67,8 +67,8 @@ class VllmEngine:
             self._in_flight.update(names)
         try:
             # vLLM's own `n` would number the seeds itself.
-            pairs = zip(names, request.seeds, strict=True)
-            return await gather(*(self._sequences.complete(self.llm, name, request, seed) for name, seed in pairs))
+            pairs = zip(names, rows, strict=True)
+            return await gather(*(self._sequences.complete(self.llm, name, row) for name, row in pairs))
         except BaseException as error:
             await finish(self._let_go(names))
             if isinstance(error, Exception):

@@ -1,30 +1,16 @@
-"""A request inside the engine: a job, with one row of the batch for each of its seeds."""
+"""A completion in the making. Both engines use this, so they accept the same prompts and stop in the same way."""
 
-from concurrent.futures import Future
+import itertools
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from async_rlhf.errors import WorkerError
+from async_rlhf.errors import DataError, WorkerError
 from async_rlhf.rollout.engine import Completion, Request, Sampling
 from async_rlhf.samples import FinishReason
-
-
-@dataclass(slots=True, eq=False)
-class Job:
-    request: Request
-    future: Future[list[Completion]] = field(default_factory=Future)
-    cancelled: bool = False  # set by the caller's thread
-
-
-def reject(future: Future[Any], error: BaseException) -> None:
-    """Pass an error to the caller's loop, which would hang on a StopIteration and could end on a non-Exception."""
-    if isinstance(error, StopIteration) or not isinstance(error, Exception):
-        cause, error = error, WorkerError(f"The engine's thread raised {error!r}.")
-        error.__cause__ = cause
-    future.set_exception(error)
 
 
 @dataclass(slots=True, eq=False)
@@ -78,6 +64,52 @@ class Row:
             stop in text and text.count(stop) > _decode(tokenizer, tail[:-1], special=True).count(stop)
             for stop in stops
             if stop
+        )
+
+
+class RowMaker:
+    """Turns requests into rows, within what the model can do."""
+
+    def __init__(self, stop_ids: frozenset[int], vocabulary: int, context: int | None) -> None:
+        self._stop_ids = stop_ids
+        self._vocabulary = vocabulary
+        self._context = context
+        self._arrivals = itertools.count()
+
+    def rows(self, request: Request) -> list[Row]:
+        """One for each seed. They are finished already if the prompt leaves no room."""
+        prompt, sampling = request.prompt_ids.tolist(), request.sampling
+        self._check(prompt)
+        limit = len(prompt) + sampling.max_new_tokens
+        limit = min(limit, self._context or limit)
+        stop_ids = frozenset(i for i in (*self._stop_ids, *sampling.stop_token_ids) if 0 <= i < self._vocabulary)
+        finished: FinishReason | None = None if limit > len(prompt) else "length"
+        return [
+            Row(seed, sampling, stop_ids, prompt.copy(), limit, next(self._arrivals), finish_reason=finished)
+            for seed in request.seeds
+        ]
+
+    def _check(self, prompt: list[int]) -> None:
+        if not prompt:
+            raise DataError("A prompt has no tokens, so there is nothing to continue.")
+        if min(prompt) < 0 or max(prompt) >= self._vocabulary:
+            raise DataError(
+                f"A prompt has token ids outside the policy's vocabulary of {self._vocabulary}. "
+                "Use the tokenizer that belongs to --actor.model_name_or_path."
+            )
+        if self._context and len(prompt) > self._context:
+            raise DataError(
+                f"A prompt of {len(prompt)} tokens exceeds the context of {self._context}. "
+                "Shorten it, or change --data.max_len."
+            )
+
+
+def check_finite(log_probs: Iterable[float]) -> None:
+    """One NaN or infinity among the logits spreads over its whole row in the softmax, so it shows here."""
+    if not all(map(math.isfinite, log_probs)):
+        raise WorkerError(
+            "The policy's logits are not finite, so nothing can be sampled. If training has diverged, "
+            "lower --actor.adam.lr; if float16 overflowed, use --ds.param_dtype bf16."
         )
 
 
