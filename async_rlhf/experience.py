@@ -34,6 +34,7 @@ async def make_experience(
     """
     batch = pipeline.open()
     scorers = [roles.reward, roles.actor if _needs_old_log_probs(config) else None, roles.critic, roles.ref]
+    timer = roles.actor.context.ledger.phases["make_experience"]
     cut: list[bool] = []
 
     async def score(role: ModelRole | None) -> list[Scores]:
@@ -42,7 +43,7 @@ async def make_experience(
             await previous_update()
         if role:
             async for chunk in _chunks(pipeline, batch, _pace(config, role, scorers, roles, batch)):
-                with role.context.ledger.phases["make_experience"]:
+                with timer:
                     if role is roles.reward:
                         cut.extend(await sampler.ask_model(role, chunk, batch.step))
                     else:
@@ -63,14 +64,16 @@ async def make_experience(
     if not samples:
         raise RewardError(f"Every reward of a step failed. The first failure:\n{sampler.failures.first_cause}")
     kl_coef = await previous_update()
-    metrics, experiences = await roles.actor.advantages(
-        batch.step,
-        select([(key, rollout) for key, rollout, _ in samples]),
-        [verdict.reward for verdict in verdicts],
-        [response.sample.truncated for _, _, response in samples],
-        {"actor": log_probs, "critic": values, "ref": ref_log_probs},
-        kl_coef,
-    )
+    sampler.counts["dropped/failed"] += len(batch.members) - len({rollout for _, rollout, _ in samples})
+    with timer:
+        metrics, experiences = await roles.actor.advantages(
+            batch.step,
+            select([(key, rollout) for key, rollout, _ in samples]),
+            [verdict.reward for verdict in verdicts],
+            [response.sample.truncated for _, _, response in samples],
+            {"actor": log_probs, "critic": values, "ref": ref_log_probs},
+            kl_coef,
+        )
     if cut:
         metrics["reward_model_cut"] = sum(cut) / len(cut)
     return Scored(batch, samples, verdicts, experiences, metrics)

@@ -20,7 +20,7 @@ from async_rlhf.driver.run import Run
 from async_rlhf.driver.sampler import Sampler, TrainingSampler
 from async_rlhf.driver.saving import Best, export
 from async_rlhf.driver.summary import sample_metrics, sample_records
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import CheckpointError, DataError, RewardError
 from async_rlhf.experience import make_experience
 from async_rlhf.tasks import Changes, cancel, gather, in_thread, observe
 from async_rlhf.tracking.health import Health
@@ -52,6 +52,7 @@ class Loop:
         self._trained = self.step  # runs ahead of `step` while a step is evaluated and recorded
         self._changes = Changes()
         self._still = asyncio.Lock()  # held from a step's update to its record, when the state is not consistent
+        self._whole = True  # false for that time too, and for good if the step fails
         self._unreported = 0.0  # seconds that the previous step took after its own record
 
     async def start(self) -> None:
@@ -71,13 +72,17 @@ class Loop:
         self._scoring = self._score_next(step + 1)
 
         async with self._still:
+            self._whole = False
             critic, actor = await gather(self._train_critic(scored), self._train_actor(scored))
             self.pipeline.retire(scored.batch)
             self._trained = step
             self._changes.notify()
-            evaluation = await self._evaluate(step)
-            metrics = await self._record(scored, scored.metrics | critic | actor | evaluation, started)
-            self.step = step
+            try:
+                evaluation = await self._evaluate(step)
+            except (RewardError, DataError):
+                await self._complete(scored, critic | actor, started)  # the update is sound, and can be saved
+                raise
+            metrics = await self._complete(scored, critic | actor | evaluation, started)
             every = self._config.ckpt.save_steps
             if self._best.improves(self._config, step, evaluation) or (every > 0 and step % every == 0):
                 await self._start_checkpoint()
@@ -131,16 +136,18 @@ class Loop:
         with run.context.ledger.phases["eval"]:
             return await evaluate(config, run.inputs.eval_prompts, sampler, self.roles.reward, step)
 
-    async def _record(self, scored: Scored, results: dict[str, float], started: float) -> dict[str, float]:
+    async def _complete(self, scored: Scored, results: dict[str, float], started: float) -> dict[str, float]:
+        """Record the step, and count it as done."""
         run, step = self._run, scored.batch.step
         counts = self._sampler.take_counts()
-        metrics = await in_thread(sample_metrics, self._config, scored, counts, results)
+        metrics = await in_thread(sample_metrics, self._config, scored, counts, scored.metrics | results)
         samples = await in_thread(sample_records, self._config, scored, streamed=run.inputs.feed.size is None)
         usage, spans = run.context.ledger.take_metrics(), run.context.ledger.take_spans()
         metrics |= usage | {"restarts": run.context.restarts, "timing/step_total": time.monotonic() - started}
         await in_thread(run.recorder.record, step, metrics, samples, spans)
         for warning in self._health.check(step, metrics):
             logger.warning("%s", warning)
+        self.step, self._whole = step, True
         return metrics
 
     async def _end(self) -> None:
@@ -151,6 +158,8 @@ class Loop:
 
     async def checkpoint(self, *, last: bool = False) -> Path:
         """With `last` the run is about to end, so generation is dropped instead of waited for."""
+        if last:
+            await self.pipeline.close()  # first, since the step in progress may be waiting for it with its sync
         async with self._still:
             if last:
                 await self.halt()
@@ -163,7 +172,7 @@ class Loop:
             await export(self._config, self.roles, folder)
 
     async def _start_checkpoint(self) -> asyncio.Task[Path]:
-        if self._trained != self.step or any(role.version != self.step for role in self.roles.trained):
+        if not self._whole:
             raise CheckpointError(f"Step {self.step + 1} failed halfway, so there is no consistent state to save.")
         position = self._run.inputs.feed.state(self.pipeline.pending)
         counts = dict(self._sampler.counts)

@@ -177,9 +177,11 @@ class Trainer:
                     on_step(step)
             except (RewardError, DataError):
                 # The models are sound, and the caller has no later chance to keep them.
-                with contextlib.suppress(AsyncRLHFError):
+                try:
                     if self.completed_steps:
                         logger.warning("Saved %s. --ckpt.load_enable goes on from it.", await self._interrupt())
+                except AsyncRLHFError as error:
+                    logger.warning("No last checkpoint could be saved. %s", error)
                 raise
             try:
                 return Result(await self.save(), self.completed_steps, metrics)

@@ -66,16 +66,16 @@ class Worker:
                 reply.value = await target(*args)
             else:
                 reply.value = await asyncio.get_running_loop().run_in_executor(self._thread, run)
-        except AsyncRLHFError as error:
-            reply.error = error
         except Exception as error:
-            reply.error = _describe(error)
+            reply.error = portable(error)
         reply.end = time.time()
         return reply
 
 
-def _describe(error: Exception) -> WorkerError:
+def portable(error: BaseException) -> AsyncRLHFError:
     """An error that the driver can unpickle without the library that raised it."""
+    if isinstance(error, AsyncRLHFError):
+        return error
     text = str(error).lower()
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
         described: WorkerError = OutOfMemoryError(str(error))

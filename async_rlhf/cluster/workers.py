@@ -2,6 +2,7 @@
 
 A call ends only when every rank has ended or is confirmed dead. When one rank dies, fails while the others go on,
 misses the deadline, or outlasts a cancellation, all ranks are killed: the others may be stuck in a collective.
+Ranks that hold a trained role may outlast a cancellation, since their state is often about to be saved.
 """
 
 import asyncio
@@ -21,7 +22,15 @@ CANCEL_GRACE = 30.0
 
 
 class WorkerGroup:
-    def __init__(self, placement: Placement, devices: Sequence[Sequence[int]], threads: int, timeout: float) -> None:
+    def __init__(
+        self,
+        placement: Placement,
+        devices: Sequence[Sequence[int]],
+        threads: int,
+        timeout: float,
+        *,
+        trained: bool = False,
+    ) -> None:
         """One rank for each list of devices."""
         self.size = len(devices)
         self.first = devices[0][0]  # where its ranks begin among the devices of the group
@@ -30,6 +39,7 @@ class WorkerGroup:
         self._devices = devices
         self._threads = threads
         self._timeout = timeout
+        self._trained = trained
         self._processes: list[Process] = []
         self._starting = asyncio.Lock()
         self._closed = False
@@ -82,17 +92,21 @@ class WorkerGroup:
         if self.lost:
             raise WorkerLostError(self.lost)
         calls = {rank: self._processes[rank].call(method, rank_args, keep) for rank, rank_args in args.items()}
-        cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        watcher = spawn(self._watchers, self._watch(calls, label, cancelled))
+        watcher = spawn(self._watchers, self._watch(calls, label))
         try:
             return await cover(watcher)
         except asyncio.CancelledError:
-            cancelled.set_result(None)
+            self.abandon(watcher, label)
             raise
 
-    async def _watch(
-        self, calls: Mapping[int, asyncio.Future[Reply]], label: str, cancelled: asyncio.Future[None]
-    ) -> list[Reply]:
+    def abandon(self, work: asyncio.Future[Any], label: str) -> None:
+        """Nobody waits for this work any more. Kill the ranks unless it ends soon."""
+        if not self._trained:
+            why = f"{label} went on after it was cancelled, so its processes were killed."
+            timer = asyncio.get_running_loop().call_later(CANCEL_GRACE, self._kill, why)
+            work.add_done_callback(lambda _: timer.cancel())
+
+    async def _watch(self, calls: Mapping[int, asyncio.Future[Reply]], label: str) -> list[Reply]:
         clock = asyncio.get_running_loop().time
         ranks = {reply: rank for rank, reply in calls.items()}
         running = set(ranks)
@@ -101,20 +115,16 @@ class WorkerGroup:
         while running and not any(isinstance(error, WorkerLostError) for error in errors):
             if (left := deadline - clock()) <= 0:
                 break
-            watched: set[asyncio.Future[Any]] = running if cancelled.done() else {*running, cancelled}
-            done, _ = await asyncio.wait(watched, timeout=left, return_when=asyncio.FIRST_COMPLETED)
-            for reply in done & running:
+            done, running = await asyncio.wait(running, timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            for reply in done:
                 if error := _error_of(reply):
                     where = f" on rank {ranks[reply]}" if self.size > 1 else ""
-                    errors.append(_reworded(error, self.lost or f"{label} failed{where}. {error}"))
-            running -= done
-            if errors or cancelled.done():
-                deadline = min(deadline, clock() + (FAILURE_GRACE if errors else CANCEL_GRACE))
+                    errors.append(reworded(error, self.lost or f"{label} failed{where}. {error}"))
+            if errors:
+                deadline = min(deadline, clock() + FAILURE_GRACE)
         if running and not errors:
-            late = (
-                "went on after it was cancelled" if cancelled.done() else "gave no answer within --cluster.call_timeout"
-            )
-            errors.append(WorkerLostError(f"{label} {late}, so its processes were killed."))
+            late = f"{label} gave no answer within --cluster.call_timeout, so its processes were killed."
+            errors.append(WorkerLostError(late))
         if not errors:
             replies = [reply.result() for reply in calls.values()]
             for message in dict.fromkeys(message for reply in replies for message in reply.warnings):
@@ -134,7 +144,7 @@ def _error_of(reply: asyncio.Future[Reply]) -> BaseException | None:
     return reply.exception() or reply.result().error
 
 
-def _reworded(error: BaseException, message: str) -> AsyncRLHFError:
-    reworded = type(error)(message) if isinstance(error, AsyncRLHFError) else WorkerError(message)
-    reworded.__cause__ = error.__cause__
-    return reworded
+def reworded(error: BaseException, message: str) -> AsyncRLHFError:
+    result = type(error)(message) if isinstance(error, AsyncRLHFError) else WorkerError(message)
+    result.__cause__ = error.__cause__
+    return result

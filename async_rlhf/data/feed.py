@@ -28,11 +28,9 @@ class PromptFeed(Protocol):
     def restore(self, state: Mapping[str, Any], pending: Sequence[Prompt] = ()) -> None:
         """Go back to `state`, while no `take` runs. A stream cannot rewind, and gives `pending` again instead."""
 
-    async def close(self) -> None: ...
-
 
 class SetFeed:
-    """Goes through a prompt set once per episode. Closing the feed closes the set."""
+    """Goes through a prompt set once per episode."""
 
     def __init__(self, prompt_set: PromptSet, config: Config) -> None:
         self.size: int | None = len(prompt_set)
@@ -81,9 +79,6 @@ class SetFeed:
                 raise CheckpointError(f"The checkpoint was trained with {difference}. {START_AFRESH}")
         self._position = state["position"]
         self._again = [(episode, row) for episode, row in state["pending"] if episode < self._episodes]
-
-    async def close(self) -> None:
-        await in_thread(self._prompts.close)
 
     def _read_next(self, limit: int) -> list[Prompt]:
         size = len(self._prompts)

@@ -5,12 +5,14 @@ import itertools
 from typing import Any
 
 from async_rlhf.cluster.device_group import Turn
-from async_rlhf.cluster.workers import WorkerGroup
+from async_rlhf.cluster.workers import WorkerGroup, reworded
 from async_rlhf.driver.protocol import Order, Tokens
 from async_rlhf.driver.role import Role
-from async_rlhf.errors import WorkerLostError
+from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.samples import Span
 from async_rlhf.tasks import cancel, spawn
+
+NAME = "rollout.generate"
 
 
 class Courier:
@@ -37,6 +39,7 @@ class Courier:
             return await turn.cover(answer)
         except asyncio.CancelledError:
             self._cancelled.append(number)
+            self.workers.abandon(answer, NAME)
             self._wake(role)
             raise
         finally:
@@ -59,24 +62,24 @@ class Courier:
         try:
             while self._unsent or self._cancelled:
                 parcel, self._unsent, self._cancelled = (self._unsent, self._cancelled), {}, []
-                await self.workers.call("desk.submit", {self.rank: parcel}, label="rollout.generate")
+                await self.workers.call("desk.submit", {self.rank: parcel}, label=NAME)
         except Exception as error:
             self._fail(error)
         finally:
             self._sending = False
 
     async def _collect(self, role: Role) -> None:
-        name = "rollout.generate"
         try:
             while self._open:
-                with role.working():
-                    [reply] = await self.workers.call("desk.collect", {self.rank: ()}, label=name, keep=True)
+                [reply] = await self.workers.call("desk.collect", {self.rank: ()}, label=NAME, keep=True)
                 assert reply.stored
                 for number in reply.value.keys() & self._open.keys():
                     (step, waiting), answer = self._open.pop(number), reply.value[number]
-                    span = Span(name, role.place, answer.start, answer.end, step, self.workers.first + self.rank)
+                    span = Span(NAME, role.place, answer.start, answer.end, step, self.workers.first + self.rank)
                     role.context.ledger.spans.append(span)
-                    if answer.error:
+                    if isinstance(answer.error, WorkerError):
+                        waiting.set_exception(reworded(answer.error, f"{NAME} failed. {answer.error}"))
+                    elif answer.error:
                         waiting.set_exception(answer.error)
                     else:
                         waiting.set_result((answer.results, Tokens(reply.stored, number)))

@@ -11,8 +11,9 @@ from functools import partial
 
 import numpy as np
 
+from async_rlhf.cluster.worker import portable
 from async_rlhf.driver.protocol import Answer, Drawn, Extent, Order
-from async_rlhf.errors import DataError
+from async_rlhf.errors import WorkerLostError
 from async_rlhf.rollout.engine import Completion, Engine
 from async_rlhf.samples import Trajectory
 from async_rlhf.tasks import Changes, cancel
@@ -26,12 +27,11 @@ class Desk:
         self._running: dict[int, asyncio.Task[list[Completion]]] = {}
         self._answers: dict[int, Answer] = {}
         self._tokens: dict[int, list[Trajectory]] = {}
-        self._failure: BaseException | None = None
-        self._closed = False
+        self._lost: WorkerLostError | None = None  # the driver then kills the process, and sends the orders again
         self._changes = Changes()
 
     async def submit(self, orders: Mapping[int, Order], cancelled: Sequence[int]) -> None:
-        """Each order gets one answer, also if it is cancelled."""
+        """Each order gets one answer, also if it fails or is cancelled."""
         for number, order in orders.items():
             task = self._running[number] = asyncio.create_task(self._engine.generate(order.request))
             task.add_done_callback(partial(self._answer, number, order, time.time()))
@@ -40,20 +40,18 @@ class Desk:
 
     async def collect(self) -> tuple[dict[int, Answer], dict[int, list[Trajectory]]]:
         """Wait for answers. The second part, the tokens to train on, stays with the workers."""
-        await self._changes.until(lambda: self._answers or self._failure or self._closed)
-        if self._failure:  # the engine's fault and not one request's, so the driver gives up on them all
-            await cancel(self._running.values())
-            failure, self._failure, self._answers, self._tokens = self._failure, None, {}, {}
-            raise failure
+        await self._changes.until(lambda: self._answers or self._lost)
         longest = max((answer.end - answer.start for answer in self._answers.values()), default=0.0)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LINGER * longest):
                 await self._changes.until(lambda: not self._running)
+        if self._lost:
+            raise self._lost
         collected, self._answers, self._tokens = (self._answers, self._tokens), {}, {}
         return collected
 
     async def close(self) -> None:
-        self._closed = True
+        self._lost = WorkerLostError("The engine has been stopped.")
         await cancel(self._running.values())
         self._changes.notify()
 
@@ -61,10 +59,10 @@ class Desk:
         del self._running[number]
         if task.cancelled():
             self._answers[number] = Answer(start, time.time(), [])
-        elif isinstance(error := task.exception(), DataError):
-            self._answers[number] = Answer(start, time.time(), [], error)
+        elif isinstance(error := task.exception(), WorkerLostError):
+            self._lost = self._lost or error
         elif error:
-            self._failure = self._failure or error
+            self._answers[number] = Answer(start, time.time(), [], portable(error))
         elif order.for_training:
             completions = task.result()
             tokens = self._tokens[number] = [_trajectory(order, completion) for completion in completions]

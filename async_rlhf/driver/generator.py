@@ -43,6 +43,7 @@ class Generator(Role):
         self._linked = False
         self._syncing = asyncio.Lock()
         self._syncs: set[asyncio.Task[None]] = set()
+        self._failure: Exception | None = None  # of a sync or a restart; another try would only meet it again
 
     async def start(self, *, load: bool = True) -> None:
         """Start the engines that have processes of their own, or that have lost them."""
@@ -63,8 +64,11 @@ class Generator(Role):
                 for engine in engines:
                     engine.loaded = True
 
+    async def stop_syncing(self) -> None:
+        await cancel(self._syncs)
+
     async def stop(self) -> None:
-        await gather(cancel(self._syncs), *(engine.stop() for engine in self.engines))
+        await gather(self.stop_syncing(), *(engine.stop() for engine in self.engines))
 
     async def draw(self, request: Request, step: int) -> tuple[list[Drawn], Tokens]:
         """Samples to train on. Their tokens stay with the workers."""
@@ -79,7 +83,7 @@ class Generator(Role):
                 if self._usable():
                     engine = min(self.engines, key=lambda engine: engine.load)
                     try:
-                        with self.context.ledger.phases["generation"]:
+                        with self.context.ledger.phases["generation"], self.working():
                             return await engine.deliver(self, turn, order, step)
                     except WorkerLostError:
                         if engine.workers is self._actor.workers:
@@ -108,6 +112,8 @@ class Generator(Role):
         async with self._syncing:
             cause: object = None
             while not done():
+                if self._failure:
+                    raise self._failure
                 if self._actor.workers.lost:
                     raise WorkerLostError(self._actor.workers.lost)
                 try:
@@ -119,6 +125,9 @@ class Generator(Role):
                     cause = None
                 except WorkerLostError as error:
                     cause = error
+                except Exception as error:
+                    self._failure = error
+                    raise
 
     async def _transfer(self) -> None:
         actor, step = self._actor, self._actor.version

@@ -88,7 +88,7 @@ class Pipeline:
             self._waiting.extend(prompts)
             self._settle()
             while self._waiting:
-                await self._changes.until(lambda: self._step_for(self._waiting[0]) <= self._allowed)
+                await self._changes.until(self._may_admit)
                 step = self._step_for(self._waiting[0])
                 rollout = Rollout(next(self._tickets), self._waiting.popleft())
                 self._backlog[rollout.ticket] = rollout
@@ -109,6 +109,13 @@ class Pipeline:
 
         await self._changes.until(lambda: room() > 0)
         return await self._feed.take(room())
+
+    def _may_admit(self) -> bool:
+        return not (self._front and self._flushing(self._front)) and self._step_for(self._waiting[0]) <= self._allowed
+
+    def _flushing(self, batch: Batch) -> bool:
+        """Whether it is to be trained short. Later arrivals wait, or steady traffic would keep it open."""
+        return batch.overdue and 0 < len(batch.members) < self._config.rollout.batch_size
 
     def _step_for(self, prompt: Prompt) -> int:
         counts = self._unbatched + Counter([prompt.episode])
@@ -164,20 +171,23 @@ class Pipeline:
             len(batch.members) < size and (rollout := next(iter(self._backlog.values()), None)) and fits(rollout.prompt)
         ):
             if not batch.members and (timeout := self._config.data.flush_timeout) is not None:
+                batch.overdue = False
                 self._spawn(self._flush(batch, timeout))
             batch.add(self._backlog.pop(rollout.ticket))
 
-        if batch.step > (self._config.train.max_steps or batch.step) or len(batch.members) == size or self._backlog:
+        past_the_end = batch.step > (self._config.train.max_steps or batch.step)
+        if past_the_end or len(batch.members) == size or self._backlog or self._flushing(batch):
             batch.complete = True
         elif self._waiting:
             batch.complete = not fits(self._waiting[0])
         else:
-            batch.complete = self._exhausted or (batch.overdue and bool(batch.members))
+            batch.complete = self._exhausted
 
     async def _flush(self, batch: Batch, timeout: float) -> None:
         try:
             await asyncio.wait_for(self._changes.until(lambda: batch.closed), timeout)
         except TimeoutError:
+            await self._changes.until(lambda: batch.closed or not self._waiting)  # what has arrived still belongs to it
             batch.overdue = True
             self._settle()
 

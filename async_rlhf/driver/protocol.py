@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from async_rlhf.cluster.stored import Stored, fetch
-from async_rlhf.errors import DataError
+from async_rlhf.errors import AsyncRLHFError
 from async_rlhf.rollout.engine import Request
 from async_rlhf.samples import Floats, Trajectory
 
@@ -29,7 +29,7 @@ class Answer(NamedTuple):
     start: float
     end: float
     results: list[Any]  # one per seed
-    error: DataError | None = None
+    error: AsyncRLHFError | None = None
 
 
 class Extent(NamedTuple):

@@ -29,7 +29,8 @@ class Roles:
 
         for placed in devices.values():
             if names := [name for name in LOAD_ORDER if name in placed.layout.roles]:
-                workers = self._add_workers(placed, [[device] for device in range(placed.layout.size)])
+                ranks = [[device] for device in range(placed.layout.size)]
+                workers = self._add_workers(placed, ranks, trained="actor" in names or "critic" in names)
                 for name in names:
                     self._models[name] = ModelRole(name, placed, context, workers, alone=len(names) == 1)
         self.actor = self._models["actor"]
@@ -41,9 +42,9 @@ class Roles:
         self.trained = [role for role in (self.actor, self.critic) if role]
         self.generator = self._add_generator(layout, machine, devices[layout.group_of("rollout").name])
 
-    def _add_workers(self, placed: Devices, ranks: list[list[int]]) -> WorkerGroup:
+    def _add_workers(self, placed: Devices, ranks: list[list[int]], trained: bool = False) -> WorkerGroup:
         timeout = self._context.config.cluster.call_timeout
-        self._workers.append(WorkerGroup(placed.placement, ranks, self._threads, timeout))
+        self._workers.append(WorkerGroup(placed.placement, ranks, self._threads, timeout, trained=trained))
         return self._workers[-1]
 
     def _add_generator(self, layout: Layout, machine: Machine, placed: Devices) -> Generator:
@@ -82,7 +83,8 @@ class Roles:
         await self.generator.sync()
 
     async def stop(self) -> None:
-        await gather(*(workers.close() for workers in self._workers))
+        # A restart that waits for a new node would hold up the closing of its workers.
+        await gather(self.generator.stop_syncing(), *(workers.close() for workers in self._workers))
         await self.generator.stop()  # only now, so that its turn lasts until the engines are gone
         for role in (*self._models.values(), self.generator):
             role.group.forget(role.resident)

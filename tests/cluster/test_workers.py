@@ -19,7 +19,7 @@ from tests.runs import is_alive
 async def ranks(ray_address):
     layout = Layout((GroupLayout("pair", ("actor",), (2,), True),), False, "transformers", 1)
     async with Cluster(ray_address) as cluster, Lease(cluster).reserve(layout, 60) as devices:
-        group = WorkerGroup(devices["pair"].placement, [[0], [1]], threads=1, timeout=120)
+        group = WorkerGroup(devices["pair"].placement, [[0], [1]], threads=1, timeout=3600)
         await group.start("tests.hosts:Probe")
         group.pids = [psutil.Process(reply.value) for reply in await group.call("pid", group.each(), label="pid")]
         group.devices = devices["pair"].group

@@ -14,17 +14,17 @@ ROWS = [f"p{i}" for i in range(10)]
 
 
 @pytest.fixture
-async def set_feed(configure, tokenizer):
-    feeds = []
+def set_feed(configure, tokenizer):
+    sets = []
 
     def build(rows=ROWS, no_shuffle=False, **train):
         config = configure(no_shuffle=no_shuffle, train=train)
-        feeds.append(SetFeed(load_prompts(config, tokenizer, 9, rows), config))
-        return feeds[-1]
+        sets.append(load_prompts(config, tokenizer, 9, rows))
+        return SetFeed(sets[-1], config)
 
     yield build
-    for feed in feeds:
-        await feed.close()
+    for prompts in sets:
+        prompts.close()
 
 
 @pytest.fixture

@@ -55,6 +55,14 @@ async def test_a_step_has_the_gradient_of_plain_torch_on_its_logged_samples(conf
     norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm().item()
     assert result.metrics["actor_grad_norm"] == pytest.approx(norm, rel=1e-4)
     assert result.metrics["logprob_gap"] < 1e-5
+    assert result.metrics["timing/make_experience"] > 0, "also when no model scores"
+
+
+async def test_generator_actor_and_reference_agree_at_any_temperature(configure):
+    config = configure({"rollout.temperature": 0.3, "algo.kl.estimator": "k1", "algo.kl.use_loss": False})
+    metrics = (await train(config, prompts=runs.prompts(4), reward=runs.letters)).metrics
+    assert abs(metrics["kl"]) < 1e-6
+    assert metrics["logprob_gap"] < 1e-5
 
 
 async def test_streaming_and_stage_barriers_give_the_same_update(configure, tiny_model):

@@ -108,6 +108,14 @@ async def test_a_reward_that_breaks_late_loses_no_training(configure):
     assert [path.name for path in config.checkpoint_dir.glob("global_step*")] == ["global_step2"]
 
 
+async def test_a_reward_that_breaks_in_an_evaluation_loses_no_training(configure):
+    config = configure({"eval.steps": 2})
+    with pytest.raises(RewardError):
+        await train(config, prompts=["q"] * 12, eval_prompts=["x"] * 8, reward=lambda s: s.prompt == "q" or None)
+    assert [path.name for path in config.checkpoint_dir.glob("global_step*")] == ["global_step2"]
+    assert len(runs.lines(config, "metrics")) == 2
+
+
 async def test_an_openrlhf_agent_trains_on_its_own_tokens_and_not_on_the_tools(configure, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT_FILE)
     config = configure({"train.agent_func_path": str(tmp_path / "agent.py"), "train.max_steps": 2})
@@ -161,6 +169,14 @@ async def test_evaluation_reports_each_source_and_keeps_the_best_checkpoint(conf
     second = runs.lines(config, "metrics")[1]
     assert (second["eval_a_pass1"], second["eval_a_pass2"], second["eval_b_pass1"]) == (0.5, 1, 1)
     assert [path.name for path in Path(config.checkpoint_dir).glob("global_step*")] == ["global_step2"]
+
+
+async def test_the_best_score_survives_a_resume(configure):
+    config = configure({"eval.steps": 1, "ckpt.save_steps": 1, "ckpt.max_num": 1, "ckpt.load_enable": True})
+    for steps, score in ((1, 0.9), (3, 0.1)):
+        given = {"prompts": runs.prompts(12), "eval_prompts": ["x"], "reward": lambda _, score=score: score}
+        await train(config.updated({"train.max_steps": steps}), **given)
+    assert sorted(path.name for path in config.checkpoint_dir.glob("global_step*")) == ["global_step1", "global_step3"]
 
 
 async def test_evaluation_works_with_a_reward_model_and_greedy_decoding(configure, tiny_model):

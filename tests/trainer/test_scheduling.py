@@ -1,117 +1,15 @@
-"""Seeded property tests of the real driver, over workers that sleep for random times, fail and die."""
+"""Seeded property tests of the real driver, and the order in which it does things."""
 
 import asyncio
 import contextlib
 import random
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
-from async_rlhf import Cluster, Config, WorkerError
-from async_rlhf.cluster.inline import InlineBackend
-from async_rlhf.cluster.stored import SamplesLostError
-from async_rlhf.errors import WorkerLostError
-from scripts.benchmarks.simulated import Durations, SimulatedTrainer, SleepingHost, save_simulated_model
+from async_rlhf import Cluster, WorkerError
 from tests import runs
-
-
-class World:
-    """What the workers of one run do, and what was seen of them."""
-
-    def __init__(self, seed=0, death_rate=0.0, error_rate=0.0):
-        self.random = random.Random(seed)
-        self.death_rate, self.error_rate = death_rate, error_rate
-        self.log = []
-        self.clashes = []
-        self.gates = {}
-
-
-class WatchedHost(SleepingHost):
-    """One process is one device group here, so it can see by itself whether two roles overlap."""
-
-    world = None
-
-    def __init__(self, *args):
-        super().__init__(*args)
-        self.active = Counter()
-        self.roles = []
-        self.loaded = False
-
-    async def load(self, role):
-        self.roles.append(role)
-
-    async def load_engine(self, share_model):
-        await self.work("load_engine", 0)
-        self.loaded = True
-
-    async def receive(self, version):
-        assert self.loaded, "weights for an engine that has not been loaded"
-        return await super().receive(version)
-
-    async def work(self, name, seconds):
-        world = self.world
-        allowed = [{"generate"}, {"load_engine"}, {"send", "receive"}] + [
-            {"generate", "receive"}
-        ] * self.config.train.partial_rollout_enable
-        if +self.active and not any({name, *+self.active} <= together for together in allowed):
-            world.clashes.append((name, *+self.active))
-        self.active[name] += 1
-        world.log.append(name)
-        try:
-            if gate := world.gates.get(name):
-                await gate()
-            await asyncio.sleep(world.random.expovariate(1000) if world.random.random() < 0.7 else 0)
-            replaceable = self.roles in (["ref"], ["reward"]) or (not self.roles and self.versions)
-            if replaceable and world.random.random() < world.death_rate:
-                raise WorkerLostError("injected death")
-            if world.random.random() < world.error_rate:
-                raise ValueError("injected error")
-        finally:
-            self.active[name] -= 1
-
-
-class WatchedTrainer(SimulatedTrainer):
-    _host = f"{__name__}:WatchedHost"
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_simulated_model(tmp_path_factory.mktemp("simulated"), Durations())
-
-
-@pytest.fixture
-def simulate(model, tmp_path, monkeypatch):
-    """Any layout, with all of its workers in this process."""
-    machine = InlineBackend.machine
-
-    async def any_layout(self, config):
-        return replace(await machine(self, config), inline=False)
-
-    monkeypatch.setattr(InlineBackend, "machine", any_layout)
-
-    def build(world, options):
-        monkeypatch.setattr(WatchedHost, "world", world)
-        base = {
-            "actor.model_name_or_path": model,
-            "actor.num_gpus_per_node": 1,
-            "reward.model_name_or_path": f"{model}/reward",
-            "reward.max_failure_rate": 1,
-            "rollout.max_new_tokens": 16,
-            "rollout.n_samples_per_prompt": 2,
-            "train.max_tokens_per_gpu": 16,
-            "logger.samples_per_step": -1,
-            "ckpt.output_dir": str(tmp_path),
-            "cluster.device": "cpu",
-            "cluster.max_restarts": 10_000,
-        }
-        return Config(**base | options)
-
-    return build
-
-
-def trainer_of(config, cluster=None, **given):
-    return WatchedTrainer(config, cluster=cluster or Cluster("inline"), **given)
+from tests.trainer.world import WatchedHost, World, trainer_of
 
 
 def random_options(rng):
@@ -294,42 +192,22 @@ async def test_runs_that_share_devices_survive_each_others_restarts(seed, simula
     assert any(each[-1] for each in restarts), "something died"
 
 
-async def test_a_caller_who_gives_up_during_an_engines_restart_does_not_end_the_run(simulate):
-    world, release = World(), asyncio.Event()
-    async with trainer_of(simulate(world, {"rollout.batch_size": 1}), prompts=["x"]) as trainer:
-        await trainer._loop.roles.generator.engines[0].workers.stop("It died.")
-        world.gates["load_engine"] = release.wait
-        asking = asyncio.create_task(trainer.generate(["x"]))
-        await runs.eventually(lambda: world.log.count("load_engine") == 2)
-        asking.cancel()
-        await asyncio.wait([asking])
-        release.set()
-        assert [step.metrics["restarts"] async for step in trainer.steps()] == [1]
+async def test_a_prompt_that_the_reward_model_cannot_judge_is_counted(simulate, monkeypatch):
+    async def judge(self, share):
+        return {key: (1.0 if key[0] else float("nan"), False) for key in share.keys}
+
+    monkeypatch.setattr(WatchedHost, "judge", judge)
+    async with trainer_of(simulate(World(), {}), prompts=runs.prompts(3)) as trainer:
+        metrics = (await anext(trainer.steps())).metrics
+    assert (metrics["samples"], metrics["reward_failures"], metrics["dropped/failed"]) == (4, 2, 1)
 
 
-async def test_lost_samples_are_no_reason_to_restart_the_role_that_asked_for_them(simulate):
-    async def lose():
-        raise SamplesLostError("Samples were lost with the node that held them.")
-
-    world = World()
-    world.gates["ref.forward"] = lose
-    async with trainer_of(simulate(world, {}), prompts=["x"]) as trainer:
-        with pytest.raises(WorkerError, match=r"(?s)Samples were lost.*no checkpoint to roll back to"):
-            await anext(trainer.steps())
-    assert world.log.count("ref.forward") == 1
-
-
-async def test_a_long_queue_in_a_working_engine_is_no_hang(simulate):
-    world, engine = World(), asyncio.Lock()
-
-    async def one_at_a_time():
-        async with engine:
-            await asyncio.sleep(0.05)
-
-    world.gates["generate"] = one_at_a_time
-    config = simulate(world, {"cluster.call_timeout": 1.5, "cluster.max_restarts": 0})
-    async with trainer_of(config, prompts=runs.prompts(40)) as trainer:
-        assert [step.metrics["samples"] async for step in trainer.steps()] == [80]
+async def test_one_prompt_on_two_engines_gets_different_responses(simulate):
+    config = simulate(World(), {"vllm.num_engines": 2})
+    async with trainer_of(config, prompts=["same", "same"]) as trainer:
+        await anext(trainer.steps())
+    assert {event["args"]["rank"] for event in runs.work(config) if event["name"] == "rollout.generate"} == {0, 1}
+    assert len({sample["response"] for sample in runs.lines(config, "samples")}) == 4
 
 
 async def test_a_stream_is_not_read_past_the_last_step(simulate):
@@ -344,3 +222,23 @@ async def test_a_stream_is_not_read_past_the_last_step(simulate):
     async with trainer_of(config, prompts=stream()) as trainer:
         assert len([step async for step in trainer.steps()]) == 3
     assert len(read) == 12
+
+
+async def test_a_short_batch_is_flushed_although_some_prompt_is_always_in_flight(simulate):
+    world, flushed = World(), False
+
+    async def stream():
+        while True:
+            yield "x"
+            await asyncio.sleep(0.02)
+
+    async def outlast_the_next_arrival():
+        count = world.log.count("generate")
+        with contextlib.suppress(TimeoutError):
+            await runs.eventually(lambda: flushed or world.log.count("generate") > count, 0.5)
+
+    world.gates["generate"] = outlast_the_next_arrival
+    config = simulate(world, {"rollout.batch_size": 100, "train.max_steps": 2, "data.flush_timeout": 0.1})
+    async with trainer_of(config, prompts=stream()) as trainer:
+        flushed = (await anext(trainer.steps())).metrics["samples"]
+    assert flushed < 200

@@ -6,7 +6,7 @@ from async_rlhf import Trainer, train
 from tests import runs
 
 VLLM = {"rollout.engine": "vllm", "vllm.enforce_eager": True, "vllm.enable_prefix_caching": True}
-LARGE = {"actor.adam.lr": 2e-2, "train.num_episodes": 3, "data.max_len": 256}
+LARGE = {"actor.adam.lr": 5e-2, "train.num_episodes": 3, "data.max_len": 256}
 PROMPTS = ["a long beginning that fills a block of the prefix cache. " * 3 + str(row) for row in range(4)]
 
 
