@@ -69,26 +69,22 @@ def _train(argv: Sequence[str]) -> int:
 
 def _dry_run(config: Config) -> None:
     check_complete(config, Given())
-    missing = [path for path in _local_paths(config) if not os.path.exists(path)]
-    prompts = None
-    try:
-        check_files(config)
-        prompts = count_prompts(config)
-    except DataError:
-        if not missing:
-            raise
+    missing = [path for path in _local_paths(config) if not os.path.exists(os.path.expanduser(path))]
+    warnings = [f"{path} does not exist on this machine." for path in missing]
+    check_files(config, on_absent=warnings.append)
     machine = local_machine(config)
-    print(plan.describe(config, plan_layout(config, machine), machine, prompts))
-    for path in missing:
-        print(f"warning: {printable(path)} does not exist on this machine.", file=sys.stderr)
+    layout = plan_layout(config, machine, dry_run=True)
+    print(plan.describe(config, layout, machine, count_prompts(config)))
+    if layout.gpu and not any(machine.gpus_per_node):
+        warnings.append("No GPU is visible here, so any size that is left out is planned as small as it can be.")
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
 def _local_paths(config: Config) -> list[str]:
-    """The values that can only be paths, as opposed to names on a hub."""
+    """The models and code that can only be paths, as opposed to names on a hub."""
     models = [role.model_name_or_path for role in (config.actor, config.critic, config.reward)]
-    data = f"{config.data.prompt_dataset or ''},{config.eval.dataset or ''}".split(",")
     paths = [name for name in models if name and (name.startswith(("/", ".", "~")) or name.count("/") > 1)]
-    paths += [name for name in map(str.strip, data) if name.startswith(("/", ".", "~")) or Path(name).suffix]
     return [*paths, *config.reward.files, *filter(None, [config.train.agent_func_path])]
 
 

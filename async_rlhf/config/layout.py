@@ -33,17 +33,22 @@ class Layout:
         return {role: group for group in self.groups for role in group.roles}[role]
 
 
-def plan_layout(config: Options, machine: Machine) -> Layout:
-    """Sizes that are left out are fitted to the machine. Whether given ones fit is for placement to find out."""
+def plan_layout(config: Options, machine: Machine, *, dry_run: bool = False) -> Layout:
+    """Sizes that are left out are fitted to the machine. Whether given ones fit is for placement to find out.
+
+    A dry run for GPUs on a machine that has none gets the smallest layout.
+    """
     nodes = sorted((gpus for gpus in machine.gpus_per_node if gpus), reverse=True)
     gpu = config.cluster.device == "cuda" or (config.cluster.device == "auto" and bool(nodes))
     if machine.inline:
         check_inline(config)
-        if gpu and not nodes:
+        if gpu and not nodes and not dry_run:
             raise PlacementError(_NO_GPU)
         groups = arrange(config, (1,), inline=True)
+    elif gpu and (nodes or not dry_run):
+        groups = _fit(config, nodes)
     else:
-        groups = _fit(config, nodes) if gpu else arrange(config, smallest_actor(config))
+        groups = arrange(config, smallest_actor(config))
 
     devices = next(group.size for group in groups if "rollout" in group.roles)
     if config.rollout.engine == "vllm" or (config.rollout.engine == "auto" and gpu):

@@ -22,9 +22,14 @@ Scheduler = Literal[
 
 
 class PlacedOptions(Section):
-    num_nodes: int | None = option(None, "Nodes that the role runs on. Left out: the actor's, or 1.", ge=1, le=10_000)
+    num_nodes: int | None = option(
+        None, "Nodes that the role runs on. Left out: its group's, the actor's, or 1.", ge=1, le=10_000
+    )
     num_gpus_per_node: int | None = option(
-        None, "GPUs, or CPU workers, on each of them. Left out: the actor's, or fitted to the machine.", ge=1, le=10_000
+        None,
+        "GPUs, or CPU workers, on each of them. Left out: its group's, the actor's, or fitted to the machine.",
+        ge=1,
+        le=10_000,
     )
 
 

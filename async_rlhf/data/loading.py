@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from async_rlhf.data.ordering import mixed
 from async_rlhf.data.prompt_set import PromptSet
 from async_rlhf.data.reading import Notes, Reading, Records
 from async_rlhf.data.rows import BadRow, Columns, Row, is_blank
-from async_rlhf.data.sources import Files, Source, find_sources
+from async_rlhf.data.sources import Absent, Files, HubDataset, Source, find_sources
 from async_rlhf.data.template import split_template
 from async_rlhf.errors import DataError, OptionsError
 
@@ -68,7 +68,7 @@ def load_prompts(
 
 
 def count_prompts(config: Config) -> int | None:
-    """The prompts in an episode, or None if that takes a download or no data set is named."""
+    """The prompts in an episode, or None if they are not in files on this machine."""
     if not config.data.prompt_dataset:
         return None
     reading = _reading(config, evaluation=False)
@@ -80,13 +80,18 @@ def count_prompts(config: Config) -> int | None:
     return len(mixed(sizes, weights, config.train.seed, limit)) if weights else min(sum(sizes), limit)
 
 
-def check_files(config: Config) -> None:
-    """Look at the first rows of every local source, so that a wrong name or column is reported at once."""
+def check_files(config: Config, on_absent: Callable[[str], object] | None = None) -> None:
+    """Look at the first rows of every local source, so that a wrong name or column is reported at once.
+
+    A path that does not exist is an error, unless there is an `on_absent` to tell.
+    """
     split_template(config.data.input_template or "{}")
     for evaluation, names in ((False, config.data.prompt_dataset), (True, config.eval.dataset)):
         reading = _reading(config, evaluation)
         for source in _sources(config, reading, evaluation)[0] if names else ():
-            if isinstance(source, Files):
+            if isinstance(source, Absent) and on_absent:
+                on_absent(source.problem)
+            elif not isinstance(source, HubDataset):
                 rows = _usable(source.name, source.read(reading), reading)
                 list(islice(rows, min(_CHECKED_ROWS, config.data.max_samples)))
 

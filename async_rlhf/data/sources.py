@@ -65,7 +65,18 @@ class HubDataset:
         yield from read_batches(self.name, dataset.with_format("arrow").iter(BATCH_ROWS))
 
 
-Source = Files | HubDataset
+@dataclass(frozen=True, slots=True)
+class Absent:
+    """A path that is not on this machine. A dry run only warns about it."""
+
+    name: str
+    problem: str
+
+    def read(self, reading: Reading) -> Records:
+        raise DataError(self.problem)
+
+
+Source = Files | HubDataset | Absent
 
 
 def find_sources(names: str, reading: Reading) -> list[Source]:
@@ -100,7 +111,7 @@ def _find(text: str, reading: Reading) -> Source:
     if _HUB_NAME.fullmatch(name) and suffix_of(path) not in (*READERS, ".xlsx") and not misspelt_path:
         return HubDataset(name, config, folder)
     advice = f" Did you mean {quoted(path.parent / close[0], 200)}?" if close else ""
-    raise DataError(f"There is no file or folder {quoted(text, 200)}.{advice}")
+    return Absent(text, f"There is no file or folder {quoted(text, 200)}.{advice}")
 
 
 def _named_files(name: str, paths: Sequence[Path], reading: Reading) -> Files:

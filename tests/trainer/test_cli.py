@@ -83,12 +83,19 @@ def test_a_run_its_report_and_a_second_run_that_may_not_replace_it(recipe, capfd
 
 
 def test_a_dry_run_only_warns_about_missing_paths_and_starts_nothing(recipe, capfd, tmp_path, no_cluster):
-    missing = ["--actor.model_name_or_path", "/no/model", "--data.prompt_dataset", "/no/data.jsonl"]
-    assert cli.main(["train", "--config", recipe(), "--dry-run", *missing]) == 0
+    missing = ["--actor.model_name_or_path", "/no/model", "--data.prompt_dataset", "/no/data.jsonl,no/such/folder"]
+    assert cli.main(["train", "--config", recipe(), "--dry-run", *missing, "--cluster.device", "cuda"]) == 0
     out, err = capfd.readouterr()
     assert "Plan" in out
-    assert "warning: /no/model" in err and "warning: /no/data.jsonl" in err
+    assert all(path in err for path in ("warning: /no/model", "/no/data.jsonl", "no/such/folder"))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_dry_run_knows_patterns_and_hub_names_and_still_finds_a_wrong_column(recipe, capfd, tmp_path, no_cluster):
+    command = ["train", "--config", recipe(), "--dry-run"]
+    assert cli.main([*command, "--data.prompt_dataset", f"{tmp_path}/*.jsonl,somebody/prompts-v0.1"]) == 0
+    assert not capfd.readouterr().err
+    assert cli.main([*command, "--actor.model_name_or_path", "/no/model", "--data.input_key", "wrong"]) == 2
 
 
 @pytest.mark.parametrize(("words", "code"), [([], 0), (["train", "--help"], 0), (["trian"], 2), (["report"], 2)])
