@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 import anyio
 
 T = TypeVar("T")
+
+# For the threads that import Ray or transformers: their lazy and circular imports are not thread-safe.
+IMPORTING = threading.Lock()
 
 
 async def finish(work: Awaitable[T]) -> T:

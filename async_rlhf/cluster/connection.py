@@ -23,6 +23,7 @@ from types import ModuleType
 from urllib.parse import urlsplit
 
 from async_rlhf.errors import PlacementError
+from async_rlhf.tasks import IMPORTING
 
 START_TIMEOUT = 120.0
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -85,7 +86,7 @@ def _open(address: str | None, forward_logs: bool) -> Connection:
         cleanup.callback(ray.shutdown)
         logging.getLogger("ray._private.worker").addFilter(_is_news)
         try:
-            with _environment({}, restore=["PYTHONBREAKPOINT", "RAY_CLIENT_MODE"]):  # which Ray sets
+            with IMPORTING, _environment({}, restore=["PYTHONBREAKPOINT", "RAY_CLIENT_MODE"]):  # which Ray sets
                 ray.init(address=target, log_to_driver=forward_logs, configure_logging=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise PlacementError(f"Cannot join Ray at {target}: {error}") from error
@@ -98,10 +99,11 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def _import_ray() -> ModuleType:
-    hook = sys.excepthook
-    import ray
+    with IMPORTING:
+        hook = sys.excepthook
+        import ray
 
-    sys.excepthook = hook  # importing Ray replaces it
+        sys.excepthook = hook  # importing Ray replaces it
     return ray
 
 

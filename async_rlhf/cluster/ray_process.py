@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import time
@@ -47,7 +48,12 @@ class RayWorker:
         return os.getpid(), psutil.Process().create_time()
 
     async def call(self, method: str, args: tuple[Any, ...], keep: bool) -> Any:
+        if method == "create":  # what its imports make lives for ever, so no collection need walk it
+            gc.disable()
         reply = await self._worker.call(method, args)
+        if method == "create":
+            gc.freeze()
+            gc.enable()
         reply.warnings, self._warnings.messages = self._warnings.messages, []
         if not keep:
             return reply

@@ -1,7 +1,6 @@
 """Everything that a run needs besides devices. It is all checked and opened before any worker starts."""
 
 import contextlib
-import threading
 from collections.abc import AsyncIterable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +12,8 @@ from async_rlhf.data import PromptEncoder, PromptFeed, PromptSet, SetFeed, Strea
 from async_rlhf.errors import OptionsError
 from async_rlhf.rewards import RewardFunction, RewardSource, check_weights, open_sources
 from async_rlhf.rollout.agents import Agent, AgentRunner, open_agent
-from async_rlhf.tasks import acquire, in_thread
+from async_rlhf.tasks import IMPORTING, acquire, in_thread
 from async_rlhf.tracking import check_dashboards
-
-# transformers' lazy imports are not thread-safe, and several runs may start at once.
-_importing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ def check_quickly(config: Config, given: Given) -> None:
 
 
 async def open_inputs(stack: contextlib.AsyncExitStack, config: Config, given: Given) -> Inputs:
-    await in_thread(check_quickly, config, given)
+    """After `check_quickly`."""
     sources = await stack.enter_async_context(open_sources(config, given.reward))
     tokenizer, max_len = await in_thread(_check_models, config)
     agent = await stack.enter_async_context(open_agent(config, tokenizer, max_len, given.agent))
@@ -101,7 +97,7 @@ async def open_inputs(stack: contextlib.AsyncExitStack, config: Config, given: G
 
 
 def _check_models(config: Config) -> tuple[Any, int]:
-    with _importing:
+    with IMPORTING:
         from async_rlhf.models.checks import check_models
 
         facts = check_models(config)

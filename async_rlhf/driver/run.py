@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import logging
+import sys
 from dataclasses import dataclass
 
 from async_rlhf import plan
@@ -13,11 +14,11 @@ from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore
 from async_rlhf.cluster.cluster import Backend, Cluster, Devices, Lease
 from async_rlhf.config import Config
 from async_rlhf.config.layout import Layout, Machine, plan_layout
-from async_rlhf.driver.inputs import Given, Inputs, open_inputs
+from async_rlhf.driver.inputs import Given, Inputs, check_quickly, open_inputs
 from async_rlhf.driver.role import Context
 from async_rlhf.driver.saving import Checkpointer
 from async_rlhf.errors import OptionsError
-from async_rlhf.tasks import acquire, in_thread
+from async_rlhf.tasks import IMPORTING, acquire, gather, in_thread
 from async_rlhf.tracking import Recorder
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,9 @@ async def open_run(stack: contextlib.AsyncExitStack, config: Config, given: Give
     """Whatever can be refused is refused before the folder is claimed, since that may remove an earlier run."""
     if config.rollout.engine == "vllm":
         await in_thread(_require_vllm)
-    inputs = await open_inputs(stack, config, given)
+    await in_thread(check_quickly, config, given)
+    head_start = [stack.enter_async_context(cluster)] if await in_thread(_starts_ray_early, config) else []
+    inputs, *_ = await gather(open_inputs(stack, config, given), *head_start)
     store = CheckpointStore(config)
     await in_thread(_checkpoint_to_resume, config, store, inputs)
 
@@ -70,6 +73,12 @@ async def open_run(stack: contextlib.AsyncExitStack, config: Config, given: Give
     )
     checkpointer = Checkpointer(config, store, resumed)
     return Run(config, inputs, lease.backend, machine, layout, devices, context, recorder, checkpointer, steps)
+
+
+def _starts_ray_early(config: Config) -> bool:
+    """Ray's start can hide behind the import of transformers. A name that may be wrong is checked first."""
+    with IMPORTING:
+        return "transformers" not in sys.modules and not config.cluster.address and plan.models_at_hand(config)
 
 
 def _checkpoint_to_resume(config: Config, store: CheckpointStore, inputs: Inputs) -> Checkpoint | None:

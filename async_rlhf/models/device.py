@@ -63,6 +63,11 @@ def has_flash_attention(query: Tensor, value: Tensor) -> bool:
 
 def prefers_onednn(x: Tensor, weight: Tensor) -> bool:
     """Whether to multiply with oneDNN. On AMD's AVX-512 cores it is twice as fast as torch's default, MKL."""
+    return suits_onednn(x, weight) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """Whether oneDNN takes this product. On few rows and a packed weight it beats MKL with AVX2 as well."""
     return (
         x.is_cpu
         and x.dim() > 1
@@ -71,5 +76,5 @@ def prefers_onednn(x: Tensor, weight: Tensor) -> bool:
         and weight.numel() * x.shape[:-1].numel() >= 2**22  # preparing a small product costs more than it saves
         and not torch.is_autocast_enabled("cpu")
         and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     )

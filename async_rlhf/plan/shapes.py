@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from async_rlhf.config import Config
+from async_rlhf.config.groups import needed_roles
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +89,11 @@ def role_shapes(config: Config) -> dict[str, Shape | None]:
     else:  # equal vocabularies stand in for equal tokenizers here
         critic = reward if actor and reward and reward.vocabulary == actor.vocabulary else actor
     return {"actor": actor, "ref": actor, "rollout": actor, "critic": critic, "reward": reward}
+
+
+def models_at_hand(config: Config) -> bool:
+    shapes = role_shapes(config)
+    return all(shapes[role] for role in needed_roles(config))
 
 
 def find_shape(model: str) -> Shape | None:

@@ -22,6 +22,7 @@ from tests.models.support import (
     plain_actor_loss,
     plain_log_probs,
     plain_model,
+    without_advantage,
 )
 
 OPTIONS = {**GRPO, "rollout.temperature": 0.7, "actor.entropy_coef": 0.05, "actor.max_norm": 0}
@@ -53,6 +54,17 @@ def test_other_architectures_fall_back_and_say_why(model_of, kind, reason, caplo
     assert not (actor.network.packs and actor.network.slices_head)
     assert reason in caplog.text
     assert_equals_plain(actor, model_of(kind))
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_skipping_samples_without_a_gradient_equals_the_plain_computation(model_of, kind):
+    actor, model = Actor(make_config(model_of(kind), {"actor.max_norm": 0}), CPU, 1), plain_model(model_of(kind))
+    experiences = make_experiences()
+    experiences[:4] = map(without_advantage, experiences[:4])
+    assert not any(map(actor._has_gradient, experiences[:4]))
+    actor.train(experiences, kl_coef=0.0)
+    plain_actor_loss(model, experiences).backward()
+    assert_close(first_gradients(actor), {name: parameter.grad for name, parameter in model.named_parameters()})
 
 
 def test_the_trial_finds_a_leak_that_the_config_does_not_show(model_of, monkeypatch, caplog):
@@ -127,7 +139,7 @@ def test_temperature_divides_the_logits():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("kind", ["gpt2", "qwen"])
+@pytest.mark.parametrize("kind", tiny.KINDS)
 def test_onednn_products_equal_the_plain_computation(model_of, kind, monkeypatch):
     monkeypatch.setattr(kernels, "prefers_onednn", lambda *_: True)  # tiny products would not use it
     actor = Actor(make_config(model_of(kind), OPTIONS), CPU, 1)

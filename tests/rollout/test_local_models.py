@@ -99,7 +99,7 @@ def slow_warnings(caplog):
     [
         *((kind, {}) for kind in tiny.KINDS),
         ("gpt2", {"n_inner": 1024}),  # wide enough to be packed
-        ("llama", {"intermediate_size": 1024}),
+        *((kind, {"intermediate_size": 1024}) for kind in tiny.KINDS if kind != "gpt2"),
         ("mistral", {"sliding_window": 3}),
         ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.5}),
         ("gpt_oss", {"head_dim": 8, "sliding_window": 4, "num_local_experts": 4, "num_experts_per_tok": 2}),  # sinks

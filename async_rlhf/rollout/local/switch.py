@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from async_rlhf.models.device import prefers_onednn
+from async_rlhf.models.device import suits_onednn
 
 TYPICAL_ROWS = 64
 
@@ -45,7 +45,7 @@ def _packed_forward(layer: nn.Module) -> Callable[[Tensor], Tensor] | None:
         return None
     weight = layer.get_parameter("weight").detach()
     weight = weight.T if isinstance(layer, Conv1D) else weight
-    if not prefers_onednn(weight.new_empty(TYPICAL_ROWS, 0), weight):
+    if not suits_onednn(weight.new_empty(TYPICAL_ROWS, 0), weight):
         return None
     packed, bias = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS), layer.bias
     linear = torch.ops.mkldnn._linear_pointwise.default
