@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from async_rlhf.rewards.outcomes import as_outcome, from_error
-from async_rlhf.rewards.source import judge_each, overdue
+from async_rlhf.rewards.source import Lanes, overdue
 from async_rlhf.rewards.threads import Threads
 from async_rlhf.samples import Outcome, Sample
 from async_rlhf.tasks import cancel
@@ -21,14 +21,14 @@ class FunctionSource:
     def __init__(self, function: RewardFunction, *, timeout: float, max_concurrency: int) -> None:
         self._function = function
         self._timeout = timeout
-        self._max_concurrency = max_concurrency
+        self._lanes = Lanes(max_concurrency)
         self._slots = asyncio.Semaphore(max_concurrency)
         self._late = overdue("The reward function", timeout)
         self._threads = None if _is_async(function) else Threads(self._call, max_concurrency, timeout, self._late)
 
     async def judge(self, samples: Sequence[Sample]) -> list[Outcome]:
         if self._threads is None:
-            return await judge_each(self._judge_async, samples, self._max_concurrency)
+            return await self._lanes.map(self._judge_async, samples)
         results = await self._threads.map(samples)
         if all(isinstance(result, Outcome) for result in results):
             return results
@@ -38,7 +38,7 @@ class FunctionSource:
             result = results[index]
             return result if isinstance(result, Outcome) else await self._await(lambda _: result, samples[index])
 
-        return await judge_each(settle, range(len(samples)), self._max_concurrency)
+        return await self._lanes.map(settle, range(len(samples)))
 
     def close(self) -> None:
         if self._threads is not None:

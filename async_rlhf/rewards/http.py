@@ -15,7 +15,7 @@ import httpx
 from async_rlhf.errors import OptionsError
 from async_rlhf.rewards.connection import ERRORS, MAX_ANSWER_BYTES, Answer, Connection
 from async_rlhf.rewards.outcomes import from_openrlhf, to_openrlhf
-from async_rlhf.rewards.source import judge_each, overdue
+from async_rlhf.rewards.source import Lanes, overdue
 from async_rlhf.samples import Failure, Outcome, Sample
 from async_rlhf.tasks import gather
 
@@ -141,7 +141,7 @@ class HttpSource:
         self._replicas = [_Replica(number, url, tls) for number, url in enumerate(urls, 1)]
         self._timeout = timeout
         self._retries = retries
-        self._max_concurrency = max_concurrency
+        self._lanes = Lanes(max_concurrency)
         self._slots = asyncio.Semaphore(max_concurrency)
         self._jitter = random.Random()
 
@@ -149,7 +149,7 @@ class HttpSource:
         await gather(*(replica.probe() for replica in self._replicas))
 
     async def judge(self, samples: Sequence[Sample]) -> list[Outcome]:
-        return await judge_each(self._judge_one, samples, self._max_concurrency)
+        return await self._lanes.map(self._judge_one, samples)
 
     async def close(self) -> None:
         for replica in self._replicas:

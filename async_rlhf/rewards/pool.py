@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from async_rlhf.processes.parent import EXIT_GRACE, Child, ChildLostError
-from async_rlhf.rewards.source import judge_each, overdue
+from async_rlhf.rewards.source import Lanes, overdue
 from async_rlhf.samples import Failure, Outcome, Sample
 from async_rlhf.tasks import gather
 
@@ -19,13 +19,14 @@ class PoolSource:
         self._timeout = timeout
         self._children: dict[int, Child] = {}
         self._slots = asyncio.Semaphore(workers)
+        self._lanes = Lanes(workers)
         self._free = list(range(workers))
 
     async def start(self) -> None:
         await gather(*(self._child(slot) for slot in range(self._workers)))
 
     async def judge(self, samples: Sequence[Sample]) -> list[Outcome]:
-        return await judge_each(self._judge_one, samples, self._workers)
+        return await self._lanes.map(self._judge_one, samples)
 
     async def close(self) -> None:
         await gather(*(child.stop(EXIT_GRACE) for child in self._children.values()))

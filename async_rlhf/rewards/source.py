@@ -17,21 +17,28 @@ class RewardSource(Protocol):
         """One outcome per sample, in order. Calls may overlap, and share the source's limit on concurrency."""
 
 
-async def judge_each(judge: Callable[[T], Awaitable[Outcome]], items: Sequence[T], at_once: int) -> list[Outcome]:
-    """Judge the items in a few lanes, since a task for each of thousands would stall the loop."""
-    if len(items) == 1:
-        return [await judge(items[0])]
-    outcomes: dict[int, Outcome] = {}
-    waiting = enumerate(items)
+class Lanes:
+    """Judges items with enough tasks to fill `width` slots, since a task for each of thousands would stall the loop."""
 
-    async def lane() -> None:
-        for index, item in waiting:
-            outcomes[index] = await judge(item)
-            if len(items) > at_once:
-                await asyncio.sleep(0)  # `judge` may never have yielded
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._calls = asyncio.Semaphore(width)  # each call fills a slot at least, so more could only wait
 
-    await gather(*(lane() for _ in range(min(at_once, len(items)))))
-    return [outcomes[index] for index in range(len(items))]
+    async def map(self, judge: Callable[[T], Awaitable[Outcome]], items: Sequence[T]) -> list[Outcome]:
+        if len(items) == 1:
+            return [await judge(items[0])]
+        outcomes: dict[int, Outcome] = {}
+        waiting = enumerate(items)
+
+        async def lane() -> None:
+            for index, item in waiting:
+                outcomes[index] = await judge(item)
+                if len(items) > self._width:
+                    await asyncio.sleep(0)  # `judge` may never have yielded
+
+        async with self._calls:
+            await gather(*(lane() for _ in range(min(self._width, len(items)))))
+        return [outcomes[index] for index in range(len(items))]
 
 
 def overdue(what: str, timeout: float) -> Failure:

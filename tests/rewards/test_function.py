@@ -120,6 +120,23 @@ async def test_errors_are_failures_with_their_traceback(error, plain):
         FailureWatch(0.25, 2).record(outcomes)
 
 
+async def test_a_burst_of_groups_fills_every_slot_without_a_task_for_each_sample():
+    started, release = [], asyncio.Event()
+
+    async def reward(sample):
+        started.append(sample)
+        await release.wait()
+        return 1
+
+    async with source(reward, max_concurrency=4) as function:
+        burst = asyncio.gather(*(function.judge(samples(*"abcdefgh")) for _ in range(100)))
+        await until(lambda: len(started) == 4)
+        assert len(asyncio.all_tasks()) < 150
+        release.set()
+        await burst
+    assert len(started) == 800
+
+
 async def test_cancelling_ends_the_calls_in_flight():
     running = set()
 
