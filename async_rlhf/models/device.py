@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,6 +12,8 @@ from torch import Tensor, dtype
 
 if TYPE_CHECKING:
     from async_rlhf.config import Config
+
+OMP_PAUSE_SOFT = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +46,13 @@ class Device:
         return torch.autocast(self.torch.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
 
     def empty_cache(self) -> None:
+        """Give back what the calling thread keeps between computations, for another role's turn."""
         if self.is_gpu:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
+        elif pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+            # OpenMP keeps a team for each caller. Once the teams outnumber the cores, they sleep after every operation.
+            pause(OMP_PAUSE_SOFT)
 
 
 def has_flash_attention(query: Tensor, value: Tensor) -> bool:

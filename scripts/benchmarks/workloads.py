@@ -51,12 +51,18 @@ class Measured:
 
 
 def watch(command, log):
-    """Run a program. Returns when it began, and the peak of the PSS of all its processes, sampled twice a second."""
-    began, peak = time.time(), 0
+    """Run a program. Returns when it began, and the peak of the PSS of all its processes, sampled twice a second.
+
+    Reading the PSS walks the page tables, which slows the program. So it is read only when the RSS is at a new high.
+    """
+    began, peak, high = time.time(), 0, 0
     with log.open("w") as output, psutil.Popen(command, stdout=output, stderr=output) as program:
         while program.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_full_info().pss for p in (program, *program.children(recursive=True))))
+                family = [program, *program.children(recursive=True)]
+                if (resident := sum(process.memory_info().rss for process in family)) > high + 2**23:
+                    peak = max(peak, sum(process.memory_full_info().pss for process in family))
+                    high = resident
             with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                 program.wait(0.5)
     if program.returncode:
