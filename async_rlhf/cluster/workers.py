@@ -70,8 +70,8 @@ class WorkerGroup:
 
     async def stop(self, why: str) -> None:
         await finish(self._kill(why))
-        if self._watchers:
-            await finish(asyncio.wait(self._watchers))
+        if watchers := list(self._watchers):  # a copy, since the last one may leave before the wait begins
+            await finish(asyncio.wait(watchers))
 
     def _kill(self, why: str) -> asyncio.Future[Any]:
         if self._killing is None:

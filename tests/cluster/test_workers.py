@@ -9,6 +9,7 @@ from async_rlhf import Cluster, WorkerError
 from async_rlhf.cluster import workers as workers_module
 from async_rlhf.cluster.cluster import Lease
 from async_rlhf.cluster.device_group import Resident
+from async_rlhf.cluster.worker import Reply
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.config.layout import GroupLayout, Layout
 from async_rlhf.errors import WorkerLostError
@@ -65,3 +66,37 @@ async def test_a_cancelled_call_is_killed_after_its_grace_and_only_then_the_turn
             await act(ranks, "hang", "hang", cover=turn.cover)
     async with ranks.devices.turn(Resident("b")):
         assert not any(map(is_alive, ranks.pids))
+
+
+class LateProcess:
+    """Its own placement. Answers a call so many turns of the loop after it was killed."""
+
+    def __init__(self, turns):
+        self.turns = turns
+        self.reply = asyncio.get_running_loop().create_future()
+
+    async def spawn(self, devices, threads):
+        return self
+
+    def call(self, method, args, keep):
+        return self.reply if method == "act" else asyncio.ensure_future(asyncio.sleep(0, Reply(0, 0)))
+
+    async def kill(self):
+        def answer(turns):
+            if turns:
+                asyncio.get_running_loop().call_soon(answer, turns - 1)
+            else:
+                self.reply.set_result(Reply(0, 0, "late"))
+
+        answer(self.turns)
+
+
+async def test_stopping_waits_for_a_call_whenever_it_ends():
+    for turns in range(16):
+        group = WorkerGroup(LateProcess(turns), [[0]], threads=1, timeout=3600)
+        await group.start("nothing")
+        calling = asyncio.create_task(act(group, "a"))
+        await asyncio.sleep(0)
+        await group.close()
+        assert group._processes[0].reply.done()
+        assert [reply.value for reply in await calling] == ["late"]
