@@ -69,12 +69,19 @@ def has_flash_attention(query: Tensor, value: Tensor) -> bool:
 
 
 def prefers_onednn(x: Tensor, weight: Tensor) -> bool:
-    """Whether to multiply with oneDNN. On AMD's AVX-512 cores it is twice as fast as torch's default, MKL."""
-    return suits_onednn(x, weight) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    """Whether to multiply with oneDNN instead of torch's default, MKL, which uses AVX-512 on Intel's cores alone.
+
+    So oneDNN is twice as fast on AMD's AVX-512 cores. On Intel's, MKL is a quarter faster.
+    """
+    return (
+        suits_onednn(x, weight)
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
+    )
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    """Whether oneDNN takes this product. On few rows and a packed weight it beats MKL with AVX2 as well."""
+    """Whether oneDNN takes this product. On few rows and a packed weight it beats MKL on all of these cores."""
     return (
         x.is_cpu
         and x.dim() > 1

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from async_rlhf.models import attention, head, kernels, shortcuts
+from async_rlhf.models import attention, device, head, kernels, shortcuts
 from async_rlhf.models.actor import Actor
 from async_rlhf.models.head import LogitTransform
 from async_rlhf.models.reference import Reference
@@ -148,7 +148,8 @@ def test_onednn_products_equal_the_plain_computation(model_of, kind, monkeypatch
 
 
 @pytest.mark.parametrize("make", [lambda: nn.Linear(256, 192), lambda: Conv1D(192, 256)])
-def test_large_products_are_exact_in_float32(make):
+def test_large_products_are_exact_in_float32(make, monkeypatch):
+    monkeypatch.setattr(kernels, "prefers_onednn", device.suits_onednn)  # on any maker's CPU
     torch.manual_seed(0)
     layer, x, grad = make(), torch.randn(1, 130, 256, requires_grad=True), torch.randn(1, 130, 192)
 
@@ -159,6 +160,17 @@ def test_large_products_are_exact_in_float32(make):
     expected = results()
     kernels.use_fast_kernels(nn.Sequential(layer))
     assert_close(results(), expected, atol=5e-5)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize(
+    ("name", "vectors", "onednn"),
+    [("AMD EPYC", "AVX512", True), ("AMD EPYC", "AVX2", False), ("Intel Xeon 2.60GHz", "AVX512", False)],
+)
+def test_onednn_replaces_mkl_only_where_mkl_leaves_avx512_unused(name, vectors, onednn, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    assert device.prefers_onednn(torch.empty(256, 256), torch.empty(256, 256)) == onednn
 
 
 def test_a_group_s_prompt_is_computed_once_and_no_last_token_is_fed(model_of):
