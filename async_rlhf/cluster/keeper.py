@@ -4,7 +4,6 @@ Starting Ray changes a process's signal handlers, process group and environment,
 host. Standard input also closes when the driver is killed, so no worker outlives it.
 """
 
-import contextlib
 import os
 import shutil
 import sys
@@ -16,15 +15,14 @@ def main(folder: str) -> None:
     import psutil
     import ray
 
+    from async_rlhf.processes.ending import kill_all
+
     try:
         ray.init(address="local", include_dashboard=False, log_to_driver=False, _temp_dir=folder)
         print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
         sys.stdin.read()
     finally:
-        descendants = psutil.Process().children(recursive=True)
-        for process in descendants:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        kill_all(psutil.Process().children(recursive=True), timeout=5)  # within the driver's wait for this process
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 

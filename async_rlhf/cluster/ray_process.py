@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import os
-import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,6 +15,7 @@ import ray
 from async_rlhf.cluster.stored import Stored
 from async_rlhf.cluster.worker import OutOfMemoryError, Reply, Worker
 from async_rlhf.errors import WorkerLostError
+from async_rlhf.processes.ending import kill_all, wait_for_end
 from async_rlhf.tasks import in_thread, observe, spawn
 
 EXIT_GRACE = 2.0
@@ -102,17 +102,8 @@ class RayProcess:
         with contextlib.suppress(ray.exceptions.RayError):
             ray.kill(self._actor)
         # Ray reports a death before the memory is free, and a frozen process ignores it. Here we can see to both.
-        _wait_for_end(family[:1], EXIT_GRACE)
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        _wait_for_end(family, KILL_TIMEOUT)
-
-
-def _wait_for_end(processes: list[psutil.Process], timeout: float) -> None:
-    deadline = time.monotonic() + timeout
-    while (processes := [process for process in processes if _is_alive(process)]) and time.monotonic() < deadline:
-        psutil.wait_procs(processes, timeout=0.05)
+        wait_for_end(family[:1], EXIT_GRACE)
+        kill_all(family, KILL_TIMEOUT)
 
 
 def _local_family(pid: int, created: float) -> list[psutil.Process]:
@@ -121,10 +112,3 @@ def _local_family(pid: int, created: float) -> list[psutil.Process]:
         if (process := psutil.Process(pid)).create_time() == created and process.name().startswith("ray::"):
             return [process, *process.children(recursive=True)]
     return []
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

@@ -1,1 +1,1 @@
-"""Child processes of the driver that run users' files: `parent` is the driver's side, and `child` the other."""
+"""Child processes. For those that run users' files, `parent` is the driver's side, and `child` the other."""

@@ -14,6 +14,7 @@ import psutil
 
 from async_rlhf.config import Config
 from async_rlhf.errors import WorkerError, WorkerLostError
+from async_rlhf.processes.ending import kill_all
 from async_rlhf.rollout.engine import Completion, Request
 from async_rlhf.rollout.vllm.launch import launch, sleeps
 from async_rlhf.rollout.vllm.sequences import Sequences
@@ -161,8 +162,4 @@ class VllmEngine:
     def _end_processes(self) -> None:
         self.llm.shutdown(timeout=SHUTDOWN_GRACE)
         self.llm.shutdown = lambda timeout=None: None  # its finaliser calls this again, which fails at interpreter exit
-        # vLLM waits for its core alone, but the workers hold the devices.
-        for worker in self._workers:
-            with suppress(psutil.NoSuchProcess):
-                worker.kill()
-        psutil.wait_procs(self._workers, timeout=SHUTDOWN_GRACE)
+        kill_all(self._workers, SHUTDOWN_GRACE)  # vLLM waits for its core alone, but the workers hold the devices

@@ -1,0 +1,39 @@
+"""The embedded Ray's end. It needs a process of its own, since this one stays connected to the shared Ray."""
+
+import subprocess
+import sys
+
+import pytest
+
+HOST = """
+import asyncio, psutil
+from async_rlhf import Cluster
+from tests.runs import is_alive
+
+class Heavy:
+    def fill(self):
+        self.ballast = b"x" * 2**31  # makes it slow to die
+
+async def main():
+    async with Cluster():
+        import ray
+        heavy = ray.remote(Heavy).remote()
+        await heavy.fill.remote()
+        family = psutil.Process().children(recursive=True)
+    print(len(family), sum(is_alive(process) or has_threads(process) for process in family))
+
+def has_threads(process):
+    try:
+        return process.num_threads() > 1
+    except psutil.NoSuchProcess:
+        return False
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.slow
+def test_every_process_has_ended_when_the_embedded_ray_is_left():
+    output = subprocess.run([sys.executable, "-c", HOST], check=True, stdout=subprocess.PIPE, text=True).stdout
+    started, left = map(int, output.split())
+    assert started > 3 and left == 0
