@@ -68,9 +68,18 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 256
 
 
+def idle_seconds(metrics):
+    """How long the actor's group had no work in a step."""
+    [busy] = (share for key, share in metrics.items() if key.startswith(("busy/actor", "busy/all")))
+    return (1 - busy) * metrics["timing/step_total"]
+
+
 async def reward(folder, cluster):
-    """`sentiment` with a server as its reward. Each run has 4 measured steps without the delay, and 4 with it."""
-    print(f"| mode | seconds per step | with a {DELAY:g} s reward | delay hidden |\n|---|---|---|---|")
+    """`sentiment` with a server as its reward. Each run has 4 measured steps without the delay, and 4 with it.
+
+    It compares idle time, since the time of the work itself varies between steps by as much as the delay.
+    """
+    print(f"| mode | actor idle, seconds per step | with a {DELAY:g} s reward | delay hidden |\n|---|---|---|---|")
     with Server(("127.0.0.1", 0), SlowReward) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         base = {"reward.model_name_or_path": None, "reward.class_label": None, "ckpt.overwrite": True}
@@ -82,8 +91,8 @@ async def reward(folder, cluster):
             async with Trainer(config, cluster=cluster) as trainer:
                 steps = trainer.steps()
                 for SlowReward.delay in (0.0, DELAY):
-                    seconds = [(await anext(steps)).metrics["timing/step_total"] for _ in range(settle + 4)]
-                    means.append(statistics.fmean(seconds[settle:]))
+                    idle = [idle_seconds((await anext(steps)).metrics) for _ in range(settle + 4)]
+                    means.append(statistics.fmean(idle[settle:]))
             print(f"| {name} | {means[0]:.2f} | {means[1]:.2f} | {1 - (means[1] - means[0]) / DELAY:.0%} |", flush=True)
         server.shutdown()
 
