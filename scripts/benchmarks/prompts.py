@@ -1,6 +1,6 @@
 """Loads a million prompts and a tenth of that, each in a fresh process, and prints time and peak memory.
 
-python scripts/benchmarks/prompts.py [--rows 1000000] [--format jsonl] [--tokenizer distilbert/distilgpt2]
+python -m scripts.benchmarks.prompts [--rows 1000000] [--format jsonl] [--tokenizer distilbert/distilgpt2]
 """
 
 import argparse
@@ -47,9 +47,9 @@ async def load(path: Path, tokenizer_name: str) -> str:
     config = Config(actor={"model_name_or_path": tokenizer_name}, data=data)
 
     async def first_batch() -> None:
-        feed = SetFeed(await asyncio.to_thread(load_prompts, config, tokenizer, 1024), config)
-        await feed.take(1024)
-        await feed.close()
+        prompts = await asyncio.to_thread(load_prompts, config, tokenizer, 1024)
+        await SetFeed(prompts, config).take(1024)
+        await asyncio.to_thread(prompts.close)
 
     process = psutil.Process()
     before = peak = process.memory_info().rss
