@@ -12,6 +12,7 @@ from async_rlhf.errors import OptionsError, WorkerError, WorkerLostError
 from async_rlhf.rollout.vllm.engine import VllmEngine
 from async_rlhf.rollout.vllm.launch import engine_arguments
 from tests.rollout.rig import LONG_PROMPT, Rig, make_config, request
+from tests.runs import is_alive
 
 
 def vllm_processes(parent):
@@ -21,7 +22,7 @@ def vllm_processes(parent):
 
 async def all_end(processes):
     def running():
-        return [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+        return [process for process in processes if is_alive(process)]
 
     async with asyncio.timeout(20):
         while running():
@@ -87,7 +88,7 @@ async def test_tied_weights_on_two_tensor_parallel_workers(tiny_model, monkeypat
         flight = await in_flight(rig)
     finally:
         await rig.close()
-    assert not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
+    assert not any(map(is_alive, processes))
     for call in (flight, rig.engine.generate(request())):
         with pytest.raises(WorkerError, match="closed"):
             await asyncio.wait_for(call, 20)
