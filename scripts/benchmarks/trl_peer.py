@@ -14,6 +14,8 @@ import yaml
 
 from scripts.benchmarks import digits
 
+GPU_MICRO_BATCH = 16  # samples
+
 
 def load_rows(data):
     name = data["prompt_dataset"]
@@ -28,7 +30,9 @@ def load_rows(data):
 
 def load_reward(options):
     if not (name := options["model_name_or_path"]):
-        return lambda completions, **_: [digits.reward(SimpleNamespace(response=c[0]["content"])) for c in completions]
+        return lambda completions, **_: [
+            digits.reward(SimpleNamespace(response=c if isinstance(c, str) else c[0]["content"])) for c in completions
+        ]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name).eval()
 
@@ -58,15 +62,18 @@ class TimedTrainer(trl.GRPOTrainer):
 
 def main(recipe, result):
     options = yaml.safe_load(Path(recipe).read_text())
-    rollout = options["rollout"]
+    rollout, gpu = options["rollout"], options["cluster"]["device"] == "cuda"
+    samples = rollout["batch_size"] * rollout["n_samples_per_prompt"]
+    at_once = min(samples, GPU_MICRO_BATCH) if gpu else samples
     arguments = trl.GRPOConfig(
         output_dir=str(Path(result).parent / "trl"),
-        use_cpu=True,
-        bf16=False,
+        use_cpu=not gpu,
+        bf16=gpu,
         gradient_checkpointing=False,
         disable_dropout=True,
         model_init_kwargs={"dtype": "float32"},
-        per_device_train_batch_size=rollout["batch_size"] * rollout["n_samples_per_prompt"],
+        per_device_train_batch_size=at_once,
+        gradient_accumulation_steps=samples // at_once,
         num_generations=rollout["n_samples_per_prompt"],
         max_completion_length=rollout["max_new_tokens"],
         temperature=rollout["temperature"],
