@@ -13,6 +13,7 @@ from async_rlhf.algorithms import UserFunctions
 from async_rlhf.algorithms.plugin import UserFunction
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
+from async_rlhf.driver.dataset import DatasetSource
 from async_rlhf.driver.given import UserInputs
 from async_rlhf.driver.requests import Reply, make_requests
 from async_rlhf.driver.rollouts import RolloutSource
@@ -60,12 +61,13 @@ class Trainer:
     an async function of one `Episode`. `group_reward` gets the list of a prompt's samples, and returns their rewards.
     `environments` mixes several tasks, each with its own prompts and rewards.
 
+    With `algo.name` sft, rm or dpo, `prompts` and `eval_prompts` are rows that hold their responses too.
+
     `advantage` turns one group's rewards into relative ones, and `loss` gives a loss for each sampled token. Both
     replace the built-in ones, and run in the workers. Runs that are given the same `cluster` take turns on its devices.
     """
 
     _host = WORKER_CLASS  # simulations put workers that only sleep in its place
-    _source: OpenSource = RolloutSource
 
     def __init__(
         self,
@@ -87,6 +89,7 @@ class Trainer:
         self._given = UserInputs(
             prompts, eval_prompts, reward, agent, group_reward, environments, UserFunctions(advantage, loss)
         )
+        self._source: OpenSource = DatasetSource if config.offline else RolloutSource
         self._cluster = cluster or Cluster(config.cluster.address)
         self._stack: contextlib.AsyncExitStack | None = None
         self._run: RunResources

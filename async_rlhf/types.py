@@ -96,6 +96,15 @@ class Trajectory:
         return len(self.prompt_ids) + len(self.response_ids)
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Example(Prompt):
+    """A row that brings its own responses, for SFT, a reward model or DPO. A pair's chosen sample comes first."""
+
+    trajectories: tuple[Trajectory, ...] = ()  # a chat has several if its template rewrites earlier turns
+    truncated: tuple[bool, ...] = ()  # per trajectory
+    margin: float = 0.0
+
+
 @dataclass(frozen=True, slots=True)
 class Reward:
     """A reward source's answer for one sample."""
@@ -125,6 +134,8 @@ class Experience:
     old_values: Floats | None = None  # with a critic
     old_log_probs: Floats | None = None  # None: the training forward itself gives them
     ref_log_probs: Floats | None = None  # when the loss reads them
+    pair: int | None = None  # the two samples of a preference pair have one number, and are computed together
+    offset: float = 0.0  # is taken off its score before a pair is compared: a margin, or the reference's log-prob
 
 
 @dataclass(frozen=True, slots=True)

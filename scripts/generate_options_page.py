@@ -4,6 +4,7 @@ from pathlib import Path
 
 from async_rlhf.config.arguments import default_text, placeholder, sections
 from async_rlhf.options.base import Support
+from async_rlhf.options.offline import DEFAULTS, OFFLINE
 from async_rlhf.options.tree import OPTIONS, Option
 
 PAGE = Path(__file__).parent.parent / "docs" / "options.md"
@@ -49,6 +50,8 @@ config = Config(
 Relative paths start from the working directory, also in a file. A file is UTF-8 or UTF-16, of at most 256 KiB.
 `run.yaml` holds no W&B key, and has `***` in place of a URL's credentials and query. Give those again as flags.
 
+`async-rlhf sft --help` and its kin list the options of [SFT, reward models and DPO](offline.md), in their own spelling.
+
 ## Batch sizes
 
 | Option | Counts | Changes what is learned |
@@ -93,10 +96,16 @@ def default(option: Option) -> str:
     return text if option.field.is_required() or not text else f"`{text}`"
 
 
+def meaning(option: Option) -> str:
+    only = "" if "rl" in option.scope else f" For {' and '.join(option.scope)}."
+    others = [f"`{default_text(option, name)}` in {name}" for name in OFFLINE if option.name in DEFAULTS[name]]
+    return option.doc + only + (f" Default: {', '.join(others)}." if others else "")
+
+
 def render() -> str:
     parts = [INTRODUCTION]
     for name, (summary, options) in sections().items():
-        rows = [row(f"`--{option.name}`", takes(option), default(option), option.doc) for option in options]
+        rows = [row(f"`--{option.name}`", takes(option), default(option), meaning(option)) for option in options]
         parts += [f"## {name}", summary, table(("Option", "Takes", "Default", "Meaning"), rows)]
     for support, summary, column in (
         (Support.WITHOUT_EFFECT, "These are accepted for OpenRLHF's scripts. The plan names those given.", "Why"),

@@ -18,7 +18,20 @@ SOURCES = sorted((ROOT / "async_rlhf").rglob("*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Each may import only those after it.
 ORDER = [
-    *("__main__", "__init__", "cli", "doctor", "trainer", "loop", "experience", "driver", "worker", "cluster", "plan"),
+    *(
+        "__main__",
+        "__init__",
+        "cli",
+        "doctor",
+        "serving",
+        "trainer",
+        "loop",
+        "experience",
+        "driver",
+        "worker",
+        "cluster",
+        "plan",
+    ),
     *("tracking", "checkpoints", "user_files", "compat", "environments", "engines", "weight_sync", "data", "models"),
     *("processes", "config", "algorithms", "options", "recipes", "types", "tasks", "stopwatch", "errors"),
 ]
@@ -85,10 +98,10 @@ def test_a_page_names_only_options_files_and_headings_that_exist(page):
 def test_the_training_commands_in_the_docs_are_accepted(monkeypatch):
     monkeypatch.chdir(ROOT)
     blocks = [block for page in PAGES for block in re.findall(r"```(?:sh|bash)\n(.*?)```", page.read_text(), re.DOTALL)]
-    commands = re.findall(r"async-rlhf (train .*)", "\n".join(blocks).replace("\\\n", " "))
+    commands = re.findall(r"async-rlhf ((?:train|sft|rm|dpo) .*)", "\n".join(blocks).replace("\\\n", " "))
     assert len(commands) >= 4
     for command in commands:
-        rest = [] if re.search("--config|--recipe|reward", command) else ["--recipe", "sentiment"]
+        rest = [] if re.search("--config|--recipe|reward|data.dataset", command) else ["--recipe", "sentiment"]
         assert cli.main([*shlex.split(command, comments=True), *rest, "--dry-run"]) == 0, command
 
 
@@ -99,6 +112,7 @@ def test_the_training_commands_in_the_docs_are_accepted(monkeypatch):
         ("docs/embedding.md", r"(?s)^1 \d.*\n2 \d.* 2\n$"),
         ("docs/architecture.md", r"\[2, 4\]"),
         ("docs/extending.md", r"^-?\d+\.\d"),
+        ("docs/offline.md", r"^0\.6931"),
     ],
 )
 def test_the_python_examples_run(page, output, tiny_model, ray_address, tmp_path, monkeypatch, capsys):

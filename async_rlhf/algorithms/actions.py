@@ -46,10 +46,12 @@ class ActionLayout:
             parts.append(array)
         return torch.from_numpy(np.concatenate(parts, dtype=np.float32)).to(self._device)
 
+    def sample_sums(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self._samples).index_add(0, self._sample, values)
+
     def sample_mean(self, values: Tensor) -> Tensor:
         """For each action, the mean over its sample."""
-        sums = values.new_zeros(self._samples).index_add(0, self._sample, values)
-        return sums[self._sample] / self._length
+        return self.sample_sums(values)[self._sample] / self._length
 
     def token_share(self, values: Tensor) -> Tensor:
         """This micro-batch's part of the update's mean, where every action counts the same."""

@@ -31,6 +31,7 @@ class RoleSpec:
     evaluates: bool = False  # it also reads the evaluation's replies, for `Algorithm.evaluate`
     beside: str | None = None  # the role whose devices it shares, even when other roles get their own
     adapter_off: bool = False  # it is the actor without its LoRA adapter, and so has no weights of its own
+    summed: bool = False  # it gives a sum for each sample, which is kept with the row for later epochs
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,9 @@ class Algorithm(ABC):
 
     @abstractmethod
     def actor_loss(
-        self, batch: Sequence[Experience], log_probs: Tensor, entropy: Tensor | None, kl_coef: float, totals: Totals
+        self, batch: Sequence[Experience], outputs: Tensor, entropy: Tensor | None, kl_coef: float, totals: Totals
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """A micro-batch's share of the update's loss, and of its metrics."""
+        """A micro-batch's share of the update's loss, and of its metrics. `outputs` are the actor's, end to end."""
 
     @property
     def wants_entropy(self) -> bool:

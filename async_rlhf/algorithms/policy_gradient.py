@@ -34,12 +34,12 @@ class PolicyGradient(Algorithm):
         return build_experience(self.config, samples, self.functions.advantage)
 
     def actor_loss(
-        self, batch: Sequence[Experience], log_probs: Tensor, entropy: Tensor | None, kl_coef: float, totals: Totals
+        self, batch: Sequence[Experience], outputs: Tensor, entropy: Tensor | None, kl_coef: float, totals: Totals
     ) -> tuple[Tensor, dict[str, Tensor]]:
         from async_rlhf.algorithms.objectives import actor_loss
 
         loss = self.functions.loss
-        return actor_loss(self.config, batch, log_probs, entropy, kl_coef=kl_coef, totals=totals, user_loss=loss)
+        return actor_loss(self.config, batch, outputs, entropy, kl_coef=kl_coef, totals=totals, user_loss=loss)
 
     @property
     def wants_entropy(self) -> bool:

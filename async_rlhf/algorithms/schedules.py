@@ -71,8 +71,8 @@ def length_left(config: Options, prompts_per_epoch: int | None, position: int = 
     """
     limit = None if config.train.max_steps is None else max(config.train.max_steps - step, 0)
     if prompts_per_epoch is None:
-        return None if limit is None else Length(limit, limit * _updates(config, config.rollout.batch_size))
-    epochs, rest = divmod(max(config.train.num_episodes * prompts_per_epoch - position, 0), prompts_per_epoch or 1)
+        return None if limit is None else Length(limit, limit * _updates(config, config.rows_per_step))
+    epochs, rest = divmod(max(config.epochs * prompts_per_epoch - position, 0), prompts_per_epoch or 1)
     first = _length(config, rest, 1, limit)
     later = _length(config, prompts_per_epoch, epochs, None if limit is None else limit - first.steps)
     return Length(first.steps + later.steps, first.updates + later.updates)
@@ -89,7 +89,7 @@ def planned_updates(config: Options, prompts_per_epoch: int | None) -> int | Non
 
 
 def _length(config: Options, prompts: int, epochs: int, most_steps: int | None) -> Length:
-    batch = config.rollout.batch_size
+    batch = config.rows_per_step
     steps = math.ceil(prompts / batch) * epochs
     steps = steps if most_steps is None else min(steps, most_steps)
     full_batches, rest = divmod(prompts, batch)
@@ -107,5 +107,4 @@ def update_sizes(samples: int, batch_size: int) -> list[int]:
 
 
 def _updates(config: Options, prompts: int) -> int:
-    samples = prompts * config.rollout.n_samples_per_prompt
-    return math.ceil(samples / config.train.batch_size) * config.train.max_epochs
+    return math.ceil(prompts * config.samples_per_row / config.update_size) * config.passes

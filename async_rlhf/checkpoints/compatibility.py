@@ -18,11 +18,15 @@ def binding_options(config: Config) -> dict[str, Any]:
     """The options that give the saved tensors and numbers their shape and meaning, by flag."""
     trained = algorithm_of(config).trained_roles
     flags = [f"{role}.{option}" for role in trained for option in ("model_name_or_path", "optim")]
-    flags += ["ds.lora.rank", "train.enable_ema", "train.seed", _ESTIMATOR, _BEST_METRIC]
+    flags += ["algo.name", "ds.lora.rank", "train.enable_ema", "train.seed", _ESTIMATOR, _BEST_METRIC]
     if config.uses_lora:
         flags += ["ds.lora.alpha", _LORA_TARGETS]
     if config.has_critic:
         flags.append("reward.normalize_enable")
+    if config.algo.name == "rm":
+        flags.append("ds.value_head_prefix")
+    if config.data.tokenizer_chat_template:  # it is exported with the weights
+        flags.append("data.tokenizer_chat_template")
     options = {flag: attrgetter(flag)(config) for flag in flags}
     if config.has_critic and config.critic.model_name_or_path is None:  # it starts from the reward model, if any
         options["reward.model_name_or_path"] = config.reward.model_name_or_path if config.has_reward_model else None
@@ -45,7 +49,7 @@ def check_resumable(checkpoint: Checkpoint, config: Config) -> None:
             f"Cannot resume from {checkpoint.path}: it was saved with --ckpt.disable_ds, so it holds no training "
             "state. Start a new run from an exported model, or use --ckpt.overwrite in place of --ckpt.load_enable."
         )
-    saved, given = manifest.options, binding_options(config)
+    saved, given = {"algo.name": "rl"} | manifest.options, binding_options(config)
     free = {flag for flag, folder in model_folders(given).items() if manifest.model_folders.get(flag) == folder}
     if ("critic.optim" in saved) == config.has_critic:  # estimators differ in state only by having a critic
         free.add(_ESTIMATOR)

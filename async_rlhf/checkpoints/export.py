@@ -1,10 +1,13 @@
 """Move an exported model into a folder that may hold other files, and an older model. Every function blocks."""
 
+import json
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from async_rlhf.checkpoints import disk
+from async_rlhf.models.formats import ADAPTER_SETTINGS
 
 _STAGING = "export"
 _CONFIGS = r"(adapter_)?config\.json"  # without one of these, nothing loads the folder as a model
@@ -25,6 +28,15 @@ def model_files(folder: Path) -> list[Path]:
 
 def has_weights(folder: Path) -> bool:
     return bool(disk.matching(folder, _WEIGHTS))
+
+
+def add_settings(staging: Path, settings: Mapping[str, float]) -> None:
+    """Add to a staged model's config.json. Its adapter has no such file, and keeps them in one of its own."""
+    with disk.writing(staging):
+        file = staging / "config.json"
+        file.write_text(json.dumps(json.loads(file.read_bytes()) | dict(settings), indent=2) + "\n")
+        if (staging / "adapter").is_dir():
+            (staging / "adapter" / ADAPTER_SETTINGS).write_text(json.dumps({"format": 1, **settings}) + "\n")
 
 
 def stage(folder: str | Path) -> Path:

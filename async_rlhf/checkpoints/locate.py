@@ -12,7 +12,10 @@ from async_rlhf.config.yaml_file import read_options
 from async_rlhf.errors import CheckpointError
 
 _MODEL = "actor.model_name_or_path"
-_SHAPING = ("ds.lora.rank", "ds.lora.alpha", "ds.lora.target_modules")
+_SHAPING = (
+    *("algo.name", "data.tokenizer_chat_template", "ds.value_head_prefix"),
+    *("ds.lora.rank", "ds.lora.alpha", "ds.lora.target_modules"),
+)
 
 
 @dataclass(frozen=True)

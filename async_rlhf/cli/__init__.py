@@ -16,7 +16,11 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "train": Command("[--recipe NAME] [--config FILE] [OPTIONS]", "train a model; --help lists the options"),
+    "train": Command("[--recipe NAME] [--config FILE] [OPTIONS]", "train a model with RL; --help lists the options"),
+    "sft": Command("OPTIONS", "fine-tune a model on responses, chats or text"),
+    "rm": Command("OPTIONS", "train a reward model on pairs"),
+    "dpo": Command("OPTIONS", "train a model on pairs, with DPO"),
+    "serve-rm": Command("OPTIONS", "serve a reward model over HTTP"),
     "eval": Command("OPTIONS", "evaluate a model, an adapter or a checkpoint"),
     "export": Command("FOLDER OUT", "turn a checkpoint or an adapter into a model"),
     "report": Command("DIR", "write DIR/report.html, also during a run"),
@@ -30,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if command in COMMANDS:
-            return importlib.import_module(f"{__name__}.{command}").main(rest)
+            return importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(rest)
         if command == "--version":
             from importlib.metadata import version
 

@@ -44,6 +44,11 @@ def main(argv: Sequence[str]) -> int:
     if "--dry-run" in argv:
         raise OptionsError("--dry-run is for async-rlhf train.")
     options = read_arguments(argv) | WITHOUT_TRAINING
+    if (name := options.get("algo.name", "rl")) != "rl":
+        raise OptionsError(
+            f"These options are for {name}, which evaluates its loss while it trains. `async-rlhf eval` scores "
+            "generated replies: give it --actor.model_name_or_path, --eval.dataset and a reward."
+        )
     options.pop("eval.steps", None)
     config = Config(**options)
     if not any(environment.has_eval_prompts for environment in environments_of(config, UserInputs())):

@@ -1,7 +1,10 @@
 """`async-rlhf export`: turn a checkpoint or an adapter into a model that `from_pretrained` loads."""
 
 import argparse
-from collections.abc import Sequence
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from async_rlhf.checkpoints.export import has_weights, model_files
@@ -9,6 +12,8 @@ from async_rlhf.checkpoints.folder import with_bases
 from async_rlhf.checkpoints.locate import find_policy
 from async_rlhf.errors import OptionsError
 from async_rlhf.tracking.text import printable
+
+_ADAPTER = "adapter_config.json"
 
 
 def main(argv: Sequence[str]) -> int:
@@ -23,18 +28,35 @@ def main(argv: Sequence[str]) -> int:
             f"{folder} {'holds no checkpoint, adapter or model' if folder.is_dir() else 'is no folder'}. "
             "Name a run's --ckpt.output_dir, one of its checkpoints, or an adapter."
         )
-    if arguments.base and not saved:
-        raise OptionsError("--base is for checkpoints. An adapter names its base in its adapter_config.json.")
-    if out.resolve() in with_bases(saved.base if saved else str(folder)):
+    if arguments.base and not (saved or (folder / _ADAPTER).is_file()):
+        raise OptionsError(f"--base is for checkpoints and adapters, and {folder} holds a whole model. Leave it out.")
+    sources = [saved.base] if saved else filter(None, (str(folder), arguments.base))
+    if any(out.resolve() in with_bases(source) for source in sources):
         raise OptionsError(f"{out} holds the model that this export is made from. Choose another folder.")
     if model_files(out) and not arguments.overwrite:
         raise OptionsError(f"{out} holds a model already. Choose another folder, or add --overwrite to replace it.")
 
     from async_rlhf.driver.conversion import convert  # slow to import, so slips are reported first
 
-    convert(saved or str(folder), out, arguments.dtype)
+    with _rebased(folder, arguments.base) if arguments.base and not saved else nullcontext(str(folder)) as model:
+        convert(saved or model, out, arguments.dtype)
     print(printable(f"Exported {saved or folder}. The model is in {out}"))
     return 0
+
+
+@contextmanager
+def _rebased(adapter: Path, base: str) -> Iterator[str]:
+    """Links to the adapter's files, with a config that names another base."""
+    try:
+        settings = json.loads((adapter / _ADAPTER).read_bytes()) | {"base_model_name_or_path": base, "revision": None}
+    except (ValueError, TypeError) as error:
+        raise OptionsError(f"{adapter / _ADAPTER} is no JSON object. Copy the adapter again.") from error
+    with tempfile.TemporaryDirectory(suffix=f"-{adapter.name}") as folder:
+        Path(folder, _ADAPTER).write_text(json.dumps(settings))
+        for file in adapter.iterdir():
+            if file.name != _ADAPTER:
+                Path(folder, file.name).symlink_to(file.absolute())
+        yield folder
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,6 +64,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="a checkpoint, a run's output folder or an adapter")
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder to write the model to")
     parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="left out: nothing is rounded")
-    parser.add_argument("--base", metavar="MODEL", help="the model that a checkpoint's run started from, if it moved")
+    parser.add_argument("--base", metavar="MODEL", help="the model that it was trained from, if that has moved")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is in OUT")
     return parser

@@ -17,6 +17,7 @@ from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config, arguments
 from async_rlhf.config.layout import local_machine, plan_layout
 from async_rlhf.data import count_prompts
+from async_rlhf.data.example_set import count_examples
 from async_rlhf.data.mixing import quotas
 from async_rlhf.driver.given import EnvironmentSpec, UserInputs, environments_of, settle
 from async_rlhf.driver.inputs import check_prompt_files, check_quickly
@@ -29,11 +30,11 @@ from async_rlhf.tracking.text import printable
 from async_rlhf.trainer import Step, Trainer
 
 
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str], algorithm: str = "rl") -> int:
     if wants_help(argv):
-        print(arguments.help_text())
+        print(arguments.help_text(algorithm))
         return 0
-    config = Config.from_args([word for word in argv if word != "--dry-run"])
+    config = Config.from_args([algorithm] * (algorithm != "rl") + [word for word in argv if word != "--dry-run"])
     if "--dry-run" in argv:
         _dry_run(config)
         return 0
@@ -49,7 +50,11 @@ def _dry_run(config: Config) -> None:
     check_prompt_files(config, given, on_absent=warnings.append)
     machine = local_machine(config)
     layout = plan_layout(config, machine, dry_run=True)
-    print(plan.describe(config, layout, machine, _count_prompts(environments)))
+    print(
+        plan.describe(
+            config, layout, machine, count_examples(config) if config.offline else _count_prompts(environments)
+        )
+    )
     if layout.gpu and not any(machine.gpus_per_node):
         warnings.append("No GPU is visible here, so any size that is left out is planned as small as it can be.")
     for warning in warnings:

@@ -21,7 +21,12 @@ def unused_options(config: Config, layout: Layout) -> dict[str, str]:
     }
     # A run.yaml gives every option, so only those that differ from their defaults are worth a word.
     changed = [name for name, option in OPTIONS.items() if option.is_changed(config)]
-    for applies, starts, reason in (*_role_rules(config), *_learning_rules(config), *_running_rules(config, layout)):
+    for applies, starts, reason in (
+        *_role_rules(config),
+        *_offline_rules(config),
+        *_learning_rules(config),
+        *_running_rules(config, layout),
+    ):
         for name in changed if applies else ():
             if name.startswith(starts):
                 unused.setdefault(name, reason)
@@ -56,6 +61,11 @@ def _role_rules(config: Config) -> Iterator[Rule]:
         ("reward.remote_url",),
         "The agent overrides it, unless --reward.weights names it.",
     )
+
+
+def _offline_rules(config: Config) -> Iterator[Rule]:
+    yield config.model.ipo_enable, ("model.label_smoothing",), "IPO's loss has no smoothing."
+    yield config.model.pretrain_mode_enable, ("data.input_template",), "Pretraining takes the text as it is."
 
 
 def _learning_rules(config: Config) -> Iterator[Rule]:

@@ -8,12 +8,15 @@ from async_rlhf.config.groups import arrange, check_inline, smallest_actor
 from async_rlhf.config.vllm_arguments import refused_arguments
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import HIDDEN, URL_OPTIONS, Support
+from async_rlhf.options.offline import command_of
 from async_rlhf.options.tree import OPTIONS, Options
 
 GROUP_ESTIMATORS = ("rloo", "reinforce_baseline", "group_norm", "dr_grpo")
 
 
 def find_conflicts(options: Options) -> list[str]:
+    if foreign := list(_foreign(options)):
+        return foreign
     checks = (
         _unavailable,
         _sampling,
@@ -26,6 +29,13 @@ def find_conflicts(options: Options) -> list[str]:
         refused_arguments,
     )
     return [problem for check in checks for problem in check(options)]
+
+
+def _foreign(options: Options) -> Iterator[str]:
+    for name, option in OPTIONS.items():
+        if options.algo.name not in option.scope and option.is_changed(options):
+            owners = " and ".join(map(command_of, option.scope))
+            yield f"--{name} is an option of {owners}, and not of {command_of(options.algo.name)}. Leave it out."
 
 
 def _unavailable(options: Options) -> Iterator[str]:
@@ -110,6 +120,13 @@ def _data(options: Options) -> Iterator[str]:
     data = options.data
     if data.input_template is not None and not any(slot in data.input_template for slot in ("{}", "{0}")):
         yield "--data.input_template has no {} to mark where the prompt goes."
+    if data.tokenizer_chat_template and "{{" not in data.tokenizer_chat_template:
+        yield '--data.tokenizer_chat_template takes the text of a template. For a file, write "$(cat FILE)".'
+    if data.chosen_key == data.rejected_key:
+        yield "--data.chosen_key and --data.rejected_key name the same column, so no pair would differ."
+    if options.model.pretrain_mode_enable and (data.multiturn or data.apply_chat_template):
+        flag = "--data.multiturn" if data.multiturn else "--data.apply_chat_template"
+        yield f"--model.pretrain_mode_enable trains on plain text, which rules out {flag}. Leave out one of them."
     if data.prompt_probs is None:
         return
     try:

@@ -12,6 +12,7 @@ from async_rlhf.config.names import ALIAS_SWITCHES, ALIASES, resolve_aliases, un
 from async_rlhf.config.recipes import read_recipe
 from async_rlhf.config.yaml_file import read_options
 from async_rlhf.errors import OptionsError
+from async_rlhf.options.offline import OFFLINE, SPELLINGS, command_of
 from async_rlhf.options.tree import OPTIONS
 
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
@@ -24,26 +25,34 @@ def read_arguments(argv: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
     """Values by dotted name. Flags override files and the recipe. Otherwise the later of two wins."""
     if isinstance(argv, str):
         raise OptionsError("Arguments must be a list of strings. shlex.split makes one from a command.")
-    from_files: dict[str, Any] = {}
+    command = {"algo.name": argv[0]} if argv and argv[0] in OFFLINE else {}
+    from_files: dict[str, Any] = dict(command)
     from_flags: dict[str, Any] = {}
-    groups = _group([str(word) for word in argv])
+    groups = _group([str(word) for word in argv[len(command) :]])
+
+    def algorithm() -> str:
+        return str((from_files | from_flags).get("algo.name", "rl"))
+
     if sum(name == "recipe" for name, _ in groups) > 1:
         raise OptionsError("--recipe is given twice. A recipe is a whole run, so choose one and change it with flags.")
     for name, words in groups:
         if name == "recipe":
             if not words:
                 raise OptionsError("--recipe needs a name. `async-rlhf recipes` lists them.")
+            from_files |= {"algo.name": "rl"} if command else {}  # a recipe is a whole run
             from_files |= read_recipe(_single(name, words))
         elif name == "config":
-            from_files |= read_options(_single(name, words))
+            from_files |= read_options(_single(name, words), algorithm())
         elif name == "dry-run":
             if words:
                 raise OptionsError("--dry-run takes no value.")
         elif name in OPTIONS or name in ALIASES:
-            from_flags[name] = _value(name, words)
+            from_flags[name] = _value(SPELLINGS.get(name, name), words)
         else:
-            raise OptionsError(unknown_option(name, flag=True))
-    return from_files | resolve_aliases(from_flags)
+            raise OptionsError(unknown_option(name, flag=True, algorithm=algorithm()))
+    if command and algorithm() != argv[0]:
+        raise OptionsError(f"These options are for `async-rlhf {command_of(algorithm())}`, and not for {argv[0]}.")
+    return from_files | resolve_aliases(from_flags, algorithm())
 
 
 def _group(argv: list[str]) -> list[tuple[str, list[str]]]:

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from async_rlhf.errors import OptionsError
+from async_rlhf.options.offline import OFFLINE, SPELLINGS, command_of, spelt_for
 from async_rlhf.options.tree import OPTIONS, SECTIONS
 
 logger = logging.getLogger(__name__)
@@ -17,7 +18,9 @@ _CORRECTION_TYPES = {"tis": ("token", "clip"), "icepop": ("token", "mask"), "seq
 
 NEGATIONS = {f"{role}.muon.no_nesterov": f"{role}.muon.nesterov" for role in ("actor", "critic")}
 ALIAS_SWITCHES = (*NEGATIONS, f"{_CORRECTION}enable")
-ALIASES = (*ALIAS_SWITCHES, f"{_CORRECTION}type")
+_RL_ALIASES = (*ALIAS_SWITCHES, f"{_CORRECTION}type")
+ALIASES = (*_RL_ALIASES, *SPELLINGS)
+KNOWN_SECTIONS = SECTIONS | {"adam", "muon"}
 
 # Flags from before OpenRLHF's names had dots, where the new name cannot be guessed from the old one.
 _RENAMED = {
@@ -59,11 +62,14 @@ _RENAMED = {
     "flash_attn": "ds.attn_implementation",
     "use_wandb": "logger.wandb.key",
     "use_tensorboard": "logger.tensorboard_dir",
+    "dataset": "data.prompt_dataset",
+    "pretrain_mode": "model.pretrain_mode_enable",
 }
 
 
-def resolve_aliases(values: dict[str, Any]) -> dict[str, Any]:
-    """Put the options that they stand for in place of the aliases among `values`."""
+def resolve_aliases(values: dict[str, Any], algorithm: str) -> dict[str, Any]:
+    """Put the options that they stand for in place of the aliases. `algorithm` counts if `values` name none."""
+    values = _respelt(values, values.get("algo.name", algorithm))
     resolved = {name: value for name, value in values.items() if name not in ALIASES}
     for alias, name in NEGATIONS.items():
         if alias in values:
@@ -82,6 +88,15 @@ def resolve_aliases(values: dict[str, Any]) -> dict[str, Any]:
     return resolved
 
 
+def _respelt(values: dict[str, Any], algorithm: object) -> dict[str, Any]:
+    for name in sorted(values.keys() & SPELLINGS):
+        if algorithm not in OFFLINE:  # in RL, --adam.lr could be the critic's too
+            raise OptionsError(f"--{name} is an option of sft, rm and dpo. Did you mean --{SPELLINGS[name]}?")
+        if SPELLINGS[name] in values:
+            raise OptionsError(f"--{name} and --{SPELLINGS[name]} are one option. Give one of them.")
+    return {SPELLINGS.get(name, name): value for name, value in values.items()}
+
+
 def _is_on(values: dict[str, Any], name: str) -> bool:
     try:
         return TypeAdapter(bool).validate_python(values[name])
@@ -89,17 +104,22 @@ def _is_on(values: dict[str, Any], name: str) -> bool:
         raise OptionsError(f"--{name} must be true or false.") from None
 
 
-def unknown_option(name: str, *, flag: bool) -> str:
+def unknown_option(name: str, *, flag: bool, algorithm: str = "rl") -> str:
     """What to tell someone who used `name`, as a flag or as a key."""
     dashes = "--" if flag else ""
     name = re.split(r"[:=]|(?<=\w) ", name)[0][:80]  # what follows may be a value, and a secret
-    guesses = " or ".join(dashes + guess for guess in _suggest(name, ["config", "dry-run", "help"] if flag else []))
-    advice = f"Did you mean {guesses}?" if guesses else "`async-rlhf train --help` lists the options."
+    options = [option.name for option in OPTIONS.values() if algorithm in option.scope]
+    options += _RL_ALIASES if algorithm == "rl" else SPELLINGS
+    guesses = _suggest(name, options, ["config", "dry-run", "help"] if flag else [])
+    listing = " or ".join(dict.fromkeys(dashes + spelt_for(algorithm, guess) for guess in guesses))
+    advice = (
+        f"Did you mean {listing}?" if guesses else f"`async-rlhf {command_of(algorithm)} --help` lists the options."
+    )
     shown = name if name.isprintable() else ascii(name)
     return f"Unknown option {dashes}{shown}. {advice}"
 
 
-def _suggest(name: str, extra: list[str]) -> list[str]:
+def _suggest(name: str, options: list[str], extra: list[str]) -> list[str]:
     """The options that `name` may stand for, by the surest rule that finds any."""
 
     def plain(text: str) -> str:
@@ -108,7 +128,7 @@ def _suggest(name: str, extra: list[str]) -> list[str]:
     wanted = plain(name.strip())
     if wanted in _RENAMED:
         return [_RENAMED[wanted]]
-    known = {plain(option): option for option in [*OPTIONS, *ALIASES, *extra, *([] if extra else sorted(SECTIONS))]}
+    known = {plain(option): option for option in [*options, *extra, *([] if extra else sorted(SECTIONS))]}
     if wanted in known:
         return [known[wanted]]
     if unqualified := [option for key, option in known.items() if key.endswith(f"_{wanted}")]:
@@ -119,7 +139,7 @@ def _suggest(name: str, extra: list[str]) -> list[str]:
         return [known[typo[0]]]
 
     section, _, leaf = name.rpartition(".")
-    if moved := [option for option in OPTIONS if option.endswith(f".{leaf}")]:
+    if moved := [option for option in options if option.endswith(f".{leaf}")]:
         return ([option for option in moved if option.startswith(f"{section}.")] or moved)[:2]
     if renamed := _RENAMED.get(plain(leaf)):
         in_section = f"{section}.{renamed.partition('.')[2]}"

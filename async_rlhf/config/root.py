@@ -16,6 +16,7 @@ from async_rlhf.config.values import explain, flatten, nest, tidy
 from async_rlhf.config.yaml_file import read_options
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import without_credentials
+from async_rlhf.options.offline import DEFAULTS
 from async_rlhf.options.tree import OPTIONS, Options
 
 
@@ -28,11 +29,14 @@ class Config(Options):
 
     def __init__(self, /, **sections: Any) -> None:
         values = {name: tidy(OPTIONS[name], value) for name, value in flatten(sections).items()}
+        defaults = DEFAULTS.get(str(values.get("algo.name")), {})
         try:
-            super().__init__(**{"actor": {}, **nest(values)})
+            super().__init__(**{"actor": {}, **nest(defaults | values)})
         except ValidationError as error:
             problems = explain(error, values)
         else:
+            for name in defaults.keys() - values:
+                OPTIONS[name].mark_as_default(self)
             problems = find_conflicts(self)
         if problems:
             raise OptionsError("\n".join(problems))
@@ -41,7 +45,7 @@ class Config(Options):
 
     @classmethod
     def from_args(cls, argv: Sequence[str | os.PathLike[str]]) -> Self:
-        """Read the flags of `async-rlhf train`."""
+        """Read the flags of `async-rlhf train`, or those of `sft`, `rm` or `dpo` after that word."""
         return cls(**read_arguments(argv))
 
     @classmethod
@@ -52,14 +56,14 @@ class Config(Options):
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some options changed, as in `config.updated({"train.seed": 1})`."""
         given = {name: option.value(self) for name, option in OPTIONS.items() if option.is_given(self)}
-        return type(self)(**given | flatten(changes))
+        return type(self)(**given | flatten(changes, self.algo.name))
 
     def to_dict(self) -> dict[str, Any]:
         """The options as nested JSON values, without secrets. `Config(**config.to_dict())` reads them back."""
         values = {}
         for name, option in OPTIONS.items():
             value = option.value(self)
-            if option.has_effect or option.is_given(self):
+            if self.algo.name in option.scope and (option.has_effect or option.is_given(self)):
                 values[name] = _plain(without_credentials(name, value))
         return nest(values)
 

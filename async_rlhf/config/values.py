@@ -9,10 +9,11 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from async_rlhf.config.names import ALIASES, resolve_aliases, unknown_option
+from async_rlhf.config.names import ALIASES, KNOWN_SECTIONS, resolve_aliases, unknown_option
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import Section, redact
-from async_rlhf.options.tree import OPTIONS, SECTIONS, Option
+from async_rlhf.options.offline import spelt_for
+from async_rlhf.options.tree import OPTIONS, Option
 
 _REQUIREMENTS = {
     "greater_than": "must be above {gt:g}",
@@ -30,14 +31,14 @@ _REQUIREMENTS = {
 _KINDS = {"int": "must be a whole number", "float": "must be a number", "bool": "must be true or false"}
 
 
-def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
+def flatten(tree: Mapping[str, Any], algorithm: str = "rl") -> dict[str, Any]:
     """Turn nested sections, dotted keys or a mix of both into a value per option."""
     values: dict[str, Any] = {}
     for name, value in _walk(tree, ""):
         if name in values:
             raise OptionsError(f"{name} is given twice. Keep one of them.")
         values[name] = value
-    return resolve_aliases(values)
+    return resolve_aliases(values, algorithm)
 
 
 def _walk(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -47,12 +48,14 @@ def _walk(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             value = value.model_dump(exclude_unset=True)
         if name in OPTIONS or name in ALIASES:
             yield name, value
-        elif name not in SECTIONS:
+        elif name not in KNOWN_SECTIONS:
             raise OptionsError(unknown_option(name, flag=False))
         elif isinstance(value, Mapping):
             yield from _walk(value, f"{name}.")
         elif value is not None:  # a section whose lines are all commented out
-            example = next(option for option in OPTIONS if option.startswith(f"{name}."))
+            example = next(option for option in (*OPTIONS, *ALIASES) if option.startswith(f"{name}."))
+            if name == "model":
+                example = "model.model_name_or_path, which in RL is actor.model_name_or_path"
             raise OptionsError(f"{name} is a section and takes no value. It holds options such as {example}.")
 
 
@@ -91,13 +94,14 @@ def explain(error: ValidationError, values: Mapping[str, Any]) -> list[str]:
     for details in error.errors():
         path = ".".join(map(str, details["loc"])) + "."
         option = next(option for name, option in OPTIONS.items() if path.startswith(f"{name}."))
-        problems.setdefault(option.name, _explain_one(option, values.get(option.name), details))
+        flag = "--" + spelt_for(str(values.get("algo.name", "rl")), option.name)
+        problems.setdefault(option.name, f"{flag} {_explain_one(option, values.get(option.name), details)}")
     return list(problems.values())
 
 
 def _explain_one(option: Option, value: Any, details: ErrorDetails) -> str:
     if value is None:
-        return f"--{option.name} {'is required' if option.field.is_required() else 'needs a value'}. {option.doc}"
+        return f"{'is required' if option.field.is_required() else 'needs a value'}. {option.doc}"
     advice = ""
     if option.choices:
         requirement = f"must be {'one of ' if len(option.choices) > 1 else ''}{', '.join(option.choices)}"
@@ -108,8 +112,8 @@ def _explain_one(option: Option, value: Any, details: ErrorDetails) -> str:
     else:
         requirement = _KINDS.get(details["type"].partition("_")[0], "must be one piece of text")
     if option.name == "logger.wandb.key":
-        return f"--{option.name} {requirement}."
-    return f"--{option.name} {requirement}, not {quote(value)}.{advice}"
+        return f"{requirement}."
+    return f"{requirement}, not {quote(value)}.{advice}"
 
 
 def quote(value: Any) -> str:

@@ -13,17 +13,17 @@ from typing import Any
 
 import yaml
 
-from async_rlhf.config.names import ALIASES, unknown_option
+from async_rlhf.config.names import ALIASES, KNOWN_SECTIONS, unknown_option
 from async_rlhf.config.values import flatten
 from async_rlhf.config.yaml_loader import Loader, error_at
 from async_rlhf.errors import OptionsError
-from async_rlhf.options.tree import OPTIONS, SECTIONS
+from async_rlhf.options.tree import OPTIONS
 
 MAX_BYTES = 1 << 18
 _JSON_KEYS = {name.rpartition(".")[2] for name, option in OPTIONS.items() if option.type == dict[str, Any]}
 
 
-def read_options(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_options(path: str | os.PathLike[str], algorithm: str = "rl") -> dict[str, Any]:
     """The file's values by dotted name."""
     try:
         with Path(path).expanduser().open("rb") as file:
@@ -33,7 +33,7 @@ def read_options(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         if len(raw) > MAX_BYTES:
             raise OptionsError("It is over 256 KiB, so it is not a file of options.")
-        return flatten(_read(_compose(raw)))
+        return flatten(_read(_compose(raw)), algorithm)
     except OptionsError as error:
         raise OptionsError(f"{path}: {error}") from None
 
@@ -84,9 +84,9 @@ def _read(documents: list[yaml.Node]) -> dict[str, Any]:
 def _walk(section: yaml.Node, prefix: str) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
     for key, node in section.value:
         name = prefix + key.value
-        if name in SECTIONS and isinstance(node, yaml.MappingNode):
+        if name in KNOWN_SECTIONS and isinstance(node, yaml.MappingNode):
             yield from _walk(node, f"{name}.")
-        elif name in OPTIONS or name in ALIASES or name in SECTIONS:
+        elif name in OPTIONS or name in ALIASES or name in KNOWN_SECTIONS:
             yield name, key, node
         else:
             raise error_at(key, unknown_option(name, flag=False))

@@ -22,8 +22,13 @@ _SPEAKERS = {
 _NEVER_NULL = ("type", "enum", "items", "properties")  # in a JSON Schema
 
 
-def read_chat(prompt: Any, tools: Any, arguments: Any, system: Any, sharegpt: bool) -> tuple[Chat, list[str]]:
-    """The chat of a row's columns, and remarks for the user. `system` counts only in ShareGPT's format."""
+def read_chat(
+    prompt: Any, tools: Any, arguments: Any, system: Any, sharegpt: bool, *, whole: bool = False
+) -> tuple[Chat, list[str]]:
+    """The chat of a row's columns, and remarks for the user.
+
+    In ShareGPT's format `system` counts, and the chat loses its last reply unless it is wanted `whole`.
+    """
     remarks: list[str] = []
     from_arrays = hasattr(prompt, "tolist")  # as pandas reads a column store
     items, tools, arguments = _items(prompt), read_tools(tools, remarks), _arguments(arguments)
@@ -32,7 +37,7 @@ def read_chat(prompt: Any, tools: Any, arguments: Any, system: Any, sharegpt: bo
     sharegpt = sharegpt or any(map(is_turn, items))
     messages = [_read_message(_from_turn(item) if is_turn(item) else item) for item in items]
     if sharegpt:
-        messages = _sharegpt_prompt(messages, system, remarks)
+        messages = _with_system(messages if whole else _before_last_reply(messages, remarks), system, remarks)
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     return Chat(messages, tools or None, arguments), remarks
 
@@ -206,12 +211,16 @@ def _from_turn(turn: dict[str, Any]) -> dict[str, Any]:
     return {"role": _SPEAKERS[speaker], "content": turn["value"]}
 
 
-def _sharegpt_prompt(messages: Messages, system: Any, remarks: list[str]) -> Messages:
+def _before_last_reply(messages: Messages, remarks: list[str]) -> Messages:
     """A whole conversation as a prompt: it ends before the last reply, which the policy is to write."""
     if messages and messages[-1]["role"] == "assistant":
         remarks.append("the conversation ends with the assistant's reply, which is left out of the prompt.")
     while messages and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
+    return messages
+
+
+def _with_system(messages: Messages, system: Any, remarks: list[str]) -> Messages:
     if all(message["role"] == "system" for message in messages):
         return []
     if is_absent(system) or is_blank(system):

@@ -30,9 +30,9 @@ from async_rlhf.types import Chat, Messages
 DEFAULT_INPUT_KEY = "input"
 VERL_LABEL = "reward_model.ground_truth"
 SHAREGPT_KEY = "conversations"
-_TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
-_USUAL_PROMPTS = ("prompt", "question", "problem", "instruction", "query", "messages", "context_messages", "text")
-_USUAL_LABELS = ("answer", "label", "ground_truth", "solution", "target", "output", "response")
+TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
+USUAL_PROMPTS = ("prompt", "question", "problem", "instruction", "query", "messages", "context_messages", "text")
+USUAL_LABELS = ("answer", "label", "ground_truth", "solution", "target", "output", "response")
 _NO_TEMPLATE = (
     "the prompt is plain text, so its tools and chat_template_kwargs are not used. Set --data.apply_chat_template."
 )
@@ -46,7 +46,8 @@ class Columns:
         self.input_key = input_key
         self.label_key = label_key
         self._always_chat = always_chat
-        self._input_keys = (input_key, "prompt") if input_key == DEFAULT_INPUT_KEY else (input_key,)
+        self._input_keys: Sequence[str] = (input_key, "prompt") if input_key == DEFAULT_INPUT_KEY else (input_key,)
+        self._chat_keys: Sequence[str] = self._input_keys
         self._last: tuple[tuple[Any, ...], dict[str, list[str]]] = ((), {})
 
     def read(self, value: Any, *, need_label: bool = True) -> Row:
@@ -62,7 +63,7 @@ class Columns:
         if label is MISSING and self.label_key and "." in self.label_key:
             label = self._get({name: object_in(cell) for name, cell in columns.items()}, self.label_key)
         if label is MISSING and self.label_key and need_label:
-            raise _missing(self.label_key, "--data.label_key", _USUAL_LABELS, columns)
+            raise missing_column(self.label_key, "--data.label_key", USUAL_LABELS, columns)
         source = _given(self._get(columns, "datasource")) or _given(self._get(columns, "data_source"))
         prompt, chat, remarks = self._read_prompt(prompt, written)
         return Row(
@@ -89,17 +90,17 @@ class Columns:
 
     def holds_chat(self, place: Sequence[str]) -> bool:
         """Whether the chat template may read a column, or the field of one that `place` leads to."""
-        return _fold(".".join(place)) in map(_folded_key, (*self._input_keys, SHAREGPT_KEY, *_TEMPLATE_KEYS))
+        return _fold(".".join(place)) in map(_folded_key, (*self._chat_keys, SHAREGPT_KEY, *TEMPLATE_KEYS))
 
     def missing_prompt(self, names: Iterable[Any]) -> BadRow:
-        return _missing(self.input_key, "--data.input_key", _USUAL_PROMPTS, names)
+        return missing_column(self.input_key, "--data.input_key", USUAL_PROMPTS, names)
 
     def _read_prompt(self, value: Any, columns: Mapping[Any, Any]) -> tuple[str | Messages, Chat | None, Sequence[str]]:
-        tools, arguments = (_given(self._get(columns, key)) for key in _TEMPLATE_KEYS)
+        tools, arguments = (_given(self._get(columns, key)) for key in TEMPLATE_KEYS)
         sharegpt = self.prompt_of(columns, sharegpt=False) is MISSING
         prompt = "" if is_absent(value) else value
         if isinstance(prompt, str):
-            _check_size(len(prompt))
+            self._check_size(len(prompt))
             if sharegpt or self.input_key == SHAREGPT_KEY:  # text in any other column may be about chats
                 prompt = chat_in(prompt, sure=("role", "content", "from", "value"))
         is_text = isinstance(prompt, str)
@@ -110,7 +111,7 @@ class Columns:
             chat, remarks = read_chat(messages, tools, arguments, _given(self._get(columns, "system")), sharegpt)
         except RecursionError:
             raise BadRow(f"the chat is nested more than {MAX_DEPTH} levels deep, which is the limit") from None
-        _check_size(sum(len(text_of(message.get("content"))) for message in chat.messages))
+        self._check_size(sum(len(text_of(message.get("content"))) for message in chat.messages))
         return prompt if is_text else chat.messages, chat, remarks
 
     def _doubts(self, prompt: str | Messages, columns: Mapping[Any, Any]) -> Iterator[str]:
@@ -121,6 +122,11 @@ class Columns:
             for name in ("instruction", "prompt"):
                 if not _is_empty(_given(self._get(columns, name))):
                     yield f"the prompt is the column 'input', so the policy never sees {name!r}. See --data.input_key."
+
+    @staticmethod
+    def _check_size(characters: int) -> None:
+        if characters > MAX_ROW_CHARS:
+            raise BadRow(TOO_LARGE)
 
     def _get(self, columns: Mapping[Any, Any], key: str) -> Any:
         """A dotted key that is not itself a column reaches into nested mappings."""
@@ -172,7 +178,7 @@ def _given(value: Any) -> Any:
     return None if value is MISSING else value
 
 
-def _missing(key: str, flag: str, usual: Iterable[str], columns: Iterable[Any]) -> BadRow:
+def missing_column(key: str, flag: str, usual: Iterable[str], columns: Iterable[Any]) -> BadRow:
     names = [str(name) for name in columns]
     folded = {_fold(name): name for name in names[:1000] if len(name) < 100}
     close = difflib.get_close_matches(_fold(key), folded, n=1, cutoff=0.7) or [n for n in usual if n in folded]
@@ -190,8 +196,3 @@ def _is_empty(value: Any) -> bool:
     return (
         is_absent(value) or is_blank(value) or (isinstance(value, str | list | dict) and value in ([], {}, "[]", "{}"))
     )
-
-
-def _check_size(characters: int) -> None:
-    if characters > MAX_ROW_CHARS:
-        raise BadRow(TOO_LARGE)

@@ -15,6 +15,7 @@ from async_rlhf.data.rows import BadRow, Row, listed, quoted
 from async_rlhf.data.template import split_template
 from async_rlhf.errors import OptionsError
 from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, function_of, parsed
+from async_rlhf.options.tree import OPTIONS
 from async_rlhf.types import Chat, Ints, Prompt
 
 if TYPE_CHECKING:
@@ -43,11 +44,11 @@ class PromptEncoder:
         self._arguments = dict(data.chat_template_kwargs)
         if self._arguments:
             self._check_arguments()
-        self._has_input_template = bool(data.input_template)
+        self._has_input_template = bool(data.input_template) and OPTIONS["data.input_template"].is_changed(config)
         self._before, self._after = split_template(data.input_template or "{}")
         self._said: set[str] = set()
         # Tokenising takes hundreds of bytes per character, so what is sure to be cut off is left out.
-        self._max_chars = 100_000 + 100 * max_prompt_tokens
+        self.max_chars = 100_000 + 100 * max_prompt_tokens
 
     def encode(self, row: Any, index: int) -> Prompt:
         """A string, a list of chat messages or a mapping as a prompt. It needs no label."""
@@ -111,25 +112,32 @@ class PromptEncoder:
     def tokenize(self, rows: Sequence[Row], texts: Sequence[str]) -> list[tuple[Ints, bool]]:
         """The ids of each rendered row, and whether they lost their beginning."""
         start = self._start_ids
-        batch = self._ids([text[-self._max_chars :] for text in texts], special=False)
+        batch = self.ids([text[-self.max_chars :] for text in texts])
         results = []
         for row, text, ids in zip(rows, texts, batch, strict=True):
-            if ids and row.chat is None and ids[: len(start)] != start:
-                ids = start + ids
+            if row.chat is None:
+                ids = self.with_start(ids)
             cut = len(ids) > self.max_tokens
             if cut:  # many models are lost without their BOS, so it stays
                 kept = start if ids[: len(start)] == start and len(start) < self.max_tokens else []
                 ids = kept + ids[len(kept) - self.max_tokens :]
-            results.append((np.array(ids, dtype=np.int32), cut or len(text) > self._max_chars))
+            results.append((np.array(ids, dtype=np.int32), cut or len(text) > self.max_chars))
         return results
+
+    def with_start(self, ids: list[int]) -> list[int]:
+        """Plain text gets the BOS that its tokenizer would add, and never two."""
+        start = self._start_ids
+        return start + ids if ids and ids[: len(start)] != start else ids
 
     @cached_property
     def _start_ids(self) -> list[int]:
         """What the tokenizer puts before a text. Its attributes do not tell, and it may also append an EOS."""
-        [bare], [full] = self._ids(["a"], special=False), self._ids(["a"], special=True)
+        [bare], [full] = self.ids(["a"]), self.ids(["a"], special=True)
         return full[: full.index(bare[0])] if bare else []
 
-    def _ids(self, texts: list[str], *, special: bool) -> list[list[int]]:
+    def ids(self, texts: list[str], *, special: bool = False) -> list[list[int]]:
+        if not texts:
+            return []
         # Asking for truncation or padding would change the tokenizer's state under the other threads that use it.
         return self._tokenizer(
             texts, add_special_tokens=special, return_attention_mask=False, return_token_type_ids=False, verbose=False

@@ -18,6 +18,8 @@ from async_rlhf.data.rows import BadRow, Row, is_blank
 from async_rlhf.data.sources import Absent, Files, HubDataset, Source, find_sources
 from async_rlhf.data.template import split_template
 from async_rlhf.errors import DataError, OptionsError
+from async_rlhf.options.offline import spelt_for
+from async_rlhf.options.tree import OPTIONS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,6 +31,9 @@ _BATCH_ROWS = 64
 _BATCH_CHARS = 100_000
 _CHECKED_ROWS = 100
 _EMPTY = "the prompt is empty, so the row is left out."
+
+# Gives the rows of a named source that are not empty, each with its place.
+Usable = Callable[[str, Records, Reading], Iterator[tuple[str, Any]]]
 
 
 def load_prompts(
@@ -46,22 +51,40 @@ def load_prompts(
     no label.
     """
     encoder = PromptEncoder(config, tokenizer, max_prompt_tokens)
-    reading = _reading(config, evaluation)
-    weights = None
-    if rows is None:
-        sources, weights = _sources(config, reading, evaluation)
-        named = [(source.name, source.read(reading)) for source in sources]
-    else:
-        name = "eval_prompts" if evaluation else "prompts"
-        named = [(name, _python_records(rows, name, reading.columns))]
-    limit = config.data.max_samples
-    prompts = PromptSet()
+    reading, prompts = reading_of(config, evaluation, _columns(config)), PromptSet()
+    mixing = bool(config.data.prompt_probs) and rows is None and not evaluation
+
+    def store(name: str, records: Records, room: int) -> None:
+        usable = islice(_usable(name, records, reading, environment and rows is not None), room)
+        _store(usable, encoder, prompts, reading.notes, mixing)
+
+    fill(prompts, config, reading, rows, store, evaluation=evaluation)
+    prompts.bad_rows = reading.notes.count(_EMPTY)
+    return prompts
+
+
+def fill(
+    prompts: PromptSet,
+    config: Config,
+    reading: Reading,
+    rows: Iterable[Any] | None,
+    store: Callable[[str, Records, int], None],
+    *,
+    evaluation: bool,
+) -> None:
+    """Have `store` add up to so many of each source's rows, and then mix them. A failure closes the set."""
+    limit, weights = config.data.max_samples, None
     try:
+        if rows is None:
+            sources, weights = _sources(config, reading, evaluation)
+            named = [(source.name, source.read(reading)) for source in sources]
+        else:
+            name = "eval_prompts" if evaluation else "prompts"
+            named = [(name, _python_records(rows, name, reading.columns))]
         sizes: list[int] = []
         for name, records in named:
             if room := limit if weights else limit - len(prompts):
-                usable = islice(_usable(name, records, reading, environment and rows is not None), room)
-                _store(usable, encoder, prompts, reading.notes, bool(weights))
+                store(name, records, room)
                 sizes.append(len(prompts) - sum(sizes))
             else:
                 reading.notes.add("nothing is used, since earlier sources fill --data.max_samples.", name)
@@ -69,46 +92,55 @@ def load_prompts(
     except BaseException:
         prompts.close()
         raise
-    prompts.bad_rows = reading.notes.count(_EMPTY)
     for note in reading.notes:
         logger.warning("%s", note)
-    return prompts
 
 
 def count_prompts(config: Config) -> int | None:
     """The prompts in an epoch, or None if they are not in files on this machine."""
+    return count_rows(config, _columns(config), _usable)
+
+
+def count_rows(config: Config, columns: Columns, usable: Usable) -> int | None:
     if not config.data.prompt_dataset:
         return None
-    reading = _reading(config, evaluation=False)
+    reading = reading_of(config, False, columns)
     sources, weights = _sources(config, reading, evaluation=False)
     if not all(isinstance(source, Files) for source in sources):
         return None
     limit = config.data.max_samples
-    sizes = [sum(1 for _ in islice(_usable(s.name, s.read(reading), reading), limit)) for s in sources]
+    sizes = [sum(1 for _ in islice(usable(s.name, s.read(reading), reading), limit)) for s in sources]
     return len(mixed(sizes, weights, config.train.seed, limit)) if weights else min(sum(sizes), limit)
 
 
 def check_files(config: Config, on_absent: Callable[[str], object] | None = None) -> None:
+    check_rows(config, _columns(config), _usable, on_absent)
+
+
+def check_rows(config: Config, columns: Columns, usable: Usable, on_absent: Callable[[str], object] | None) -> None:
     """Look at the first rows of every local source, so that a wrong name or column is reported at once.
 
     A path that does not exist is an error, unless there is an `on_absent` to tell.
     """
     split_template(config.data.input_template or "{}")
     for evaluation, names in ((False, config.data.prompt_dataset), (True, config.eval.dataset)):
-        reading = _reading(config, evaluation)
+        reading = reading_of(config, evaluation, columns)
         for source in _sources(config, reading, evaluation)[0] if names else ():
             if isinstance(source, Absent) and on_absent:
                 on_absent(source.problem)
             elif not isinstance(source, HubDataset):
-                rows = _usable(source.name, source.read(reading), reading)
+                rows = usable(source.name, source.read(reading), reading)
                 list(islice(rows, min(_CHECKED_ROWS, config.data.max_samples)))
 
 
-def _reading(config: Config, evaluation: bool) -> Reading:
-    data = config.data
-    split, flag = (config.eval.split, "--eval.split") if evaluation else (data.prompt_split, "--data.prompt_split")
-    columns = Columns(data.input_key, data.label_key, data.apply_chat_template)
-    return Reading(columns, data.encoding, data.delimiter, split, flag, Notes())
+def reading_of(config: Config, evaluation: bool, columns: Columns) -> Reading:
+    data, name = config.data, "eval.split" if evaluation else "data.prompt_split"
+    split, flag = OPTIONS[name].value(config), f"--{spelt_for(config.algo.name, name)}"
+    return Reading(columns, data.encoding, data.delimiter, split, flag, Notes(), OPTIONS[name].is_changed(config))
+
+
+def _columns(config: Config) -> Columns:
+    return Columns(config.data.input_key, config.data.label_key, config.data.apply_chat_template)
 
 
 def _sources(config: Config, reading: Reading, evaluation: bool) -> tuple[list[Source], Sequence[float] | None]:

@@ -40,9 +40,7 @@ class PromptSet:
 
     def __getitem__(self, row: int) -> Prompt:
         row = range(len(self))[row]
-        stored = row if self._order is None else int(self._order[row])
-        start, end = self._offsets[stored : stored + 2]
-        ids, fields = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        ids, fields = pickle.loads(self._record(row))
         text, label, columns, source, own_id, chat = fields
         token_ids = np.frombuffer(ids, dtype=np.int32).copy()
         return Prompt(row, text, token_ids, label, columns, source, id=own_id, chat=chat)
@@ -52,16 +50,25 @@ class PromptSet:
             record = pickle.dumps((ids.tobytes(), (text, row.label, row.columns, row.source, row.id, chat)))
         except Exception as error:  # an object's own __reduce__ may raise anything
             raise BadRow("a column cannot be pickled", f"Pickle says {quoted(error, 200)}") from None
+        prompt: object = row.prompt
+        if not isinstance(row.prompt, str):
+            prompt = [(message["role"], text_of(message.get("content"))) for message in row.prompt]
+        label = row.label if isinstance(row.label, str | int | float) else None  # others may have no stable form
+        self._write(record, (prompt, label))
+
+    def _record(self, row: int) -> bytes:
+        row = range(len(self))[row]
+        stored = row if self._order is None else int(self._order[row])
+        start, end = self._offsets[stored : stored + 2]
+        return os.pread(self._file.fileno(), end - start, start)
+
+    def _write(self, record: bytes, identity: object) -> None:
         try:
             self._file.write(record)
         except OSError as error:
             raise _no_room(error) from None
         self._offsets.append(self._offsets[-1] + len(record))
-        prompt: object = row.prompt
-        if not isinstance(row.prompt, str):
-            prompt = [(message["role"], text_of(message.get("content"))) for message in row.prompt]
-        label = row.label if isinstance(row.label, str | int | float) else None  # others may have no stable form
-        self._hash.update(ascii((prompt, label)).encode())
+        self._hash.update(ascii(identity).encode())
 
     def finish(self, order: Order | None) -> None:
         """End the filling. With `order`, row i is the one that was appended as number `order[i]`."""

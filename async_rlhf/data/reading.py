@@ -43,3 +43,4 @@ class Reading:
     split: str
     split_flag: str
     notes: Notes
+    split_chosen: bool = False  # by the user

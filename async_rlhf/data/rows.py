@@ -25,7 +25,7 @@ class BadRow(DataError):
 
     def __init__(self, cause: str, detail: str = "") -> None:
         super().__init__(f"{cause}. {detail}" if detail else cause)
-        self.cause = cause
+        self.cause, self.detail = cause, detail
 
 
 @dataclass(frozen=True, slots=True)

@@ -115,7 +115,11 @@ def _find(text: str, reading: Reading) -> Source:
 
 
 def _named_files(name: str, paths: Sequence[Path], reading: Reading) -> Files:
-    if reading.split != "train" and not any(suffix_of(path) in (".json", ".xlsx") for path in paths):
+    if (
+        reading.split_chosen
+        and reading.split != "train"
+        and not any(suffix_of(path) in (".json", ".xlsx") for path in paths)
+    ):
         remark = f"a file has no splits, so {reading.split_flag} {quoted(reading.split)} leaves out none of its rows."
         reading.notes.add(remark, name)
     return Files(name, paths)
@@ -147,7 +151,7 @@ def _files_in(folder: Path, reading: Reading) -> list[Path]:
     unnamed = splits.pop("", [])
     for path in unnamed if splits else ():
         reading.notes.add("the name shows no split, unlike others in the folder, so the file is not read.", str(path))
-    chosen = _choose_split(splits or {"train": unnamed}, folder, reading)
+    chosen = _choose_split(splits or {"train" if reading.split_chosen else reading.split: unnamed}, folder, reading)
     if len(kinds := sorted({suffix_of(path) for path in chosen})) > 1:
         raise DataError(
             f"{folder} holds {' and '.join(kinds)} files, which may be copies of each other. "

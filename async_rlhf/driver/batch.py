@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.types import Chat, Experience, Outcome, Prompt, Reward, Sample
 from async_rlhf.worker.messages import Key, Selection, TrajectoryRef, TrajectoryStats
@@ -28,6 +30,7 @@ class PromptGroup:
     scorable: bool = False  # the models may score it
     accepted: bool = False  # its rewards are in, and it is sure to be trained on
     uses_reward_model: bool = True  # if the run has one
+    sums: np.ndarray | None = None  # per response, from a role that is `summed`: NaN until then, and kept by the source
 
     @property
     def size(self) -> int:

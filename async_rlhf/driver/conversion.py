@@ -1,5 +1,6 @@
 """Turns a checkpoint or an adapter into a plain model, in this process and on its CPU. It imports torch, and blocks."""
 
+import logging
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,10 @@ from async_rlhf.models.actor import Actor
 from async_rlhf.models.checks import check_models
 from async_rlhf.models.device import Device
 from async_rlhf.models.formats import Source
+from async_rlhf.models.trained import TrainedRole
+from async_rlhf.models.trained_reward import TrainedRewardModel
+
+logger = logging.getLogger(__name__)
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -24,22 +29,29 @@ def convert(model: SavedPolicy | str, folder: Path, dtype: Dtype | None = None) 
     """Without a `dtype`, nothing is rounded: trained weights are float32, and a plain model stays as it is."""
     saved = model if isinstance(model, SavedPolicy) else None
     options = saved.options if saved else {"actor.model_name_or_path": model}
-    config = Config(**options, algo={"advantage": {"estimator": "reinforce"}})
-    check_models(config)
+    config = Config(**options)
     source = Source.read(config, "actor")
+    if not saved and source.has_reward_head:
+        config = config.updated({"algo.name": "rm"})
+    check_models(config)
     own = source.settings.dtype if source.is_as_stored and not saved else None
-    actor = Actor(config, Device(torch.device("cpu"), _DTYPES[dtype] if dtype else own or torch.float32), 0)
+    role = TrainedRewardModel if config.algo.name == "rm" else Actor
+    actor = role(config, Device(torch.device("cpu"), _DTYPES[dtype] if dtype else own or torch.float32), 0)
     if saved:
         _load_weights(actor, saved)
     staging = export.stage(folder)
     try:
         actor.export(staging)
+        if not saved and role is TrainedRewardModel and hasattr(source.settings, "std"):
+            export.add_settings(staging, {name: getattr(source.settings, name) for name in ("mean", "std")})
+        elif role is TrainedRewardModel:
+            logger.warning("This reward model has no mean and std, so --reward.normalize_enable will not scale it.")
         export.publish(staging, folder)
     finally:
         export.discard(staging)
 
 
-def _load_weights(actor: Actor, saved: SavedPolicy) -> None:
+def _load_weights(actor: TrainedRole, saved: SavedPolicy) -> None:
     """Only the weights are read, which is a third of a checkpoint."""
     weights, folder = actor.state_dict()["model"], saved.path / "actor"
     stored = Reader(folder).read_metadata().state_dict_metadata

@@ -5,6 +5,7 @@ The caller has synced the engines, and starts no update meanwhile. So no reply i
 
 import hashlib
 import logging
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,16 +31,14 @@ logger = logging.getLogger(__name__)
 _WITHOUT_TEXT = ("row", "reward", "truncated", "staleness", "environment")
 
 
-class Evaluator:
+class Evaluator(ABC):
     """Decides when a run evaluates, does so on one set of workers, and records the result."""
 
-    def __init__(self, config: Config, inputs: Inputs, roles: RoleSet, backend: Backend, recorder: Recorder) -> None:
+    def __init__(self, config: Config, roles: RoleSet, recorder: Recorder, *, has_data: bool) -> None:
         self._config = config
-        self._inputs = inputs
         self._roles = roles
-        self._backend = backend
         self._recorder = recorder
-        self._sets = {name: each.eval_set for name, each in inputs.environments.items() if each.eval_set}
+        self._has_data = has_data
 
     def scheduled(self, step: int) -> bool:
         """Whether --eval.steps asks for this step. Only these evaluations pick the best checkpoint."""
@@ -48,12 +47,27 @@ class Evaluator:
     async def evaluate_if_due(self, step: int, *, last: bool) -> dict[str, float]:
         """The metrics of the weights after `step`, or none if that step needs no evaluation or has had one."""
         due = (last or step == 0 or self.scheduled(step)) and self._recorder.evaluated != step
-        if not (due and self._sets):
+        if not (due and self._has_data):
             return {}
         with self._roles.actor.settings.timeline.phases["eval"]:
             metrics = await self._evaluate(step)
         await in_thread(self._recorder.record_evaluation, step, metrics)
         return metrics
+
+    async def model_settings(self) -> dict[str, float]:
+        """What an export of the present weights should say in its config.json."""
+        return {}
+
+    @abstractmethod
+    async def _evaluate(self, step: int) -> dict[str, float]: ...
+
+
+class RewardEvaluator(Evaluator):
+    def __init__(self, config: Config, inputs: Inputs, roles: RoleSet, backend: Backend, recorder: Recorder) -> None:
+        self._inputs = inputs
+        self._backend = backend
+        self._sets = {name: each.eval_set for name, each in inputs.environments.items() if each.eval_set}
+        super().__init__(config, roles, recorder, has_data=bool(self._sets))
 
     async def _evaluate(self, step: int) -> dict[str, float]:
         """pass@1 is the mean reward, and pass@n the mean of each prompt's best. Failed rewards are left out."""

@@ -11,6 +11,7 @@ from async_rlhf.algorithms.schedules import learning_rate_factor, planned_update
 from async_rlhf.config import Config
 from async_rlhf.config.environments import NO_PROMPTS, NO_REWARDS, check_mix
 from async_rlhf.config.root import listed_environments, refuse_shared_prompts
+from async_rlhf.driver.examples import check_offline_inputs
 from async_rlhf.environments.agents import Agent
 from async_rlhf.environments.environment import Environment
 from async_rlhf.environments.rewards import GroupRewardFunction, RewardFunction
@@ -97,6 +98,10 @@ def settle(config: Config, given: UserInputs) -> tuple[Config, UserInputs]:
 
     Then refuse a run that lacks a part. This runs --algo.plugin, and reads no other file. Blocking.
     """
+    if config.offline:
+        others = {name: getattr(given, name) for name in ("reward", "agent", "group_reward", "environments")}
+        check_offline_inputs(config, given.prompts, given.eval_prompts, others | given.functions.given())
+        return config, given
     functions = _user_functions(config, given.functions)
     changes: dict[str, Any] = {}
     if functions.advantage is not None:

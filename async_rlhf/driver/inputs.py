@@ -10,8 +10,10 @@ from typing import Any
 from async_rlhf.checkpoints import folder
 from async_rlhf.config import Config
 from async_rlhf.data import PromptEncoder, PromptFeed, PromptSet, SetFeed, StreamFeed, check_files, load_prompts
+from async_rlhf.data.example_set import check_example_files
 from async_rlhf.data.mixing import MixedFeed
 from async_rlhf.driver.eval_set import EvalSet, count_in_training, inspect_eval_set
+from async_rlhf.driver.examples import OpenExamples, open_examples
 from async_rlhf.driver.given import EnvironmentSpec, UserInputs, environments_of, settle
 from async_rlhf.environments.agents import AgentRunner, open_agent
 from async_rlhf.environments.rewards import RewardSource, check_weights, open_sources
@@ -41,6 +43,7 @@ class Inputs:
     feed: PromptFeed
     environments: dict[str, OpenEnvironment]  # by name
     eval_prompts_in_training: int
+    examples: OpenExamples | None = None  # in place of environments, in a run that learns from a data set
 
 
 def check_quickly(config: Config, given: UserInputs) -> tuple[Config, UserInputs]:
@@ -55,11 +58,21 @@ def check_quickly(config: Config, given: UserInputs) -> tuple[Config, UserInputs
 def check_prompt_files(config: Config, given: UserInputs, on_absent: Callable[[str], object] | None = None) -> None:
     for spec in environments_of(config, given):
         with spec.named_in_errors():
-            check_files(spec.config, on_absent)
+            (check_example_files if config.offline else check_files)(spec.config, on_absent)
 
 
 async def open_inputs(stack: contextlib.AsyncExitStack, config: Config, given: UserInputs) -> Inputs:
     """After `check_quickly`."""
+    if not config.offline:
+        return await _open_environments(stack, config, given)
+    tokenizer, max_len = await in_thread(_check_models, config)
+    examples = await open_examples(stack, config, tokenizer, max_len, given.prompts, given.eval_prompts)
+    return Inputs(
+        max_len, PromptEncoder(config, tokenizer, max_len), SetFeed(examples.training, config), {}, 0, examples
+    )
+
+
+async def _open_environments(stack: contextlib.AsyncExitStack, config: Config, given: UserInputs) -> Inputs:
     specs, sources = await in_thread(environments_of, config, given), {}
     if config.has_reward_model and not any(spec.config.has_reward_model for spec in specs):
         raise OptionsError("Every environment has its own rewards, so none uses --reward.model_name_or_path.")

@@ -10,12 +10,13 @@ from pathlib import Path
 from async_rlhf.algorithms.kl_control import next_kl_coef
 from async_rlhf.checkpoints.store import RunState
 from async_rlhf.driver.batch import Scored
-from async_rlhf.driver.evaluation import Evaluator
+from async_rlhf.driver.dataset_evaluation import LossEvaluator
+from async_rlhf.driver.evaluation import Evaluator, RewardEvaluator
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.run import RunResources
 from async_rlhf.driver.saving import Best, all_updates_skipped, export
 from async_rlhf.driver.source import BatchSource
-from async_rlhf.driver.summary import sample_metrics, sample_records, throughput
+from async_rlhf.driver.summary import throughput
 from async_rlhf.errors import CheckpointError, DataError, RewardError
 from async_rlhf.tasks import Changes, in_thread
 from async_rlhf.tracking.health import Health
@@ -36,7 +37,11 @@ class Progress:
         self.kl_coef = (kl.target and state.kl_coef) or kl.init_coef
         self.closing_metrics: dict[str, float] = {}  # of an evaluation that followed the last step's record
         self._best = Best(state.best_score, state.best_step, state.best_metric)
-        self._evaluator = Evaluator(config, run.inputs, roles, run.backend, run.recorder)
+        self._evaluator: Evaluator = (
+            LossEvaluator(run, roles)
+            if config.offline
+            else RewardEvaluator(config, run.inputs, roles, run.backend, run.recorder)
+        )
         self._health = Health(config)
         self._trained = self.step  # runs ahead of `step` while a step is evaluated and recorded
         self._changes = Changes()
@@ -117,7 +122,10 @@ class Progress:
 
     async def export(self, folder: Path) -> None:
         async with self._update_lock:
-            await export(self._config, self._roles, folder)
+            await self._export(folder)
+
+    async def _export(self, folder: Path) -> None:
+        await export(self._config, self._roles, folder, await self._evaluator.model_settings())
 
     async def _evaluate_between_steps(self, *, last: bool) -> dict[str, float]:
         """Before step 1, after a step that proves to be the last, or where a resumed run still owes an evaluation."""
@@ -129,8 +137,7 @@ class Progress:
     async def _record(self, scored: Scored, results: dict[str, float]) -> dict[str, float]:
         """Write the step's records, and count it as done."""
         run, step = self._run, scored.batch.step
-        metrics = await in_thread(sample_metrics, self._config, scored, self._source.take_counts(), results)
-        samples = await in_thread(sample_records, self._config, scored, streamed=run.inputs.feed.size is None)
+        metrics, samples = await in_thread(self._source.summarise, scored, self._source.take_counts(), results)
         usage, spans = self._timeline.take_metrics(), self._timeline.take_spans()
         metrics |= usage | {"restarts": run.settings.restarts, "timing/step_total": time.monotonic() - self._started}
         metrics |= throughput(metrics, devices=sum(group.size for group in run.layout.groups))
@@ -151,4 +158,4 @@ class Progress:
             raise CheckpointError(f"Step {self.step + 1} failed halfway, so there is no consistent state to save.")
         best = self._best
         state = RunState(self.step, self.kl_coef, best.score, best.step, *self._source.state(), best.metric)
-        return await self._run.checkpointer.start(self._roles, state)
+        return await self._run.checkpointer.start(self._roles, state, self._export)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.cluster import Devices
@@ -141,6 +143,8 @@ class ModelRole(Role):
 
     async def score(self, groups: Sequence[PromptGroup], step: int) -> list[Scores]:
         """Log-probs and values stay with the workers. A reward model's rewards are put into the responses instead."""
+        if self.spec.summed:
+            return [await self._sums(groups, step)]
         if self.spec.output != "reward":
             replies = await self._forward(lambda share: Call.keeping(worker.forward, self.name, share), groups, step)
             return [reply.stored for reply in replies if reply.stored]
@@ -170,6 +174,10 @@ class ModelRole(Role):
             self.version = step  # inside the turn, so that a weight sync never sees one without the other
         return replies[0].value
 
+    async def evaluate(self, experiences: RemoteValue[list[Experience]], step: int) -> dict[str, float]:
+        every = self.workers.each(Call.of(worker.evaluate, self.name, experiences))
+        return (await self._run("evaluate", every, step))[0].value
+
     async def export(self, folder: Path) -> None:
         await self._run("export", self.workers.each(Call.of(worker.export, self.name, folder)), self.version)
 
@@ -186,6 +194,15 @@ class ModelRole(Role):
         call = Call.of(worker.resume, self.name, folder / self.name, updates_left)
         await self._run("resume", self.workers.each(call), step)
         self.version = step
+
+    async def _sums(self, groups: Sequence[PromptGroup], step: int) -> Scores:
+        """Only the groups that it has not seen in an earlier epoch are computed."""
+        sums = {group.id: group.sums for group in groups if group.sums is not None}
+        if unseen := [group for group in groups if np.isnan(sums[group.id]).any()]:
+            for part in await self._forward(lambda share: Call.of(worker.sum_scores, self.name, share), unseen, step):
+                for (group_id, index), total in part.value.items():
+                    sums[group_id][index] = total
+        return RemoteValue(value={(key, i): own[i : i + 1] for key, own in sums.items() for i in range(len(own))})
 
     async def _forward(
         self, call: Callable[[Selection], Call[T]], groups: Sequence[PromptGroup], step: int

@@ -1,16 +1,17 @@
 """The on-policy batch source: the policy answers the environments' prompts, and some groups are filtered out."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from async_rlhf.checkpoints.manifest import RunState
-from async_rlhf.driver.batch import Batch, PromptGroup, SampleRef, responses_of
+from async_rlhf.driver.batch import Batch, PromptGroup, SampleRef, Scored, responses_of
 from async_rlhf.driver.filtering import DynamicFilter
 from async_rlhf.driver.pipeline import Pipeline
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.run import RunResources
 from async_rlhf.driver.sampler import Sampler
+from async_rlhf.driver.summary import sample_metrics, sample_records
 from async_rlhf.errors import RewardError
 from async_rlhf.types import Failure, Reward
 
@@ -74,6 +75,12 @@ class RolloutSource:
         sampler.counts["dropped/bad_row"] += self._feed.bad_rows - self._bad_rows
         counts, sampler.counts, self._bad_rows = +sampler.counts, Counter(), self._feed.bad_rows
         return counts
+
+    def summarise(
+        self, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
+    ) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        metrics = sample_metrics(self._config, scored, counts, results)
+        return metrics, sample_records(self._config, scored, streamed=self._feed.size is None)
 
     def check_end(self, trained: bool) -> None:
         if self._failed_in_a_row >= (self._prompts if trained else 1):

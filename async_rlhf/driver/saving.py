@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from async_rlhf.checkpoints import folder as folders
+from async_rlhf.checkpoints.export import add_settings
 from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore, RunState
 from async_rlhf.config import Config
 from async_rlhf.driver.role_set import RoleSet
@@ -16,11 +17,13 @@ from async_rlhf.tasks import cancel, gather, in_thread, observe
 logger = logging.getLogger(__name__)
 
 
-async def export(config: Config, roles: RoleSet, folder: Path) -> None:
-    """Write the policy so that `from_pretrained` loads it. The folder never holds half a model."""
+async def export(config: Config, roles: RoleSet, folder: Path, settings: Mapping[str, float]) -> None:
+    """Write the policy for `from_pretrained`, with `settings` in its config. The folder never holds half a model."""
     staging = await in_thread(folders.stage, folder)
     try:
         await roles.actor.export(staging)
+        if settings:
+            await in_thread(add_settings, staging, settings)
         if config.has_critic and config.critic.save_value_network:
             await roles.models["critic"].export(staging / "critic")
         await in_thread(folders.publish, staging, folder)
@@ -44,10 +47,12 @@ class Checkpointer:
         self._spared: Checkpoint | None = None
         self._sound_step = -1
 
-    async def start(self, roles: RoleSet, state: RunState) -> asyncio.Task[Path]:
+    async def start(
+        self, roles: RoleSet, state: RunState, export: Callable[[Path], Awaitable[None]]
+    ) -> asyncio.Task[Path]:
         await self.wait()
         if self._config.ckpt.save_hf:
-            await export(self._config, roles, self._store.export_path(state.step))
+            await export(self._store.export_path(state.step))
         staging = await in_thread(self._store.begin, state.step)
         try:
             if not self._config.ckpt.disable_ds:
@@ -133,8 +138,9 @@ class Best:
 
     def improves(self, config: Config, step: int, evaluation: Mapping[str, float]) -> bool:
         scores = [name for name in sorted(evaluation) if name.endswith("_pass1")]
+        fallback = "eval_loss" if config.offline else "eval_teacher_kl"
         # A resumed run may evaluate more, or less. Its scores compare only with those of the same metric.
-        default = self.metric if self.metric in evaluation else next(iter(scores), "eval_teacher_kl")
+        default = self.metric if self.metric in evaluation else next(iter(scores), fallback)
         key = config.ckpt.best_metric_key or str(default)
         if not evaluation or key == "none":
             return False
@@ -143,7 +149,7 @@ class Best:
                 "No best checkpoint is kept: --ckpt.best_metric_key is not one of %s.", ", ".join(evaluation)
             )
             return False
-        sign = -1 if key.endswith("_kl") else 1
+        sign = -1 if key.endswith(("_kl", "_loss")) else 1
         if self.score is not None and self.metric in (None, key) and sign * evaluation[key] <= sign * self.score:
             return False
         self.score, self.step, self.metric = evaluation[key], step, key

@@ -1,10 +1,10 @@
 """The batch source: where a run's samples come from, how stale they may be, and what a checkpoint keeps of that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from async_rlhf.checkpoints.manifest import RunState
-from async_rlhf.driver.batch import Batch, SampleRef
+from async_rlhf.driver.batch import Batch, SampleRef, Scored
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.run import RunResources
 from async_rlhf.types import Reward
@@ -33,6 +33,11 @@ class BatchSource(Protocol):
 
     def take_counts(self) -> dict[str, int]:
         """The failures and drops since the last call, by the name of their metric."""
+
+    def summarise(
+        self, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
+    ) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """A step's metrics, with those of the workers in `results`, and the samples to log. Blocking."""
 
     def check_end(self, trained: bool) -> None:
         """A batch has closed empty. Raise if that is a fault, and not the end of the data."""

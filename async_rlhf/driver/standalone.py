@@ -1,4 +1,4 @@
-"""An evaluation without a training run. It uses a run's workers and its `Evaluator`, and so gives the same numbers."""
+"""An evaluation without a training run. It uses a run's workers and its evaluator, and so gives the same numbers."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ from async_rlhf.checkpoints.locate import SavedPolicy, find_policy
 from async_rlhf.cluster.cluster import Cluster, Lease
 from async_rlhf.config import Config
 from async_rlhf.config.layout import check_gpus, plan_layout
-from async_rlhf.driver.evaluation import Evaluator
+from async_rlhf.driver.evaluation import RewardEvaluator
 from async_rlhf.driver.given import UserInputs
 from async_rlhf.driver.inputs import open_inputs
 from async_rlhf.driver.role import WorkerSettings
@@ -87,7 +87,7 @@ async def _evaluate(stack: contextlib.AsyncExitStack, config: Config, cluster: C
     roles = RoleSet(settings, layout, machine, devices)
     stack.push_async_callback(roles.stop)
     await roles.start(None, 0)
-    return await Evaluator(loaded, inputs, roles, lease.backend, recorder).evaluate_if_due(0, last=True)
+    return await RewardEvaluator(loaded, inputs, roles, lease.backend, recorder).evaluate_if_due(0, last=True)
 
 
 def _convert(saved: SavedPolicy, target: Path, config: Config, gpu: bool) -> None:

@@ -40,14 +40,6 @@ class Actor(TrainedRole):
             ema_beta=config.train.ema_beta if config.train.enable_ema else None,
         )
 
-    def train(self, experiences: Sequence[Experience], kl_coef: float) -> dict[str, float]:
-        """Collective: every rank gets the whole step, and returns the same metrics."""
-
-        def objective(batch: Sequence[Experience], output: Output, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
-            return self._algorithm.actor_loss(batch, output.values, output.entropy, kl_coef, totals)
-
-        return self._train(experiences, objective)
-
     def weights(self, dtype: torch.dtype, *, checkpoint_names: bool) -> Iterator[tuple[str, Tensor]]:
         """Collective: what a generator needs, as whole tensors. They may be the live ones, so do not change them.
 
@@ -74,6 +66,11 @@ class Actor(TrainedRole):
         self.network.restore()
         self._lent = True
         return self.network.model
+
+    def _loss(
+        self, batch: Sequence[Experience], output: Output, totals: Totals, kl_coef: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        return self._algorithm.actor_loss(batch, output.values, output.entropy, kl_coef, totals)
 
     @property
     def _wants_entropy(self) -> bool:

@@ -25,7 +25,8 @@ class ModelFacts:
 
 def check_models(config: Config) -> ModelFacts:
     """Blocking. Raises OptionsError."""
-    actor = _read_policy(config, "actor")
+    trains_rewards = algorithm_of(config).roles["actor"].output == "reward"
+    actor = _read_backbone(config) if trains_rewards else _read_policy(config, "actor")
     tokenizer = load_tokenizer(actor.path, config)
     readers, judges = [actor], []  # the first read the actor's tokens, and the others its text
 
@@ -52,6 +53,15 @@ def _read_policy(config: Config, role: str) -> Source:
     source = Source.read(config, role)
     if not source.is_causal or source.is_classifier or source.is_openrlhf:
         raise source.refuse(f"is {_why_no_policy(source)}. Name a causal language model.")
+    return source
+
+
+def _read_backbone(config: Config) -> Source:
+    source = Source.read(config, "actor")
+    if not source.is_causal:
+        raise source.refuse(
+            f"is {_why_no_policy(source)}. Name a causal language model, or a reward model made of one."
+        )
     return source
 
 

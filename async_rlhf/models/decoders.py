@@ -79,8 +79,22 @@ class Decoder(Network):
         tokens, samples = self.limits(training=training)
         return self.in_step(micro_batches(rows, tokens, samples if self.packs else 1))
 
-    def compute(self, rows: Sequence[ModelInput], *, entropy: bool = False, imbalance: bool = False) -> Output:
-        """One micro-batch. Without rows, one token is computed in their place, to keep the ranks in step."""
+    def compute(
+        self, rows: Sequence[ModelInput], *, entropy: bool = False, imbalance: bool = False, unit_size: int = 1
+    ) -> Output:
+        """One micro-batch. Without packs it is one unit, and takes `unit_size` forwards on every rank."""
+        if self.packs or unit_size == 1:
+            return self._forward(rows, entropy, imbalance)
+        parts = [self._forward(rows[number : number + 1], entropy, imbalance) for number in range(unit_size)]
+        values, entropies, imbalances = zip(*parts, strict=True)
+        return Output(
+            torch.cat(values),
+            torch.cat(entropies) if entropy else None,
+            torch.stack(imbalances).sum() if imbalance else None,
+        )
+
+    def _forward(self, rows: Sequence[ModelInput], entropy: bool, imbalance: bool) -> Output:
+        """Without rows, one token is computed in their place, to keep the ranks in step."""
         pack = Pack(rows or [ModelInput.of_last_token([0])], self.device.torch)
         inputs: dict[str, Any] = {"input_ids": pack.tokens, "use_cache": False}
         if self.packs:

@@ -28,6 +28,8 @@ class Device:
         """A GPU worker sees exactly one GPU."""
         if not gpu:
             return cls(torch.device("cpu"), torch.bfloat16 if config.cluster.cpu_dtype == "bf16" else torch.float32)
+        # cuDNN's attention plans anew for every shape, and ours change with every token.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         return cls(torch.device("cuda", 0), torch.float16 if config.ds.param_dtype == "fp16" else torch.bfloat16)
 
     @property

@@ -74,6 +74,9 @@ class ExportLayout:
         if source.settings.get_text_config() is not source.settings:
             _copy_processor(source, folder)
 
+    def tokenizer(self, config: Config) -> Any:
+        return load_tokenizer(config.actor.model_name_or_path, config)
+
 
 def export_model(
     role: str,
@@ -98,7 +101,7 @@ def export_model(
         if network.ranks.rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
             layout.write(weights, folder, config, device.compute_dtype)
-            load_tokenizer(config.actor.model_name_or_path, config).save_pretrained(folder)
+            layout.tokenizer(config).save_pretrained(folder)
             if adapter:
                 adapter.save(factors, folder / "adapter")
     except (OSError, SafetensorError) as error:

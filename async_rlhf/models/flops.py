@@ -49,7 +49,7 @@ def peak_flops(device: torch.device) -> float | None:
 
 
 def training_flops(model: PreTrainedModel, rows: Sequence[ModelInput]) -> float:
-    """Of a policy's forward and backward passes over these rows: its matrix products, and attention."""
+    """Of a model's forward and backward passes over these rows: its matrix products, and attention."""
     # For each token that is computed, how many tokens it attends to.
     spans: list[np.ndarray] = [np.empty(0)]
     for group in by_prompt(rows):
@@ -58,11 +58,11 @@ def training_flops(model: PreTrainedModel, rows: Sequence[ModelInput]) -> float:
     seen = np.concatenate(spans)
 
     text, head = model.config.get_text_config(), model.get_output_embeddings()
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)} | {id(head.weight)}
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding) or module is head}
     layers = [weight for weight in model.get_decoder().parameters() if weight.dim() >= 2 and id(weight) not in tables]
     chosen = getattr(text, "num_experts_per_tok", None)
     per_token = sum(_per_use(w) * (chosen / len(w) if chosen and _is_experts(w) else 1) for w in layers)
-    products = len(seen) * per_token + sum(len(row.reads) for row in rows) * _per_use(head.weight)
+    products = len(seen) * per_token + (sum(len(row.reads) for row in rows) * _per_use(head.weight) if head else 0)
 
     kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
     settings = text.per_layer_config if text.is_heterogeneous else [text] * len(kinds)  # Gemma 4's heads differ

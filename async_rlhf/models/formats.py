@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     from async_rlhf.config import Config
 
 # transformers lists these as language models, but their classifiers are no linear head on a causal backbone.
-_OWN_POOLING = ("ctrl", "modernbert-decoder", "xlnet")
+OWN_POOLING = ("ctrl", "modernbert-decoder", "xlnet")
+ADAPTER_SETTINGS = "reward_settings.json"
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _DEQUANTISED = ("fp8", "mxfp4")
 _CLASSIFIER_HEAD = re.compile(r"(score|classifier|classifier\.out_proj|classification_head\.out_proj)\.weight")
@@ -135,6 +137,9 @@ class Source:
                 vars(self.settings).pop("value_head_prefix", None)
             elif re.fullmatch(r"\w+\.weight", name) and tensor[...].shape[:-1] == (1,):
                 self.settings.update({"architectures": ["CriticModel"], "value_head_prefix": name.partition(".")[0]})
+        for file in filter(None, (find_file(adapter, name) for name in ("config.json", ADAPTER_SETTINGS))):
+            with suppress(ValueError, KeyError, TypeError):  # only a reward model's has them
+                self.settings.update({name: float(json.loads(file.read_bytes())[name]) for name in ("mean", "std")})
 
     def refuse(self, problem: str) -> OptionsError:
         return OptionsError(f"{self.flag}: {self.path!r} {problem}")
@@ -171,6 +176,10 @@ class Source:
         return not self.is_openrlhf and self._built_as("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
     @property
+    def has_reward_head(self) -> bool:
+        return self.is_openrlhf or (self.is_classifier and self.outputs == 1)
+
+    @property
     def outputs(self) -> int:
         return self.settings.num_labels if self.is_classifier else 1
 
@@ -205,7 +214,7 @@ class Source:
         if not self.is_causal or self.is_language_model:
             return None
         if self.is_classifier:
-            return None if self.settings.model_type in _OWN_POOLING else "score"
+            return None if self.settings.model_type in OWN_POOLING else "score"
         return getattr(self.settings, "value_head_prefix", config.ds.value_head_prefix)
 
     def normalisation(self, config: Config) -> tuple[float, float]:

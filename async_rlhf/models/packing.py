@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -25,6 +26,7 @@ class ModelInput:
     rest: Ints
     reads: np.ndarray  # positions in prompt + rest
     targets: Ints  # per read: the token whose log-probability is wanted
+    unit: int | None = None  # consecutive rows with one number are never split over ranks or micro-batches
 
     @classmethod
     def of_actions(cls, trajectory: Trajectory) -> Self:
@@ -49,30 +51,44 @@ def by_prompt(rows: Sequence[ModelInput]) -> list[list[int]]:
     return list(groups.values())
 
 
+def _units_by_prompt(rows: Sequence[ModelInput]) -> list[list[list[int]]]:
+    """The units, grouped by the prompt of their first row. A row that names no unit is one by itself."""
+    groups = defaultdict(list)
+    for unit, run in groupby(range(len(rows)), key=lambda index: rows[index].unit):
+        for members in ([index] for index in run) if unit is None else [list(run)]:
+            groups[rows[members[0]].prompt.tobytes()].append(members)
+    return list(groups.values())
+
+
+def _beyond_prompt(rows: Sequence[ModelInput], unit: list[int]) -> int:
+    """The tokens that a unit adds to a pack which has its first row's prompt already."""
+    first, *others = (rows[index] for index in unit)
+    return len(first.rest) + sum(len(r.rest) if np.array_equal(r.prompt, first.prompt) else len(r) for r in others)
+
+
 def share_of(rows: Sequence[ModelInput], rank: int, ranks: int) -> list[int]:
     """Line the groups up and cut the line into equal numbers of tokens, so that at most ranks - 1 groups are split."""
-    groups = by_prompt(rows)
-    order = [index for group in groups for index in group]
-    costs = np.array([len(rows[i].rest) + len(rows[i].prompt) / len(group) for group in groups for i in group])
+    units = [(unit, len(group)) for group in _units_by_prompt(rows) for unit in group]
+    costs = np.array([_beyond_prompt(rows, unit) + len(rows[unit[0]].prompt) / sharers for unit, sharers in units])
     owners = (costs.cumsum() - costs / 2) * ranks // costs.sum()
-    return [index for index, owner in zip(order, owners, strict=True) if owner == rank]
+    return [index for (unit, _), owner in zip(units, owners, strict=True) if owner == rank for index in unit]
 
 
-def micro_batches(rows: Sequence[ModelInput], budget: int, max_rows: int | None) -> list[list[int]]:
-    """Few batches of at most `budget` computed tokens. A row that is longer gets a batch of its own."""
-    limits = np.array([budget, MAX_EXPANSION * budget, max_rows or len(rows)])
+def micro_batches(rows: Sequence[ModelInput], budget: int, max_units: int | None) -> list[list[int]]:
+    """Few batches of at most `budget` computed tokens. A unit that is longer gets a batch of its own."""
+    limits = np.array([budget, MAX_EXPANSION * budget, max_units or len(rows)])
 
-    # Cut each group into runs that fit. A load counts computed tokens, tokens without sharing, and rows.
+    # Cut each group into runs that fit. A load counts computed tokens, tokens without sharing, and units.
     runs: list[tuple[np.ndarray, list[int]]] = []
-    for first, *others in by_prompt(rows):
-        runs.append((np.array([len(rows[first]), len(rows[first]), 1]), [first]))
-        for index in others:
-            row, (load, members) = rows[index], runs[-1]
-            if (load + (added := [len(row.rest), len(row), 1]) <= limits).all():
-                load += added
-                members.append(index)
+    for group in _units_by_prompt(rows):
+        for unit in group:
+            added = np.array([_beyond_prompt(rows, unit), sum(len(rows[index]) for index in unit), 1])
+            if unit is not group[0] and (runs[-1][0] + added <= limits).all():
+                runs[-1][0][:] += added
+                runs[-1][1].extend(unit)
             else:
-                runs.append((np.array([len(row), len(row), 1]), [index]))
+                added[0] += len(rows[unit[0]].prompt)
+                runs.append((added, list(unit)))
 
     # First fit, largest first.
     loads = np.zeros((len(runs), 3), np.int64)

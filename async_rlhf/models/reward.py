@@ -100,6 +100,12 @@ class RewardModel(FrozenRole):
             (self._reward(next(outputs)), item.cut) if isinstance(item, Input) else (item, False) for item in inputs
         ]
 
+    def score_texts(self, texts: Sequence[str], max_len: int) -> list[tuple[float, bool]]:
+        """The same for whole texts, which spell out their special tokens."""
+        inputs = self._encoder.encode_texts(texts, max_len)
+        outputs = self.network.score([self._row(item) for item in inputs])
+        return [(self._reward(output), item.cut) for output, item in zip(outputs, inputs, strict=True)]
+
     def _row(self, item: Input) -> ModelInput:
         end = len(item.ids)
         while end > 1 and item.ids[end - 1] == self._unread:

@@ -56,6 +56,18 @@ class RewardEncoder:
                 inputs[index] = item._replace(shared=shared)
         return inputs
 
+    def encode_texts(self, texts: Sequence[str], max_len: int) -> list[Input]:
+        """A causal model reads a text as it is. A classifier of BERT's kind gets the tokens that frame it."""
+        limit = min(max_len, self._limit)
+        ends = [text[-100 * limit - 100_000 :] for text in texts]  # tokenising takes hundreds of bytes per character
+        encode = partial(self._tokenizer, add_special_tokens=not self._shares_prompts, verbose=False)
+        return [
+            Input(ids or [self._tokenizer.eos_token_id or 0], False)
+            if len(ids) <= limit
+            else Input(encode(text, truncation=True, max_length=limit)["input_ids"], True)
+            for text, ids in zip(ends, encode(ends)["input_ids"], strict=True)
+        ]
+
     @cached_property
     def _tokenizer(self) -> Any:
         """A copy, since truncating and splitting special tokens change a tokenizer's state."""

@@ -34,6 +34,8 @@ def load_tokenizer(path: str, config: Config) -> Any:
     if path not in loaded:
         base = None if find_file(path, "tokenizer_config.json") else base_of(path)
         loaded[path] = load_tokenizer(base, config) if base else _read_tokenizer(path, config)
+        if config.data.tokenizer_chat_template and path == config.actor.model_name_or_path:
+            loaded[path].chat_template = config.data.tokenizer_chat_template
     return loaded[path]
 
 

@@ -1,10 +1,11 @@
-"""What the actor and the critic have in common: the updates of a step, their state, and their export."""
+"""What all trained models have in common: the updates of a step, their state, and their export."""
 
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import fmean
@@ -35,9 +36,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MOST_FAILED_UPDATES = 3
-
-# A micro-batch's share of the update's loss and of its metrics.
-Objective = Callable[[Sequence[Experience], Output, Totals], tuple[Tensor, dict[str, Tensor]]]
 
 
 def prepare_for_training(model: PreTrainedModel, config: Config, source: Source) -> "Adapter | None":
@@ -85,17 +83,22 @@ class TrainedRole:
 
     def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
         """Collective: the output per action, for this rank's share of the samples."""
-        return self.network.score([ModelInput.of_actions(trajectory) for trajectory in trajectories])
+        return self.network.score([self._input(trajectory) for trajectory in trajectories])
 
-    def _train(self, experiences: Sequence[Experience], objective: Objective) -> dict[str, float]:
-        ends = accumulate(update_sizes(len(experiences), self.config.train.batch_size), initial=0)
+    def evaluate(self, experiences: Sequence[Experience]) -> dict[str, float]:
+        """Collective: the metrics that an update on these samples would report. Nothing is changed."""
+        return self._accumulate(experiences, 0.0, learns=False)
+
+    def train(self, experiences: Sequence[Experience], kl_coef: float = 0.0) -> dict[str, float]:
+        """Collective: every rank gets the whole step, and returns the same metrics."""
+        ends = accumulate(update_sizes(len(experiences), self.config.update_size), initial=0)
         updates = [experiences[start:end] for start, end in pairwise(ends)]
         history, rate, skipped = defaultdict(list), 0.0, 0
         started = monotonic()
         self.network.restore()
         self._optimizer.restore()
-        for number, update in enumerate(updates * self.config.train.max_epochs):
-            metrics = self._accumulate(update, objective, first=number == 0)
+        for number, update in enumerate(updates * self.config.passes):
+            metrics = self._accumulate(update, kl_coef, first=number == 0)
             # float16 finds its loss scale by overflowing, which is no failure as long as the forward was sound.
             searching = self._optimizer.loss_scale > 1 and all(map(math.isfinite, metrics.values()))
             rate, norm = self._optimizer.step()
@@ -117,10 +120,8 @@ class TrainedRole:
     def _utilisation(self, experiences: Sequence[Experience], seconds: float) -> dict[str, float]:
         if self.name != "actor" or not (peak := peak_flops(self.network.device.torch)):
             return {}
-        rows = [
-            ModelInput.of_actions(experience.trajectory) for experience in experiences if self._has_gradient(experience)
-        ]
-        flops = training_flops(self.network.model, rows) * self.config.train.max_epochs
+        rows = [self._input(experience.trajectory) for experience in experiences if self._has_gradient(experience)]
+        flops = training_flops(self.network.model, rows) * self.config.passes
         return {"mfu": flops / (seconds * peak * self._ranks.size)}
 
     def check_sound(self) -> None:
@@ -138,21 +139,23 @@ class TrainedRole:
     def _broken(self, symptom: str) -> DivergedError:
         rate = f"--{self.name}.{getattr(self.config, self.name).optim}.lr"
         narrow = ", or use --ds.param_dtype bf16" if self.network.device.compute_dtype == torch.float16 else ""
-        remedy = f"Check the scale of the rewards, or lower {rate}{narrow}."
+        remedy = f"{'Lower' if self.config.offline else 'Check the scale of the rewards, or lower'} {rate}{narrow}."
         return DivergedError(f"Training has diverged: the {self.name} {symptom}. {remedy}")
 
-    def _accumulate(self, update: Sequence[Experience], objective: Objective, *, first: bool) -> dict[str, float]:
-        """Leave the update's gradient on the parameters, and return its metrics."""
+    def _accumulate(
+        self, update: Sequence[Experience], kl_coef: float, *, first: bool = False, learns: bool = True
+    ) -> dict[str, float]:
+        """Return the update's metrics. If it `learns`, its gradient is left on the parameters."""
         ranks, device = self._ranks, self.network.device.torch
         totals, nothing = Totals.of(update), torch.zeros(0, device=device)
-        sums = dict(objective([], Output(nothing, nothing if self._wants_entropy else None), totals)[1])
+        sums = dict(self._loss([], Output(nothing, nothing if self._wants_entropy else None), totals, kl_coef)[1])
         if self._aux_coef:
             sums[f"{self.name}_aux_loss"] = nothing.sum()
 
         def measure(batch: Sequence[Experience], output: Output) -> Tensor:
             if not batch:
                 return output.values.sum() * 0
-            loss, metrics = objective(batch, output, totals)
+            loss, metrics = self._loss(batch, output, totals, kl_coef)
             if output.imbalance is not None:
                 loss = loss + self._aux_coef * output.imbalance / totals.samples
                 metrics = {**metrics, f"{self.name}_aux_loss": output.imbalance.detach() / totals.samples}
@@ -164,7 +167,7 @@ class TrainedRole:
         idle: list[Experience] = []
         for experience in update:
             if experience.trajectory.action_mask.any():
-                (learning if self._aux_coef or self._has_gradient(experience) else idle).append(experience)
+                (learning if learns and (self._aux_coef or self._has_gradient(experience)) else idle).append(experience)
 
         with self.network.computing():
             with torch.enable_grad(), self._dropping_out():
@@ -177,19 +180,22 @@ class TrainedRole:
                 elif idle:
                     for batch, output in self._outputs(idle):
                         measure(batch, output)
-        if self.network.sharding:
+        if self.network.sharding and learns:
             self.network.sharding.finish_gradients()
         values = ranks.sum(torch.stack([value.double() for value in sums.values()])) / ranks.tensor_size
         return dict(zip(sums, values.tolist(), strict=True))
 
     def _outputs(self, experiences: Sequence[Experience]) -> Iterator[tuple[list[Experience], Output]]:
         """Compute this rank's share, a micro-batch at a time."""
-        rows = [ModelInput.of_actions(experience.trajectory) for experience in experiences]
+        rows = [replace(self._input(experience.trajectory), unit=experience.pair) for experience in experiences]
         mine = share_of(rows, self._ranks.data_rank, self._ranks.data_size)
         for batch in self.network.batches([rows[index] for index in mine], training=True):
             indices = [mine[number] for number in batch]
             output = self.network.compute(
-                [rows[index] for index in indices], entropy=self._wants_entropy, imbalance=bool(self._aux_coef)
+                [rows[index] for index in indices],
+                entropy=self._wants_entropy,
+                imbalance=bool(self._aux_coef),
+                unit_size=2 if self.config.paired else 1,
             )
             yield [experiences[index] for index in indices], output
 
@@ -198,6 +204,15 @@ class TrainedRole:
             return nullcontext()
         seed = hash((self.config.train.seed, self._optimizer.updates, self._ranks.data_rank))
         return self.adapter.dropping_out(seed, self.network.device.torch)
+
+    def _input(self, trajectory: Trajectory) -> ModelInput:
+        return ModelInput.of_actions(trajectory)
+
+    def _loss(
+        self, batch: Sequence[Experience], output: Output, totals: Totals, kl_coef: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """A micro-batch's share of the update's loss, and of its metrics."""
+        raise NotImplementedError
 
     @property
     def _wants_entropy(self) -> bool:

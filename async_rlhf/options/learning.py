@@ -17,6 +17,7 @@ from async_rlhf.options.base import (
     option,
     without_effect,
 )
+from async_rlhf.options.offline import AlgorithmName
 
 Estimator = Literal[
     "gae", "reinforce", "rloo", "reinforce_baseline", "group_norm", "dr_grpo", "flash_reinforce", "custom", "none"
@@ -58,8 +59,9 @@ class KLOptions(Section):
 
 
 class AlgoOptions(Section):
-    """Advantages, KL and filtering."""
+    """The kind of training, and RL's advantages, KL and filtering."""
 
+    name: AlgorithmName = option("rl", "The kind of training. The commands sft, rm and dpo set it.")
     advantage: AdvantageOptions = AdvantageOptions()
     kl: KLOptions = KLOptions()
     plugin: Location | None = option(None, "A Python file that defines advantage(rewards), loss(actions) or both.")
@@ -71,15 +73,27 @@ class AlgoOptions(Section):
 
 
 class DataOptions(Section):
-    """The prompts."""
+    """The prompts, or the rows of sft, rm and dpo."""
 
     prompt_dataset: Locations | None = option(None, "Files, folders or hub names, between commas.")
     prompt_probs: CommaList | None = option(None, "Weights that mix those data sets, between commas.")
     prompt_split: str = option("train", "The split to take from a data set that has several.")
     input_key: str = option("input", "The column that holds the prompt.")
     label_key: str | None = option(None, "The column that rewards get as the label.")
+    output_key: str | None = option(
+        None, "The column that holds the response. Left out: completion or output, or else a chat's last message."
+    )
+    multiturn: bool = option(False, "Train every turn of the assistant in a chat, and not only the last.")
+    prompt_key: str | None = option(
+        None, "The column that holds a pair's prompt. Left out: prompt, or else the beginning that both share."
+    )
+    chosen_key: str = option("chosen", "The column that holds the better text or chat.")
+    rejected_key: str = option("rejected", "The column that holds the worse one.")
     input_template: str | None = option(None, "Text around each prompt, with {} where the prompt goes.")
     apply_chat_template: bool = option(False, "Format prompts with the tokenizer's chat template.")
+    tokenizer_chat_template: str | None = option(
+        None, "The Jinja text of a chat template, to use and export in place of the tokenizer's."
+    )
     chat_template_kwargs: JsonObject = option(
         {}, 'Arguments of the chat template, as in {"enable_thinking": false}. Those of a row override them.'
     )
@@ -136,8 +150,8 @@ class TrainOptions(Section):
 
     num_episodes: int = option(1, "Passes over the prompts.", ge=1)
     max_steps: int | None = option(None, "Stop after this many steps.", ge=1)
-    batch_size: int = option(128, "Most samples in an update, over all devices.", ge=1)
-    max_epochs: int = option(1, "Passes over each step's samples.", ge=1)
+    batch_size: int = option(128, "Most samples in an update, over all devices. rm and dpo count pairs.", ge=1)
+    max_epochs: int = option(1, "Passes over each step's samples. In sft, rm and dpo: over the data.", ge=1)
     micro_batch_size: int | None = option(
         None, "Most samples in a training pass, unless train.dynamic_batch_enable is on.", ge=1
     )
@@ -170,10 +184,14 @@ class AgentOptions(Section):
 
 
 class EvalOptions(Section):
-    """Evaluation, with the run's own rewards."""
+    """Evaluation, with the run's own rewards or loss."""
 
-    dataset: Locations | None = option(None, "Prompts to evaluate on, with the columns of the training prompts.")
+    dataset: Locations | None = option(None, "Rows to evaluate on, with the columns of the training data.")
     split: str = option("train", "The split to take from a data set that has several.")
-    steps: Interval = option(-1, "Also evaluate every N steps. Left out: only before and after training. -1 is never.")
+    steps: Interval = option(
+        -1,
+        "Also evaluate every N steps. Left out: only before and after training. -1 is never. "
+        "In sft, rm and dpo, both mean after each epoch too.",
+    )
     n_samples_per_prompt: int = option(4, "Responses to each prompt: the n of pass@n.", ge=1)
     temperature: float = option(0.6, "Sampling temperature. 0 is greedy.", ge=0)

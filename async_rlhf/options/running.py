@@ -112,8 +112,8 @@ class CkptOptions(Section):
     disable_ds: bool = option(False, "Leave out the training state, so that checkpoints cannot be resumed.")
     best_metric_key: str = option(
         "",
-        "The evaluation metric whose highest value picks the best checkpoint, or for a KL the lowest. "
-        "Left out: the first pass@1 by name, or else eval_teacher_kl. none keeps no best.",
+        "The evaluation metric whose highest value picks the best checkpoint, or for a KL or a loss the lowest. "
+        "Left out: the first pass@1 by name, or else eval_teacher_kl or eval_loss. none keeps no best.",
     )
 
 

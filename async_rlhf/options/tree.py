@@ -1,8 +1,10 @@
 """The whole tree of options, and a flat list of its leaves by dotted name."""
 
 import operator
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
@@ -18,6 +20,7 @@ from async_rlhf.options.learning import (
     RolloutOptions,
     TrainOptions,
 )
+from async_rlhf.options.offline import DEFAULTS, PAIRED, LossOptions, scope_of
 from async_rlhf.options.roles import ActorOptions, CriticOptions, RefOptions, RewardOptions, TeacherOptions
 from async_rlhf.options.running import CkptOptions, ClusterOptions, DsOptions, LoggerOptions, VllmOptions
 
@@ -31,6 +34,7 @@ class Options(Section):
     rollout: RolloutOptions = RolloutOptions()
     train: TrainOptions = TrainOptions()
     algo: AlgoOptions = AlgoOptions()
+    model: LossOptions = LossOptions()
     critic: CriticOptions = CriticOptions()
     ref: RefOptions = RefOptions()
     teacher: TeacherOptions = TeacherOptions()
@@ -48,6 +52,39 @@ class Options(Section):
     use_ms: bool = not_built(False, "Downloading from ModelScope.")
 
     @property
+    def offline(self) -> bool:
+        """Whether the run learns from a fixed data set."""
+        return self.algo.name != "rl"
+
+    @property
+    def paired(self) -> bool:
+        """Whether its rows are pairs of a chosen and a rejected sample."""
+        return self.algo.name in PAIRED
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.train.batch_size if self.offline else self.rollout.batch_size
+
+    @property
+    def samples_per_row(self) -> int:
+        return 2 if self.paired else self.rollout.n_samples_per_prompt
+
+    @property
+    def update_size(self) -> int:
+        """The most samples in an update. A row of a data set may have any number, and a step is one update."""
+        return sys.maxsize if self.offline else self.train.batch_size
+
+    @property
+    def epochs(self) -> int:
+        """Passes over the data."""
+        return self.train.max_epochs if self.offline else self.train.num_episodes
+
+    @property
+    def passes(self) -> int:
+        """Passes over each step's samples."""
+        return 1 if self.offline else self.train.max_epochs
+
+    @property
     def staleness(self) -> int:
         """How many steps old a trained token's weights may be."""
         if not self.train.async_enable:
@@ -56,11 +93,11 @@ class Options(Section):
 
     @property
     def has_critic(self) -> bool:
-        return self.algo.advantage.estimator == "gae"
+        return not self.offline and self.algo.advantage.estimator == "gae"
 
     @property
     def has_reference(self) -> bool:
-        return self.algo.kl.init_coef > 0
+        return self.algo.name == "dpo" if self.offline else self.algo.kl.init_coef > 0
 
     @property
     def has_reward_model(self) -> bool:
@@ -80,11 +117,11 @@ class Options(Section):
     @property
     def never_evaluates(self) -> bool:
         """The default of -1 still evaluates before and after training. Only a -1 that was given does not."""
-        return self.eval.steps < 0 and OPTIONS["eval.steps"].is_given(self)
+        return not self.offline and self.eval.steps < 0 and OPTIONS["eval.steps"].is_given(self)
 
     @property
     def kl_in_reward(self) -> bool:
-        return self.has_reference and not self.algo.kl.use_loss
+        return self.has_reference and not (self.offline or self.algo.kl.use_loss)
 
     @property
     def kl_in_loss(self) -> bool:
@@ -148,16 +185,30 @@ class Option:
     def is_json(self) -> bool:
         return self.type in (dict[str, Any], list[dict[str, Any]])
 
+    @cached_property
+    def scope(self) -> tuple[str, ...]:
+        """The algorithms that have it."""
+        return scope_of(self.name)
+
+    def default(self, algorithm: str) -> Any:
+        return DEFAULTS[algorithm].get(self.name, self.field.default)
+
     def value(self, options: Options) -> Any:
         return operator.attrgetter(self.name)(options)
 
     def is_changed(self, options: Options) -> bool:
-        return bool(self.value(options) != self.field.default)
+        return bool(self.value(options) != self.default(options.algo.name))
 
     def is_given(self, options: Options) -> bool:
         """Whether the user named the option, if only to give it its default."""
-        path, _, leaf = self.name.rpartition(".")
-        return leaf in (operator.attrgetter(path)(options) if path else options).model_fields_set
+        return self.name.rpartition(".")[2] in self._given_beside(options)
+
+    def mark_as_default(self, options: Options) -> None:
+        self._given_beside(options).discard(self.name.rpartition(".")[2])
+
+    def _given_beside(self, options: Options) -> set[str]:
+        path = self.name.rpartition(".")[0]
+        return (operator.attrgetter(path)(options) if path else options).model_fields_set
 
 
 def bare(annotation: Any) -> Any:

@@ -208,15 +208,15 @@ class RoleMemory:
         """The largest that can occur."""
         config, shape = self.config, self.shape
         options = config.train if training else config.rollout
-        group = config.rollout.n_samples_per_prompt
-        samples = config.rollout.batch_size * group
-        samples = math.ceil((min(samples, config.train.batch_size) if training else samples) / self._shards)
+        group, unit = config.samples_per_row, 2 if config.paired and training else 1
+        samples = config.rows_per_step * group
+        samples = math.ceil((min(samples, config.update_size) if training else samples) / self._shards)
         if options.micro_batch_size and not config.train.dynamic_batch_enable:
-            samples = min(samples, options.micro_batch_size)
+            samples = min(samples, unit * options.micro_batch_size)
         if not shape.packs:
-            samples = 1
+            samples = unit
         longest = min(config.data.max_len, shape.context or config.data.max_len)
-        budget = max(token_budget(config, self.gpu, scoring=not training), longest)
-        tokens = min(budget, samples * longest)
+        budget = max(token_budget(config, self.gpu, scoring=not training), unit * longest)
+        tokens = min(budget, max(samples, unit) * longest)
         expansion = min(MAX_EXPANSION, group, samples)
         return MicroBatch(shape, tokens, longest, expansion, self.width, self._split, config.uses_lora and self.trains)

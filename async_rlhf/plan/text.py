@@ -11,6 +11,7 @@ from async_rlhf.config import Config
 from async_rlhf.config.layout import Layout, Machine
 from async_rlhf.config.root import listed_environments
 from async_rlhf.options.base import redact
+from async_rlhf.plan import offline
 from async_rlhf.plan.devices import device_lines, unchecked
 from async_rlhf.plan.fitting import fit_warnings
 from async_rlhf.plan.memory import MemoryModel
@@ -55,12 +56,20 @@ def cautions(config: Config, layout: Layout, machine: Machine, prompts: int | No
 
 
 def _overview(config: Config, shapes: Mapping[str, Shape | None]) -> Iterator[tuple[str, str]]:
-    shape, kl, ckpt = shapes["actor"], config.algo.kl, config.ckpt
+    shape, ckpt = shapes["actor"], config.ckpt
     size = f" ({parameters(shape.parameters)} parameters)" if shape else ""
     adapters = f", through LoRA of rank {config.ds.lora.rank}" if config.uses_lora else ""
     yield "model", f"{config.actor.model_name_or_path}{size}{adapters}"
+    yield from offline.overview(config) if config.offline else _rl_overview(config)
+    saves = "no regular checkpoints"
+    if ckpt.save_steps > 0:
+        exports = ", and removes the exported models of the others" if ckpt.save_hf else ""
+        saves = f"a checkpoint {_every(ckpt.save_steps)}. --ckpt.max_num keeps the last {ckpt.max_num}{exports}."
+    yield "output", f"{ckpt.output_dir}, with {saves}"
 
-    estimator = config.algo.advantage.estimator
+
+def _rl_overview(config: Config) -> Iterator[tuple[str, str]]:
+    estimator, kl = config.algo.advantage.estimator, config.algo.kl
     algorithm = f"{_ALGORITHMS.get(estimator, estimator)} ({estimator})"
     if config.actor.policy_loss_type == "gspo":
         algorithm += " with GSPO's loss"
@@ -85,11 +94,6 @@ def _overview(config: Config, shapes: Mapping[str, Shape | None]) -> Iterator[tu
         between = f", and {_every(config.eval.steps)}," if config.eval.steps > 0 else ""
         data = f" on {redact(config.eval.dataset)}" if config.eval.dataset else ""
         yield "evaluation", f"before and after training{between}{data}".rstrip(",")
-    saves = "no regular checkpoints"
-    if ckpt.save_steps > 0:
-        exports = ", and removes the exported models of the others" if ckpt.save_hf else ""
-        saves = f"a checkpoint {_every(ckpt.save_steps)}. --ckpt.max_num keeps the last {ckpt.max_num}{exports}."
-    yield "output", f"{ckpt.output_dir}, with {saves}"
 
 
 def _every(steps: int) -> str:
@@ -111,7 +115,11 @@ def _reward_sources(config: Config) -> Iterator[str]:
 
 def _batches(config: Config, prompts: int | None) -> Iterator[str]:
     rollout, train = config.rollout, config.train
-    taken = min(rollout.batch_size, prompts or rollout.batch_size)
+    taken = min(config.rows_per_step, prompts or config.rows_per_step)
+    if config.offline:
+        yield f"A step is one update on {count(taken, _row(config))} of up to {config.data.max_len:,} tokens."
+        yield _length(config, prompts)
+        return
     samples = taken * rollout.n_samples_per_prompt
     length = f"{config.data.max_len:,} tokens"
     if rollout.max_new_tokens and not train.agent_func_path:  # an agent's sample may have many turns
@@ -138,20 +146,24 @@ def _batches(config: Config, prompts: int | None) -> Iterator[str]:
         yield f"Generation runs up to {count(config.staleness, 'step')} ahead of training{partial}."
 
 
+def _row(config: Config) -> str:
+    return "pair" if config.paired else "row" if config.offline else "prompt"
+
+
 def _length(config: Config, prompts: int | None) -> str:
     steps, updates = planned_steps(config, prompts), planned_updates(config, prompts)
-    epochs, batch = config.train.num_episodes, config.rollout.batch_size
+    epochs, batch, row = config.epochs, config.rows_per_step, _row(config)
     if steps is None or updates is None:
-        return "The number of prompts is not known yet, so the run lasts until they run out."
-    total = f"{count(steps, 'step')} and {count(updates, 'update')}"
+        return f"The number of {row}s is not known yet, so the run lasts until they run out."
+    total = count(steps, "step") + ("" if config.offline else f" and {count(updates, 'update')}")
     if prompts is None:
-        return f"--train.max_steps ends the run after {total}, if the prompts last."
+        return f"--train.max_steps ends the run after {total}, if the {row}s last."
 
     full, rest = divmod(prompts, batch)
     per_epoch = full + bool(rest)
-    epoch = f"An epoch of {count(prompts, 'prompt')} is {count(per_epoch, 'step')}"
+    epoch = f"An epoch of {count(prompts, row)} is {count(per_epoch, 'step')}"
     if full and rest:
-        epoch += f", the last with {count(rest, 'prompt')}"
+        epoch += f", the last with {count(rest, row)}"
     if steps < per_epoch * epochs:
         return f"{epoch}. --train.max_steps ends the run after {total}."
     return f"{epoch}. The run is {count(epochs, 'epoch')}: {total}."

@@ -23,6 +23,8 @@ from async_rlhf.tracking.text import duration, number, printable, steps
 
 _BAR_WIDTH = 32
 _HEADLINES = {
+    "loss": "loss",
+    "accuracy": "accuracy",
     "kl": "kl",
     "teacher_kl": "teacher kl",
     "policy_loss": "loss",

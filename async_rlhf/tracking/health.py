@@ -43,7 +43,7 @@ class Health:
 
     def _findings(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
         config = self._config
-        if (share := metrics.get("truncated", 0)) >= 0.9:
+        if (share := metrics.get("truncated", 0)) >= 0.9 and not config.offline:  # its data has warned already
             text = (
                 f"{share:.0%} of the replies were cut off (truncated) before they ended. If they should end by "
                 "themselves, raise --rollout.max_new_tokens or --data.max_len"

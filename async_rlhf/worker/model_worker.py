@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import psutil
-import torch
 import torch.distributed as dist
 
 from async_rlhf.algorithms import Algorithm, RoleSpec, algorithm_of
@@ -30,6 +29,7 @@ from async_rlhf.models.reference import AdapterOffReference, Reference
 from async_rlhf.models.rendezvous import join_store, open_store
 from async_rlhf.models.reward import RewardModel
 from async_rlhf.models.tokenizer import sharing_tokenizers
+from async_rlhf.models.trained_reward import TrainedRewardModel
 from async_rlhf.tasks import in_thread
 from async_rlhf.types import Experience, Failure, Floats, Trajectory
 from async_rlhf.weight_sync.checksum import WeightChecksum
@@ -54,8 +54,6 @@ class ModelWorker:
     ) -> None:
         if gpu:
             require_gpu()
-            # cuDNN's attention plans anew for every shape, and ours change with every token.
-            torch.backends.cuda.enable_cudnn_sdp(False)
         self.ip = ip
         self.config = config
         self.device = Device.detect(config, gpu)
@@ -109,6 +107,8 @@ class ModelWorker:
                     self.models[role] = Reference(config, device, role)
                 case RoleSpec("values"):
                     self.models[role] = Critic(config, device, self._total_updates)
+                case RoleSpec("reward", trained=True):
+                    self.models[role] = TrainedRewardModel(config, device, self._total_updates)
                 case RoleSpec("reward"):
                     self.models[role] = RewardModel(config, device)
 
@@ -162,6 +162,9 @@ class ModelWorker:
     def forward(self, role: str, share: Selection) -> tuple[None, dict[Key, Floats]]:
         return None, dict(zip(share.keys, self.models[role].forward(share.trajectories()), strict=True))
 
+    def sum_scores(self, role: str, share: Selection) -> dict[Key, float]:
+        return {key: float(scores.sum(dtype=float)) for key, scores in self.forward(role, share)[1].items()}
+
     def compute_rewards(self, role: str, share: Selection) -> dict[Key, tuple[float | Failure, bool]]:
         """Each sample's reward, and whether its text had to be cut."""
         return dict(zip(share.keys, self.models[role].forward(share.trajectories(), share.chats()), strict=True))
@@ -181,8 +184,10 @@ class ModelWorker:
         return metrics, experiences
 
     def train(self, role: str, experiences: RemoteValue[list[Experience]], kl_coef: float) -> dict[str, float]:
-        model, [batch] = self.models[role], fetch([experiences])
-        return model.train(batch, kl_coef) if isinstance(model, Actor) else model.train(batch)
+        return self.models[role].train(*fetch([experiences]), kl_coef)
+
+    def evaluate(self, role: str, experiences: RemoteValue[list[Experience]]) -> dict[str, float]:
+        return self.models[role].evaluate(*fetch([experiences]))
 
     def export(self, role: str, folder: Path) -> None:
         self.models[role].export(folder)

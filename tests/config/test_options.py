@@ -227,7 +227,7 @@ def test_errors_hold_no_secrets(flags):
 
 def test_help_names_every_option():
     words = set(help_text().replace(",", " ").split())
-    assert {"--config", "--dry-run", *(f"--{name}" for name in OPTIONS)} <= words
+    assert {"--config", "--dry-run", *(f"--{name}" for name in OPTIONS if "rl" in OPTIONS[name].scope)} <= words
 
 
 def test_a_dry_run_needs_no_heavy_import():

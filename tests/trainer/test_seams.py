@@ -1,79 +1,9 @@
-"""The loop under an algorithm and a batch source that the product does not ship, and a host's graceful stop."""
+"""The loop's use of devices between its steps, and a host's graceful stop."""
 
 import asyncio
 
-import numpy as np
-
-from async_rlhf import Trainer, algorithms, train
-from async_rlhf.algorithms import Algorithm, RoleSpec
-from async_rlhf.algorithms.actions import ActionLayout
-from async_rlhf.cluster.remote_value import RemoteValue
-from async_rlhf.driver.batch import Batch, PromptGroup, Response, responses_of
-from async_rlhf.types import Experience, Prompt, Reward, Sample
-from async_rlhf.worker.messages import TrajectoryRef, TrajectoryStats
-from tests import runs, tiny
-
-
-class Imitation(Algorithm):
-    generates = False
-    roles = {"actor": RoleSpec("log_probs", trained=True, scores=False)}  # noqa: RUF012
-
-    def prepare(self, samples):
-        return [Experience(each, np.ones_like(each.log_probs)) for each in samples.trajectories], {}
-
-    def actor_loss(self, batch, log_probs, entropy, kl_coef, totals):
-        loss = ActionLayout(batch, totals, log_probs.device).token_share(-log_probs)
-        return loss, {"loss": loss.detach()}
-
-    def without_reward(self):
-        return {}
-
-
-class Demonstrations:
-    """The same sample in each of six batches."""
-
-    def __init__(self, run, roles, resumed):
-        self._opened = 0
-
-    def open(self):
-        self._opened += 1
-        batch, tokens = Batch(self._opened), tiny.trajectory([5, 6], [7, 8, 9])
-        if self._opened <= 6:
-            response, stored = Response(Sample("q", "a"), TrajectoryStats.of(tokens)), RemoteValue(value={0: [tokens]})
-            prompt = Prompt(0, "q", tokens.prompt_ids)
-            batch.add(PromptGroup(0, prompt, [response], TrajectoryRef(stored, 0), scorable=True, accepted=True))
-        batch.complete = True
-        return batch
-
-    async def until(self, condition):
-        assert condition()
-
-    def rewarded(self, batch):
-        return list(responses_of(batch.members.values())), [Reward(0.0, 0.0)]
-
-    def take_counts(self):
-        return {}
-
-    def request(self, *args, **kwargs):
-        pass
-
-    retire = check_end = request
-
-    async def close(self):
-        pass
-
-
-async def test_an_algorithm_without_a_generator_on_a_source_of_its_own(configure, monkeypatch, caplog):
-    monkeypatch.setattr(algorithms, "PolicyGradient", Imitation)
-    monkeypatch.setattr(Trainer, "_source", Demonstrations)
-    caplog.set_level("INFO", "async_rlhf")
-    config = configure({"actor.adam.lr": 1e-2})
-    await train(config, prompts=["unused"])
-    losses = [line["loss"] for line in runs.lines(config, "metrics")]
-    assert len(losses) == 6
-    assert losses[-1] < 0.7 * losses[0]
-    assert {event["name"] for event in runs.work(config)} == {"actor.load", "actor.train", "actor.export"}
-    assert "Rollout runs on" not in caplog.text
+from async_rlhf import Trainer, train
+from tests import runs
 
 
 async def test_advantages_take_no_turn_on_the_actors_devices(configure):

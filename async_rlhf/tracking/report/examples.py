@@ -13,12 +13,12 @@ _DROPS = 3
 
 
 @dataclass(frozen=True)
-class Example:
+class ShownPrompt:
     row: int
     replies: list[tuple[str, Excerpt, list[float]]]  # for each evaluation: its title, one reply, and all rewards
 
 
-def pick_examples(folder: Path, comparison: Comparison) -> dict[str, list[Example]]:
+def pick_examples(folder: Path, comparison: Comparison) -> dict[str, list[ShownPrompt]]:
     """By heading. The first are picked by position alone, so that they flatter nobody."""
     changes = comparison.changes()
     rows = list(changes or comparison.after.rewards)
@@ -37,13 +37,13 @@ def pick_examples(folder: Path, comparison: Comparison) -> dict[str, list[Exampl
         key = sample["step"], sample["row"]
         judged = key in means and "response" in sample and sample["reward"] is not None
         if judged and (
-            key not in typical or abs(sample["reward"] - means[key]) < abs(typical[key].reward - means[key])
+            key not in typical or abs(sample["reward"] - means[key]) < abs((typical[key].reward or 0) - means[key])
         ):
             typical[key] = excerpt(sample)
 
-    def example(row: int) -> Example:
+    def example(row: int) -> ShownPrompt:
         shown = [each for each in comparison.evaluations if (each.step, row) in typical]
-        return Example(row, [(each.title, typical[each.step, row], each.rewards[row]) for each in shown])
+        return ShownPrompt(row, [(each.title, typical[each.step, row], each.rewards[row]) for each in shown])
 
     examples = {heading: [e for e in map(example, rows) if e.replies] for heading, rows in picked.items()}
     return {heading: found for heading, found in examples.items() if found}

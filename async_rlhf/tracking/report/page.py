@@ -10,6 +10,7 @@ import yaml
 
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError, OptionsError
+from async_rlhf.options.offline import OFFLINE
 from async_rlhf.tracking import files
 from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.health import Health
@@ -20,7 +21,17 @@ from async_rlhf.tracking.report.render import render
 from async_rlhf.tracking.report.run import RecordedRun, flatten, read_run, shorten
 from async_rlhf.tracking.text import duration, number
 
-_MAIN = ("reward", "teacher_kl", "kl", "response_length", "policy_loss", "critic_loss", "actor_grad_norm")
+_MAIN = (
+    *("reward", "teacher_kl", "kl", "response_length", "policy_loss", "critic_loss", "actor_grad_norm"),
+    *("loss", "accuracy", "grad_norm"),
+)
+_FIGURES = {
+    "reward": "Reward",
+    "kl": "KL",
+    "response_length": "Response length",
+    "loss": "Loss",
+    "accuracy": "Accuracy",
+}
 _EVAL_COUNTS = ("eval_reward_failures", "eval_prompts_in_training", "eval_prompts_cut")  # told in words instead
 # Metrics that share a chart, by prefix. Each chart has at most as many lines as the page has colours.
 _FAMILIES = {"busy/": "busy share", "wait/": "seconds waiting for a turn", "timing/": "seconds per phase"}
@@ -69,7 +80,7 @@ def _render(run: RecordedRun) -> str:
         run=run,
         name=run.folder.resolve().name,
         model=options.get("actor.model_name_or_path", ""),
-        estimator=options.get("algo.advantage.estimator", ""),
+        estimator=options.get("algo.advantage.estimator") or options.get("algo.name", ""),
         made=time.strftime("%Y-%m-%d %H:%M %Z"),
         figures=list(_figures(run)),
         warnings=_warnings(run),
@@ -106,7 +117,8 @@ def _config(run: RecordedRun) -> Config | None:
 
 
 def _changed(run: RecordedRun) -> list[str]:
-    defaults = dict(flatten(Config(actor={"model_name_or_path": "none"}).to_dict()))
+    kind = next((name for name in OFFLINE if name == run.options.get("algo.name")), "rl")
+    defaults = dict(flatten(Config(actor={"model_name_or_path": "none"}, algo={"name": kind}).to_dict()))
     return [name for name, value in run.options.items() if name not in defaults or defaults[name] != value]
 
 
@@ -120,7 +132,7 @@ def _family(run: RecordedRun, title: str, names: list[str]) -> Chart:
 
 def _figures(run: RecordedRun) -> Iterator[tuple[str, str, str]]:
     """A label, a value and a note for each headline figure."""
-    for name, label in (("reward", "Reward"), ("kl", "KL"), ("response_length", "Response length")):
+    for name, label in _FIGURES.items():
         if series := run.series.get(name):
             yield label, number(series.last), f"{number(series.first)} at step {series.whole.first_step:,}"
     if seconds := run.series.get("timing/step_total"):

@@ -26,7 +26,7 @@ class Excerpt:
     """A sample, shortened for the page."""
 
     step: int
-    reward: float
+    reward: float | None  # a row of a data set has none
     prompt: str
     response: str
     label: str
@@ -106,9 +106,12 @@ def _pick_samples(folder: Path) -> dict[str, list[Excerpt]]:
     best: list[tuple[float, int, dict[str, Any]]] = []
     worst: list[tuple[float, int, dict[str, Any]]] = []
     latest: deque[dict[str, Any]] = deque(maxlen=_SAMPLES_SHOWN)
+    unrated: deque[dict[str, Any]] = deque(maxlen=_SAMPLES_SHOWN + 1)  # an even number, for whole pairs
     count = 0
     for sample in files.read_steps(folder / files.SAMPLES):
-        if _is_number(sample.get("reward")):
+        if "reward" not in sample:
+            unrated.append(sample)
+        elif _is_number(sample["reward"]):
             count += 1
             latest.append(sample)
             for heap, key in ((best, sample["reward"]), (worst, -sample["reward"])):
@@ -118,13 +121,14 @@ def _pick_samples(folder: Path) -> dict[str, list[Excerpt]]:
     top = [sample for *_, sample in sorted(best, reverse=True)][: (count + 1) // 2]
     bottom = [sample for *_, sample in sorted(worst, reverse=True) if not any(sample is other for other in top)]
     picked = {"Best": top, "Worst": bottom, "Latest": list(latest)[::-1] if count > 2 * _SAMPLES_SHOWN else []}
+    picked["As they were trained"] = list(unrated)
     return {heading: [excerpt(sample) for sample in samples] for heading, samples in picked.items() if samples}
 
 
 def excerpt(sample: Mapping[str, Any]) -> Excerpt:
     prompt, response = shorten(sample.get("prompt"), 800), shorten(sample.get("response"), 3000)
     label = shorten(sample.get("label"), 200)
-    return Excerpt(sample["step"], sample["reward"], prompt, response, label, bool(sample.get("truncated")))
+    return Excerpt(sample["step"], sample.get("reward"), prompt, response, label, bool(sample.get("truncated")))
 
 
 def shorten(value: Any, most: int) -> str:

@@ -1,0 +1,56 @@
+"""Direct preference optimisation: the reward model's loss, with beta x log(policy / reference) as the reward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from async_rlhf.algorithms.algorithm import Algorithm, RoleSpec, ScoredSamples
+from async_rlhf.types import Experience
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from async_rlhf.algorithms.actions import Totals
+
+
+class DirectPreferenceOptimisation(Algorithm):
+    generates = False
+
+    @property
+    def roles(self) -> dict[str, RoleSpec]:
+        adapter_off = self.config.reference_is_adapter_off
+        beside = "actor" if self.config.train.colocate_actor_ref or adapter_off else None
+        return {
+            "actor": RoleSpec("log_probs", trained=True, scores=False),
+            "ref": RoleSpec("log_probs", beside=beside, adapter_off=adapter_off, summed=True),
+        }
+
+    def prepare(self, samples: ScoredSamples) -> tuple[list[Experience], dict[str, float]]:
+        return [
+            Experience(trajectory, np.ones_like(trajectory.log_probs), pair=pair, offset=reference.item())
+            for trajectory, pair, reference in zip(
+                samples.trajectories, samples.groups, samples.scores["ref"], strict=True
+            )
+        ], {}
+
+    def actor_loss(
+        self, batch: Sequence[Experience], outputs: Tensor, entropy: Tensor | None, kl_coef: float, totals: Totals
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        from torch.nn.functional import logsigmoid
+
+        from async_rlhf.algorithms.pairs import Pairs
+
+        options, pairs = self.config.model, Pairs(batch, outputs, totals)
+        beta, doubt = options.beta, options.label_smoothing
+        chosen, rejected = pairs.chosen - pairs.chosen_offset, pairs.rejected - pairs.rejected_offset
+        lead = chosen - rejected
+        if options.ipo_enable:
+            loss = pairs.share((lead - 1 / (2 * beta)).square())
+        else:
+            loss = pairs.share(-(1 - doubt) * logsigmoid(beta * lead) - doubt * logsigmoid(-beta * lead))
+        nll = pairs.share(-pairs.chosen / lead.new_tensor([len(each.advantages) for each in batch[::2]]))
+        loss = loss + options.nll_loss_coef * nll
+        return loss, pairs.metrics(loss, beta * chosen, beta * rejected) | {"nll_loss": nll.detach()}

@@ -1,0 +1,33 @@
+"""Supervised fine-tuning: the mean negative log-likelihood of the responses' tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from async_rlhf.algorithms.algorithm import Algorithm, RoleSpec, ScoredSamples
+from async_rlhf.types import Experience
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from async_rlhf.algorithms.actions import Totals
+
+
+class SupervisedFineTuning(Algorithm):
+    generates = False
+
+    @property
+    def roles(self) -> dict[str, RoleSpec]:
+        return {"actor": RoleSpec("log_probs", trained=True, scores=False)}
+
+    def prepare(self, samples: ScoredSamples) -> tuple[list[Experience], dict[str, float]]:
+        return [Experience(each, np.ones_like(each.log_probs)) for each in samples.trajectories], {}
+
+    def actor_loss(
+        self, batch: Sequence[Experience], outputs: Tensor, entropy: Tensor | None, kl_coef: float, totals: Totals
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        loss = -outputs.sum() / max(totals.tokens, 1)
+        return loss, {"loss": loss.detach()}

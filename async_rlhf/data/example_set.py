@@ -1,0 +1,132 @@
+"""Loads, counts and checks the rows of SFT, a reward model or DPO. Everything here blocks."""
+
+import hashlib
+import pickle
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from async_rlhf.config import Config
+from async_rlhf.data import loading
+from async_rlhf.data.example_columns import ExampleColumns, ExampleRow
+from async_rlhf.data.example_encoder import DROPS, Draft, Dropped, ExampleEncoder, TokenSequence
+from async_rlhf.data.prompt_set import PromptSet
+from async_rlhf.data.reading import Reading, Records
+from async_rlhf.data.rows import BadRow
+from async_rlhf.errors import DataError
+from async_rlhf.models.chat_template import text_of
+from async_rlhf.types import Example, Trajectory
+
+_EMPTY = "the prompt or a response is empty, so the row is left out."
+_CUT = "the row is longer than --data.max_len, so it loses its end and gets no end token."
+_BATCH_ROWS = 64
+
+
+class ExampleSet(PromptSet):
+    """Examples on disk. Memory holds sixteen bytes for each."""
+
+    def __init__(self, reads_last_token: bool) -> None:
+        super().__init__()
+        self.dropped: dict[str, int] = {}  # by metric
+        self.digests = array("Q")  # of each stored row's tokens
+        self._reads_last_token = reads_last_token
+
+    def __getitem__(self, row: int) -> Example:
+        sequences, margin = pickle.loads(self._record(row))
+        trajectories = tuple(self._trajectory(ids, trained) for ids, trained, _ in sequences)
+        truncated = tuple(cut for _, _, cut in sequences)
+        return Example(
+            row, "", trajectories[0].prompt_ids, trajectories=trajectories, truncated=truncated, margin=margin
+        )
+
+    def add(self, row: ExampleRow, sequences: Sequence[TokenSequence]) -> None:
+        stored = [(array("i", each.ids).tobytes(), bytes(each.trained), each.truncated) for each in sequences]
+        chats = [
+            [(message["role"], text_of(message.get("content"))) for message in chat.messages] for chat in row.chats
+        ]
+        self._write(pickle.dumps((stored, row.margin)), (row.prompt, row.texts, chats))
+        digest = hashlib.blake2b(b"".join(ids + trained for ids, trained, _ in stored), digest_size=8)
+        self.digests.append(int.from_bytes(digest.digest()))
+
+    def _trajectory(self, stored_ids: bytes, trained: bytes) -> Trajectory:
+        ids, start = np.frombuffer(stored_ids, np.int32).copy(), trained.index(1)
+        mask = np.frombuffer(trained, np.bool_)[start:].copy()
+        if self._reads_last_token:
+            mask[:-1] = False
+        return Trajectory(
+            ids[:start], ids[start:], mask, np.zeros(mask.sum(), np.float32), np.zeros(mask.sum(), np.int32)
+        )
+
+
+def load_examples(
+    config: Config, encoder: ExampleEncoder, rows: Iterable[Any] | None = None, *, evaluation: bool = False
+) -> ExampleSet:
+    """Read and tokenise `rows`, or else the data set that the options name, and warn about what was changed."""
+    reading = loading.reading_of(config, evaluation, ExampleColumns(config))
+    examples = ExampleSet(reads_last_token=config.algo.name == "rm")
+
+    def store(name: str, records: Records, room: int) -> None:
+        usable, before = islice(_usable(name, records, reading), room), len(examples)
+        while batch := list(islice(usable, _BATCH_ROWS)):
+            _store(batch, encoder, examples, reading)
+        if len(examples) == before:
+            raise DataError("\n".join([f"No row of {name} can be used.", *reading.notes]))
+
+    loading.fill(examples, config, reading, rows, store, evaluation=evaluation)
+    counts = {drop.metric: reading.notes.count(drop.remark) for drop in DROPS} | {
+        "bad_row": reading.notes.count(_EMPTY)
+    }
+    examples.dropped = {f"dropped/{name}": count for name, count in counts.items() if count}
+    return examples
+
+
+def count_examples(config: Config) -> int | None:
+    """The rows in an epoch before any is left out for its length, or None if they are not in files on this machine."""
+    return loading.count_rows(config, ExampleColumns(config), _usable)
+
+
+def check_example_files(config: Config, on_absent: Callable[[str], object] | None = None) -> None:
+    loading.check_rows(config, ExampleColumns(config), _usable, on_absent)
+
+
+def _usable(name: str, records: Records, reading: Reading) -> Iterator[tuple[str, ExampleRow]]:
+    assert isinstance(reading.columns, ExampleColumns)
+    found = False
+    for where, value in records:
+        try:
+            row = reading.columns.read_example(value)
+        except BadRow as error:
+            raise DataError(f"{where}: {error}") from None
+        if row is None:
+            reading.notes.add(_EMPTY, where)
+            continue
+        found = True
+        yield where, row
+    if not found:
+        raise DataError(f"{name} holds nothing to train on: it has no rows, or each has an empty prompt or response.")
+
+
+def _store(
+    batch: list[tuple[str, ExampleRow]], encoder: ExampleEncoder, examples: ExampleSet, reading: Reading
+) -> None:
+    where, drafts = "", list[tuple[str, ExampleRow, Draft]]()
+    try:
+        for where, row in batch:
+            if isinstance(draft := encoder.render(row), Dropped):
+                reading.notes.add(draft.remark, where)
+            else:
+                drafts.append((where, row, draft))
+        tokenised = encoder.tokenize([draft for _, _, draft in drafts])
+        for where, row, draft in drafts:
+            if isinstance(sequences := next(tokenised), Dropped):
+                reading.notes.add(sequences.remark, where)
+                continue
+            cut = [_CUT] * any(each.truncated for each in sequences)
+            for remark in dict.fromkeys([*row.remarks, *draft.remarks, *cut]):
+                reading.notes.add(remark, where)
+            examples.add(row, sequences)
+    except BadRow as error:
+        raise DataError(f"{where}: {error}") from None

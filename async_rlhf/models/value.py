@@ -1,0 +1,72 @@
+"""A trained backbone with a linear head: what the critic and a reward model in training have in common."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from async_rlhf.config import Config, TrainedOptions
+from async_rlhf.models.decoders import ValueNetwork
+from async_rlhf.models.device import Device
+from async_rlhf.models.export import ExportLayout, Weights, stored_names, unconverted, write_settings, write_weights
+from async_rlhf.models.formats import Source
+from async_rlhf.models.loading import hidden_width, load_backbone
+from async_rlhf.models.ranks import Ranks
+from async_rlhf.models.trained import TrainedRole, prepare_for_training
+
+
+class ValueRole(TrainedRole):
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        total_updates: int | None,
+        options: TrainedOptions,
+        source: Source,
+        *,
+        has_head: bool,
+    ) -> None:
+        """Without a head of its own, the model gets one that is 0."""
+        ranks = Ranks(device, config.ds.tensor_parallel_size)
+        saved_head = source.head_name(config) if has_head else None
+        model = load_backbone(
+            source, config, ranks, device.compute_dtype if config.uses_lora else torch.float32, saved_head
+        )
+
+        # The head is trained in full, so LoRA must not see it.
+        head = nn.utils.skip_init(nn.Linear, hidden_width(model), 1, bias=False)
+        with torch.no_grad():
+            head.weight.copy_(getattr(model, saved_head).weight if saved_head else torch.zeros(()))
+        if saved_head:
+            delattr(model, saved_head)
+        adapter = prepare_for_training(model, config, source)
+        self._head = saved_head or config.ds.value_head_prefix
+        model.add_module(self._head, head)
+
+        network = ValueNetwork(model, config, ranks, self._head, source.normalisation(config))
+        super().__init__(network, adapter, options, total_updates, head=head)
+
+
+class ValueLayout(ExportLayout):
+    """OpenRLHF's layout: the backbone under its usual prefix, and the head beside it."""
+
+    def __init__(self, model: PreTrainedModel, head: str, settings: dict[str, Any]) -> None:
+        """`settings` go into its config.json."""
+        super().__init__(model)
+        self._head = head
+        self.settings = deepcopy(model.config)
+        self.settings.update({"value_head_prefix": head, **settings})
+
+    def named(self, state: Weights) -> Weights:
+        prefix, tied = self.model.base_model_prefix + ".", self.model.all_tied_weights_keys
+        for name, tensor in unconverted(self.model, (item for item in state if item[0] not in tied)):
+            # Qwen2-VL has its tower outside the prefix, and takes all that is under it for text.
+            is_outside = name.startswith("visual.") and name in stored_names(self.model)
+            yield name if is_outside or name.startswith((prefix, f"{self._head}.")) else prefix + name, tensor
+
+    def write(self, weights: Weights, folder: Path, config: Config, dtype: torch.dtype) -> None:
+        write_weights(weights, folder)
+        write_settings(self.settings, folder, dtype)

@@ -1,0 +1,83 @@
+"""The options of SFT, reward models and DPO, which learn from a fixed data set, and how they differ from RL's."""
+
+from typing import Any, Literal
+
+from async_rlhf.options.base import Section, option, without_effect
+
+AlgorithmName = Literal["rl", "sft", "rm", "dpo"]
+OFFLINE = ("sft", "rm", "dpo")
+PAIRED = ("rm", "dpo")
+
+
+class LossOptions(Section):
+    """The loss of sft, rm and dpo."""
+
+    pretrain_mode_enable: bool = option(False, "Train on all of a row's text, without a template.")
+    loss_type: Literal["sigmoid", "logexp"] = option("sigmoid", "Two names for one loss, -log sigmoid(difference).")
+    margin_loss_enable: bool = option(False, "The chosen text must win by the number in the column 'margin'.")
+    beta: float = option(0.1, "Higher values keep the policy nearer to the reference.", gt=0)
+    label_smoothing: float = option(0.0, "The share of pairs that are taken to be labelled wrongly.", ge=0, le=0.5)
+    ipo_enable: bool = option(False, "Use IPO's squared loss.")
+    nll_loss_coef: float = option(0.0, "Weight of the chosen responses' mean negative log-likelihood.", ge=0)
+    compute_fp32_loss_enable: bool = without_effect(False, "Losses are never computed in 16 bits.")
+
+
+def _defaults(name: str, rate: float, max_len: int) -> dict[str, Any]:
+    return {
+        "actor.adam.lr": rate,
+        "data.max_len": max_len,
+        "data.max_samples": 1_000_000,
+        "logger.wandb.project": f"openrlhf_train_{name}",
+    }
+
+
+# Where OpenRLHF's commands have other defaults than its PPO.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "rl": {},
+    "sft": _defaults("sft", 5e-6, 2048) | {"train.max_epochs": 2, "data.input_template": "User: {}\nAssistant: "},
+    "rm": _defaults("rm", 9e-6, 512),
+    "dpo": _defaults("dpo", 1e-5, 512) | {"eval.split": "test"},
+}
+
+# What OpenRLHF's three commands call the options that they share with its PPO.
+_OF_THE_ACTOR = """model.model_name_or_path model.aux_loss_coef model.gradient_checkpointing_enable
+    model.gradient_checkpointing_reentrant optim adam.lr adam.betas adam.eps adam.weight_decay muon.lr muon.momentum
+    muon.nesterov muon.no_nesterov muon.ns_steps lr_scheduler lr_warmup_ratio min_lr_ratio max_norm"""
+SPELLINGS = {
+    "data.dataset": "data.prompt_dataset",
+    "data.dataset_probs": "data.prompt_probs",
+    "data.dataset_split": "data.prompt_split",
+    **{name: "actor." + name.removeprefix("model.") for name in _OF_THE_ACTOR.split()},
+}
+
+# The starts of the names of options that not every algorithm has. The longest start that matches counts.
+_SCOPES: dict[tuple[str, ...], str] = {
+    ("rl",): """reward. rollout. algo. critic. teacher. agent. vllm. environments eval.n_samples eval.temperature
+        actor.policy_loss actor.loss_agg actor.eps_clip actor.dual_clip actor.entropy data.label_key data.flush_timeout
+        train.num_episodes train.agent train.async train.max_staleness train.partial train.no_streaming
+        train.colocate_critic""",
+    ("rl", *OFFLINE): "algo.name rollout.max_tokens_per_gpu",
+    ("rl", "sft"): "data.input_key",
+    ("rl", "dpo"): "ref. train.colocate",
+    ("rl", "sft", "dpo"): "train.enable_ema train.ema_beta",
+    ("sft",): "data.output_key data.multiturn model.pretrain",
+    PAIRED: "data.prompt_key data.chosen_key data.rejected_key",
+    ("rm",): "model.loss_type model.margin model.compute_fp32",
+    ("dpo",): "model.",
+}
+_SCOPE_BY_START = {start: scope for scope, starts in _SCOPES.items() for start in starts.split()}
+
+
+def scope_of(name: str) -> tuple[str, ...]:
+    """The algorithms that have this option."""
+    start = max(filter(name.startswith, _SCOPE_BY_START), key=len, default="")
+    return _SCOPE_BY_START.get(start, ("rl", *OFFLINE))
+
+
+def command_of(algorithm: str) -> str:
+    return "train" if algorithm == "rl" else algorithm
+
+
+def spelt_for(algorithm: str, name: str) -> str:
+    """An option's name as the users of that algorithm's command know it."""
+    return name if algorithm == "rl" else next((own for own, ours in SPELLINGS.items() if ours == name), name)

@@ -1,0 +1,34 @@
+"""The parts of the plan that are particular to SFT, reward models and DPO."""
+
+from collections.abc import Iterator
+
+from async_rlhf.config import Config
+from async_rlhf.options.base import redact
+from async_rlhf.plan.words import count, listing
+
+
+def overview(config: Config) -> Iterator[tuple[str, str]]:
+    data, every = config.data, config.eval.steps
+    yield "algorithm", _algorithm(config)
+    if config.ref.model_name_or_path:
+        yield "ref", config.ref.model_name_or_path
+    if data.prompt_dataset:
+        yield "data", redact(data.prompt_dataset)
+    if data.input_template and not (data.apply_chat_template or config.model.pretrain_mode_enable):
+        yield "template", f"{data.input_template!r}, for prompts of plain text (--data.input_template)"
+    if config.eval.dataset:
+        when = f"every {count(every, 'step')}" if every > 0 else "after each epoch"
+        yield "evaluation", f"before training, {when} and at the end, on {redact(config.eval.dataset)}"
+
+
+def _algorithm(config: Config) -> str:
+    model = config.model
+    if config.algo.name == "sft":
+        part = "every turn of the assistant" if config.data.multiturn else "the responses"
+        return f"SFT on {'all of the text' if model.pretrain_mode_enable else part}"
+    if config.algo.name == "rm":
+        return "a reward model from pairs" + ", with margins" * model.margin_loss_enable
+    parts = [f"beta {model.beta:g}"]
+    parts += [f"label smoothing {model.label_smoothing:g}"] * bool(model.label_smoothing and not model.ipo_enable)
+    parts += [f"NLL x {model.nll_loss_coef:g}"] * bool(model.nll_loss_coef)
+    return f"{'IPO' if model.ipo_enable else 'DPO'} with {listing(parts)}"

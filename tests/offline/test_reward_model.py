@@ -1,0 +1,164 @@
+"""A trained reward model, wherever it goes next: transformers, PPO, `export` and `serve-rm`."""
+
+import asyncio
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from aiohttp.test_utils import TestClient, TestServer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from async_rlhf import Config, cli, train
+from async_rlhf.cli import serve_rm
+from async_rlhf.serving import reward_server
+from tests import architectures, runs, tiny
+from tests.models.support import save_encoder
+from tests.offline import plain
+
+TEXTS = [row["prompt"] + row[side] + " </s>" for row in plain.pairs(16) for side in ("chosen", "rejected")]
+
+
+def classify(folder, texts=TEXTS, batch=False):
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    parts = [texts] if batch else [[text] for text in texts]
+    inputs = [tokenizer(part, padding=batch, return_tensors="pt") for part in parts]
+    return torch.cat([model(**each).logits[:, 0] for each in inputs]).detach()
+
+
+def serving(folder, *flags):
+    return serve_rm._load(serve_rm._config(["--reward.model_name_or_path", str(folder), *flags]))
+
+
+@pytest.fixture(scope="module")
+def reward_model(tiny_model, tmp_path_factory):
+    """With LoRA and a checkpoint. Its base's pad token is its end token, as in many chat models."""
+    base = tiny.save_model(tmp_path_factory.mktemp("base"), tokenizer=tiny.make_tokenizer(pad_is_eos=True))
+    config = Config(
+        algo={"name": "rm"},
+        model={"model_name_or_path": base},
+        adam={"lr": 1e-2},
+        train={"batch_size": 8},
+        ds={"lora": {"rank": 4}},
+        ckpt={"output_dir": str(tmp_path_factory.mktemp("rm")), "save_steps": 5},
+        cluster={"address": "inline", "device": "cpu"},
+    )
+    return asyncio.run(train(config, prompts=plain.pairs(40))).output_dir
+
+
+def test_transformers_loads_it_and_its_mean_and_std_are_those_of_the_first_rows(reward_model):
+    scores, settings = classify(reward_model), json.loads((reward_model / "config.json").read_text())
+    assert (scores[::2] > scores[1::2]).all()
+    assert (settings["mean"], settings["std"]) == pytest.approx((scores.mean().item(), scores.std().item()), abs=1e-4)
+    assert settings["value_head_prefix"] == "score"
+    torch.testing.assert_close(classify(reward_model, batch=True), scores, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3", "qwen3_5", "gpt_oss"])
+async def test_other_architectures_load_as_classifiers(kind, offline, tmp_path):
+    config = offline("rm", {"model.model_name_or_path": architectures.save(tmp_path / kind, kind)})
+    result = await train(config, prompts=plain.pairs(16))
+    assert classify(result.output_dir)[::2].mean() == pytest.approx(result.metrics["eval_chosen_reward"], abs=1e-4)
+
+
+async def test_ppo_takes_its_rewards_and_starts_its_critic_from_it(reward_model, configure):
+    options = {"reward.model_name_or_path": str(reward_model), "algo.advantage.estimator": "gae", "critic.adam.lr": 0}
+    config = configure(options | {"critic.save_value_network": True, "reward.normalize_enable": True})
+    result = await train(config, prompts=runs.prompts(4))
+    assert runs.distance(result.output_dir / "critic", reward_model) == 0
+    model = AutoModelForSequenceClassification.from_pretrained(reward_model)
+    for sample in runs.lines(config, "samples"):
+        hidden = model.model(torch.tensor([sample["prompt_ids"] + sample["response_ids"]])).last_hidden_state
+        expected = (model.score(hidden[0, -1]).item() - model.config.mean) / model.config.std
+        assert sample["reward"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_export_merges_its_adapter_and_converts_its_checkpoint(reward_model, tmp_path, caplog):
+    base = json.loads((reward_model / "adapter/adapter_config.json").read_text())["base_model_name_or_path"]
+    moved = shutil.copytree(base, tmp_path / "moved")
+    assert cli.main(["export", str(reward_model / "adapter"), str(tmp_path / "merged"), "--base", str(moved)]) == 0
+    original, merged = (json.loads((each / "config.json").read_text()) for each in (reward_model, tmp_path / "merged"))
+    assert (merged["mean"], merged["std"]) == (original["mean"], original["std"])
+    assert cli.main(["export", str(reward_model / "checkpoints"), str(tmp_path / "converted")]) == 0
+    assert "has no mean and std" in caplog.text
+    for folder in ("merged", "converted"):
+        torch.testing.assert_close(classify(tmp_path / folder), classify(reward_model), atol=1e-4, rtol=0)
+
+
+async def test_concurrent_requests_share_batches_and_only_an_offender_fails(reward_model):
+    score, sizes, arrived = serving(reward_model), [], threading.Event()
+
+    def watched(texts):
+        arrived.wait(30)
+        sizes.append(len(texts))
+        if "fault" in texts:
+            raise RuntimeError("injected")
+        return score(texts)
+
+    app, bodies = reward_server.reward_app(watched, 64), []
+
+    async def count(request, handler):
+        bodies.append(await request.read())
+        if len(bodies) > len(TEXTS):
+            arrived.set()
+        return await handler(request)
+
+    app.middlewares.append(reward_server.web.middleware(count))
+    async with TestClient(TestServer(app)) as client:
+        *answers, failed = await asyncio.gather(
+            *(client.post("/get_reward", json={"query": [text]}) for text in [*TEXTS, "fault"])
+        )
+        rewards = [reward for answer in answers for reward in (await answer.json())["rewards"]]
+        assert failed.status == 500 and max(sizes) > len(TEXTS) / 4
+    assert rewards == pytest.approx(classify(reward_model).tolist(), abs=1e-4)
+
+
+async def test_bad_requests_and_the_limits(reward_model, monkeypatch):
+    monkeypatch.setattr(reward_server, "MAX_WAITING_TEXTS", 3)
+    monkeypatch.setattr(reward_server, "MAX_BODY_BYTES", 1000)
+    async with TestClient(
+        TestServer(reward_server.reward_app(serving(reward_model, "--data.max_len", "8"), 2))
+    ) as client:
+        for body, status in [
+            ("not json", 400),
+            ('{"queries": ["a"]}', 400),
+            ('{"query": [1]}', 400),
+            ('{"query": ["\\ud83d"]}', 400),
+            ('{"query": ["a", "b", "c", "d"]}', 413),
+            (" " * 1001, 413),
+            ('{"query": []}', 200),
+        ]:
+            assert (await client.post("/get_reward", data=body)).status == status, body
+        answer = await (await client.post("/get_reward", json={"query": ["0123456789", "23456789", ""]})).json()
+    assert answer["rewards"][0] == pytest.approx(answer["rewards"][1], abs=1e-5)
+    assert answer["extra_logs"] == {"reward_model_cut": [1, 0, 0]}
+
+
+def test_a_classifier_of_berts_kind_is_served_too(tmp_path):
+    folder = save_encoder(tmp_path, labels=["quality"])
+    rewards = [reward for reward, _ in serving(folder)(["a text", "another"])]
+    assert rewards == pytest.approx(classify(folder, ["a text", "another"]).tolist(), abs=1e-4)
+
+
+@pytest.mark.slow
+async def test_the_command_serves_a_run_on_loopback_and_logs_no_text(reward_model, configure):
+    command = [sys.executable, "-m", "async_rlhf", "serve-rm", "--reward.model_name_or_path", reward_model]
+    command += ["--port", "0", "--batch_size", "8", "--ds.packing_samples", "--cluster.device", "cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+        try:
+            url = next(line for line in server.stdout if line.startswith("Serving")).split()[1]
+            config = configure({"reward.remote_url": url})
+            await train(config, prompts=["private"] * 4)
+        finally:
+            server.send_signal(signal.SIGTERM)
+        assert "private" not in server.stdout.read()
+    assert url.startswith("http://127.0.0.1:") and server.returncode == 0
+    samples, tokenizer = runs.lines(config, "samples"), tiny.make_tokenizer()
+    texts = [tokenizer.decode(sample["prompt_ids"] + sample["response_ids"]) for sample in samples]
+    assert [sample["reward"] for sample in samples] == pytest.approx(
+        [r for r, _ in serving(reward_model)(texts)], abs=1e-4
+    )

@@ -1,0 +1,234 @@
+"""Which tokens a row trains, and after which."""
+
+import csv
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from async_rlhf import DataError, train
+from async_rlhf.data.example_encoder import ExampleEncoder
+from async_rlhf.data.example_set import load_examples
+from async_rlhf.models.tokenizer import load_tokenizer
+from tests import runs, tiny
+
+TURNS = (
+    "{% for m in messages %}<s>{{ m.role[0] }}:{{ CONTENT }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>a:{% endif %}"
+)
+PLAIN = TURNS.replace("CONTENT", "m.content")
+DROPS_EARLIER_THOUGHTS = TURNS.replace("CONTENT", "m.content if loop.last else m.content.split(')')[-1]")
+CALLS_TOOLS = "{% for t in tools or [] %}{{ t.function.name }}!{% endfor %}" + TURNS.replace(
+    "CONTENT", "m.content or m.tool_calls[0].function.name ~ '=' ~ m.tool_calls[0].function.arguments.x"
+)
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+
+
+@pytest.fixture
+def shown(offline):
+    """Each row's sequences as text, with the trained tokens in brackets. `rows` may be a file."""
+
+    def show(name, rows, template=PLAIN, **options):
+        options = {key.replace("__", "."): value for key, value in options.items()}
+        source = {} if isinstance(rows, list) else {"data.dataset": str(rows)}
+        config = offline(name, {"data.tokenizer_chat_template": template} | options | source)
+        tokenizer = load_tokenizer(config.actor.model_name_or_path, config)
+        examples = load_examples(
+            config, ExampleEncoder(config, tokenizer, config.data.max_len), None if source else rows
+        )
+        texts = []
+        for each in (trajectory for row in range(len(examples)) for trajectory in examples[row].trajectories):
+            pieces = zip(tokenizer.convert_ids_to_tokens(each.response_ids), each.action_mask, strict=True)
+            response = "".join(f"[{piece}]" if trained else piece for piece, trained in pieces).replace("][", "")
+            texts.append("".join(tokenizer.convert_ids_to_tokens(each.prompt_ids)) + response)
+        examples.close()
+        return texts
+
+    return show
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        ({"input": "q", "output": "r"}, {"data__input_template": "u:{}\na:"}, "u:q\na:[r </s>]"),
+        ({"q": "q", "a": 42}, {"data__input_key": "q", "data__output_key": "a"}, "q[42 </s>]"),
+        ({"prompt": "q", "completion": "r</s>\n"}, {}, "q[r</s>]"),
+        ({"prompt": "q", "completion": "r"}, {"data__apply_chat_template": True}, "<s>u:q</s>\n<s>a:[r</s>]"),
+        ({"prompt": chat("q"), "completion": chat("q", "r")[1:]}, {}, "<s>u:q</s>\n<s>a:[r</s>]"),
+        ({"prompt": "q", "messages": chat("q", "r")}, {}, "<s>u:q</s>\n<s>a:[r</s>]"),
+        (chat("q", "r", "s", "t"), {}, "<s>u:q</s>\n<s>a:r</s>\n<s>u:s</s>\n<s>a:[t</s>]"),
+        (
+            chat("q", "r", "s", "t", "u"),
+            {"data__multiturn": True},
+            "<s>u:q</s>\n<s>a:[r</s>]\n<s>u:s</s>\n<s>a:[t</s>]",
+        ),
+        (chat("q", "say </s> now"), {}, "<s>u:q</s>\n<s>a:[say </s> now</s>]"),
+        (
+            {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "r"}], "system": "s"},
+            {},
+            "<s>s:s</s>\n<s>u:q</s>\n<s>a:[r</s>]",
+        ),
+        ({"text": "some text"}, {}, "s[ome text </s>]"),
+        ("some text", {}, "s[ome text </s>]"),
+        ({"input": "some", "output": " text"}, {"model__pretrain_mode_enable": True}, "s[ome text </s>]"),
+    ],
+)
+def test_the_forms_of_a_demonstration(shown, row, options, expected):
+    assert shown("sft", [row], **options) == [expected]
+
+
+def test_the_end_token_is_trained_when_it_is_also_the_pad_token(shown, tmp_path):
+    model = tiny.save_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(pad_is_eos=True, add_bos=True))
+    assert shown("sft", [{"input": "q", "output": "r"}], model__model_name_or_path=model) == ["<s>q[r </s>]"]
+
+
+@pytest.mark.parametrize(("name", "column"), [("sft", "completion"), ("dpo", "chosen")])
+def test_the_prompt_keeps_a_token_that_would_merge_with_the_response(shown, name, column):
+    assert shown(name, [{"prompt": "a", column: "b", "rejected": "c"}])[0] == "a[b </s>]"
+
+
+def test_sentencepiece_adds_no_space_before_the_response(shown, tmp_path):
+    model = tiny.save_model(tmp_path / "model", tokenizer=tiny.make_sentencepiece_tokenizer())
+    assert shown("sft", [{"input": "q:", "output": "a b"}], model__model_name_or_path=model) == ["<s>▁q:[a▁b▁</s>]"]
+
+
+def test_each_turn_follows_the_prefix_that_it_has_at_inference(shown):
+    row = chat("q", "(x)r", "s", "t", "u", "(z)v")
+    assert shown("sft", [row], DROPS_EARLIER_THOUGHTS, data__multiturn=True) == [
+        "<s>u:q</s>\n<s>a:[(x)r</s>]",
+        "<s>u:q</s>\n<s>a:r</s>\n<s>u:s</s>\n<s>a:[t</s>]\n<s>u:u</s>\n<s>a:[(z)v</s>]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "reply", "expected", "warns"),
+    [
+        ("m.content", "<think>x</think>r", "x</think>r", False),
+        ("m.content.split('</think>')[-1]", "<think>x</think>r", "x</think>r", False),
+        ("('</think>' if m.role == 'assistant') ~ m.content", "r", "</think>r", False),
+        ("('<think></think>' if m.role == 'assistant') ~ m.content", "r", "</think>r", False),
+        ("m.content", "r", "r", True),
+    ],
+)
+def test_a_thought_that_the_prompt_opens_is_trained_once_and_closed(shown, content, reply, expected, warns, caplog):
+    template = TURNS.replace("CONTENT", content).replace("<s>a:{% e", "<s>a:<think>{% e")
+    assert shown("sft", [chat("q", reply)], template) == [f"<s>u:q</s>\n<s>a:<think>[{expected}</s>]"]
+    assert ("a thought stays open" in caplog.text) == warns
+
+
+def test_a_system_message_that_the_template_moves_stays_in_the_prompt(shown):
+    content = "(messages[0].content if loop.last and m.role == 'user') ~ m.content"
+    row = [{"role": "system", "content": "s!"}, *chat("q", "r")]
+    assert shown("sft", [row], TURNS.replace("CONTENT", content)) == ["<s>s:s!</s>\n<s>u:s!q</s>\n<s>a:[r</s>]"]
+
+
+def test_tool_calls_are_trained_and_their_results_are_not(shown):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"x": 2}'}}]}
+    messages = [*chat("q"), call, {"role": "tool", "content": "4"}, chat("", "r")[1]]
+    row = {"messages": messages, "tools": [{"type": "function", "function": {"name": "add"}}]}
+    assert shown("sft", [row], CALLS_TOOLS, data__multiturn=True) == [
+        "add!<s>u:q</s>\n<s>a:[add=2</s>]\n<s>t:4</s>\n<s>a:[r</s>]"
+    ]
+    with pytest.raises(DataError, match=r"prompts\[0\]: .* leaves out tool calls"):
+        shown("sft", [row], data__multiturn=True)
+
+
+def test_a_turn_of_weight_0_is_not_trained(shown):
+    row = chat("q", "r", "s", "t")
+    row[1]["weight"] = 0
+    assert shown("sft", [row], data__multiturn=True) == shown("sft", [row])
+
+
+CHAT_PAIR = ["<s>u:q</s>\n<s>a:[y</s>]", "<s>u:q</s>\n<s>a:[n</s>]"]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        ({"prompt": "q:", "chosen": "y", "rejected": "n"}, {}, ["q:[y </s>]", "q:[n </s>]"]),
+        ({"chosen": "h: q a: y", "rejected": "h: q a: no"}, {}, ["h: q a: [y </s>]", "h: q a: [no </s>]"]),
+        ({"chosen": "yes", "rejected": "no"}, {}, ["y[es </s>]", "n[o </s>]"]),
+        ({"prompt": "q", "chosen": chat("q", "y"), "rejected": chat("q", "n")}, {}, CHAT_PAIR),
+        ({"chosen": chat("q", "y"), "rejected": chat("q", "n")}, {}, CHAT_PAIR),
+        ({"prompt": chat("q"), "chosen": chat("q", "y")[1:], "rejected": chat("q", "n")[1]}, {}, CHAT_PAIR),
+        (
+            {"ask": "q", "a": "y", "b": "n"},
+            {"data__prompt_key": "ask", "data__chosen_key": "a", "data__rejected_key": "b"}
+            | {"data__apply_chat_template": True},
+            CHAT_PAIR,
+        ),
+    ],
+)
+def test_the_forms_of_a_pair(shown, row, options, expected):
+    assert shown("dpo", [row], **options) == expected
+    whole = [text.replace("[", "").replace("]", "").removesuffix("</s>") + "[</s>]" for text in expected]
+    assert shown("rm", [row], **options) == whole
+
+
+async def test_rows_that_teach_nothing_are_left_out_and_counted(offline, caplog):
+    rows = [
+        {"prompt": "q", "chosen": "x" * 20 + "y", "rejected": "x" * 20 + "n"},
+        {"prompt": "q" * 14, "chosen": "y", "rejected": "n"},
+        {"prompt": "q", "chosen": "", "rejected": "n"},
+        {"chosen": chat("q", "y"), "rejected": chat("r", "n")},
+        {"prompt": "q" * 13, "chosen": "yyyy", "rejected": "n"},
+    ]
+    config = offline("dpo", {"data.max_len": 16})
+    metrics = (await train(config, prompts=rows)).metrics
+    assert {name: count for name, count in metrics.items() if name.startswith("dropped/")} == {
+        f"dropped/{name}": 1 for name in ("equal", "too_long", "bad_row", "other_prompts")
+    }
+    assert [sample["response"] for sample in runs.lines(config, "samples")] == ["yyy", "n </s>"]
+    assert metrics["truncated"] == 0.5
+    assert "prompts[0]: chosen and rejected are the same" in caplog.text
+    assert "prompts[4]: the row is longer" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "options", "message"),
+    [
+        ("sft", {"input": "q", "answer": "r"}, {}, "Did you mean --data.output_key 'answer'"),
+        ("sft", {"question": "q", "answer": "r"}, {}, "Did you mean --data.input_key 'question'"),
+        ("sft", chat("q"), {}, "does not end in a reply"),
+        ("sft", {"input": "q", "output": "r\ud83d"}, {}, "half of a surrogate pair"),
+        ("sft", {"input": "q", "output": {"a": 1}}, {}, "not text or a list of chat messages"),
+        ("dpo", {"chosen": "a", "Rejectd": "b"}, {}, "Did you mean --data.rejected_key 'Rejectd'"),
+        ("dpo", "text", {}, "needs 'chosen' and 'rejected'"),
+        ("dpo", {"chosen": chat("q", "y"), "rejected": "n"}, {}, "one of the pair is a chat"),
+        ("rm", {"chosen": "aa", "rejected": "bb"}, {"model__margin_loss_enable": True}, "no column 'margin'"),
+        ("rm", {"chosen": "a", "rejected": "b", "margin": "0,5"}, {"model__margin_loss_enable": True}, "like 0.5"),
+    ],
+)
+def test_a_row_that_cannot_be_read_names_the_cause(shown, name, row, options, message):
+    with pytest.raises(DataError, match=message):
+        shown(name, [row], **options)
+
+
+def test_a_prompt_that_the_model_would_never_see_is_named(shown, caplog):
+    shown("dpo", [{"question": "why?", "chosen": "yes", "rejected": "no"}])
+    assert "never sees 'question'" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("sft", [{"messages": chat("q", "r")}, {"messages": chat("s", "t, u")}]),
+        ("sft", [{"Prompt": "q", "Completion": "007"}, {"Prompt": "s", "Completion": "t\nu"}]),
+        ("dpo", [{"prompt": chat(q), "chosen": chat(q, "y")[1:], "rejected": chat(q, "n")[1:]} for q in "qr"]),
+    ],
+)
+def test_every_format_gives_the_same_rows(shown, name, rows, suffix, tmp_path):
+    path = tmp_path / f"rows.{suffix}"
+    if suffix == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif suffix == "csv":
+        with path.open("w", encoding="utf-8-sig", newline="") as file:
+            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    else:
+        path.write_text(json.dumps(rows, indent=1) if suffix == "json" else "\n".join(map(json.dumps, rows)))
+    assert shown(name, path) == shown(name, rows)
