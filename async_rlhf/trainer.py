@@ -15,10 +15,11 @@ from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
 from async_rlhf.driver.dataset import DatasetSource
 from async_rlhf.driver.given import UserInputs
-from async_rlhf.driver.requests import Reply, make_requests
+from async_rlhf.driver.requests import LiveQueue, Reply
 from async_rlhf.driver.rollouts import RolloutSource
 from async_rlhf.driver.run import RunResources, open_run
 from async_rlhf.driver.source import OpenSource
+from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.environments.agents import Agent
 from async_rlhf.environments.environment import Environment
 from async_rlhf.environments.rewards import GroupRewardFunction, RewardFunction
@@ -94,6 +95,7 @@ class Trainer:
         self._stack: contextlib.AsyncExitStack | None = None
         self._run: RunResources
         self._loop: Loop
+        self._live: LiveQueue
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stepping: asyncio.Task[Step | None] | None = None
         self._consuming = asyncio.Lock()
@@ -110,6 +112,7 @@ class Trainer:
         try:
             self._run = await open_run(stack, self.config, self._given, self._cluster, self._host)
             self._loop = Loop(self._run, self._source)
+            self._live = LiveQueue(self._run.inputs, self.config.rollout, self._run.layout.engines, self._serve)
             stack.push_async_callback(self._close)
             await self._loop.start()
         except BaseException:
@@ -162,7 +165,7 @@ class Trainer:
 
     async def generate(
         self,
-        prompts: Sequence[Any],
+        prompts: Iterable[Any],
         *,
         max_new_tokens: int | None = None,
         temperature: float | None = None,
@@ -171,28 +174,9 @@ class Trainer:
     ) -> list[Reply]:
         """A reply to each text or chat, at the generator's next turn. What is left out is as in training."""
         self._check_open()
-        inputs, rollout = self._run.inputs, self.config.rollout
-        requests = await in_thread(
-            make_requests,
-            inputs,
-            prompts,
-            (rollout.max_new_tokens or inputs.max_len) if max_new_tokens is None else max_new_tokens,
-            rollout.temperature if temperature is None else temperature,
-            rollout.top_p if top_p is None else top_p,
-            seed,
-        )
-
-        async def complete(loop: Loop) -> list[Reply]:
-            if not (generator := loop.roles.generator):
-                raise OptionsError("This run's algorithm has no engine, so it cannot generate.")
-            answers = await gather(*(generator.complete(request, loop.progress.step) for request in requests))
-            return [Reply.of(completion) for [completion] in answers]
-
-        task = self._own(complete, may_end_run=False)  # a caller's odd prompt proves nothing about the weights
-        try:
-            return await self._join(task)
-        finally:
-            await cancel([task])  # the engine lets go of a reply that nobody waits for
+        if not self._run.layout.engines:
+            raise OptionsError("This run's algorithm has no engine, so it cannot generate.")
+        return await self._live.generate(prompts, max_new_tokens, temperature, top_p, seed)
 
     async def checkpoint(self) -> Path:
         """Save all that is needed to resume, as of the last whole step. Returns the folder, once it is on disk."""
@@ -254,6 +238,13 @@ class Trainer:
                 await self._loop.halt()  # a failed run leaves the devices to others, and can still be saved
                 raise
 
+    def _serve(self, request: Request) -> asyncio.Task[Completion]:
+        async def serve(loop: Loop) -> Completion:
+            assert loop.roles.generator
+            return await loop.roles.generator.serve(request, loop.progress.step)
+
+        return self._own(serve, may_end_run=False)  # a caller's odd prompt proves nothing about the weights
+
     async def _roll_back(self, cause: WorkerLostError) -> None:
         """A trained role has died, and its state with it. Start all workers again, from the last checkpoint."""
         run = self._run
@@ -313,6 +304,7 @@ class Trainer:
         return task.result()
 
     async def _close(self) -> None:
+        await self._live.close()
         await cancel(self._tasks)
         await self._run.checkpointer.abandon()
         await self._loop.close()

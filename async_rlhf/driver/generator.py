@@ -86,6 +86,9 @@ class Generator(Role):
     async def complete(self, request: Request, step: int) -> list[Completion]:
         return (await self._request(EngineRequest(request, for_training=False), step))[0]
 
+    async def serve(self, request: Request, step: int) -> Completion:
+        return (await self.complete(request, step))[0]
+
     async def _request(self, request: EngineRequest, step: int) -> tuple[list[Any], TrajectoryRef]:
         while True:
             async with self.turn(step, shared=True) as turn:
