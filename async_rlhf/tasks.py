@@ -2,13 +2,18 @@
 
 import asyncio
 import contextlib
+import logging
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from typing import Any, Generic, TypeVar
 
 import anyio
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+USER_GRACE = 5.0  # seconds that a user's coroutine gets to react to its cancellation
 
 # For the threads that import Ray or transformers: their lazy and circular imports are not thread-safe.
 IMPORTING = threading.Lock()
@@ -74,6 +79,57 @@ def observe(future: asyncio.Future[Any]) -> None:
     """Mark a finished future's error as seen, where somebody else reports the cause."""
     with contextlib.suppress(asyncio.CancelledError, asyncio.InvalidStateError):
         future.exception()
+
+
+class UserTask(Generic[T]):
+    """A task that runs a user's coroutine, and can be ended even if that swallows every cancellation.
+
+    Merely leaving such a task behind would not do, since `asyncio.run` waits for it at the host's exit.
+    """
+
+    def __init__(self, work: Coroutine[Any, Any, T], title: str) -> None:
+        self._work = work
+        self._title = title
+        self._dropped = False
+        self.task = asyncio.create_task(self._run(), name=title)
+        self.task.add_done_callback(observe)
+        self.task.add_done_callback(lambda _: work.close())  # it may have been cancelled before it began
+
+    async def end(self) -> None:
+        """Cancel it. If it is still running after the grace, its coroutine is closed and never resumed."""
+        if self.task.cancel():
+            await finish(self._drop_unless_done())
+
+    async def _drop_unless_done(self) -> None:
+        await asyncio.wait([self.task], timeout=USER_GRACE)
+        if not self.task.done():
+            logger.warning(
+                "%s is still running %g s after it was cancelled, and is dropped. It must let CancelledError pass.",
+                self._title,
+                USER_GRACE,
+            )
+            self._dropped = True
+            self.task.cancel()
+            await asyncio.wait([self.task], timeout=USER_GRACE / 50)  # it may be awaiting a stubborn task of its own
+
+    async def _run(self) -> T:
+        return await self
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        error: BaseException | None = None
+        while not self._dropped:
+            try:
+                awaited = self._work.send(None) if error is None else self._work.throw(error)
+            except StopIteration as end:
+                return end.value
+            try:
+                error = None
+                yield awaited
+            except BaseException as thrown:
+                error = thrown
+        with contextlib.suppress(RuntimeError):  # it has swallowed that too
+            self._work.close()
+        raise asyncio.CancelledError
 
 
 class Changes:

@@ -15,7 +15,7 @@ from async_rlhf.data.encoder import PromptEncoder
 from async_rlhf.data.feed import check_kind
 from async_rlhf.data.rows import BadRow
 from async_rlhf.errors import DataError
-from async_rlhf.tasks import Changes, cancel, in_thread
+from async_rlhf.tasks import Changes, UserTask, in_thread
 from async_rlhf.types import Prompt
 
 logger = logging.getLogger(__name__)
@@ -37,23 +37,23 @@ class StreamFeed:
         self._wanted = 0
         self._ready: deque[Prompt] = deque()
         self._ended = False
-        self._error: BaseException | None = None
-        self._pump: asyncio.Task[None] | None = None
+        self.error: BaseException | None = None
+        self._pump: UserTask[None] | None = None
         self._changes = Changes()
         self._taking = asyncio.Lock()
 
     async def take(self, limit: int) -> list[Prompt]:
         async with self._taking:
             if self._pump is None and not self._ended:
-                self._pump = asyncio.create_task(self._run_pump(), name="async_rlhf prompt stream")
+                self._pump = UserTask(self._run_pump(), "The stream of prompts")
             self._wanted = limit
             self._changes.notify()
             try:
                 await self._changes.until(lambda: self._ready or self._ended)
             finally:
                 self._wanted = 0
-            if self._error and not self._ready:
-                raise self._error
+            if self.error and not self._ready:
+                raise self.error
             return [self._ready.popleft() for _ in range(min(limit, len(self._ready)))]
 
     def state(self, pending: Sequence[Prompt]) -> dict[str, Any]:
@@ -69,7 +69,8 @@ class StreamFeed:
     async def close(self) -> None:
         self._ended = True
         self._changes.notify()
-        await cancel([self._pump] if self._pump else [])
+        if self._pump:
+            await self._pump.end()
 
     async def _run_pump(self) -> None:
         try:
@@ -80,10 +81,10 @@ class StreamFeed:
                 if close := getattr(rows, "aclose", None):
                     await close()
         except Exception as error:
-            self._error = error
+            self.error = error
         except asyncio.CancelledError:
             if not self._ended:  # not by `close`, so it must not pass for the end of the data
-                self._error = DataError("The stream of prompts was cancelled while the run was reading it.")
+                self.error = DataError("The stream of prompts was cancelled while the run was reading it.")
             raise
         finally:
             self._ended = True

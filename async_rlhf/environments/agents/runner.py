@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import pickle
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any, Protocol
@@ -10,18 +9,16 @@ from typing import TYPE_CHECKING, Any, Protocol
 from async_rlhf.engines.engine import Sampling
 from async_rlhf.environments.agents.episode import Agent, play
 from async_rlhf.environments.agents.pool import FileRunner
-from async_rlhf.environments.agents.supervision import GRACE, Supervisor
+from async_rlhf.environments.agents.supervision import Supervisor
 from async_rlhf.environments.agents.turns import Generate, Played, Rules, Turns
 from async_rlhf.environments.rewards.checks import check_callable, find_file
 from async_rlhf.environments.rewards.outcomes import from_error
 from async_rlhf.errors import OptionsError
-from async_rlhf.tasks import finish, in_thread
+from async_rlhf.tasks import UserTask, finish, gather, in_thread
 from async_rlhf.types import Failure, Prompt
 
 if TYPE_CHECKING:
     from async_rlhf.config import Config
-
-log = logging.getLogger(__name__)
 
 
 class AgentRunner(Protocol):
@@ -71,24 +68,14 @@ class NativeRunner:
 
     async def run(self, prompt: Prompt, sample_index: int, sampling: Sampling, generate: Generate) -> Played | Failure:
         supervisor = Supervisor(generate, self._timeout)
-        episode = asyncio.create_task(self._play(Turns(self._rules, prompt, sample_index, sampling), supervisor))
+        episode = UserTask(self._play(Turns(self._rules, prompt, sample_index, sampling), supervisor), "An agent")
         try:
-            return episode.result() if await supervisor.wait(episode) else supervisor.overdue()
+            return episode.task.result() if await supervisor.wait(episode.task) else supervisor.overdue()
         finally:
-            await finish(self._end(episode, supervisor))
+            await finish(gather(episode.end(), supervisor.close()))
 
     async def _play(self, turns: Turns, supervisor: Supervisor) -> Played | Failure:
         try:
             return await play(self._agent, turns, supervisor.generate, self._tokenizer)
         except (Exception, SystemExit, asyncio.CancelledError) as error:  # if we cancelled it, nobody reads this
             return from_error(error, turns.prompt.label)
-
-    async def _end(self, episode: asyncio.Task[Played | Failure], supervisor: Supervisor) -> None:
-        episode.cancel()
-        await supervisor.close()
-        if not episode.done():
-            await asyncio.wait([episode], timeout=GRACE)
-        if not episode.done():
-            log.warning(
-                "An agent is still running %g s after it was cancelled. It must let CancelledError pass.", GRACE
-            )

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from async_rlhf.environments.rewards.outcomes import as_group_outcomes, as_outcome, from_error, in_order
 from async_rlhf.environments.rewards.source import Lanes, overdue
 from async_rlhf.environments.rewards.threads import Threads
-from async_rlhf.tasks import cancel
+from async_rlhf.tasks import UserTask, spawn
 from async_rlhf.types import Failure, Outcome, Sample
 
 RewardFunction = Callable[[Sample], Any]
@@ -58,7 +58,9 @@ class FunctionCalls(Generic[Item, R]):
         self._timeout = timeout
         self._lanes = Lanes(width)
         self._slots = asyncio.Semaphore(width)
-        self._late = overdue(f"The {name} function", timeout)
+        self._title = f"The {name} function"
+        self._late = overdue(self._title, timeout)
+        self._ending: set[asyncio.Task[None]] = set()  # of calls that are overdue
         self._threads = None if _is_async(function) else Threads(self._call, width, timeout, self._late)
 
     async def map(self, items: Sequence[Item]) -> list[R | Failure]:
@@ -75,9 +77,10 @@ class FunctionCalls(Generic[Item, R]):
 
         return await self._lanes.map(settle, range(len(items)))
 
-    def close(self) -> None:
+    async def close(self) -> None:
         if self._threads is not None:
             self._threads.close()
+        await asyncio.gather(*self._ending)
 
     def _call(self, item: Item) -> R | Failure | Awaitable[Any]:
         try:
@@ -95,12 +98,16 @@ class FunctionCalls(Generic[Item, R]):
 
         async with self._slots:
             # In a task of its own, so that a function that catches its cancellation cannot hide the deadline, or ours.
-            call = asyncio.create_task(result())
+            call = UserTask(result(), self._title)
             try:
-                await asyncio.wait([call], timeout=self._timeout)
-                return call.result() if call.done() else self._late
-            finally:
-                await cancel([call])
+                await asyncio.wait([call.task], timeout=self._timeout)
+            except BaseException:
+                await call.end()
+                raise
+            if call.task.done():
+                return call.task.result()
+            spawn(self._ending, call.end())  # its clean-up does not extend the deadline
+            return self._late
 
 
 def _failure(error: BaseException, item: Sample | list[Sample]) -> Failure:

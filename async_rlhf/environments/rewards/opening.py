@@ -43,9 +43,7 @@ async def open_sources(
             local.append(GroupSource(group_reward, timeout=options.timeout, max_concurrency=options.max_concurrency))
         yield [*local, *remote]
     finally:
-        for source in local:
-            source.close()
-        await finish(gather(*(source.close() for source in remote)))
+        await finish(gather(*(source.close() for source in local), *(source.close() for source in remote)))
 
 
 def _remote_sources(config: "Config") -> "list[PoolSource | HttpSource]":
