@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from async_rlhf.config.groups import arrange, check_inline, smallest_actor
 from async_rlhf.config.vllm_arguments import refused_arguments
 from async_rlhf.errors import OptionsError
-from async_rlhf.options.base import HIDDEN, URL_OPTIONS, Support
+from async_rlhf.options.base import HIDDEN, URL_OPTIONS, VARIABLE, Support
 from async_rlhf.options.offline import command_of
 from async_rlhf.options.tree import OPTIONS, Options
 
@@ -142,7 +142,7 @@ def _data(options: Options) -> Iterator[str]:
 def _rewards(options: Options) -> Iterator[str]:
     reward = options.reward
     for number, entry in enumerate(reward.remotes, 1):
-        if entry not in reward.files and not (entry in reward.urls and _has_host(entry)):
+        if entry not in reward.files and not (entry in reward.urls and (VARIABLE.search(entry) or _has_host(entry))):
             yield f"Entry {number} of --reward.remote_url is neither a .py file nor a valid http:// or https:// URL."
     if reward.model_name_or_path is None:
         if reward.class_label is not None:

@@ -11,9 +11,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from async_rlhf.errors import OptionsError
+
 HIDDEN = "***"
 # These may hold URLs, and so credentials.
 URL_OPTIONS = ("remote_url", "address", "prompt_dataset", "dataset")
+VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")  # in a URL; it is read only where the URL is used
 
 
 class Support(enum.StrEnum):
@@ -64,9 +67,26 @@ def not_built(default: Any, feature: str) -> Any:
 
 
 def redact(text: str) -> str:
-    """Hide the credentials and the query of every URL in `text`."""
-    text = re.sub(r"(?<=://)[^/?#]*@", f"{HIDDEN}@", text)
-    return re.sub(r"(://[^?#,]*)[?#].*?(?=,\s*\w+://|,[^,=&]*\.py\b|$)", rf"\1?{HIDDEN}", text)
+    """Hide the credentials and the query of every URL in `text`, unless all their values are variables."""
+    named = VARIABLE.pattern
+    user, pair = rf"{named}(:{named})?@", rf"([\w.-]+=)?{named}"
+
+    def query(found: re.Match[str]) -> str:
+        return found[0] if re.fullmatch(rf"\?{pair}(&{pair})*", found[2]) else f"{found[1]}?{HIDDEN}"
+
+    text = re.sub(r"(?<=://)[^/?#]*@", lambda found: found[0] if re.fullmatch(user, found[0]) else f"{HIDDEN}@", text)
+    return re.sub(r"((?:://|\$\{)[^?#,]*)([?#].*?)(?=,\s*(?:\w+://|\$\{)|,[^,=&]*\.py\b|$)", query, text)
+
+
+def expand_variables(text: str, what: str) -> str:
+    """`text` with the environment's value for each ${NAME}. `what` names it in errors."""
+
+    def value(found: re.Match[str]) -> str:
+        if not (given := os.environ.get(found[1], "").strip()):
+            raise OptionsError(f"{what} names the environment variable {found[1]}, which is not set or is empty.")
+        return given
+
+    return VARIABLE.sub(value, text)
 
 
 def without_credentials(name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from async_rlhf.options.base import Location, Locations, Range, Section, option, translated, without_effect
+from async_rlhf.options.base import VARIABLE, Location, Locations, Range, Section, option, translated, without_effect
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Margin = Annotated[float, Field(ge=0)]
@@ -126,7 +126,9 @@ class RewardOptions(PlacedOptions):
     normalize_enable: bool = option(False, "Scale rewards and values by the mean and std in the model's config.json.")
     offload: bool = translated(False, "Keep the model in host memory while another role uses its devices.")
     remote_url: Locations | None = option(
-        None, "Reward files (.py) and replicas of a reward server (http), between commas. Overrides the reward model."
+        None,
+        "Reward files (.py) and replicas of a reward server (http), between commas. Overrides the reward model. "
+        "${NAME} in a URL is read from the environment, and never saved.",
     )
     checker: Literal["math"] | None = option(
         None, "A built-in reward: math compares the final answer with the label. Overrides the reward model."
@@ -163,7 +165,13 @@ class RewardOptions(PlacedOptions):
 
     @property
     def urls(self) -> tuple[str, ...]:
-        return tuple(entry for entry in self.remotes if entry.lower().startswith(("http://", "https://")))
+        """As they were given, so with any ${NAME} still in them."""
+        return tuple(
+            entry
+            for entry in self.remotes
+            if entry.lower().startswith(("http://", "https://"))
+            or (VARIABLE.match(entry) and not entry.endswith(".py"))
+        )
 
     @property
     def files(self) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ import uvloop
 from async_rlhf.environments.rewards import http, replica
 from async_rlhf.errors import OptionsError
 from async_rlhf.types import Reward, Sample
-from tests.rewards.support import rewards, samples, source
+from tests.rewards.support import configure, rewards, samples, source
 
 OK = (200, '{"rewards": [1.0]}')
 
@@ -262,3 +262,39 @@ async def test_no_proxy_is_used_and_no_cookie_is_kept(serve, monkeypatch):
     async with source(remote_url=server.url.replace("127.0.0.1", "localhost"), max_concurrency=1) as client:
         assert rewards(await client.compute_rewards(samples(*"ab"))) == [1.0, 1.0]
     assert [headers["cookie"] for _, headers, _, _ in server.requests] == [None, None]
+
+
+@pytest.mark.parametrize("given", ["${JUDGE}", "{origin}/hook/${KEY}/score?key=${KEY}"])
+async def test_a_secret_from_the_environment_is_sent_and_neither_saved_nor_shown(given, serve, monkeypatch, caplog):
+    server = serve(lambda request: (404, f"No {request.path}, and no key {key}"))
+    origin, key = f"http://127.0.0.1:{server.server_port}", "s3cret-t0ken"
+    monkeypatch.setenv("KEY", key)
+    monkeypatch.setenv("JUDGE", f"{origin}/hook/{key}/score?key={key}")
+    given = given.replace("{origin}", origin)
+    async with source(remote_url=given) as remote:
+        [failure] = await remote.compute_rewards(samples("a"))
+    assert server.requests[0][0] == f"/hook/{key}/score?key={key}"
+    config = configure(reward={"remote_url": given})
+    assert key not in f"{failure.cause} {caplog.text} {config!r}" and "404" in failure.cause
+    assert config.to_dict()["reward"]["remote_url"] == given
+
+
+@pytest.mark.parametrize(("value", "message"), [("", "JUDGE, which is not set"), ("ftp://h/s3cret", "not valid")])
+async def test_a_variable_that_holds_no_url_is_refused_without_its_value(value, message, monkeypatch):
+    monkeypatch.setenv("JUDGE", value)
+    with pytest.raises(OptionsError, match=message) as caught:
+        async with source(remote_url="${JUDGE}"):
+            pass
+    assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("given", "saved"),
+    [
+        ("http://${USER}:${KEY}@h:${PORT}/x?a=${A}&b=${B},${OTHER}", None),
+        ("http://token:${KEY}@h/x?a=${A}&b=literal,${OTHER}", "http://***@h/x?***,${OTHER}"),
+        ("${BASE}/x?key=literal", "${BASE}/x?***"),
+    ],
+)
+def test_what_is_written_out_beside_a_variable_is_still_hidden(given, saved):
+    assert configure(reward={"remote_url": given}).to_dict()["reward"]["remote_url"] == (saved or given)

@@ -4,14 +4,16 @@ import asyncio
 import base64
 import json
 import logging
+import re
 from dataclasses import dataclass
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import aiohttp
 from yarl import URL
 
 from async_rlhf.environments.rewards.outcomes import from_openrlhf
 from async_rlhf.errors import OptionsError
+from async_rlhf.options.base import VARIABLE, expand_variables
 from async_rlhf.types import Failure, Outcome
 
 log = logging.getLogger(__name__)
@@ -30,9 +32,12 @@ class Setback:
 
 
 class Replica:
-    def __init__(self, number: int, address: str) -> None:
+    def __init__(self, number: int, given: str) -> None:
+        address = expand_variables(given, f"URL {number} of --reward.remote_url")
         try:
             url = URL(address)
+            if url.scheme not in ("http", "https"):
+                raise ValueError
             self._url = url.origin().join(_target(address))
             (url.raw_host or "").encode("idna")  # as looking the name up will
         except ValueError:
@@ -43,6 +48,8 @@ class Replica:
         self.load = 0
         self._headers = {"Content-Type": "application/json"}
         secrets = {self._url.raw_query_string, *(value for value in url.query.values() if len(value) >= 6)}
+        for variable in VARIABLE.finditer(given):
+            secrets |= _forms(expand_variables(variable[0], self.title), str(url.origin()))
         if url.user or url.password:
             token = base64.b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
             self._headers["Authorization"] = f"Basic {token}"
@@ -100,6 +107,13 @@ class Replica:
         for secret in self._secrets:  # error pages like to quote the request
             text = text.replace(secret, "***")
         return text
+
+
+def _forms(value: str, origin: str) -> set[str]:
+    """How a server might quote a variable's value: whole or in parts, escaped or not. The host is no secret."""
+    parts = {value, *(part for part in re.split(r"[/?&=:@#]", value) if len(part) >= 6)}
+    forms = {form for part in parts for form in (part, unquote(part), quote(part), quote(part, safe=""))}
+    return {form for form in forms if form not in origin}
 
 
 def _target(address: str) -> URL:
