@@ -13,6 +13,7 @@ from async_rlhf.algorithms import UserFunctions
 from async_rlhf.algorithms.plugin import UserFunction
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
+from async_rlhf.data.stream import StreamFeed
 from async_rlhf.driver.dataset import DatasetSource
 from async_rlhf.driver.given import UserInputs
 from async_rlhf.driver.requests import LiveQueue, Reply
@@ -196,13 +197,9 @@ class Trainer:
                 async for step in self.steps():
                     metrics = step.metrics
                     on_step(step)
-            except (RewardError, DataError, OptionsError):  # the last is from a user's advantage or loss
-                # The models are sound, and the caller has no later chance to keep them.
-                try:
-                    if self.completed_steps:
-                        logger.warning("Saved %s. --ckpt.load_enable goes on from it.", await self.stop())
-                except AsyncRLHFError as error:
-                    logger.warning("No last checkpoint could be saved. %s", error)
+            except (RewardError, DataError, OptionsError) as error:  # the last is from a user's advantage or loss
+                if not self._is_from_stream(error):  # the step has seen to that
+                    await self._keep_progress(self.stop)
                 raise
             if self._stopping:
                 return Result(Path(self.config.ckpt.output_dir), self.completed_steps, metrics)
@@ -232,11 +229,28 @@ class Trainer:
             try:
                 metrics = await self._loop.run_step()
                 return Step(self._loop.progress.step, metrics) if metrics else None
-            except WorkerLostError as error:
-                await self._roll_back(error)
-            except Exception:
+            except Exception as error:
+                if isinstance(error, WorkerLostError) and not self._is_from_stream(error):
+                    if self._stopping:  # which reports the death
+                        return None
+                    await self._roll_back(error)
+                    continue
                 await self._loop.halt()  # a failed run leaves the devices to others, and can still be saved
+                if self._is_from_stream(error):
+                    await self._keep_progress(self._loop.progress.checkpoint)
                 raise
+
+    def _is_from_stream(self, error: Exception) -> bool:
+        feed = self._run.inputs.feed
+        return isinstance(feed, StreamFeed) and error is feed.error
+
+    async def _keep_progress(self, checkpoint: Callable[[], Awaitable[Path]]) -> None:
+        """For a failure that leaves the models sound. The caller may have no later chance to keep them."""
+        try:
+            if self.completed_steps:
+                logger.warning("Saved %s. --ckpt.load_enable goes on from it.", await checkpoint())
+        except AsyncRLHFError as error:
+            logger.warning("No last checkpoint could be saved. %s", error)
 
     def _serve(self, request: Request) -> asyncio.Task[Completion]:
         async def serve(loop: Loop) -> Completion:
@@ -257,7 +271,7 @@ class Trainer:
                     raise WorkerError(
                         f"{cause}\nThere is no checkpoint to roll back to. With --ckpt.save_steps the run would go on."
                     ) from cause
-                run.settings.count_restart(f"Rolling back to step {checkpoint.state.step}.", cause)
+                run.settings.count_restart(f"Rolling back to step {checkpoint.state.step}.", cause, rollback=True)
                 await self._loop.close()
                 self._loop.source.rewind(checkpoint.state)
                 run.settings.timeline.spans.clear()

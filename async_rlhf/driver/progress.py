@@ -17,7 +17,7 @@ from async_rlhf.driver.run import RunResources
 from async_rlhf.driver.saving import Best, all_updates_skipped, export
 from async_rlhf.driver.source import BatchSource
 from async_rlhf.driver.summary import throughput
-from async_rlhf.errors import CheckpointError, DataError, RewardError
+from async_rlhf.errors import CheckpointError, DataError, RewardError, WorkerError
 from async_rlhf.tasks import Changes, in_thread
 from async_rlhf.tracking.health import Health
 from async_rlhf.tracking.text import evaluation_line
@@ -50,8 +50,11 @@ class Progress:
         self._sound = True  # false while the last step had no finite gradient
         self._started = 0.0  # when the step in progress began
         self._unreported = 0.0  # seconds that the previous step took after its own record
+        self._restored = False  # the workers hold the state of `step`
+        run.settings.budget.reached(self.step)
 
     async def start(self) -> None:
+        self._restored = True
         self._timeline.take_metrics()  # loading is in the trace, but is no part of a step
         await in_thread(self._health.recall, Path(self._config.ckpt.output_dir), self.step)
 
@@ -124,7 +127,12 @@ class Progress:
         async with self._update_lock:
             await self._export(folder)
 
+    def _check_restored(self) -> None:
+        if not self._restored:
+            raise WorkerError(f"The rollback to step {self.step} failed, so the workers hold nothing to save.")
+
     async def _export(self, folder: Path) -> None:
+        self._check_restored()
         await export(self._config, self._roles, folder, await self._evaluator.model_settings())
 
     async def _evaluate_between_steps(self, *, last: bool) -> dict[str, float]:
@@ -139,12 +147,14 @@ class Progress:
         run, step = self._run, scored.batch.step
         metrics, samples = await in_thread(self._source.summarise, scored, self._source.take_counts(), results)
         usage, spans = self._timeline.take_metrics(), self._timeline.take_spans()
-        metrics |= usage | {"restarts": run.settings.restarts, "timing/step_total": time.monotonic() - self._started}
+        metrics |= usage | {"restarts": run.settings.budget.total}
+        metrics["timing/step_total"] = time.monotonic() - self._started
         metrics |= throughput(metrics, devices=sum(group.size for group in run.layout.groups))
         await in_thread(run.recorder.record, step, metrics, samples, spans)
         for warning in self._health.check(step, metrics):
             logger.warning("%s", warning)
         self.step, self._consistent = step, True
+        run.settings.budget.reached(step)
         return metrics
 
     async def _checkpoint_if_due(self, evaluation: dict[str, float]) -> None:
@@ -154,6 +164,7 @@ class Progress:
             await self._start_checkpoint()
 
     async def _start_checkpoint(self) -> asyncio.Task[Path]:
+        self._check_restored()
         if not self._consistent:
             raise CheckpointError(f"Step {self.step + 1} failed halfway, so there is no consistent state to save.")
         best = self._best

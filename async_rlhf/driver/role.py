@@ -21,8 +21,9 @@ from async_rlhf.cluster.worker import CallResult, OutOfMemoryError
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.config import Config
 from async_rlhf.driver.batch import PromptGroup, share_out
+from async_rlhf.driver.restarts import RestartBudget
 from async_rlhf.environments.rewards import as_outcome
-from async_rlhf.errors import WorkerError, WorkerLostError
+from async_rlhf.errors import CheckpointError, WorkerError, WorkerLostError
 from async_rlhf.plan import memory_advice
 from async_rlhf.types import Experience, Failure, Span
 from async_rlhf.worker import WORKER_CLASS, worker
@@ -43,7 +44,7 @@ class WorkerSettings:
     host: str = WORKER_CLASS  # what a worker process hosts
     functions: PackedFunctions | None = None
     timeline: Timeline = field(default_factory=Timeline)
-    restarts: int = 0
+    budget: RestartBudget = field(default_factory=RestartBudget)
 
     async def start(self, workers: WorkerGroup) -> None:
         await workers.start(self.host, self.config, self.gpu, self.total_updates, self.functions)
@@ -53,13 +54,13 @@ class WorkerSettings:
             joins = {rank: Call.of(worker.join, meeting.value, rank, workers.size) for rank in range(workers.size)}
             await workers.call(joins, label=label)
 
-    def count_restart(self, what: str, cause: object) -> None:
+    def count_restart(self, what: str, cause: object, *, rollback: bool = False) -> None:
         """Allow one more restart, or end the run."""
-        if self.restarts >= self.config.cluster.max_restarts:
+        if (recent := self.budget.recent()) >= self.config.cluster.max_restarts:
             raise WorkerError(
-                f"{cause}\nThe run has had {self.restarts} restart(s), which is all that --cluster.max_restarts allows."
+                f"{cause}\nThe run has had {recent} recent restart(s), which is all that --cluster.max_restarts allows."
             )
-        self.restarts += 1
+        self.budget.spend(rollback)
         logger.warning("%s %s", what, cause)
 
 
@@ -136,6 +137,7 @@ class ModelRole(Role):
         self._restartable = alone and not self.spec.trained
         self._restarting = asyncio.Lock()
         self._loaded = False
+        self._half_trained = False  # during an update, and for good if that fails
 
     async def load(self) -> None:
         await self._run("load", self.workers.each(Call.of(worker.load, self.name)), self.settings.timeline.step)
@@ -169,8 +171,10 @@ class ModelRole(Role):
             return {}
         async with self.turn(step) as turn:
             every = self.workers.each(Call.of(worker.train, self.name, experiences, kl_coef))
+            self._half_trained = True
             with self.settings.timeline.phases["ppo_train"]:
                 replies = await self.call(turn, self.workers, every, name=f"{self.name}.train", step=step)
+            self._half_trained = False
             self.version = step  # inside the turn, so that a weight sync never sees one without the other
         return replies[0].value
 
@@ -179,6 +183,11 @@ class ModelRole(Role):
         return (await self._run("evaluate", every, step))[0].value
 
     async def export(self, folder: Path) -> None:
+        if self._half_trained and not self.workers.lost:  # a death has an error of its own
+            raise CheckpointError(
+                f"The {self.name}'s update of step {self.version + 1} failed halfway, so it is not exported. "
+                "`async-rlhf export` makes a model from a checkpoint."
+            )
         await self._run("export", self.workers.each(Call.of(worker.export, self.name, folder)), self.version)
 
     async def start_saving(self, folder: Path) -> None:
