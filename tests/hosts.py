@@ -1,6 +1,8 @@
 """What test workers host, where it is not the product's own `ModelWorker`."""
 
+import ctypes
 import os
+import subprocess
 import time
 
 
@@ -26,6 +28,12 @@ class Probe:
         elif what == "raise":
             raise ValueError("on purpose")
         return what
+
+    def hold_gil(self, seconds):
+        ctypes.PyDLL(None).sleep(seconds)  # it uses no CPU time either
+
+    def start_child(self):
+        return subprocess.Popen(["sleep", "600"]).pid
 
     def reduce(self, path, rank, fail):
         import torch

@@ -1,6 +1,7 @@
 """What the commands that start workers share: the terminal, run.log and signals."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from collections.abc import Awaitable, Callable
@@ -26,18 +27,23 @@ def run_session(config: Config, work: Work) -> int:
 
 
 async def _until_signal(work: Work, out: TextIO, messages: Messages) -> int:
-    """The first SIGTERM or Ctrl-C asks the work to stop. The second exits at once."""
+    """The first signal asks the work to stop. A second SIGTERM or Ctrl-C exits at once."""
     stop: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     async def listen() -> None:
+        requests = 0
         async for number in signals:
-            if stop.done():
+            requests += number != signal.SIGHUP  # a closing terminal sends it twice, and systemd along with SIGTERM
+            if requests > 1:
                 messages.show("Exiting at once.")
-                print("\x1b[?25h" * out.isatty(), end="", file=out, flush=True)  # the display hid the cursor
+                with contextlib.suppress(OSError):
+                    print("\x1b[?25h" * out.isatty(), end="", file=out, flush=True)  # the display hid the cursor
                 os._exit(128 + number)  # the workers end when this process does
-            stop.set_result(number)
+            if not stop.done():
+                stop.set_result(number)
 
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hangup) as signals:
         listener = asyncio.create_task(listen())
         try:
             await work(out, messages, stop)

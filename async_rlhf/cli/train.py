@@ -14,6 +14,7 @@ from async_rlhf import plan
 from async_rlhf.cli import wants_help
 from async_rlhf.cli.session import run_session, unless
 from async_rlhf.cluster.cluster import Cluster
+from async_rlhf.cluster.connection import is_joined
 from async_rlhf.config import Config, arguments
 from async_rlhf.config.layout import local_machine, plan_layout
 from async_rlhf.data import count_prompts
@@ -21,6 +22,7 @@ from async_rlhf.data.example_set import count_examples
 from async_rlhf.data.mixing import quotas
 from async_rlhf.driver.given import EnvironmentSpec, UserInputs, environments_of, settle
 from async_rlhf.driver.inputs import check_prompt_files, check_quickly
+from async_rlhf.errors import AsyncRLHFError, WorkerError
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking.comparison import read_comparison
@@ -77,6 +79,16 @@ def _local_paths(config: Config, environments: Sequence[EnvironmentSpec]) -> lis
     return list(dict.fromkeys(paths))
 
 
+def _why_not_saved(config: Config, error: AsyncRLHFError) -> str:
+    text = "No checkpoint could be saved. --ckpt.load_enable goes on from the last one, if there is one."
+    if isinstance(error, WorkerError) and is_joined(config.cluster.address):
+        text += (
+            " A checkpoint needs the workers, and those of a joined Ray end when a signal reaches them or Ray. "
+            "Signal the driver alone, as `sbatch --signal=B:TERM@300` does."
+        )
+    return text
+
+
 async def _run(config: Config, out: TextIO, messages: Messages, stop: asyncio.Future[int]) -> None:
     trainer = Trainer(config, cluster=Cluster(config.cluster.address, forward_logs=True))
     async with contextlib.AsyncExitStack() as stack:
@@ -96,7 +108,12 @@ async def _run(config: Config, out: TextIO, messages: Messages, stop: asyncio.Fu
             summary = f"Trained for {trainer.completed_steps} steps. The model is in {config.ckpt.output_dir}"
         else:
             messages.show("Saving a checkpoint. Signal again to exit at once.")
-            summary = f"Saved {await trainer.stop()}. Add --ckpt.load_enable to go on from it."
+            try:
+                summary = f"Saved {await trainer.stop()}. Add --ckpt.load_enable to go on from it."
+            except AsyncRLHFError as error:
+                # Said here, since releasing the workers of a dying Ray takes a while.
+                messages.show(_why_not_saved(config, error))
+                raise
             if config.ckpt.disable_ds:
                 summary = "Stopped. With --ckpt.disable_ds there is no state to go on from."
     with contextlib.suppress(OSError):

@@ -123,8 +123,6 @@ class Lease:
 
 
 async def _open_ray(stack: contextlib.AsyncExitStack, address: str | None, forward_logs: bool) -> Backend:
-    embedded = await acquire(
-        stack, lambda: connection.connect(address, forward_logs), lambda _: connection.disconnect()
-    )
+    opened = await acquire(stack, lambda: connection.connect(address, forward_logs), lambda _: connection.disconnect())
     module = await in_thread(importlib.import_module, "async_rlhf.cluster.ray_backend")
-    return module.RayBackend(embedded)
+    return module.RayBackend(opened.embedded)

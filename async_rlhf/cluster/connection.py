@@ -1,11 +1,12 @@
 """This process's one connection to Ray: the host's own, one to a given cluster, or one to an embedded Ray.
 
 Ray allows a process one connection, so this is the package's only global state. It is counted, and closed when its
-last user leaves. Everything here blocks.
+last user leaves. If its Ray dies, `renew` replaces it for all of them. Everything here blocks.
 """
 
 import contextlib
 import importlib.util
+import itertools
 import os
 import secrets
 import select
@@ -24,9 +25,11 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from async_rlhf.cluster import ray_private
+from async_rlhf.cluster import ray_private, ray_watch
+from async_rlhf.cluster.lifeline import Lifeline
 from async_rlhf.errors import PlacementError
-from async_rlhf.processes.ending import kill_all
+from async_rlhf.options.base import expand_variables
+from async_rlhf.processes.ending import kill_session
 from async_rlhf.tasks import IMPORTING
 
 START_TIMEOUT = 120.0
@@ -35,61 +38,109 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 @dataclass
 class RayConnection:
-    address: str | None = None
+    address: str | None = None  # as it was given, so with any ${NAME} still in it
     embedded: bool = False
-    users: int = 0
+    forward_logs: bool = False
+    lifeline: Lifeline = field(default_factory=Lifeline)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
 _lock = threading.Lock()
 _connection = RayConnection()
+_users = 0
+_generations = itertools.count()
 
 
-def connect(address: str | None, forward_logs: bool) -> bool:
-    """Become a user of the connection. Returns whether it leads to an embedded Ray."""
-    global _connection
+def is_joined(address: str | None) -> bool:
+    """Whether this address leads to a Ray that somebody else has started."""
+    return (address or os.environ.get("RAY_ADDRESS") or "local") not in ("inline", "local")
+
+
+def connect(address: str | None, forward_logs: bool) -> RayConnection:
+    """Become a user of the connection."""
+    global _connection, _users
     address = address or os.environ.get("RAY_ADDRESS") or None
     with _lock:
-        if not _connection.users:
+        if not _users:
             _connection = _open(None if address == "local" else address, forward_logs)
-        elif address not in (None, "local", "auto", _connection.address) and (
-            _connection.embedded or _connection.address
+        elif (
+            address not in (None, "local", "auto")
+            and (_connection.embedded or _connection.address)
+            and _resolve(address) != _resolve(_connection.address)
         ):
             raise PlacementError(
                 f"This process already uses {_connection.address or 'an embedded Ray'}, so it cannot also join "
                 f"{address}. Give all of its runs the same --cluster.address."
             )
-        _connection.users += 1
-        return _connection.embedded
+        _users += 1
+        return _connection
+
+
+def current() -> RayConnection:
+    """It does not block."""
+    return _connection
+
+
+def renew() -> None:
+    """If Ray has died, start a new embedded one, or join the same address again."""
+    global _connection
+    with _lock:
+        if cause := (old := _connection).lifeline.cause:
+            if not (old.embedded or old.address):
+                raise PlacementError(f"{cause} This process called ray.init itself, so it must connect again.")
+            old.cleanup.close()
+            _connection = _open(old.address, old.forward_logs)
 
 
 def disconnect() -> None:
+    global _users
     with _lock:
-        _connection.users -= 1
-        if not _connection.users:
+        _users -= 1
+        if not _users:
             _connection.cleanup.close()
 
 
+def _resolve(address: str | None) -> str | None:
+    return address and expand_variables(address, "--cluster.address")
+
+
 def _open(address: str | None, forward_logs: bool) -> RayConnection:
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        return RayConnection()  # the host's, which stays as it is
-    if not importlib.util.find_spec("ray"):
-        raise PlacementError("Ray is not installed. Install it, or pass --cluster.address inline to use one device.")
+    lifeline = Lifeline()
     with contextlib.ExitStack() as cleanup:
-        if address:
-            _check_reachable(address)
-        target = address or cleanup.enter_context(_embedded_ray())
+        if "ray" in sys.modules and sys.modules["ray"].is_initialized():  # the host's, which stays as it is
+            if not sys.modules["ray"].util.client.ray.is_connected():  # Ray Client has no node to look at
+                cleanup.enter_context(ray_watch.watching_joined(lifeline))
+            return RayConnection(lifeline=lifeline, cleanup=cleanup.pop_all())
+        if not importlib.util.find_spec("ray"):
+            raise PlacementError(
+                "Ray is not installed. Install it, or pass --cluster.address inline to use one device."
+            )
+        owner = None
+        if target := _resolve(address):
+            _check_reachable(target)
+        else:
+            target, owner = cleanup.enter_context(_embedded_ray())
         ray = _import_ray()
-        ray_private.reread_environment()
         cleanup.enter_context(ray_private.guest_settings(loopback=target.startswith("127.")))
-        cleanup.callback(ray.shutdown)
+        cleanup.callback(_leave, ray, lifeline)
+        if owner:
+            cleanup.enter_context(ray_watch.watching_embedded(lifeline, owner))
         ray_private.hide_warning(ray_private.NO_SIGTERM_HANDLER)  # which is why Ray is started on a thread
+        restore = ["PYTHONBREAKPOINT", "RAY_CLIENT_MODE"]  # which Ray sets
         try:
-            with IMPORTING, _environment({}, restore=["PYTHONBREAKPOINT", "RAY_CLIENT_MODE"]):  # which Ray sets
+            with IMPORTING, _environment(ray_private.survival_environment(), restore):
+                ray_private.reread_environment()
                 ray.init(address=target, log_to_driver=forward_logs, configure_logging=False)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise PlacementError(f"Cannot join Ray at {target}: {error}") from error
-        return RayConnection(address, embedded=not address, cleanup=cleanup.pop_all())
+        if not owner:
+            cleanup.enter_context(ray_watch.watching_joined(lifeline))
+        return RayConnection(address, not address, forward_logs, lifeline, cleanup.pop_all())
+
+
+def _leave(ray: ModuleType, lifeline: Lifeline) -> None:
+    lifeline.settle(timeout=2)
+    ray.shutdown()
 
 
 def _import_ray() -> ModuleType:
@@ -152,8 +203,8 @@ def loopback_environment(folder: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _embedded_ray() -> Iterator[str]:
-    """Start Ray in a process of its own, with its own token, and yield its address."""
+def _embedded_ray() -> Iterator[tuple[str, psutil.Process]]:
+    """Start Ray in a process of its own, with its own token. Yields its address and that process."""
     # Ray's sockets live in this folder, and a socket's path must be short.
     folder = Path(tempfile.mkdtemp(prefix="rlhf-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp"))
     with contextlib.ExitStack() as cleanup:
@@ -161,7 +212,13 @@ def _embedded_ray() -> Iterator[str]:
         (folder / "token").write_text(secrets.token_hex(32))
         cleanup.enter_context(_environment({"RAY_AUTH_TOKEN_PATH": str(folder / "token")}))
         ray_process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("embedded_ray.py")), str(folder)],
+            [
+                sys.executable,
+                "-P",
+                str(Path(__file__).with_name("embedded_ray.py")),
+                str(folder),
+                str(next(_generations)),
+            ],
             env=os.environ | loopback_environment(folder),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -179,13 +236,12 @@ def _embedded_ray() -> Iterator[str]:
                 "The embedded Ray did not start. --cluster.address inline runs without it. It said:\n"
                 + (folder / "ray.log").read_text()[-2000:]
             )
-        yield address
+        yield address, psutil.Process(ray_process.pid)
 
 
 def _stop(ray_process: subprocess.Popen[str]) -> None:
-    try:
+    with contextlib.suppress(subprocess.TimeoutExpired):
         ray_process.communicate(timeout=10)  # closes its standard input
-    except subprocess.TimeoutExpired:
-        owner = psutil.Process(ray_process.pid)
-        kill_all([owner, *owner.children(recursive=True)], timeout=5)
+    if ray_process.returncode != 0:
+        kill_session(ray_process.pid, timeout=5)
         ray_process.wait()

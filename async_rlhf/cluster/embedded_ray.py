@@ -9,24 +9,27 @@ import shutil
 import sys
 
 
-def main(folder: str) -> None:
+def main(folder: str, generation: int) -> None:
+    from async_rlhf.processes.signals import block_stop_signals
+
+    block_stop_signals()  # before any thread starts
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    import psutil
     import ray
 
-    from async_rlhf.cluster.ray_private import start_local
-    from async_rlhf.processes.ending import kill_all
+    from async_rlhf.cluster.ray_private import skip_job_ids, start_local
+    from async_rlhf.processes.ending import kill_session
 
     try:
         start_local(folder)
+        skip_job_ids(generation)
         print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
         sys.stdin.read()
     finally:
-        kill_all(psutil.Process().children(recursive=True), timeout=5)  # within the driver's wait for this process
+        kill_session(os.getpid(), timeout=5)  # within the driver's wait for this process
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]))

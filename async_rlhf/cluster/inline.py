@@ -16,6 +16,8 @@ from async_rlhf.tasks import acquire, in_thread, spawn
 
 
 class InlineProcess:
+    ray_lost = None
+
     def __init__(self, thread: Executor) -> None:
         self._worker = Worker(thread, "127.0.0.1")
         self._calls: set[asyncio.Task[CallResult[Any]]] = set()
@@ -28,6 +30,10 @@ class InlineProcess:
         if keep and not reply.error:
             reply.value, reply.stored = reply.value[0], RemoteValue(value=reply.value[1])
         return reply
+
+    async def until_unresponsive(self, timeout: float) -> str:
+        """Never, since it cannot freeze apart from the driver."""
+        return await asyncio.get_running_loop().create_future()
 
     async def kill(self) -> None:
         """A thread cannot be killed, so this ends generation and waits for all other work."""

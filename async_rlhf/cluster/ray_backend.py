@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +12,15 @@ import anyio
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from async_rlhf.cluster import connection
+from async_rlhf.cluster.lifeline import Lifeline, failure_of_ray
 from async_rlhf.cluster.ray_process import RayProcess, RayWorker
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.cluster.survey import Node, survey_local, survey_node
 from async_rlhf.config import Config
 from async_rlhf.config.layout import GroupLayout, Machine
 from async_rlhf.config.machine import GpuFault
-from async_rlhf.errors import PlacementError
+from async_rlhf.errors import PlacementError, WorkerError
 from async_rlhf.tasks import finish, gather, in_thread
 
 logger = logging.getLogger(__name__)
@@ -32,6 +35,12 @@ ALLOCATOR = ":".join(
 )
 
 
+async def _living_ray() -> Lifeline:
+    if connection.current().lifeline.cause:
+        await in_thread(connection.renew)
+    return connection.current().lifeline
+
+
 def _visible_gpus() -> list[str]:
     return [str(gpu) for gpu in ray.get_gpu_ids()]
 
@@ -39,7 +48,9 @@ def _visible_gpus() -> list[str]:
 class RayPlacement:
     """Reserved devices. The reservation holds the GPUs, so that workers of several runs can be put on each."""
 
-    def __init__(self, group: GroupLayout, gpu: bool, embedded: bool, timeout: float) -> None:
+    def __init__(self, group: GroupLayout, gpu: bool, embedded: bool, timeout: float, lifeline: Lifeline) -> None:
+        self._ray = lifeline  # that holds the reservation
+        self._embedded = embedded
         self._layout = group
         self._timeout = timeout
         self._gpu = gpu
@@ -50,24 +61,39 @@ class RayPlacement:
         self._nodes: dict[int, str] = {}  # where each bundle was when its GPUs were found
         self._locating = asyncio.Lock()
 
-    async def reserve(self) -> None:
-        await in_thread(self._request)
-        await self._locate()
-
-    async def _locate(self) -> None:
+    async def locate(self) -> None:
         """Wait for the devices, and find their GPUs. When a node dies, Ray moves its bundles to another."""
         async with self._locating:
-            with anyio.move_on_after(self._timeout):
-                table = await in_thread(ray.util.placement_group_table, self._reservation)
-                if table["state"] == "CREATED" and table["bundles_to_node_id"] == self._nodes:
-                    return
-                await (await in_thread(self._reservation.ready))
-                table = await in_thread(ray.util.placement_group_table, self._reservation)
-                if self._gpu:
-                    self._gpu_ids = [gpu for bundle in await gather(*await in_thread(self._probe)) for gpu in bundle]
-                self._nodes = table["bundles_to_node_id"]
-                return
-            raise PlacementError(await in_thread(_shortfall, self._layout, self._gpu, self._timeout))
+            if self._ray.cause:
+                await self._move_to_new_ray()
+            if self._reservation is None:
+                await self._ray.call(self._request)
+            try:
+                with anyio.move_on_after(self._timeout):
+                    return await self._find()
+            except ray.exceptions.RayError as error:
+                raise failure_of_ray(error) from error
+            raise PlacementError(await self._ray.call(_shortfall, self._layout, self._gpu, self._timeout))
+
+    async def _move_to_new_ray(self) -> None:
+        if not self._embedded and self._ray is connection.current().lifeline:
+            raise WorkerError(f"{self._ray.cause} Start it again, and go on with --ckpt.load_enable.")
+        try:
+            self._ray = await _living_ray()
+        except PlacementError as error:
+            raise WorkerError(f"{self._ray.cause} {error}") from error
+        self._reservation, self._nodes = None, {}
+
+    async def _find(self) -> None:
+        call, wait = self._ray.call, self._ray.wait
+        table = await call(ray.util.placement_group_table, self._reservation)
+        if table["state"] == "CREATED" and table["bundles_to_node_id"] == self._nodes:
+            return
+        await wait(await call(self._reservation.ready))
+        table = await call(ray.util.placement_group_table, self._reservation)
+        if self._gpu:
+            self._gpu_ids = [gpu for bundle in await gather(*map(wait, await call(self._probe))) for gpu in bundle]
+        self._nodes = table["bundles_to_node_id"]
 
     def _request(self) -> None:
         bundles = [{"GPU": count} if self._gpu else {"CPU": CPU_TOKEN} for count in self._layout.bundles]
@@ -86,7 +112,8 @@ class RayPlacement:
 
     async def spawn(self, devices: Sequence[int], threads: int) -> RayProcess:
         """Start a process that sees these devices, which are on one node, and no others."""
-        await self._locate()
+        await self.locate()
+        lifeline = self._ray
         environment = self._environment | {
             "CUDA_VISIBLE_DEVICES": ",".join(self._gpu_ids[device] for device in devices) if self._gpu else "",
             "OMP_NUM_THREADS": str(threads),
@@ -102,12 +129,12 @@ class RayPlacement:
                 ray.remote(RayWorker).options(scheduling_strategy=strategy, **options).remote(environment, os.getcwd())
             )
 
-        return RayProcess(await in_thread(start))
+        return RayProcess(await lifeline.call(start), lifeline)
 
     async def release(self) -> None:
         if self._reservation is not None:
-            with contextlib.suppress(ray.exceptions.RayError):
-                await in_thread(ray.util.remove_placement_group, self._reservation)
+            with contextlib.suppress(WorkerError):
+                await self._ray.call(ray.util.remove_placement_group, self._reservation)
 
 
 class RayBackend:
@@ -115,14 +142,15 @@ class RayBackend:
         self._embedded = embedded
 
     async def machine(self, config: Config) -> Machine:
-        nodes = await in_thread(_alive)
+        lifeline = await _living_ray()
+        nodes = await lifeline.call(_alive)
         gpus = tuple(count for node in nodes if (count := _count(node, "GPU")))
         if self._embedded:
             return await in_thread(survey_local, config, sum(gpus))
         cores = min((count for node in nodes if (count := _count(node, "CPU"))), default=1)
         gpu = config.cluster.device != "cpu" and bool(gpus)
         used = [node for node in nodes if _count(node, "GPU" if gpu else "CPU")]
-        answers: list[Node | None] = await gather(*(_ask(node, gpu) for node in used))
+        answers: list[Node | None] = await gather(*(_ask(lifeline, node, gpu) for node in used))
         found = [(node, answer) for node, answer in zip(used, answers, strict=True) if answer]
         return Machine(
             gpus_per_node=gpus,
@@ -136,19 +164,21 @@ class RayBackend:
         )
 
     async def place(self, group: GroupLayout, gpu: bool, timeout: float) -> RayPlacement:
+        lifeline = await _living_ray()
         # An embedded Ray cannot grow, so there is no point in waiting for what it does not have.
-        if self._embedded and await in_thread(_never_fits, group, gpu):
-            raise PlacementError(await in_thread(_shortfall, group, gpu, timeout))
-        placement = RayPlacement(group, gpu, self._embedded, timeout)
+        if self._embedded and await lifeline.call(_never_fits, group, gpu):
+            raise PlacementError(await lifeline.call(_shortfall, group, gpu, timeout))
+        placement = RayPlacement(group, gpu, self._embedded, timeout, lifeline)
         try:
-            await placement.reserve()
+            await placement.locate()
         except BaseException:
             await finish(placement.release())
             raise
         return placement
 
     async def store(self, value: Any) -> RemoteValue[Any]:
-        return RemoteValue(ref=await in_thread(ray.put, value))
+        """Not in the object store, which the driver must never touch: see `ray_process`."""
+        return RemoteValue(pickled=await in_thread(pickle.dumps, value, pickle.HIGHEST_PROTOCOL))
 
 
 def _alive() -> list[dict[str, Any]]:
@@ -163,7 +193,7 @@ def _name(node: dict[str, Any]) -> str:
     return f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
 
 
-async def _ask(node: dict[str, Any], gpu: bool) -> Node | None:
+async def _ask(lifeline: Lifeline, node: dict[str, Any], gpu: bool) -> Node | None:
     """Survey a node. One that does not answer is left out, since the run may never need it."""
 
     def submit() -> Any:
@@ -171,12 +201,12 @@ async def _ask(node: dict[str, Any], gpu: bool) -> Node | None:
         task = ray.remote(num_cpus=0, max_retries=0, max_calls=1 if gpu else 0)(survey_node)
         return task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(gpu)
 
-    answer = await in_thread(submit)
+    answer = await lifeline.call(submit)
     try:
         with anyio.fail_after(SURVEY_TIMEOUT):
-            return await answer
+            return await lifeline.wait(answer)
     except TimeoutError:
-        await in_thread(ray.cancel, answer, force=True)
+        await lifeline.call(ray.cancel, answer, force=True)
         cause = f"It gave no answer within {SURVEY_TIMEOUT:g} s."
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]

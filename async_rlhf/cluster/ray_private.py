@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +25,55 @@ def start_local(folder: str) -> None:
     for method in ("start_monitor", "start_api_server"):
         setattr(Node, method, lambda *args, **kwargs: None)
     ray.init(address="local", include_dashboard=False, log_to_driver=False, _temp_dir=folder)
+
+
+def skip_job_ids(count: int) -> None:
+    """Object ids follow from the job's. With the same id, a ref left from a dead Ray would free a new object."""
+    from ray._private.state import next_job_id
+
+    for _ in range(count):
+        next_job_id()
+
+
+def survival_environment() -> dict[str, str]:
+    """For the time of `ray.init`. Without these, Ray ends the driver's process when Ray dies."""
+    return {
+        "RAY_gcs_rpc_server_reconnect_timeout_s": str(10**9),
+        "RAY_RAYLET_PID": str(os.getpid()),  # or a child of process 1, as in a container, is taken for an orphan
+        # Touching a dead object store is fatal too, so arguments go straight to the workers.
+        "RAY_max_direct_call_object_size": str(2**28),
+        "RAY_task_rpc_inlined_bytes_limit": str(2**28),
+        "RAY_task_events_shutdown_flush_timeout_ms": "200",  # or leaving a dead Ray takes 5 s
+    }
+
+
+def own_rpc_address() -> tuple[str, int]:
+    """Where this worker takes calls. Native threads answer there, which need no GIL."""
+    import ray
+    from ray.core.generated import common_pb2
+
+    worker: Any = ray._private.worker.global_worker
+    messages: Any = common_pb2
+    address = messages.Address.FromString(worker.core_worker.get_owner_address(ray.put(None)))
+    return address.ip_address, address.port
+
+
+def own_raylet_address() -> tuple[str, int]:
+    import ray
+
+    node: Any = ray._private.worker.global_worker.node
+    return node.node_ip_address, node.node_manager_port
+
+
+def own_node_is_alive(timeout: int) -> bool | None:
+    """What the GCS says of this driver's node, or None if it does not answer."""
+    import ray
+
+    worker: Any = ray._private.worker.global_worker
+    try:
+        return worker.gcs_client.check_alive([worker.current_node_id], timeout=timeout)[0]
+    except ray.exceptions.RayError:
+        return None
 
 
 def reread_environment() -> None:

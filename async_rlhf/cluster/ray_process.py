@@ -1,26 +1,42 @@
-"""A worker as a Ray actor: the actor itself, and the driver's handle on it."""
+"""A worker as a Ray actor: the actor itself, and the driver's handle on it.
+
+Ray ends any process that touches a dead object store, and no setting prevents that. So the driver never touches it:
+a reply that Ray would put there is fetched in pieces instead.
+"""
 
 import asyncio
 import contextlib
 import gc
+import itertools
 import logging
 import os
+import pickle
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import ray
 
-from async_rlhf.cluster import ray_private
+from async_rlhf.cluster import liveness, ray_private
+from async_rlhf.cluster.lifeline import NEWS_DELAY, Lifeline, failure_of_ray
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.cluster.worker import STARTING, CallResult, OutOfMemoryError, Worker
-from async_rlhf.errors import WorkerLostError
-from async_rlhf.processes.ending import kill_all, wait_for_end
-from async_rlhf.tasks import in_thread, observe, spawn
+from async_rlhf.errors import WorkerError, WorkerLostError
+from async_rlhf.processes.ending import is_stopped, kill_all, wait_for_end
+from async_rlhf.tasks import cancel, gather, in_thread, observe, spawn
 
 EXIT_GRACE = 2.0
 KILL_TIMEOUT = 8.0
+# Ray sends values of up to 100 KiB directly, and up to 10 MiB of them in one answer.
+PIECE_BYTES = 96 * 1024
+PIECES_PER_CALL = 100
+
+
+class Identity(NamedTuple):
+    pid: int
+    created: float
+    address: tuple[str, int]
 
 
 class _Warnings(logging.Handler):
@@ -43,10 +59,17 @@ class RayWorker:
         logging.getLogger("async_rlhf").addHandler(self._warnings)
         # Ray cannot tell that `fetch` runs on a thread, and warns that it blocks the loop.
         ray_private.hide_warning(ray_private.BLOCKING_GET)
+        self._held: dict[int, bytes] = {}  # long replies, by ticket
+        self._tickets = itertools.count()
         self._worker = Worker(ThreadPoolExecutor(1), ray.util.get_node_ip_address())
 
-    async def identify(self) -> tuple[int, float]:
-        return os.getpid(), psutil.Process().create_time()
+    async def identify(self) -> Identity:
+        return Identity(os.getpid(), psutil.Process().create_time(), ray_private.own_rpc_address())
+
+    async def until_child_freezes(self, timeout: float) -> None:
+        await asyncio.get_running_loop().run_in_executor(
+            ThreadPoolExecutor(1), liveness.wait_for_stopped_child, timeout
+        )
 
     async def call(self, method: str, args: tuple[Any, ...], keep: bool) -> Any:
         if method in STARTING:  # what its imports make lives for ever, so no collection need walk it
@@ -57,59 +80,124 @@ class RayWorker:
             gc.enable()
         reply.warnings, self._warnings.messages = self._warnings.messages, []
         if not keep:
-            return reply
+            return self._pack(reply)
         reply.value, bulk = reply.value or (None, None)
-        return reply, bulk
+        return self._pack(reply), bulk
 
+    async def pieces(self, ticket: int, starts: range) -> bytes | list[bytes]:
+        whole = self._held[ticket]
+        if starts[-1] + PIECE_BYTES >= len(whole):
+            del self._held[ticket]
+        pieces = [whole[start : start + PIECE_BYTES] for start in starts]
+        return pieces if len(pieces) > 1 else pieces[0]
 
-async def _reply(ref: Any, bulk: Any) -> CallResult[Any]:
-    try:
-        reply: CallResult[Any] = await ref
-    except ray.exceptions.OutOfMemoryError as error:
-        raise OutOfMemoryError("Ray killed it because its node was nearly out of memory.") from error
-    except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
-        raise WorkerLostError(f"Its process died. Ray says: {' '.join(str(error).split())}") from error
-    if bulk is not None:
-        reply.stored = RemoteValue(ref=bulk)
-    return reply
+    def _pack(self, reply: CallResult[Any]) -> bytes | tuple[int, int]:
+        """The pickled reply, or its ticket and its length."""
+        if len(whole := ray.cloudpickle.dumps(reply)) <= PIECE_BYTES:
+            return whole
+        self._held[ticket := next(self._tickets)] = whole
+        return ticket, len(whole)
 
 
 class RayProcess:
-    def __init__(self, actor: Any) -> None:
+    def __init__(self, actor: Any, lifeline: Lifeline) -> None:
         self._actor = actor
-        self._identity = asyncio.ensure_future(actor.identify.remote())
+        self._ray = lifeline
+        self._identity: asyncio.Future[Identity] = asyncio.ensure_future(self._identify())
         self._identity.add_done_callback(observe)
         self._calls: set[asyncio.Task[CallResult[Any]]] = set()
 
+    @property
+    def ray_lost(self) -> str | None:
+        return self._ray.cause
+
     def call(self, method: str, args: tuple[Any, ...], keep: bool) -> asyncio.Future[CallResult[Any]]:
-        if keep:
-            ref, bulk = self._actor.call.options(num_returns=2).remote(method, args, True)
-        else:
-            ref, bulk = self._actor.call.remote(method, args, False), None
-        return spawn(self._calls, _reply(ref, bulk))
+        try:
+            self._ray.check()
+            if keep:
+                ref, bulk = self._actor.call.options(num_returns=2).remote(method, args, True)
+            else:
+                ref, bulk = self._actor.call.remote(method, args, False), None
+        except Exception as error:  # large arguments go through the raylet, which may have just died
+            ref, bulk = asyncio.get_running_loop().create_future(), None
+            ref.set_exception(error if isinstance(error, WorkerError) else failure_of_ray(error))
+        return spawn(self._calls, self._reply(ref, bulk))
+
+    async def until_unresponsive(self, timeout: float) -> str:
+        with contextlib.suppress(WorkerError, ray.exceptions.RayError):  # a plain death shows in its calls
+            await self._ray.wait(self._until_frozen(timeout))
+            return f"Its process stood still for {timeout:g} s (--cluster.liveness_timeout), so it was killed."
+        await self._ray.until_cut()
+        return str(self._ray.cause)
 
     async def kill(self) -> None:
-        started = self._identity.done() and not self._identity.exception()
-        await in_thread(self._kill, self._identity.result() if started else None)
-        self._identity.cancel()
-        if self._calls:
-            # If Ray itself is gone, nothing will ever resolve these.
-            _, unresolved = await asyncio.wait(self._calls, timeout=KILL_TIMEOUT)
-            for reply in unresolved:
-                reply.cancel()
-
-    def _kill(self, identity: tuple[int, float] | None) -> None:
-        family = _local_family(*identity) if identity else []
-        with contextlib.suppress(ray.exceptions.RayError):
-            ray.kill(self._actor)
+        started = self._identity.done() and not self._identity.cancelled() and not self._identity.exception()
+        family = await in_thread(_local_family, self._identity.result()) if started else []
+        frozen = await in_thread(any, map(is_stopped, family))
+        with contextlib.suppress(WorkerError):
+            await self._ray.call(ray.kill, self._actor)
         # Ray reports a death before the memory is free, and a frozen process ignores it. Here we can see to both.
-        wait_for_end(family[:1], EXIT_GRACE)
-        kill_all(family, KILL_TIMEOUT)
+        await in_thread(wait_for_end, family[:1], 0 if frozen or self._ray.cause else EXIT_GRACE)
+        await in_thread(kill_all, family, KILL_TIMEOUT)
+        await cancel([self._identity])
+        if calls := list(self._calls):
+            with contextlib.suppress(WorkerError):  # if Ray itself is gone, nothing will ever resolve these
+                await self._ray.wait(asyncio.wait(calls, timeout=KILL_TIMEOUT))
+            await cancel(calls)
+
+    async def _identify(self) -> Identity:
+        self._ray.check()
+        return await self._actor.identify.remote()
+
+    async def _until_frozen(self, timeout: float) -> None:
+        identity = await asyncio.shield(self._identity)
+        local = next(iter(await in_thread(_local_family, identity)), None)
+        self._ray.check()
+        watches = [
+            asyncio.ensure_future(self._actor.until_child_freezes.remote(timeout)),
+            asyncio.ensure_future(liveness.until_silent(identity.address, local, timeout)),
+        ]
+        try:
+            done, _ = await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            await cancel(watches)
+
+    async def _reply(self, ref: Any, bulk: Any) -> CallResult[Any]:
+        try:
+            packed = await ref
+            reply: CallResult[Any] = pickle.loads(packed if isinstance(packed, bytes) else await self._fetch(*packed))
+        except Exception as error:
+            await self._blame_ray_if_dead()
+            if isinstance(error, ray.exceptions.OutOfMemoryError):
+                raise OutOfMemoryError("Ray killed it because its node was nearly out of memory.") from error
+            if isinstance(error, ray.exceptions.RayActorError | ray.exceptions.ObjectLostError):
+                raise WorkerLostError(f"Its process died. Ray says: {' '.join(str(error).split())}") from error
+            raise
+        if isinstance(reply.error, WorkerError):
+            await self._blame_ray_if_dead()
+        if bulk is not None:
+            reply.stored = RemoteValue(ref=bulk)
+        return reply
+
+    async def _fetch(self, ticket: int, size: int) -> bytes:
+        starts = range(0, size, PIECE_BYTES)
+        pieces: list[bytes] = []
+        while some := starts[len(pieces) : len(pieces) + PIECES_PER_CALL]:
+            self._ray.check()
+            refs = self._actor.pieces.options(num_returns=len(some)).remote(ticket, some)
+            pieces += await gather(*(refs if len(some) > 1 else [refs]))
+        return b"".join(pieces)
+
+    async def _blame_ray_if_dead(self) -> None:
+        await self._ray.until_cut(NEWS_DELAY)
+        self._ray.check()
 
 
-def _local_family(pid: int, created: float) -> list[psutil.Process]:
+def _local_family(identity: Identity) -> list[psutil.Process]:
     """The worker and its descendants, if it runs on this machine."""
     with contextlib.suppress(psutil.Error):
-        if (process := psutil.Process(pid)).create_time() == created and process.name().startswith("ray::"):
+        process = psutil.Process(identity.pid)
+        if process.create_time() == identity.created and process.name().startswith("ray::"):
             return [process, *process.children(recursive=True)]
     return []

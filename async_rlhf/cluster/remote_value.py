@@ -1,5 +1,6 @@
 """Bulk data that stays with the workers while the driver passes it around."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -15,19 +16,29 @@ class SamplesLostError(WorkerLostError):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RemoteValue(Generic[T]):
-    """An object in Ray's object store or, in inline mode, the object itself."""
+    """An object in Ray's object store, a pickle that the driver has made, or the object itself."""
 
     ref: Any = None
     value: T | None = None
+    pickled: bytes | None = None
 
 
 def fetch(items: Sequence[RemoteValue[T]]) -> list[T]:
     """The objects themselves. It blocks, so it belongs in a worker's or a helper thread."""
-    if all(item.ref is None for item in items):
-        return [item.value for item in items]  # type: ignore[misc]
+    stored = iter(_get([item.ref for item in items if item.ref is not None]))
+    values: list[Any] = [
+        next(stored) if item.ref is not None else pickle.loads(item.pickled) if item.pickled else item.value
+        for item in items
+    ]
+    return values
+
+
+def _get(refs: list[Any]) -> list[Any]:
+    if not refs:
+        return []
     import ray
 
     try:
-        return ray.get([item.ref for item in items])
+        return ray.get(refs)
     except ray.exceptions.ObjectLostError as error:
         raise SamplesLostError("Samples were lost with the node that held them.") from error

@@ -21,7 +21,7 @@ class Spares:
 
     async def spawn(self, devices: Sequence[int], threads: int) -> Process:
         for spare in self._waiting:
-            if spare[:2] == (devices, threads):
+            if spare[:2] == (devices, threads) and not spare[2].ray_lost:
                 self._waiting.remove(spare)
                 return spare[2]
         return await self._placement.spawn(devices, threads)

@@ -44,6 +44,13 @@ class Process(Protocol):
         The future is done only when the work has really ended.
         """
 
+    @property
+    def ray_lost(self) -> str | None:
+        """How the Ray that it was started on has died, if it has."""
+
+    async def until_unresponsive(self, timeout: float) -> str:
+        """Return once it has been frozen for this long or has lost its Ray, and say which."""
+
     async def kill(self) -> None:
         """Return once the worker is gone. Its calls end with WorkerLostError."""
 

@@ -2,6 +2,7 @@
 
 A call ends only when every rank has ended or is confirmed dead. When one rank dies, fails while the others go on,
 misses the deadline, or outlasts a cancellation, all ranks are killed: the others may be stuck in a collective.
+So they are when one freezes or Ray dies, even between calls. A group never moves to another Ray.
 Ranks that hold a trained role may outlast a cancellation, since their state is often about to be saved.
 """
 
@@ -11,10 +12,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from async_rlhf.cluster.calls import Call
+from async_rlhf.cluster.lifeline import RayLostError
 from async_rlhf.cluster.spares import Spares
 from async_rlhf.cluster.worker import CallResult, OutOfMemoryError, Process
 from async_rlhf.errors import AsyncRLHFError, WorkerError, WorkerLostError
-from async_rlhf.tasks import finish, gather, spawn
+from async_rlhf.tasks import cancel, finish, gather, spawn
 
 logger = logging.getLogger(__name__)
 
@@ -33,21 +35,38 @@ class WorkerGroup:
         timeout: float,
         *,
         trained: bool = False,
+        liveness_timeout: float = 15.0,
     ) -> None:
         """One rank for each list of devices."""
         self.size = len(devices)
         self.first = devices[0][0]  # where its ranks begin among the devices of the group
-        self.lost: str | None = "It has not been started."  # why the processes are gone, if they are
+        self._lost: str | None = "It has not been started."
         self._placement = placement
         self._devices = devices
         self._threads = threads
         self._timeout = timeout
+        self._liveness_timeout = liveness_timeout
         self._trained = trained
+        self._eldest: Process | None = None
+        self._guards: set[asyncio.Task[None]] = set()
         self._processes: list[Process] = []
         self._starting = asyncio.Lock()
         self._closed = False
         self._killing: asyncio.Future[Any] | None = None
         self._watchers: set[asyncio.Task[list[CallResult[Any]]]] = set()
+
+    @property
+    def lost(self) -> str | None:
+        """Why the processes are gone, if they are."""
+        return self._ray_lost or self._lost
+
+    @property
+    def _ray_lost(self) -> str | None:
+        return self._eldest.ray_lost if self._eldest else None
+
+    def _check_ray(self) -> None:
+        if self._ray_lost:
+            raise RayLostError(self._ray_lost)
 
     def each(self, call: Call[T]) -> dict[int, Call[T]]:
         """The same call for every rank."""
@@ -64,10 +83,14 @@ class WorkerGroup:
             await self.stop("It was restarted.")
             if self._closed:
                 raise WorkerLostError(self.lost)
+            self._check_ray()
             self._processes, self._killing = [], None
             for devices in self._devices:
                 self._processes.append(await self._placement.spawn(devices, self._threads))
-            self.lost = None
+                self._eldest = self._eldest or self._processes[0]
+            self._lost = None
+            for process in self._processes:
+                spawn(self._guards, self._guard(process))
         await self.call(self.each(Call("create", (factory, *args))), label="Starting a worker")
 
     async def close(self) -> None:
@@ -83,9 +106,15 @@ class WorkerGroup:
 
     def _kill(self, why: str) -> asyncio.Future[Any]:
         if self._killing is None:
-            self.lost = why
-            self._killing = asyncio.ensure_future(gather(*(process.kill() for process in self._processes)))
+            self._lost = why
+            self._killing = asyncio.ensure_future(self._end(self._processes))
         return self._killing
+
+    async def _end(self, processes: Sequence[Process]) -> None:
+        await gather(cancel(self._guards), *(process.kill() for process in processes))
+
+    async def _guard(self, process: Process) -> None:
+        self._kill(await process.until_unresponsive(self._liveness_timeout))
 
     async def call(
         self,
@@ -95,6 +124,7 @@ class WorkerGroup:
         cover: Callable[[Awaitable[Any]], Awaitable[Any]] = asyncio.shield,
     ) -> list[CallResult[T]]:
         """Call some ranks. `cover` is the `Turn.cover` of the turn that the call belongs to."""
+        self._check_ray()
         if self.lost:
             raise WorkerLostError(self.lost)
         calls = {rank: self._processes[rank].call(call.method, call.args, call.keep) for rank, call in by_rank.items()}
@@ -123,7 +153,7 @@ class WorkerGroup:
                 break
             done, running = await asyncio.wait(running, timeout=left, return_when=asyncio.FIRST_COMPLETED)
             for reply in done:
-                if error := _error_of(reply):
+                if error := _error_of(reply, killed=bool(self.lost)):
                     where = f" on rank {ranks[reply]}" if self.size > 1 else ""
                     errors.append(reworded(error, self.lost or f"{label} failed{where}. {error}"))
             if errors:
@@ -138,15 +168,17 @@ class WorkerGroup:
             return replies
         # A peer's "connection reset" may arrive before the news of the death that caused it.
         cause = next((error for error in errors if isinstance(error, WorkerLostError | OutOfMemoryError)), errors[0])
-        if running or any(type(error) is WorkerLostError for error in errors):
+        if self._ray_lost:
+            cause = RayLostError(self._ray_lost)
+        if running or self._ray_lost or any(type(error) is WorkerLostError for error in errors):
             await self._kill(str(cause))
             await asyncio.gather(*ranks, return_exceptions=True)
         raise cause
 
 
-def _error_of(reply: asyncio.Future[CallResult[Any]]) -> BaseException | None:
+def _error_of(reply: asyncio.Future[CallResult[Any]], killed: bool) -> BaseException | None:
     if reply.cancelled():
-        return WorkerError("It was interrupted.")
+        return (WorkerLostError if killed else WorkerError)("It was interrupted.")
     return reply.exception() or reply.result().error
 
 

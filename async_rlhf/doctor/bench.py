@@ -1,13 +1,13 @@
 """What the checks share: the cluster, and on it either bare workers or a tiny run. Each starts when it is needed."""
 
 import contextlib
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from async_rlhf.cluster.calls import Call, MethodNames
 from async_rlhf.cluster.cluster import Cluster, Lease
+from async_rlhf.cluster.connection import is_joined
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.config import Config
 from async_rlhf.config.layout import GroupLayout, Layout, Machine, plan_layout
@@ -49,7 +49,7 @@ class Bench:
     @property
     def joined(self) -> bool:
         """Whether workers may run on other machines."""
-        return (self.config.cluster.address or os.environ.get("RAY_ADDRESS") or "local") not in ("inline", "local")
+        return is_joined(self.config.cluster.address)
 
     @property
     def _folder(self) -> Path:

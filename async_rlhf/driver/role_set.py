@@ -51,9 +51,12 @@ class RoleSet:
             self.generator = self._add_generator(layout, machine, devices[layout.group_of("rollout").name])
 
     def _add_workers(self, placed: Devices, ranks: list[list[int]], trained: bool = False) -> WorkerGroup:
-        timeout = self._settings.config.cluster.call_timeout
-        self._workers.append(WorkerGroup(placed.placement, ranks, self._threads, timeout, trained=trained))
-        return self._workers[-1]
+        timeout, liveness = self._settings.config.cluster.call_timeout, self._settings.config.cluster.liveness_timeout
+        workers = WorkerGroup(
+            placed.placement, ranks, self._threads, timeout, trained=trained, liveness_timeout=liveness
+        )
+        self._workers.append(workers)
+        return workers
 
     def _add_generator(self, layout: Layout, machine: Machine, placed: Devices) -> Generator:
         same_group = placed.group is self.actor.group

@@ -95,7 +95,12 @@ class ClusterOptions(Section):
     )
     placement_timeout: float = option(60.0, "Seconds to wait for the devices.", gt=0)
     call_timeout: float = option(3600.0, "Seconds after which a worker that has not answered counts as hung.", gt=0)
-    max_restarts: int = option(10, "How often dead or hung workers are replaced before the run ends.", ge=0)
+    liveness_timeout: float = option(
+        15.0, "Seconds after which a worker that does not run at all counts as frozen. A busy one never does.", gt=0
+    )
+    max_restarts: int = option(
+        10, "How often dead or hung workers are replaced, within 10 steps of progress, before the run ends.", ge=0
+    )
 
 
 class CkptOptions(Section):

@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from async_rlhf.errors import RewardError
+from async_rlhf.processes.signals import outlive_stop_signals
 from async_rlhf.processes.wire import HEADER, pack
 
 
@@ -87,6 +88,7 @@ def _in_short(error: BaseException, path: str | None) -> str:
 
 
 def main() -> None:
+    outlive_stop_signals()
     for stream in (sys.stdout, sys.stderr):  # whole lines, since several children print to one terminal
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)

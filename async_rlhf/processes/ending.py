@@ -1,6 +1,7 @@
 """Ending processes for certain. A killed one holds its memory and its devices for a while, so these block."""
 
 import contextlib
+import os
 import time
 from collections.abc import Sequence
 
@@ -17,11 +18,31 @@ def kill_all(processes: Sequence[psutil.Process], timeout: float) -> None:
 def wait_for_end(processes: Sequence[psutil.Process], timeout: float) -> None:
     """Unlike `psutil.wait_procs`, this does not wait for an orphan to be reaped, which in a container may be never."""
     deadline = time.monotonic() + timeout
-    while (processes := [process for process in processes if _is_alive(process)]) and time.monotonic() < deadline:
+    while (processes := [process for process in processes if is_alive(process)]) and time.monotonic() < deadline:
         psutil.wait_procs(processes, timeout=0.05)
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def kill_session(leader: int, timeout: float) -> None:
+    """All that the leader has started, also those whose parent has died. This process is spared."""
+    members = set()
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getsid(pid) == leader:
+                members.add(psutil.Process(pid))
+    with contextlib.suppress(OSError, psutil.Error):
+        if os.getsid(leader) == leader:
+            members.update(psutil.Process(leader).children(recursive=True))
+    kill_all(list(members), timeout)
+
+
+def is_stopped(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def is_alive(process: psutil.Process) -> bool:
     """A process shows as a zombie once its main thread has ended, but only its last thread frees the memory."""
     try:
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)

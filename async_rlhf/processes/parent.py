@@ -24,7 +24,7 @@ from async_rlhf.tasks import finish, in_thread
 START_TIMEOUT = 600.0  # a file may load a model of its own
 EXIT_GRACE = 2.0  # for an idle child to flush its files and run its exit handlers
 
-_GUARD = ("/bin/sh", "-c", "read _; kill -s KILL 0")
+_GUARD = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0")
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from async_rlhf.processes.child import main; main()"
 
 

@@ -30,6 +30,7 @@ from async_rlhf.models.rendezvous import join_store, open_store
 from async_rlhf.models.reward import RewardModel
 from async_rlhf.models.tokenizer import sharing_tokenizers
 from async_rlhf.models.trained_reward import TrainedRewardModel
+from async_rlhf.processes.signals import keep_mask_for_children
 from async_rlhf.tasks import in_thread
 from async_rlhf.types import Experience, Failure, Floats, Trajectory
 from async_rlhf.weight_sync.checksum import WeightChecksum
@@ -123,6 +124,7 @@ class ModelWorker:
         from async_rlhf.engines.vllm.engine import VllmEngine
         from async_rlhf.engines.vllm.receiver import VllmReceiver
 
+        await in_thread(keep_mask_for_children)
         self.engine = await VllmEngine.start(self.config, self.device.is_gpu, colocated)
         self.server = EngineServer(self.engine)
         self.receiver = VllmReceiver(self.engine, self.config.vllm.tensor_parallel_size)

@@ -113,3 +113,13 @@ def test_a_wrong_address_is_refused_at_once():
     for address in ("ray://127.0.0.1:10001", "127.0.0.1", "127.0.0.1:port"):
         with pytest.raises(PlacementError, match="HOST:PORT"):
             _check_reachable(address)
+
+
+async def test_the_address_may_name_a_variable(ray_address, monkeypatch):
+    monkeypatch.setenv("HEAD", ray_address)
+    async with Cluster("${HEAD}"):
+        pass
+    monkeypatch.setenv("HEAD", "ray://127.0.0.1:9/s3cret")
+    with pytest.raises(PlacementError, match=r"cannot also join \$\{HEAD\}\."):
+        async with Cluster("${HEAD}"):
+            pass

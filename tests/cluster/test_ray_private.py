@@ -53,3 +53,16 @@ def test_the_hidden_warnings_are_still_worded_so(words, monkeypatch):
 
 def test_ray_takes_a_folder_for_its_files():
     assert '"_temp_dir"' in inspect.getsource(ray.init)
+
+
+def test_the_settings_that_keep_the_driver_alive_are_those_that_ray_reads():
+    with open(ray._raylet.__file__, "rb") as compiled:
+        text = compiled.read()
+    assert all(name.encode() + b"\0" in text for name in ray_private.survival_environment())
+
+
+def test_the_names_behind_the_watches_exist():
+    assert callable(ray._private.state.next_job_id)
+    assert callable(ray._raylet.CoreWorker.get_owner_address) and callable(ray._raylet.InnerGcsClient.check_alive)
+    assert isinstance(ray._private.node.Node.node_manager_port, property)
+    assert isinstance(ray._private.worker.Worker.current_node_id, property)

@@ -52,7 +52,7 @@ async def test_ranks_that_all_end_survive_an_error_and_a_death_takes_them_all(ra
         await act(ranks, "a", "b")
 
 
-async def test_a_frozen_worker_is_found_by_the_deadline(ranks):
+async def test_a_worker_that_does_not_answer_is_found_by_the_deadline(ranks):
     ranks._timeout = 0.5
     ranks.pids[0].suspend()
     with pytest.raises(WorkerLostError, match=r"--cluster\.call_timeout"):
@@ -72,6 +72,8 @@ async def test_a_cancelled_call_is_killed_after_its_grace_and_only_then_the_turn
 class LateProcess:
     """Its own placement. Answers a call so many turns of the loop after it was killed."""
 
+    ray_lost = None
+
     def __init__(self, turns):
         self.turns = turns
         self.reply = asyncio.get_running_loop().create_future()
@@ -81,6 +83,9 @@ class LateProcess:
 
     def call(self, method, args, keep):
         return self.reply if method == "act" else asyncio.ensure_future(asyncio.sleep(0, CallResult(0, 0)))
+
+    async def until_unresponsive(self, timeout):
+        await asyncio.Event().wait()
 
     async def kill(self):
         def answer(turns):

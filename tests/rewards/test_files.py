@@ -207,3 +207,21 @@ async def test_several_files_go_by_their_stems_and_an_agent_file_overrides_those
     async with open_sources(config) as sources:
         assert [each.name for each in sources] == ["facts"]
     assert "--reward.weights style=1" in caplog.text
+
+
+async def test_a_file_outlives_stop_signals_and_can_still_terminate_its_own_processes(tmp_path):
+    code = """
+        import multiprocessing, os, signal, subprocess, time
+
+        def reward(sample):
+            for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
+                os.killpg(0, number)
+            program = subprocess.Popen(["sleep", "600"])
+            fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+            fork.start()
+            program.terminate(), fork.terminate(), fork.join()
+            return program.wait() + fork.exitcode
+    """
+    async with source(remote_url=write(tmp_path / "reward.py", code), workers=1) as file:
+        assert rewards(await file.compute_rewards(samples("a"))) == [-30]
+        assert all(process.poll() is None for process in file._children[0]._processes)
