@@ -17,6 +17,7 @@ import yaml
 
 from async_rlhf import cli
 from async_rlhf.cluster.cluster import Cluster
+from scripts.chaos import KINDS
 from tests import runs
 
 ROOT = Path(__file__).parents[2]
@@ -249,8 +250,8 @@ def test_the_example_service_under_uvicorn_with_two_runs(recipe, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_few_chaos_kills():
-    with launch("-m", "scripts.chaos", "--kills", "4", "--seed", "0") as chaos:
+def test_one_chaos_fault_of_each_kind():
+    with launch("-m", "scripts.chaos", "--kills", str(len(KINDS)), "--seed", "0") as chaos:
         out = chaos.communicate(timeout=290)[0]
     assert chaos.returncode == 0, out
-    assert "killed the driver" in out and "(save)" in out and "(sync)" in out
+    assert all(words in out for words in (*KINDS, "killed the driver", "(save)", "(sync)"))
