@@ -49,6 +49,7 @@ config = Config(
 
 Relative paths start from the working directory, also in a file. A file is UTF-8 or UTF-16, of at most 256 KiB.
 `run.yaml` holds no W&B key, and has `***` in place of a URL's credentials and query. Give those again as flags.
+A URL's path is saved as written, and [`${NAME}`](rewards.md#servers) by its name alone.
 
 `async-rlhf sft --help` and its kin list the options of [SFT, reward models and DPO](offline.md), in their own spelling.
 
