@@ -55,8 +55,8 @@ class Loop:
     async def _train(self, role: ModelRole, scored: Scored) -> dict[str, float]:
         """Each role awaits only its own device group. The engines need not wait for the critic."""
         metrics = await role.train(scored.experiences, scored.batch.step, self.progress.kl_coef)
-        if role is self.roles.actor and self.roles.generator:
-            self.source.weights_changed(await self.roles.generator.sync())
+        if role is self.roles.actor:
+            await self.source.weights_changed()  # the engines get them
         return metrics
 
     async def start(self) -> None:

@@ -3,7 +3,8 @@
 Invariants:
 - One turn is in progress at a time, and turns are given in order of arrival.
 - A turn lasts until its remote work has ended, even if everybody who awaited that work was cancelled.
-- Shared requests of one role join one turn. Once it is in progress, it admits no more while another waits.
+- Shared requests of one role join one turn. Once it is in progress, it admits no more while another waits,
+  except guests: those promise to leave when they are told to.
 - A role vacates only when another one is next.
 """
 
@@ -36,6 +37,9 @@ class Turn:
         self.ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.ready.add_done_callback(observe)
         self.ended = asyncio.Event()
+        self.wanted = asyncio.Event()  # another turn waits behind it
+        self.takes_guests = True
+        self.asked = self.began = asyncio.get_running_loop().time()
         self._holds = 0
 
     def hold(self) -> None:
@@ -97,9 +101,9 @@ class DeviceGroup:
             return await turn.run(call)
 
     @contextlib.asynccontextmanager
-    async def turn(self, *residents: Resident, shared: bool = False) -> AsyncIterator[Turn]:
+    async def turn(self, *residents: Resident, shared: bool = False, guest: bool = False) -> AsyncIterator[Turn]:
         """Hold the devices, with all of `residents` on them. Internal: `run` is the public way in."""
-        turn = (shared and self._joinable(residents)) or self._enqueue(Turn(residents, shared))
+        turn = (shared and self._joinable(residents, guest)) or self._enqueue(Turn(residents, shared))
         turn.hold()
         try:
             await asyncio.shield(turn.ready)
@@ -112,15 +116,17 @@ class DeviceGroup:
         self._present.pop(resident.key, None)
         self._vacated.discard(resident.key)
 
-    def _joinable(self, residents: tuple[Resident, ...]) -> Turn | None:
+    def _joinable(self, residents: tuple[Resident, ...], guest: bool) -> Turn | None:
         live = [turn for turn in self._turns if not turn.ended.is_set()]
         for turn in live:
-            closed = turn is self._current and len(live) > 1
+            closed = not turn.takes_guests if guest else turn is self._current and len(live) > 1
             if turn.shared and turn.residents == residents and not closed:
                 return turn
         return None
 
     def _enqueue(self, turn: Turn) -> Turn:
+        for earlier in self._turns:
+            earlier.wanted.set()
         self._turns[turn] = asyncio.create_task(self._serve(turn), name=f"turn on {self.name}")
         return turn
 
@@ -133,6 +139,7 @@ class DeviceGroup:
                 self._current = turn
                 try:
                     await self._hand_over(turn)
+                    turn.began = asyncio.get_running_loop().time()
                     turn.ready.set_result(None)
                 except Exception as error:
                     turn.ready.set_exception(error)

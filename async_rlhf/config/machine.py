@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from async_rlhf.options.tree import Options
 
@@ -53,6 +56,16 @@ def _cores() -> int:
 def host_memory() -> int:
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([installed, *_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")])
+
+
+def free_memory() -> int:
+    """What this process could still take. In a container that is less than the machine has free."""
+    limits = _limits("memory.max") or _limits("memory/memory.limit_in_bytes")
+    used = sum(_limits("memory.current") or _limits("memory/memory.usage_in_bytes"))
+    with contextlib.suppress(OSError):  # the files that it has read count as used, and give way
+        stats = next(filter(Path.exists, (CGROUP / "memory.stat", CGROUP / "memory/memory.stat")), CGROUP).read_text()
+        used -= sum(map(int, re.findall(r"(?m)^(?:in)?active_file (\d+)", stats)))
+    return min([psutil.virtual_memory().available, *(max(limit - used, 0) for limit in limits)])
 
 
 def _limits(name: str) -> list[int]:

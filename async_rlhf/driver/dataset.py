@@ -67,7 +67,7 @@ class DatasetSource:
     def rewarded(self, batch: Batch) -> tuple[list[SampleRef], list[Reward]]:
         return with_margins(list(batch.members.values()))
 
-    def weights_changed(self, version: int) -> None:
+    async def weights_changed(self) -> None:
         """There are no engines."""
 
     def retire(self, batch: Batch) -> None:

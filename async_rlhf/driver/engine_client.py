@@ -1,7 +1,9 @@
 """The driver's side of one engine: it carries requests to the engine's `EngineServer`, and results back, in batches."""
 
 import asyncio
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from async_rlhf.cluster.calls import Call
@@ -9,7 +11,7 @@ from async_rlhf.cluster.device_group import Turn
 from async_rlhf.cluster.workers import WorkerGroup, reworded
 from async_rlhf.driver.role import Role
 from async_rlhf.errors import WorkerError, WorkerLostError
-from async_rlhf.tasks import cancel, spawn
+from async_rlhf.tasks import Changes, cancel, spawn
 from async_rlhf.types import Span
 from async_rlhf.worker import worker
 from async_rlhf.worker.messages import EngineRequest, TrajectoryRef
@@ -28,7 +30,10 @@ class EngineClient:
         self._open: dict[int, tuple[int, asyncio.Future[Results]]] = {}  # each request's step, and its results
         self._unsent: dict[int, EngineRequest] = {}
         self._cancelled: list[int] = []
-        self._sending = self._collecting = False
+        self._live: set[int] = set()  # the open requests that can be paused
+        self._paused: list[int] = []
+        self._sending = self._collecting = self._syncing = False
+        self._changes = Changes()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def generate(self, role: Role, turn: Turn, request: EngineRequest, step: int) -> Results:
@@ -37,20 +42,50 @@ class EngineClient:
         result: asyncio.Future[Results] = asyncio.get_running_loop().create_future()
         self._open[number], self._unsent[number] = (step, result), request
         self.load += len(request.request.seeds)
+        if request.request.live:
+            self._live.add(number)
+            self._paused += [number] * (not turn.takes_guests)
         self._wake(role)
         try:
             return await turn.cover(result)
         except asyncio.CancelledError:
             self._cancelled.append(number)
-            self.workers.abandon(result, NAME)
+            spawn(self._tasks, self._abandon(result))
             self._wake(role)
             raise
         finally:
             self.load -= len(request.request.seeds)
+            self._live.discard(number)
+
+    def pause_live(self, role: Role) -> None:
+        self._paused += self._live
+        self._wake(role)
+
+    @contextlib.contextmanager
+    def syncing(self) -> Iterator[None]:
+        self._syncing = True
+        self._changes.notify()
+        try:
+            yield
+        finally:
+            self._syncing = False
+            self._changes.notify()
 
     async def stop(self) -> None:
         await cancel(self._tasks)
         self._fail(WorkerLostError("The run's workers have been stopped."))
+
+    async def _abandon(self, result: asyncio.Future[Results]) -> None:
+        """An engine must let go of a cancelled request soon, but it cannot while it is taking new weights."""
+        result.add_done_callback(lambda _: self._changes.notify())
+        while not result.done():
+            await self._changes.until(lambda: result.done() or not self._syncing)
+            stretch = asyncio.get_running_loop().create_future()
+            self.workers.abandon(stretch, NAME)
+            try:
+                await self._changes.until(lambda: result.done() or self._syncing)
+            finally:
+                stretch.cancel()
 
     def _wake(self, role: Role) -> None:
         if not self._sending:
@@ -63,9 +98,9 @@ class EngineClient:
     async def _send(self) -> None:
         """One call at a time, so that a cancellation never overtakes its request."""
         try:
-            while self._unsent or self._cancelled:
-                call = Call.of(worker.submit, self._unsent, self._cancelled)
-                self._unsent, self._cancelled = {}, []
+            while self._unsent or self._cancelled or self._paused:
+                call = Call.of(worker.submit, self._unsent, self._cancelled, self._paused)
+                self._unsent, self._cancelled, self._paused = {}, [], []
                 await self.workers.call({self.rank: call}, label=NAME)
         except Exception as error:
             self._fail(error)
@@ -95,4 +130,4 @@ class EngineClient:
     def _fail(self, error: Exception) -> None:
         for _, waiting in self._open.values():
             waiting.set_exception(error)
-        self._open, self._unsent, self._cancelled = {}, {}, []
+        self._open, self._unsent, self._cancelled, self._paused = {}, {}, [], []

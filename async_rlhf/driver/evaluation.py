@@ -1,6 +1,6 @@
 """Evaluation: pass@1 and pass@n for each environment and data source, with the run's own rewards.
 
-The caller has synced the engines, and starts no update meanwhile. So no reply is stale, also in async mode.
+The engines are synced first, and the caller starts no update meanwhile. So no reply is stale, also in async mode.
 """
 
 import hashlib
@@ -73,6 +73,7 @@ class RewardEvaluator(Evaluator):
         """pass@1 is the mean reward, and pass@n the mean of each prompt's best. Failed rewards are left out."""
         config, n, generator = self._config, self._config.eval.n_samples_per_prompt, self._roles.generator
         assert generator
+        await generator.sync()
         sizes = {name: len(eval_set.prompts) for name, eval_set in self._sets.items()}
         sampler = Sampler(config, self._inputs, generator, self._backend, sizes, evaluating=True)
         figures: defaultdict[str, list[float]] = defaultdict(list)

@@ -9,6 +9,7 @@ Invariants:
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from async_rlhf.cluster.calls import Call
@@ -16,6 +17,7 @@ from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.device_group import Turn
 from async_rlhf.driver.batch import Batch
 from async_rlhf.driver.engine_client import EngineClient
+from async_rlhf.driver.live_share import LiveShare
 from async_rlhf.driver.role import ModelRole, Role, WorkerSettings
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import WorkerError, WorkerLostError
@@ -45,6 +47,7 @@ class Generator(Role):
         self._transport = transport
         self._vllm = vllm
         self._linked = False
+        self._share = LiveShare(self._pause_live)
         self._last_batch: Batch | None = None  # once it is generated, a sync comes before more is asked for
         self._syncing = asyncio.Lock()
         self._syncs: set[asyncio.Task[None]] = set()
@@ -73,7 +76,7 @@ class Generator(Role):
         await cancel(self._syncs)
 
     async def stop(self) -> None:
-        await gather(self.stop_syncing(), *(engine.stop() for engine in self.engines))
+        await gather(self.stop_syncing(), self._share.close(), *(engine.stop() for engine in self.engines))
 
     def expect_sync_after(self, batch: Batch) -> None:
         """A hint, by which a sleeping vLLM need not save its weights. If it is wrong, it costs one more sync."""
@@ -87,20 +90,29 @@ class Generator(Role):
         return (await self._request(EngineRequest(request, for_training=False), step))[0]
 
     async def serve(self, request: Request, step: int) -> Completion:
-        return (await self.complete(request, step))[0]
+        """A reply to a caller. After a pause it goes on under the weights of that time."""
+        request = replace(request, live=True)
+        while (completion := (await self.complete(request, step))[0]).paused:
+            request = replace(request, begun=completion)
+        return completion
 
     async def _request(self, request: EngineRequest, step: int) -> tuple[list[Any], TrajectoryRef]:
+        live = request.request.live
         while True:
-            async with self.turn(step, shared=True) as turn:
+            async with self.turn(step, shared=True, guest=live) as turn:
                 if self._usable():
                     engine = min(self.engines, key=lambda engine: engine.load)
                     try:
-                        with self.settings.timeline.phases["generation"], self.working():
+                        with self.settings.timeline.phases["generation"], self.working(), self._share.using(turn, live):
                             return await engine.generate(self, turn, request, step)
                     except WorkerLostError:
                         if engine.workers is self._actor.workers:
                             raise
             await self._sync_unless(self._usable)
+
+    def _pause_live(self) -> None:
+        for engine in self.engines:
+            engine.pause_live(self)
 
     def _usable(self) -> bool:
         if self.version is None or any(engine.workers.lost for engine in self.engines):
@@ -109,9 +121,10 @@ class Generator(Role):
         return self._transport != "shared" or self.version == self._actor.version
 
     async def sync(self) -> int:
-        """Bring every engine to the actor's present weights. Returns their version."""
-        await self._sync_unless(lambda: self._usable() and self.version == self._actor.version)
-        return self._actor.version
+        """Bring every engine to the actor's present weights, or to later ones. Returns their version."""
+        wanted = self._actor.version
+        await self._sync_unless(lambda: self._usable() and (self.version or 0) >= wanted)
+        return self.version or wanted
 
     async def _sync_unless(self, done: Callable[[], bool]) -> None:
         """In a task of its own: whoever needs it first may be a caller who gives up halfway through a restart."""
@@ -157,6 +170,8 @@ class Generator(Role):
                 ours = await stack.enter_async_context(self.turn(step, shared=shared))
                 theirs = await stack.enter_async_context(actor.turn(step))
             stack.enter_context(self.settings.timeline.phases["broadcast"])
+            for engine in self.engines:
+                stack.enter_context(engine.syncing())
             try:
                 if not self._linked:
                     await self._link(ours, theirs)

@@ -50,7 +50,7 @@ class Pipeline:
         self._group_ids = itertools.count()
         self._closed = step  # the last step whose batch has closed
         self._allowed = step  # the last step that prompts are admitted for
-        self._spawn(self._admit())
+        self.spawn(self._admit())
 
     @property
     def pending(self) -> list[Prompt]:
@@ -95,7 +95,7 @@ class Pipeline:
                 self._backlog[group.id] = group
                 self._untrained[group.id] = group.prompt
                 self._unbatched[group.prompt.epoch] += 1
-                self._spawn(self._produce(group, step))
+                self.spawn(self._produce(group, step))
                 self._settle()
                 await asyncio.sleep(0)  # a thousand requests in one pass would stall the host's loop
         self._exhausted = True
@@ -106,21 +106,29 @@ class Pipeline:
         size, last = self._config.rollout.batch_size, self._config.train.max_steps
 
         def room() -> int:
-            return min(size, (last - self._closed) * size - self._unbatched.total()) if last else size
+            return min(size, (last - self._closed) * size - self._places_taken().total()) if last else size
 
         await self._changes.until(lambda: room() > 0)
         return await self._feed.take(room())
 
     def _may_admit(self) -> bool:
-        return not (self._front and self._flushing(self._front)) and self._step_for(self._waiting[0]) <= self._allowed
+        return self._step_for(self._waiting[0]) <= self._allowed
 
     def _flushing(self, batch: Batch) -> bool:
-        """Whether it is to be trained short. Later arrivals wait, or steady traffic would keep it open."""
+        """Whether it is to be trained short. Later arrivals go to the next, or steady traffic would keep it open."""
         return batch.overdue and 0 < len(batch.members) < self._config.rollout.batch_size
 
+    def _places_taken(self) -> Counter[int]:
+        """By epoch, in the batches that have not closed. One that is trained short counts as full."""
+        if not (self._front and self._flushing(self._front)):
+            return self._unbatched
+        members = self._front.members
+        empty = self._config.rollout.batch_size - len(members)
+        return self._unbatched + Counter({next(iter(members.values())).prompt.epoch: empty})
+
     def _step_for(self, prompt: Prompt) -> int:
-        size = self._config.rollout.batch_size
-        counts = {**self._unbatched, prompt.epoch: self._unbatched[prompt.epoch] + 1}
+        size, taken = self._config.rollout.batch_size, self._places_taken()
+        counts = {**taken, prompt.epoch: taken[prompt.epoch] + 1}
         return self._closed + sum(math.ceil(count / size) for count in counts.values())
 
     async def _produce(self, group: PromptGroup, step: int) -> None:
@@ -169,10 +177,11 @@ class Pipeline:
             return first is None or first.prompt.epoch == prompt.epoch
 
         size = self._config.rollout.batch_size
-        while len(batch.members) < size and (group := next(iter(self._backlog.values()), None)) and fits(group.prompt):
+        room = 0 if self._flushing(batch) else size
+        while len(batch.members) < room and (group := next(iter(self._backlog.values()), None)) and fits(group.prompt):
             if not batch.members and (timeout := self._config.data.flush_timeout) is not None:
                 batch.overdue = False
-                self._spawn(self._flush(batch, timeout))
+                self.spawn(self._flush(batch, timeout))
             batch.add(self._backlog.pop(group.id))
 
         past_the_end = batch.step > (self._config.train.max_steps or batch.step)
@@ -191,7 +200,8 @@ class Pipeline:
             batch.overdue = True
             self._settle()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Work that ends with the pipeline, and whose failure is the pipeline's."""
         spawn(self._tasks, work).add_done_callback(self._ended)
 
     def _ended(self, task: asyncio.Task[None]) -> None:

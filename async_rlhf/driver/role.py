@@ -74,11 +74,11 @@ class Role:
         self.resident = Resident(self, self._vacate, self._restore)
 
     @contextlib.asynccontextmanager
-    async def turn(self, step: int, *beside: "Role", shared: bool = False) -> AsyncIterator[Turn]:
+    async def turn(self, step: int, *beside: "Role", shared: bool = False, guest: bool = False) -> AsyncIterator[Turn]:
         residents = [role.resident for role in (self, *beside)]
         async with contextlib.AsyncExitStack() as stack:
             with self.settings.timeline.waiting(self.place, self.name, step):
-                turn = await stack.enter_async_context(self.group.turn(*residents, shared=shared))
+                turn = await stack.enter_async_context(self.group.turn(*residents, shared=shared, guest=guest))
             yield turn
 
     @contextlib.contextmanager

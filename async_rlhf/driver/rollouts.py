@@ -32,7 +32,8 @@ class RolloutSource:
         self._bad_rows = feed.bad_rows if resumed else 0  # those that have been reported
         self._failed_in_a_row = 0
         self._filter = DynamicFilter(config, shares)
-        self._pipeline = Pipeline(config, feed, self, resumed.step if resumed else 0)
+        self._synced = resumed.step if resumed else 0  # the engines have held these weights, and never get older ones
+        self._pipeline = Pipeline(config, feed, self, self._synced)
 
     # What the loop calls
 
@@ -43,7 +44,7 @@ class RolloutSource:
         return batch
 
     def request(self, step: int) -> None:
-        self._pipeline.allow(step - 1)
+        self._pipeline.allow(self._synced)
 
     async def until(self, condition: Callable[[], object]) -> None:
         await self._pipeline.until(condition)
@@ -63,9 +64,17 @@ class RolloutSource:
             self._sampler.count(group, "dropped/failed")
         return samples, rewards
 
-    def weights_changed(self, version: int) -> None:
+    async def weights_changed(self) -> None:
+        # A sync that drains the engines waits for batches that are further ahead than the next, which may be ready.
+        if self._config.staleness > 1 and not self._config.train.partial_rollout_enable:
+            self._pipeline.spawn(self._sync())
+        else:
+            await self._sync()
+
+    async def _sync(self) -> None:
+        self._synced = max(await self._generator.sync(), self._synced)
         if self._config.staleness:
-            self._pipeline.allow(version)  # generation need not wait for the critic, or for the records
+            self._pipeline.allow(self._synced)  # generation need not wait for the critic, or for the records
 
     def retire(self, batch: Batch) -> None:
         self._pipeline.retire(batch)

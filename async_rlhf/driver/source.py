@@ -25,8 +25,8 @@ class BatchSource(Protocol):
     def rewarded(self, batch: Batch) -> tuple[list[SampleRef], list[Reward]]:
         """The samples to train on and their rewards, once the batch has closed and the roles have scored it."""
 
-    def weights_changed(self, version: int) -> None:
-        """The engines now hold the weights of this step."""
+    async def weights_changed(self) -> None:
+        """The actor has been updated. The next step may begin once this returns."""
 
     def retire(self, batch: Batch) -> None:
         """The batch has been trained on."""

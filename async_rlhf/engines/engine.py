@@ -1,5 +1,6 @@
 """What every generation engine does: token ids in, token ids and log-probs out."""
 
+import threading
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -26,6 +27,11 @@ class Request:
     prompt_ids: Ints
     seeds: tuple[int, ...]
     sampling: Sampling
+    live: bool = False  # a caller waits for it. It has one seed, goes first, and may be paused
+    begun: "Completion | None" = None  # what it had sampled when it was paused
+    pause: threading.Event | None = (
+        None  # the engine's side adds it; once it is set, the next token is the last for now
+    )
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,6 +42,7 @@ class Completion:
     finish_reason: FinishReason
     text: str  # without special tokens
     raw_text: str  # with them
+    paused: bool = False  # it is only the beginning
 
 
 class Engine(Protocol):

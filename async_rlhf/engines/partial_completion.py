@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -27,6 +28,9 @@ class PartialCompletion:
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    live: bool = False
+    pause: threading.Event | None = None
+    paused: bool = False
 
     @property
     def generated(self) -> int:
@@ -40,6 +44,8 @@ class PartialCompletion:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.limit:
             self.finish_reason = "length"
+        elif self.pause and self.pause.is_set():
+            self.finish_reason, self.paused = "length", True
 
     def completion(self, tokenizer: PreTrainedTokenizerBase) -> Completion:
         assert self.finish_reason is not None
@@ -52,6 +58,7 @@ class PartialCompletion:
             finish_reason=self.finish_reason,
             text=decode_after(tokenizer, prompt, response, special=False),
             raw_text=decode_after(tokenizer, prompt, response, special=True),
+            paused=self.paused,
         )
 
     def _completes_stop_string(self, tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -86,9 +93,21 @@ class CompletionFactory:
         limit = min(limit, self._context or limit)
         stop_ids = frozenset(i for i in (*self._stop_ids, *sampling.stop_token_ids) if 0 <= i < self._vocabulary)
         finished: FinishReason | None = None if limit > len(prompt) else "length"
+        begun = request.begun
+        ids, log_probs, versions = (begun.token_ids, begun.log_probs, begun.versions) if begun else np.empty((3, 0))
         return [
             PartialCompletion(
-                seed, sampling, stop_ids, prompt.copy(), limit, next(self._arrivals), finish_reason=finished
+                seed,
+                sampling,
+                stop_ids,
+                prompt + ids.tolist(),
+                limit,
+                next(self._arrivals),
+                log_probs.tolist(),
+                versions.tolist(),
+                finished,
+                request.live,
+                request.pause,
             )
             for seed in request.seeds
         ]

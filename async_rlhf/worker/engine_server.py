@@ -5,8 +5,10 @@ A remote call costs the driver about a millisecond, which is too much to spend o
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -25,18 +27,27 @@ class EngineServer:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._running: dict[int, asyncio.Task[list[Completion]]] = {}
+        self._pauses: dict[int, threading.Event] = {}
         self._results: dict[int, EngineResult] = {}
         self._tokens: dict[int, list[Trajectory]] = {}
         self._lost: WorkerLostError | None = None  # the driver then kills the process, and sends the requests again
         self._changes = Changes()
 
-    async def submit(self, requests: Mapping[int, EngineRequest], cancelled: Sequence[int]) -> None:
-        """Each request gets one result, also if it fails or is cancelled."""
+    async def submit(
+        self, requests: Mapping[int, EngineRequest], cancelled: Sequence[int], paused: Sequence[int]
+    ) -> None:
+        """Each request gets one result, also if it fails, is cancelled or is paused."""
         for number, request in requests.items():
-            task = self._running[number] = asyncio.create_task(self._engine.generate(request.request))
+            asked = request.request
+            if asked.live:
+                self._pauses[number] = threading.Event()
+                asked = replace(asked, pause=self._pauses[number])
+            task = self._running[number] = asyncio.create_task(self._engine.generate(asked))
             task.add_done_callback(partial(self._finished, number, request, time.time()))
         for number in self._running.keys() & cancelled:
             self._running[number].cancel()
+        for number in self._pauses.keys() & paused:
+            self._pauses[number].set()
 
     async def collect(self) -> tuple[dict[int, EngineResult], dict[int, list[Trajectory]]]:
         """Wait for results. The second part, the tokens to train on, stays with the workers."""
@@ -59,6 +70,7 @@ class EngineServer:
         self, number: int, request: EngineRequest, start: float, task: asyncio.Task[list[Completion]]
     ) -> None:
         del self._running[number]
+        self._pauses.pop(number, None)
         if task.cancelled():
             self._results[number] = EngineResult(start, time.time(), [])
         elif isinstance(error := task.exception(), WorkerLostError):

@@ -153,8 +153,10 @@ class ModelWorker:
 
     # A step
 
-    async def submit(self, requests: Mapping[int, EngineRequest], cancelled: Sequence[int]) -> None:
-        await self.server.submit(requests, cancelled)
+    async def submit(
+        self, requests: Mapping[int, EngineRequest], cancelled: Sequence[int], paused: Sequence[int]
+    ) -> None:
+        await self.server.submit(requests, cancelled, paused)
 
     async def collect(self) -> tuple[dict[int, EngineResult], dict[int, list[Trajectory]]]:
         return await self.server.collect()

@@ -2,11 +2,16 @@
 
 python -m scripts.benchmarks.guest heartbeat    # the lag of a 10 ms timer while `sentiment` starts and trains
 python -m scripts.benchmarks.guest memory       # the driver over 500 tiny steps, and over 10 cancelled runs
+python -m scripts.benchmarks.guest burst        # 10,000 calls of generate at once, while a tiny model trains
+python -m scripts.benchmarks.guest latency      # a one-token request beside `sentiment`, and beside a long request too
 """
 
 import argparse
 import asyncio
+import contextlib
 import gc
+import itertools
+import random
 import statistics
 import tempfile
 import time
@@ -51,15 +56,19 @@ def footprint():
     )
 
 
-async def memory(folder):
-    config = Config(
+def tiny_run(folder, steps):
+    return Config(
         actor={"model_name_or_path": tiny.save_model(Path(folder, "model"))},
         algo={"advantage": {"estimator": "group_norm"}},
         rollout={"batch_size": 4, "n_samples_per_prompt": 4, "max_new_tokens": 6},
-        train={"num_episodes": 500},
+        train={"num_episodes": steps},
         ckpt={"output_dir": f"{folder}/run", "overwrite": True},
         cluster={"device": "cpu"},
     )
+
+
+async def memory(folder):
+    config = tiny_run(folder, 500)
 
     async def run(on_step):
         async with Trainer(config, prompts=runs.prompts(4), reward=runs.letters) as trainer:
@@ -81,8 +90,76 @@ async def memory(folder):
         )
 
 
+async def lag_of_timer(lags):
+    while True:
+        start = time.perf_counter()
+        await asyncio.sleep(0.01)
+        lags.append(1000 * (time.perf_counter() - start - 0.01))
+
+
+@contextlib.asynccontextmanager
+async def training(trainer):
+    """Yields the list of the times at which steps end, once there are two."""
+    ends = []
+    async with trainer:
+        run = asyncio.create_task(trainer.run(lambda step: ends.append(time.perf_counter())))
+        await runs.eventually(lambda: len(ends) > 1 or run.done(), 300)
+        yield ends
+        if run.done():
+            run.result()
+        run.cancel()
+
+
+def pace(ends, start, end):
+    gaps = [b - a for a, b in itertools.pairwise(ends) if b > start and a < end]
+    return f"{len(gaps)} steps, the longest {max(gaps):.2f} s and the median {statistics.median(gaps):.2f} s"
+
+
+async def burst(folder, count=10_000):
+    trainer = Trainer(tiny_run(folder, 100_000), prompts=runs.prompts(4), reward=runs.letters)
+    async with training(trainer) as ends:
+        quiet = time.perf_counter()
+        await asyncio.sleep(5)
+        lags, start = [], time.perf_counter()
+        timer = asyncio.create_task(lag_of_timer(lags))
+        await asyncio.sleep(0.02)
+        calls = [asyncio.create_task(trainer.generate([f"q {n}:"], max_new_tokens=8)) for n in range(count)]
+        replies = [reply for call in calls for reply in await call]
+        end = time.perf_counter()
+        timer.cancel()
+        print(f"{len(replies):,} replies in {end - start:.1f} s. The loop's worst lag was {max(lags):.0f} ms.")
+        print(f"Training before: {pace(ends, quiet, start)}.\nMeanwhile: {pace(ends, start, end)}.")
+
+
+async def latency(folder, seconds=40):
+    changes = {"ckpt.output_dir": folder, "train.max_steps": 1000, "train.num_episodes": 20, "data.max_len": 1000}
+    trainer, pauses = Trainer(workload("sentiment").updated(changes)), random.Random(0)
+
+    async def long_requests():
+        while True:
+            await trainer.generate(["Once upon a time"], max_new_tokens=900, temperature=0)
+
+    async def short_request(waits):
+        start = time.perf_counter()
+        await trainer.generate(["The movie was"], max_new_tokens=1)
+        waits.append(time.perf_counter() - start)
+
+    async with training(trainer) as ends:
+        for name in ("training alone", "training and a long request"):
+            long = asyncio.create_task(long_requests() if "long" in name else asyncio.Event().wait())
+            waits, start = [], time.perf_counter()
+            async with asyncio.TaskGroup() as calls:  # at random times, so that they do not follow the turns
+                while time.perf_counter() < start + seconds:
+                    await asyncio.sleep(pauses.expovariate(2))
+                    calls.create_task(short_request(waits))
+            long.cancel()
+            print(f"Beside {name}: {statistics.fmean(waits):.2f} s on average, {max(waits):.2f} s at worst.")
+            print(f"  Training: {pace(ends, start, time.perf_counter())}.", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["heartbeat", "memory"])
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (heartbeat, memory, burst, latency)}
+    parser.add_argument("what", choices=benchmarks)
     with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run({"heartbeat": heartbeat, "memory": memory}[parser.parse_args().what](scratch))
+        asyncio.run(benchmarks[parser.parse_args().what](scratch))

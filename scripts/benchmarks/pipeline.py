@@ -1,6 +1,7 @@
 """The real driver on Ray, over workers that only sleep. Every figure from it is simulated.
 
 python -m scripts.benchmarks.pipeline modes     # stage barriers, streaming, async and partial rollouts
+python -m scripts.benchmarks.pipeline slow      # generation six times as slow as training
 python -m scripts.benchmarks.pipeline driver    # the driver's own CPU time and memory
 """
 
@@ -104,6 +105,31 @@ async def modes(folder, cluster):
         print(f"| {name} | {figures} | {rollout:.0%} | {actor:.0%} |", flush=True)
 
 
+async def slow(folder, cluster):
+    steps, durations = 25, Durations(decode=GENERATION / TOKENS, sync=SYNC)
+    tokens = statistics.fmean(
+        sum(n + 1 for n in itertools.chain(*batch_lengths(durations, s))) for s in range(1, steps)
+    )
+    durations = replace(durations, forward=0.15 / tokens, train=0.35 / tokens)
+    print(
+        f"Simulated. Means over steps 6 to {steps}.\n\n| mode | seconds per step | oldest token, steps |\n|---|---|---|"
+    )
+    for name, staleness, partial in (
+        ("staleness 1", 1, False),
+        ("staleness 4", 4, False),
+        ("the same with partial rollouts", 4, True),
+    ):
+        options = {"async_enable": True, "max_staleness": staleness, "partial_rollout_enable": partial}
+        config, lines = simulated_config(folder, durations, PROMPTS, SAMPLES, TOKENS, steps + 6, **options), []
+        async with SimulatedTrainer(config, prompts=["x"] * PROMPTS * (steps + 6), cluster=cluster) as trainer:
+            async for step in trainer.steps():
+                lines.append(step.metrics)
+                if step.number == steps:
+                    break
+        seconds = statistics.fmean(line["timing/step_total"] for line in lines[5:])
+        print(f"| {name} | {seconds:.2f} | {max(line['staleness_max'] for line in lines)} |", flush=True)
+
+
 async def driver(folder, cluster):
     print("Simulated. 8 samples of 4,096 tokens per prompt, mean of 3 steps.\n")
     print("| imports frozen | rewards | prompts | CPU seconds per step | added memory, MiB |\n|---|---|---|---|---|")
@@ -139,8 +165,8 @@ async def count_spaces(sample):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["modes", "driver"])
-    benchmark = {"modes": modes, "driver": driver}[parser.parse_args().what]
+    parser.add_argument("what", choices=["modes", "slow", "driver"])
+    benchmark = {"modes": modes, "slow": slow, "driver": driver}[parser.parse_args().what]
     with tempfile.TemporaryDirectory() as folder:
         async with Cluster() as cluster:
             await benchmark(folder, cluster)

@@ -1,6 +1,8 @@
 """What both engines must do alike. The tests share one engine of each kind, and leave it in step with its actor."""
 
 import asyncio
+import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -264,3 +266,20 @@ async def test_lora_arrives_merged(rig):
     rig.version = lora.version
     await rig.connect()
     await rig.sync()
+
+
+async def test_a_live_reply_that_is_paused_goes_on_under_new_weights(rig):
+    pause = threading.Event()
+    pause.set()
+    asked = replace(request(seeds=(1,), max_new_tokens=6, min_new_tokens=6), live=True)
+    [begun] = await rig.engine.generate(replace(asked, pause=pause))
+    assert begun.paused and begun.versions.tolist() == [rig.version]
+    await rig.engine.vacate()
+    rig.update()
+    await rig.sync()
+    [whole] = await rig.engine.generate(replace(asked, begun=begun, pause=threading.Event()))
+    assert not whole.paused and whole.versions.tolist() == [rig.version - 1] + [rig.version] * 5
+    assert (whole.token_ids[0], whole.log_probs[0]) == (begun.token_ids[0], begun.log_probs[0])
+    logits = logits_for(rig, PROMPT, whole)
+    logits[:, [tiny.EOS, OTHER_END]] = -torch.inf
+    np.testing.assert_allclose(whole.log_probs[1:], chosen(logits, whole)[1:], atol=1e-3)

@@ -10,7 +10,7 @@ import transformers
 
 from async_rlhf.config import Config
 from async_rlhf.engines.engine import Request, Sampling
-from async_rlhf.engines.local import attention, cache, decoder, runners
+from async_rlhf.engines.local import attention, cache, decoder
 from async_rlhf.engines.local.engine import TransformersEngine
 from async_rlhf.models.device import Device
 from tests import tiny
@@ -153,7 +153,7 @@ async def test_samples_do_not_depend_on_the_batch_or_the_cache(start, monkeypatc
     sizes, resize = [], cache.Cache.resize
     monkeypatch.setattr(cache.Cache, "resize", lambda *args: (sizes.append(args[1] * args[2]), resize(*args)))
     monkeypatch.setattr(attention, "QUERY_CHUNK", 4)
-    monkeypatch.setattr(runners, "CACHE_PAGE", 4)
+    monkeypatch.setattr(cache, "CACHE_PAGE", 4)
     monkeypatch.setattr(decoder, "CPU_CACHE_BYTES", 30 * 1024)  # a token takes 1 KiB
     assert await check_against_plain_forward(engine, model) == alone
     assert 20 < max(sizes) <= 30

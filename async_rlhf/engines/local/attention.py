@@ -26,6 +26,7 @@ class Prefill:
     """A prompt's place in the step, and the slots of all the rows that start from it."""
 
     span: slice
+    cache: Cache
     slots: slice
 
 
@@ -53,34 +54,23 @@ class Kernel:
         return torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
 
 
-class DecodeStep:
-    """The layout of one forward pass. Its first tokens, at `positions`, belong to the rows in the first slots."""
+class Decode:
+    """The step's tokens in `span`: one for each row in the first slots of a cache, at `positions`."""
 
-    def __init__(self, cache: Cache, positions: Tensor, longest: int, prefills: list[Prefill]) -> None:
+    def __init__(self, span: slice, cache: Cache, positions: Tensor, longest: int) -> None:
+        self._span = span
         self._cache = cache
         self._positions = positions
         self._slots = torch.arange(len(positions), device=positions.device)
-        self._longest = longest  # among the decoding rows
-        self._prefills = prefills
-        self._layers = 0  # counting calls also serves models that run a layer twice
+        self._longest = longest
         self._masks: dict[MaskRule, Tensor] = {}
         self._bags: dict[torch.Size, tuple[Tensor, Tensor]] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
-        """Takes [1, head, token, channel] and returns [token, head, channel]."""
-        keys, values = self._cache.layer(self._layers, key, value)
-        self._layers += 1
-        outputs = []
-        if count := len(self._slots):
-            keys[self._slots, :, self._positions] = key[0, :, :count].transpose(0, 1)
-            values[self._slots, :, self._positions] = value[0, :, :count].transpose(0, 1)
-            outputs.append(self._attend_cache(query[0, :, :count].transpose(0, 1), keys, values, rule, kernel))
-        for prefill in self._prefills:
-            span = prefill.span
-            keys[prefill.slots, :, : span.stop - span.start] = key[:, :, span]
-            values[prefill.slots, :, : span.stop - span.start] = value[:, :, span]
-            outputs += _attend_prompt(query[:, :, span], key[:, :, span], value[:, :, span], rule, kernel)
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
+        keys, values = self._cache.layer(layer, key, value)
+        keys[self._slots, :, self._positions] = key[0, :, self._span].transpose(0, 1)
+        values[self._slots, :, self._positions] = value[0, :, self._span].transpose(0, 1)
+        return self._attend_cache(query[0, :, self._span].transpose(0, 1), keys, values, rule, kernel)
 
     def _attend_cache(self, query: Tensor, keys: Tensor, values: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
         if rule not in self._masks:
@@ -109,6 +99,26 @@ class DecodeStep:
             lines, table.flatten(0, 2), offsets, mode="sum", per_sample_weights=weights.flatten()
         )
         return sums.view(*weights.shape[:3], -1)
+
+
+class DecodeStep:
+    """The layout of one forward pass."""
+
+    def __init__(self, decodes: list[Decode], prefills: list[Prefill]) -> None:
+        self._decodes = decodes
+        self._prefills = prefills
+        self._layers = 0  # counting calls also serves models that run a layer twice
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
+        """Takes [1, head, token, channel] and returns [token, head, channel]."""
+        layer, self._layers = self._layers, self._layers + 1
+        outputs = [decode.attend(layer, query, key, value, rule, kernel) for decode in self._decodes]
+        for prefill in self._prefills:
+            span, (keys, values) = prefill.span, prefill.cache.layer(layer, key, value)
+            keys[prefill.slots, :, : span.stop - span.start] = key[:, :, span]
+            values[prefill.slots, :, : span.stop - span.start] = value[:, :, span]
+            outputs += _attend_prompt(query[:, :, span], key[:, :, span], value[:, :, span], rule, kernel)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> list[Tensor]:

@@ -1,13 +1,59 @@
 """The key-value cache of the fast path."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
+
+from async_rlhf.engines.partial_completion import PartialCompletion
+
+CACHE_PAGE = 256  # the cache grows by this many positions at a time
+LengthClass = tuple[int, int]
+
+
+def room(row: PartialCompletion) -> int:
+    """The positions of cache to set aside for a row until it has grown by about a page."""
+    return min(row.limit, (len(row.tokens) // CACHE_PAGE + 1) * CACHE_PAGE)
+
+
+def length_class(row: PartialCompletion) -> LengthClass:
+    """A cache is as long as its longest row, so each class has its own. The borders are at 1,024, 4,096 and so on.
+
+    It goes by the prompt and by the limit, since those do not change.
+    """
+    prompt = len(row.tokens) - row.generated
+    return ((prompt >> 10).bit_length() + 1) // 2, (((row.limit - 1) >> 10).bit_length() + 1) // 2
+
+
+class Footprint:
+    """How many tokens of cache some rows take."""
+
+    def __init__(self, rows: Iterable[PartialCompletion] = ()) -> None:
+        self.rows = 0
+        self.shapes: dict[LengthClass, tuple[int, int]] = {}  # rows and positions
+        self.add(rows)
+
+    @property
+    def tokens(self) -> int:
+        return sum(count * positions for count, positions in self.shapes.values())
+
+    def add(self, rows: Iterable[PartialCompletion]) -> None:
+        for row in rows:
+            count, positions = self.shapes.get(key := length_class(row), (0, 0))
+            self.shapes[key] = count + 1, max(positions, room(row))
+            self.rows += 1
+
+    def places(self, row: PartialCompletion, max_rows: int, max_tokens: int) -> int:
+        """How many more rows like this one fit."""
+        count, positions = self.shapes.get(length_class(row), (0, 0))
+        left = max_tokens - self.tokens + count * positions
+        return max(min(max_rows - self.rows, left // max(positions, room(row)) - count), 0)
 
 
 class Cache:
     """Keys and values of every attention layer, as [slot, head, position, channel], written in place.
 
-    Row i of the batch owns slot i. What lies beyond a row's length is stale but finite, and is masked.
+    What lies beyond a row's length is stale but finite, and is masked.
     """
 
     def __init__(self) -> None:

@@ -1,15 +1,15 @@
 """The engine's blocking half: the model, its weights and its batch. One thread at a time uses it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 
-import psutil
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from async_rlhf.config import Config
 from async_rlhf.config.budget import token_budget
+from async_rlhf.config.machine import free_memory
 from async_rlhf.engines.local.choice import choose_runner, vocabulary_size
 from async_rlhf.engines.local.jobs import Job, reject
 from async_rlhf.engines.local.scheduler import Scheduler
@@ -67,21 +67,56 @@ class BatchDecoder:
             reject(job.future, error)
 
     def step(self) -> None:
-        """Advance every job by a token, and answer those that have ended. An error ends them all."""
+        """Advance every job by a token, and answer those that have ended."""
         try:
-            self._answer()
-            if self.busy:
-                self._wake()
-                with torch.inference_mode(), self._device.autocast():
-                    self._scheduler.step(self.version, self._cache_bytes)
-                self._answer()
+            self._advance()
         except BaseException as error:
-            self.fail(error)
+            if len(self._scheduler.jobs) > 1 and any(job.request.live for job in self._scheduler.jobs):
+                self._fail_offenders(error)
+            else:
+                self.fail(error)
 
     def fail(self, error: BaseException) -> None:
-        jobs = self._scheduler.clear()
-        self._rest()
-        for job in jobs:
+        self._scheduler.suspend()
+        self._end(dict.fromkeys(self._scheduler.remove(list(self._scheduler.jobs)), error))
+
+    def _advance(self) -> None:
+        self._answer()
+        if self.busy:
+            self._wake()
+            self._end(self._scheduler.oversized(self._cache_bytes))
+        if self.busy:
+            with torch.inference_mode(), self._device.autocast():
+                self._scheduler.step(self.version, self._cache_bytes)
+            self._answer()
+
+    def _fail_offenders(self, error: BaseException) -> None:
+        """One caller's request must not fail the others. So each is tried alone, and the rollouts together."""
+        scheduler = self._scheduler
+        scheduler.suspend()
+        jobs = scheduler.remove(list(scheduler.jobs))
+        live = [job for job in jobs if job.request.live]
+        rollouts = [job for job in jobs if not job.request.live]
+        failures: dict[Job, BaseException] = {}
+        for cohort in filter(None, [*([job] for job in live), rollouts]):
+            scheduler.put_back({job: jobs[job] for job in cohort})
+            try:
+                self._wake()
+                if any(not row.finish_reason for job in cohort for row in jobs[job]):
+                    with torch.inference_mode(), self._device.autocast():
+                        scheduler.step(self.version, self._cache_bytes)
+            except BaseException as own:
+                failures |= dict.fromkeys(cohort, own)
+            scheduler.remove(cohort)
+        if not failures:  # it was their size together, as when memory runs out
+            failures[max(live, key=lambda job: len(jobs[job][0].tokens))] = error
+        scheduler.put_back({job: rows for job, rows in jobs.items() if job not in failures})
+        self._end(failures)
+
+    def _end(self, failures: Mapping[Job, BaseException]) -> None:
+        if not self.busy:
+            self._rest()
+        for job, error in failures.items():
             reject(job.future, error)
 
     def load(self, weights: Weights | None, version: int, inspect: Inspect | None) -> None:
@@ -140,12 +175,12 @@ def _load_model(source: Source, config: Config, device: Device) -> PreTrainedMod
 
 
 def _has_room_to_pack(model: PreTrainedModel) -> bool:
-    return sum(parameter.nbytes for parameter in model.parameters()) < psutil.virtual_memory().available // 4
+    return sum(parameter.nbytes for parameter in model.parameters()) < free_memory() // 4
 
 
 def _cache_budget(device: Device) -> int:
     if not device.is_gpu:
-        return min(psutil.virtual_memory().available // 4, CPU_CACHE_BYTES)
+        return min(free_memory() // 4, CPU_CACHE_BYTES)
     free, _ = torch.cuda.mem_get_info(device.torch)
     return (free + torch.cuda.memory_reserved(device.torch) - torch.cuda.memory_allocated(device.torch)) // 2
 

@@ -1,8 +1,10 @@
 """Two ways to run a model over a changing batch: a fast one, and a plain one that any architecture allows."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import torch
@@ -10,13 +12,11 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from async_rlhf.engines.local.attention import IMPLEMENTATION, DecodeStep, Prefill
-from async_rlhf.engines.local.cache import Cache
+from async_rlhf.engines.local.attention import IMPLEMENTATION, Decode, DecodeStep, Prefill
+from async_rlhf.engines.local.cache import Cache, Footprint, LengthClass, length_class
 from async_rlhf.engines.partial_completion import PartialCompletion
 
 Group = list[PartialCompletion]  # rows with the same tokens
-
-CACHE_PAGE = 256  # the cache grows by this many positions at a time
 
 
 class Runner(Protocol):
@@ -31,11 +31,6 @@ class Runner(Protocol):
         """Take rows out of the batch. The last to leave frees the cache."""
 
 
-def room(row: PartialCompletion) -> int:
-    """The positions of cache to set aside for a row until it has grown by about a page."""
-    return min(row.limit, (len(row.tokens) // CACHE_PAGE + 1) * CACHE_PAGE)
-
-
 class PackedRunner:
     """One forward pass per step for all rows, with no padding and each prompt computed once."""
 
@@ -46,41 +41,77 @@ class PackedRunner:
         self.bytes_per_token = 0
         self._model = model
         self._device = device
-        self._cache = Cache()
+        self._classes: defaultdict[LengthClass, _Slots] = defaultdict(_Slots)
         self._options = _quiet_options(model)
 
     def step(self, admitted: Sequence[Group], cache_tokens: int) -> Tensor:
         decoding = len(self.rows)
         tokens = [row.tokens[-1] for row in self.rows]
         positions = [len(row.tokens) - 1 for row in self.rows]
-        longest = max(positions, default=0) + 1
-        last, sources = list(range(decoding)), list(range(decoding))
+        ends = accumulate((len(slots.rows) for slots in self._classes.values()), initial=0)
+        spans = [
+            (slots.cache, slice(*span)) for slots, span in zip(self._classes.values(), pairwise(ends), strict=True)
+        ]
+        last, sources = list(range(decoding)), {row: number for number, row in enumerate(self.rows)}
         prefills = []
         for group in admitted:
-            prompt = group[0].tokens
+            prompt, slots = group[0].tokens, self._classes[length_class(group[0])]
             span = slice(len(tokens), len(tokens) + len(prompt))
-            prefills.append(Prefill(span, slots=slice(len(self.rows), len(self.rows) + len(group))))
+            prefills.append(Prefill(span, slots.cache, slice(len(slots.rows), len(slots.rows) + len(group))))
             tokens += prompt
             positions += range(len(prompt))
-            sources += [len(last)] * len(group)
+            sources |= dict.fromkeys(group, len(last))
             last.append(span.stop - 1)
-            self.rows += group
+            slots.rows += group
+        self.rows = [row for slots in self._classes.values() for row in slots.rows]
         self._reserve(cache_tokens)
 
         input_ids, position_ids = torch.tensor([[tokens], [positions]], device=self._device)
         # Always indices: given a number, Gemma 4 cuts its masks to it, and here they are rules.
         kept = torch.tensor(last, device=self._device) if admitted else torch.arange(decoding, device=self._device)
+        parts = [Decode(span, cache, position_ids[0, span], max(positions[span]) + 1) for cache, span in spans]
         logits = self._model(
             input_ids=input_ids,
             position_ids=position_ids,
             attention_mask=torch.ones_like(input_ids),  # without one, transformers adds its own rule for packing
             use_cache=False,
             logits_to_keep=kept,
-            rollout_step=DecodeStep(self._cache, position_ids[0, :decoding], longest, prefills),
+            rollout_step=DecodeStep(parts, prefills),
             **self._options,
         ).logits[0]
-        self.bytes_per_token = self.bytes_per_token or self._cache.bytes_per_token()
-        return logits[sources] if admitted else logits
+        self.bytes_per_token = self.bytes_per_token or next(iter(self._classes.values())).cache.bytes_per_token()
+        return logits[[sources[row] for row in self.rows]] if admitted else logits
+
+    def drop(self, rows: set[PartialCompletion]) -> None:
+        for key, slots in list(self._classes.items()):
+            slots.drop(rows)
+            if not slots.rows:
+                del self._classes[key]
+        self.rows = [row for slots in self._classes.values() for row in slots.rows]
+
+    def _reserve(self, cache_tokens: int) -> None:
+        if not any(slots.outgrown for slots in self._classes.values()):
+            return
+        needs = Footprint(self.rows)
+        spare = max(cache_tokens - needs.tokens, 0) // len(self._classes)
+        # Those that shrink go first, so that the budget holds in between too.
+        for key, slots in sorted(self._classes.items(), key=lambda item: item[1].outgrown):
+            count, positions = needs.shapes[key]
+            if slots.outgrown or slots.cache.slots * slots.cache.positions > count * positions + spare:
+                rounded = 1 << (count - 1).bit_length()  # so that late rows seldom force a copy
+                slots.cache.resize(min(rounded, count + spare // positions), positions)
+
+
+@dataclass(slots=True)
+class _Slots:
+    """The rows of one class of length. Row i owns slot i of the cache."""
+
+    rows: list[PartialCompletion] = field(default_factory=list)
+    cache: Cache = field(default_factory=Cache)
+
+    @property
+    def outgrown(self) -> bool:
+        return len(self.rows) > self.cache.slots or any(len(row.tokens) > self.cache.positions for row in self.rows)
 
     def drop(self, rows: set[PartialCompletion]) -> None:
         kept = sum(row not in rows for row in self.rows)
@@ -88,17 +119,8 @@ class PackedRunner:
         beyond = [slot for slot in range(kept, len(self.rows)) if self.rows[slot] not in rows]
         for hole, slot in zip(holes, beyond, strict=True):
             self.rows[hole] = self.rows[slot]
-            self._cache.move(slot, hole, len(self.rows[slot].tokens))
+            self.cache.move(slot, hole, len(self.rows[slot].tokens))
         del self.rows[kept:]
-        if not self.rows:
-            self._cache = Cache()
-
-    def _reserve(self, cache_tokens: int) -> None:
-        count = len(self.rows)
-        if count > self._cache.slots or any(len(row.tokens) > self._cache.positions for row in self.rows):
-            positions = max(map(room, self.rows))
-            spare = min(1 << (count - 1).bit_length(), cache_tokens // positions)  # late rows seldom force a copy
-            self._cache.resize(max(count, spare), positions)
 
 
 @dataclass(slots=True)

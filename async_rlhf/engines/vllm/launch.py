@@ -63,6 +63,7 @@ def engine_arguments(config: Config, gpu: bool, colocated: bool) -> dict[str, An
         "dtype": str(Device.detect(config, gpu).compute_dtype).removeprefix("torch."),
         "max_model_len": max_model_len(config),
         "max_num_seqs": config.rollout.max_sequences,
+        "scheduling_policy": "priority",  # for live requests; all others keep their order of arrival
         "tensor_parallel_size": options.tensor_parallel_size,
         # Never Ray, also inside a Ray actor: the engine's GPUs are already placed.
         "distributed_executor_backend": "mp" if options.tensor_parallel_size > 1 else "uni",

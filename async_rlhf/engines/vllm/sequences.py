@@ -30,17 +30,18 @@ class Sequences:
 
         if row.finish_reason:
             return row.completion(self._tokenizer)
-        async for output in llm.generate(tokens_input(list(row.tokens), cache_salt=salt), sampling_params(row), name):
+        prompt, earlier = tokens_input(list(row.tokens), cache_salt=salt), list(row.versions)
+        async for output in llm.generate(prompt, sampling_params(row), name, priority=-int(row.live)):
             reply = output.outputs[0]
             if row.finish_reason is None:
                 self._extend(row, reply)
-                if row.finish_reason and not output.finished:  # a stop string, which vLLM does not know of
+                if row.finish_reason and not output.finished:  # a stop string or a pause, which vLLM does not know of
                     await llm.abort(name)
         if row.finish_reason is None:
             raise WorkerError(f"vLLM ended a response early, with the reason {reply.finish_reason!r}.")
         # The core labels the tokens of each step itself, so a label is never that of weights that came later.
         versions = [int(span.version) for span in reply.weight_versions for _ in range(span.start, span.end)]
-        row.versions = versions[: row.generated]
+        row.versions = (earlier + versions)[: row.generated]
         return row.completion(self._tokenizer)
 
     def _extend(self, row: PartialCompletion, reply: Any) -> None:
@@ -57,17 +58,17 @@ def sampling_params(row: PartialCompletion) -> Any:
 
     sampling, room = row.sampling, row.limit - len(row.tokens)
     return SamplingParams(
-        seed=row.seed % 2**63,
+        seed=(row.seed + row.generated) % 2**63,  # after a pause, the same seed would repeat its random numbers
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         top_k=max(sampling.top_k, 0),
         max_tokens=room,
-        min_tokens=min(sampling.min_new_tokens, room),
+        min_tokens=min(max(sampling.min_new_tokens - row.generated, 0), room),
         stop_token_ids=sorted(row.stop_ids),
         ignore_eos=True,  # the end tokens are among the stop tokens
         logprobs=0,  # that of the sampled token alone
         flat_logprobs=True,
         detokenize=False,
-        # Only stop strings need each token as it comes.
-        output_kind=RequestOutputKind.DELTA if sampling.stop else RequestOutputKind.FINAL_ONLY,
+        # Only stop strings and pauses need each token as it comes.
+        output_kind=RequestOutputKind.DELTA if sampling.stop or row.pause else RequestOutputKind.FINAL_ONLY,
     )

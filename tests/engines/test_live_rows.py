@@ -1,0 +1,125 @@
+"""Live requests in the transformers engine: they go first, within their share, and fail alone."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from async_rlhf import Config, DataError
+from async_rlhf.config import machine
+from async_rlhf.engines.engine import Request, Sampling
+from async_rlhf.engines.local import cache, decoder, runners
+from async_rlhf.engines.local.jobs import Job
+from async_rlhf.models.device import Device
+from tests.engines.test_local_models import plain_log_probs
+
+
+@pytest.fixture
+def start(tiny_model):
+    """A decoder that the test steps by hand. A token takes 1 KiB of its cache."""
+
+    def build(rows=256):
+        model = tiny_model(max_position_embeddings=8192, initializer_range=0.1)
+        config = Config(actor={"model_name_or_path": model}, rollout={"max_sequences": rows})
+        return decoder.BatchDecoder(config, Device(torch.device("cpu"), torch.float32), None)
+
+    return build
+
+
+def ask(engine, prompt=3, tokens=5, seed=0, may_stop=False, **fields):
+    ids = np.random.default_rng(prompt).integers(4, 64, prompt, dtype=np.int32)
+    engine.add(job := Job(Request(ids, (seed,), Sampling(tokens, min_new_tokens=0 if may_stop else tokens), **fields)))
+    return job
+
+
+def finish(engine):
+    while engine.busy:
+        engine.step()
+
+
+def tokens_of(job):
+    return job.future.result(0)[0].token_ids.tolist()
+
+
+def test_a_live_request_passes_a_full_batch_and_its_queue(start):
+    engine = start(rows=4)
+    rollouts = [ask(engine, tokens=9, seed=seed) for seed in range(8)]
+    engine.step()
+    live = ask(engine, tokens=1, live=True)
+    engine.step()
+    assert live.future.done() and not any(job.future.done() for job in rollouts)
+    finish(engine)
+    alone = [ask(engine, tokens=9, seed=seed) for seed in range(8)]
+    finish(engine)
+    assert [*map(tokens_of, rollouts)] == [*map(tokens_of, alone)]
+
+
+def test_rollouts_keep_half_of_the_batch(start):
+    engine = start(rows=4)
+    rollouts = [ask(engine, seed=seed) for seed in range(2)]
+    for seed in range(10):
+        ask(engine, tokens=50, seed=seed, live=True)
+    for _ in range(5):
+        engine.step()
+    assert all(job.future.done() for job in rollouts)
+
+
+def test_a_long_prompt_does_not_lengthen_the_cache_of_short_ones(start, monkeypatch):
+    engine, sizes, resize = start(), [], cache.Cache.resize
+    monkeypatch.setattr(cache.Cache, "resize", lambda *args: (sizes.append(args[1] * args[2]), resize(*args)))
+    jobs = [ask(engine, seed=seed, may_stop=True) for seed in range(100)]
+    engine.step()
+    jobs += [ask(engine, prompt=2000, live=True, may_stop=True), ask(engine, prompt=4, tokens=3, may_stop=True)]
+    finish(engine)
+    assert max(sizes) == 2005
+    for job in jobs[-3:]:
+        [completion] = job.future.result(0)
+        np.testing.assert_allclose(
+            completion.log_probs, plain_log_probs(engine._model, job.request, completion), atol=1e-4
+        )
+
+
+def test_a_request_too_large_for_a_container_fails_alone(start, monkeypatch, tmp_path):
+    engine = start()
+    (tmp_path / "memory.max").write_text(f"{10 << 20}\n")
+    (tmp_path / "memory.current").write_text(f"{9 << 20}\n")
+    (tmp_path / "memory.stat").write_text(f"anon 1\ninactive_file {2 << 20}\nactive_file {1 << 20}\n")
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    large, *others = ask(engine, prompt=2000, live=True), ask(engine, live=True), ask(engine)
+    finish(engine)
+    with pytest.raises(DataError, match="memory for 1,024"):
+        large.future.result(0)
+    assert [len(tokens_of(job)) for job in others] == [5, 5]
+
+
+@pytest.mark.parametrize("together", [False, True], ids=["by itself", "only in a batch"])
+def test_a_request_that_breaks_a_step_fails_alone(start, monkeypatch, together):
+    engine, step = start(), runners.PackedRunner.step
+    expected = ask(engine)
+    finish(engine)
+
+    def breaking(runner, admitted, cache_tokens):
+        logits = step(runner, admitted, cache_tokens)
+        if any(len(row.tokens) > 41 for row in runner.rows) and len(runner.rows) > together:
+            raise MemoryError("injected")
+        return logits
+
+    monkeypatch.setattr(runners.PackedRunner, "step", breaking)
+    *others, offender = ask(engine), ask(engine, live=True), ask(engine, prompt=40, live=True)
+    finish(engine)
+    assert isinstance(offender.future.exception(0), MemoryError)
+    assert [tokens_of(job) for job in others] == [tokens_of(expected)] * 2
+
+
+def test_a_paused_reply_goes_on_as_if_it_had_not_been(start):
+    engine, pause, begun = start(), threading.Event(), None
+    whole = ask(engine, live=True)
+    finish(engine)
+    pause.set()
+    for length in range(1, 6):
+        job = ask(engine, live=True, pause=pause, begun=begun)
+        finish(engine)
+        [begun] = job.future.result(0)
+        assert (len(begun.token_ids), begun.paused) == (length, length < 5)
+    assert (tokens_of(job), begun.text) == (tokens_of(whole), whole.future.result(0)[0].text)
