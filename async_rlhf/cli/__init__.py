@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from async_rlhf.errors import AsyncRLHFError, DataError, OptionsError
+from async_rlhf.options.offline import OFFLINE, respelt
 from async_rlhf.tracking.text import printable
 
 
@@ -42,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         return show_usage([command, *rest])
     except AsyncRLHFError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        message = respelt(command, str(error)) if command in OFFLINE else str(error)
+        print(f"error: {printable(message)}", file=sys.stderr)
         return 2 if isinstance(error, OptionsError | DataError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -13,6 +13,7 @@ from aiohttp import web
 from async_rlhf.config import Config
 from async_rlhf.config.command_line import read_arguments
 from async_rlhf.errors import OptionsError
+from async_rlhf.options.base import Support
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.serving.reward_server import Score, reward_app
 from async_rlhf.tracking.terminal import Messages
@@ -56,7 +57,8 @@ def _config(flags: Sequence[str]) -> Config:
     for name in values.keys() - _OPTIONS:
         if OPTIONS[name].has_effect:
             raise OptionsError(f"--{name} is not an option of serve-rm. `async-rlhf serve-rm --help` lists those.")
-        print(f"--{name} has no effect. {OPTIONS[name].doc}", file=sys.stderr)
+        if OPTIONS[name].support is Support.WITHOUT_EFFECT:
+            print(f"--{name} has no effect. {OPTIONS[name].doc}", file=sys.stderr)
     if not values.get(_MODEL):
         raise OptionsError(f"There is no model to serve. Give --{_MODEL}.")
     return Config(**values, **{"actor.model_name_or_path": values[_MODEL]})  # its tokenizer reads the queries

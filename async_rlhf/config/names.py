@@ -93,7 +93,7 @@ def _respelt(values: dict[str, Any], algorithm: object) -> dict[str, Any]:
         if algorithm not in OFFLINE:  # in RL, --adam.lr could be the critic's too
             raise OptionsError(f"--{name} is an option of sft, rm and dpo. Did you mean --{SPELLINGS[name]}?")
         if SPELLINGS[name] in values:
-            raise OptionsError(f"--{name} and --{SPELLINGS[name]} are one option. Give one of them.")
+            raise OptionsError(f"--{name} and {SPELLINGS[name]} are one option. Give one of them.")
     return {SPELLINGS.get(name, name): value for name, value in values.items()}
 
 

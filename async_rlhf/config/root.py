@@ -16,7 +16,7 @@ from async_rlhf.config.values import explain, flatten, nest, tidy
 from async_rlhf.config.yaml_file import read_options
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import without_credentials
-from async_rlhf.options.offline import DEFAULTS
+from async_rlhf.options.offline import DEFAULTS, respelt
 from async_rlhf.options.tree import OPTIONS, Options
 
 
@@ -37,7 +37,7 @@ class Config(Options):
         else:
             for name in defaults.keys() - values:
                 OPTIONS[name].mark_as_default(self)
-            problems = find_conflicts(self)
+            problems = [respelt(self.algo.name, problem) for problem in find_conflicts(self)]
         if problems:
             raise OptionsError("\n".join(problems))
         if self.environments:

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from async_rlhf.data.rows import BadRow, is_blank, is_message, is_turn, quoted
@@ -22,24 +23,37 @@ _SPEAKERS = {
 _NEVER_NULL = ("type", "enum", "items", "properties")  # in a JSON Schema
 
 
-def read_chat(
-    prompt: Any, tools: Any, arguments: Any, system: Any, sharegpt: bool, *, whole: bool = False
-) -> tuple[Chat, list[str]]:
-    """The chat of a row's columns, and remarks for the user.
+def read_chat(prompt: Any, tools: Any, arguments: Any, system: Any, sharegpt: bool) -> tuple[Chat, list[str]]:
+    """The chat of a row's columns, and remarks for the user. `system` counts only in ShareGPT's format."""
+    chat, items, remarks = _read(prompt, tools, arguments, sharegpt)
+    if sharegpt or any(map(is_turn, items)):
+        chat = replace(chat, messages=_with_system(_before_last_reply(chat.messages, remarks), system, remarks))
+    return chat, remarks
 
-    In ShareGPT's format `system` counts, and the chat loses its last reply unless it is wanted `whole`.
-    """
+
+def read_whole_chat(messages: Any, tools: Any, arguments: Any, system: Any) -> tuple[Chat, list[str]]:
+    """The same for a chat whose replies are to be trained."""
+    chat, items, remarks = _read(messages, tools, arguments, sharegpt=False)
+    for message, item in zip(chat.messages, items, strict=True):
+        if "function_call" in message:
+            raise BadRow(
+                "a message has OpenAI's old function_call", 'Write it as "tool_calls", and functions as "tools".'
+            )
+        if item.get("weight") == 0:
+            message["weight"] = 0
+    return replace(chat, messages=_with_system(chat.messages, system, remarks)), remarks
+
+
+def _read(prompt: Any, tools: Any, arguments: Any, sharegpt: bool) -> tuple[Chat, list[Any], list[str]]:
     remarks: list[str] = []
     from_arrays = hasattr(prompt, "tolist")  # as pandas reads a column store
     items, tools, arguments = _items(prompt), read_tools(tools, remarks), _arguments(arguments)
     if from_arrays or _is_padded(items, tools):
         items, tools, arguments = map(_without_nulls, (items, tools, arguments))
-    sharegpt = sharegpt or any(map(is_turn, items))
     messages = [_read_message(_from_turn(item) if is_turn(item) else item) for item in items]
-    if sharegpt:
-        messages = _with_system(messages if whole else _before_last_reply(messages, remarks), system, remarks)
+    if sharegpt or any(map(is_turn, items)):
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return Chat(messages, tools or None, arguments), remarks
+    return Chat(messages, tools or None, arguments), items, remarks
 
 
 def read_messages(messages: Any) -> Messages:
@@ -217,13 +231,11 @@ def _before_last_reply(messages: Messages, remarks: list[str]) -> Messages:
         remarks.append("the conversation ends with the assistant's reply, which is left out of the prompt.")
     while messages and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
-    return messages
+    return [] if all(message["role"] == "system" for message in messages) else messages
 
 
 def _with_system(messages: Messages, system: Any, remarks: list[str]) -> Messages:
-    if all(message["role"] == "system" for message in messages):
-        return []
-    if is_absent(system) or is_blank(system):
+    if not messages or is_absent(system) or is_blank(system):
         return messages
     if messages[0]["role"] != "system":
         return [_read_message({"role": "system", "content": _plain(system)}), *messages]

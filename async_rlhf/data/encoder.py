@@ -35,7 +35,7 @@ class PromptEncoder:
             raise OptionsError(
                 f"--data.{'apply_chat_template' if data.apply_chat_template else 'chat_template_kwargs'} is set, "
                 "but the model's tokenizer has no chat template. "
-                "Use an instruction-tuned model, or --data.input_template instead."
+                "Use an instruction-tuned model, --data.tokenizer_chat_template, or --data.input_template instead."
             )
         self.columns = Columns(data.input_key, data.label_key, data.apply_chat_template)
         self.max_tokens = max_prompt_tokens
@@ -147,7 +147,7 @@ class PromptEncoder:
         if not self._tokenizer.chat_template:
             raise BadRow(
                 "the prompt is a list of chat messages, but the model's tokenizer has no chat template",
-                "Use an instruction-tuned model, or prompts of plain text.",
+                "Use an instruction-tuned model, --data.tokenizer_chat_template, or prompts of plain text.",
             )
         if reserved := sorted(chat.arguments.keys() & self._template.reserved):
             raise BadRow(f"chat_template_kwargs cannot set {listed(reserved)}")

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from async_rlhf.config import Config
-from async_rlhf.data.chats import is_absent, read_chat
+from async_rlhf.data.chats import is_absent, read_whole_chat
 from async_rlhf.data.columns import (
     DEFAULT_INPUT_KEY,
     SHAREGPT_KEY,
@@ -25,6 +25,9 @@ from async_rlhf.types import Chat
 
 _CHAT_KEYS = ("messages", SHAREGPT_KEY)
 _OUTPUT_KEYS = ("completion", "output")
+_BESIDE_A_PROMPT = ("system", "system_prompt", "instruction", "input", "context", "prompt")
+_PROMPT_LIKE = (*USUAL_PROMPTS, "input", SHAREGPT_KEY)
+SHORTEST_PROMPT = 20  # characters; texts that share fewer may do so by chance
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,13 @@ class ExampleRow:
     margin: float = 0.0
     remarks: Sequence[str] = ()
 
+    @property
+    def shares_a_prompt(self) -> bool:
+        """Whether a pair's own texts or chats begin with one."""
+        if self.chats:
+            return any(message["role"] == "user" for message in self.chats[0].messages)
+        return len({text[:SHORTEST_PROMPT] for text in self.texts}) == 1
+
 
 class ExampleColumns(Columns):
     """File readers find a table's header, and a document's rows, by the column that `prompt_of` gives."""
@@ -46,7 +56,7 @@ class ExampleColumns(Columns):
         self._data, self._model, self._paired = config.data, config.model, config.paired
         super().__init__(self._data.chosen_key if self._paired else self._data.input_key, None)
         if not self._paired and self.input_key == DEFAULT_INPUT_KEY:
-            self._input_keys = (self.input_key, "prompt", "messages", "text")
+            self._input_keys = (self.input_key, "prompt", "messages", "instruction", "text")
         own = self._data.prompt_key or "prompt", self._data.rejected_key, self._data.output_key or "completion"
         self._chat_keys = (*self._input_keys, *own, "output")
 
@@ -64,14 +74,14 @@ class ExampleColumns(Columns):
             return None
         if not isinstance(value, Mapping) and self._paired:
             raise BadRow("the row has no columns, and a pair needs 'chosen' and 'rejected'")
-        prompt, *responses = self._pair_cells(columns) if self._paired else self._demonstration_cells(columns)
-        cells = [_text_or_messages(cell) for cell in (prompt, *responses) if cell is not MISSING]
+        given = self._pair_cells(columns) if self._paired else self._demonstration_cells(columns)
+        cells = [_text_or_messages(cell) for cell in given if cell is not MISSING]
         if any(isinstance(cell, str | list) and (is_blank(cell) or not cell) for cell in cells):
             return None
         self._check_size(sum(len(cell) for cell in cells if isinstance(cell, str)))
         if not all(isinstance(cell, str) for cell in cells):  # a table holds chats as text
             cells = [chat_in(cell, sure=()) if isinstance(cell, str) else cell for cell in cells]
-        prompt, responses = (None, cells) if prompt is MISSING else (cells[0], cells[1:])
+        prompt, responses = (None, cells) if given[0] is MISSING else (cells[0], cells[1:])
         row: ExampleRow | None
         try:
             if all(isinstance(cell, str) for cell in cells) and not (self._data.apply_chat_template and prompt):
@@ -80,7 +90,15 @@ class ExampleColumns(Columns):
                 return None
         except RecursionError:
             raise BadRow(f"the chat is nested more than {MAX_DEPTH} levels deep, which is the limit") from None
-        return replace(row, margin=self._margin(columns)) if self._model.margin_loss_enable else row
+        if self._paired and prompt is None and not row.shares_a_prompt:
+            if self._get(columns, "prompt") is not MISSING:  # it is null
+                return None
+            for name in self._unread(row, columns, _PROMPT_LIKE):
+                raise BadRow("the pair has no prompt", f"Did you mean --data.prompt_key {name!r}?")
+        watched = _BESIDE_A_PROMPT + (USUAL_LABELS if row.texts and prompt is None and not self._paired else ())
+        unread = [f"the model never sees the column {name!r}." for name in self._unread(row, columns, watched)]
+        margin = self._margin(columns) if self._model.margin_loss_enable else 0.0
+        return replace(row, margin=margin, remarks=[*row.remarks, *unread])
 
     def _pair_cells(self, columns: Mapping[Any, Any]) -> tuple[Any, Any, Any]:
         data = self._data
@@ -100,38 +118,57 @@ class ExampleColumns(Columns):
         prompt = self._first(columns, ("text", "messages")) if bare else self.prompt_of(columns)
         if prompt is MISSING:
             raise self.missing_prompt(columns)
-        response = self._first(columns, [key] if key else _OUTPUT_KEYS)
-        if response is not MISSING:
+        if key:
+            if (response := self._get(columns, key)) is MISSING:
+                raise missing_column(key, "--data.output_key", USUAL_LABELS, columns)
             return prompt, response
-        if not key:
-            if not named and (chat := self._first(columns, _CHAT_KEYS)) is not MISSING:
-                prompt = chat_in(chat, sure=("role", "content", "from", "value")) if isinstance(chat, str) else chat
-            is_text = prompt is self._get(columns, "text") or self._model.pretrain_mode_enable
-            if is_text or is_absent(prompt) or is_blank(prompt) or not isinstance(prompt, str):
-                return MISSING, prompt
-        error = missing_column(key or "completion", "--data.output_key", USUAL_LABELS, columns)
-        raise error if key else BadRow(error.cause, f"{error.detail} Plain text needs --model.pretrain_mode_enable.")
+
+        chat = prompt if named else self._first(columns, _CHAT_KEYS)
+        chat = chat_in(chat, sure=()) if isinstance(chat, str) else chat
+        if _ends_with_a_reply(chat):
+            return MISSING, chat
+        instruction, more = self._get(columns, "instruction"), self._get(columns, DEFAULT_INPUT_KEY)
+        if not named and isinstance(instruction, str) and prompt is more:  # Alpaca's two parts
+            prompt = instruction if is_absent(more) or is_blank(more) else f"{instruction}\n\n{more}"
+        in_text = self.input_key == "text" if named else self._first(columns, self._input_keys[:-1]) is MISSING
+        is_whole = isinstance(prompt, str) and (in_text or (named and self._model.pretrain_mode_enable))
+        if not is_whole and (response := self._first(columns, _OUTPUT_KEYS)) is not MISSING:
+            return prompt, response
+        if isinstance(chat, list):
+            return MISSING, chat
+        if is_whole or self._model.pretrain_mode_enable or is_blank(prompt) or not isinstance(prompt, str):
+            return MISSING, prompt
+        error = missing_column("completion", "--data.output_key", USUAL_LABELS, columns)
+        raise BadRow(error.cause, f"{error.detail} Plain text needs --model.pretrain_mode_enable.")
 
     def _first(self, columns: Mapping[Any, Any], keys: Iterable[str]) -> Any:
         return next((cell for key in keys if (cell := self._get(columns, key)) is not MISSING), MISSING)
 
+    def _unread(self, row: ExampleRow, columns: Mapping[Any, Any], names: Iterable[str]) -> Iterator[str]:
+        """Those of these columns whose content is in none of the row's texts."""
+        messages = [text_of(message.get("content")) for chat in row.chats for message in chat.messages]
+        for name in names:
+            cell = self._get(columns, name)
+            if isinstance(cell, list) and cell and isinstance(cell[0], Mapping):  # a chat goes by its first message
+                cell = cell[0].get("content", cell[0].get("value"))
+            if isinstance(cell, str) and not any(cell.strip() in t for t in (row.prompt or "", *row.texts, *messages)):
+                yield name
+
     def _texts(self, prompt: str | None, texts: Sequence[str], columns: Mapping[Any, Any]) -> ExampleRow:
-        remarks = [*self._doubts(prompt or texts[0], columns), *self._text_doubts(prompt, texts, columns)]
+        remarks = list(self._text_doubts(prompt, texts, columns))
         if self._model.pretrain_mode_enable:
             return ExampleRow(None, ((prompt or "") + texts[0],), remarks=remarks)
         return ExampleRow(prompt, tuple(texts), remarks=remarks)
 
     def _text_doubts(self, prompt: str | None, texts: Sequence[str], columns: Mapping[Any, Any]) -> Iterator[str]:
+        if not isinstance(chat_in(prompt or texts[0], sure=()), str):
+            yield "the text holds chat messages, and is read as text. For a chat, store it as a list."
         if not all(is_absent(cell) or cell is MISSING or is_blank(cell) for cell in self._template_cells(columns)):
             yield "the row is plain text, so its tools and chat_template_kwargs are not used."
         if prompt is None and self._data.apply_chat_template:
             yield "the row is a whole text without a prompt, so --data.apply_chat_template is not used."
-        if prompt is not None and len(prompt) > 20 and all(text.startswith(prompt) for text in texts):
+        if prompt is not None and len(prompt) > SHORTEST_PROMPT and all(text.startswith(prompt) for text in texts):
             yield "the response begins with its prompt, which the model therefore reads twice."
-        if prompt is None and self._paired:
-            for name in USUAL_PROMPTS:
-                if isinstance(cell := self._get(columns, name), str) and cell.strip() not in texts[0]:
-                    yield f"the pair has no prompt, and the model never sees {name!r}. See --data.prompt_key."
 
     def _template_cells(self, columns: Mapping[Any, Any]) -> list[Any]:
         return [self._get(columns, key) for key in TEMPLATE_KEYS]
@@ -144,26 +181,29 @@ class ExampleColumns(Columns):
         )
         remarks: dict[str, None] = {}
 
-        def read(cell: Any, role: str, system: Any) -> Chat:
+        def read(cell: Any, role: str, system: Any = None) -> Chat:
             messages = [{"role": role, "content": cell}] if isinstance(cell, str) else cell
-            chat, own = read_chat(messages, tools, arguments, system, sharegpt=False, whole=True)
-            remarks.update(dict.fromkeys(own))
+            chat, said = read_whole_chat(messages, tools, arguments, system)
+            remarks.update(dict.fromkeys(said))
             return chat
 
+        asked = [] if prompt is None else read(prompt, "user").messages
         chats, start = [], 0
         for response in responses:
             if isinstance(response, str) and prompt is None:
                 raise BadRow("one of the pair is a chat, and the other is text")
-            chat = read(response, "assistant", None)
-            if prompt is None or (chat.messages and chat.messages[0]["role"] in ("system", "user")):
-                chat = read(response, "assistant", system)  # it is whole, as UltraFeedback's are beside their prompt
-                start = len(chat.messages) - 1
-            else:
-                before = read(prompt, "user", system)
-                chat, start = replace(before, messages=before.messages + chat.messages), len(before.messages)
+            own = read(response, "assistant")
+            answer = own.messages
+            # UltraFeedback's chats are whole, and have their prompt in a column of text beside them.
+            has_prompt = isinstance(prompt, str) and any(message["role"] == "user" for message in answer[:2])
+            before = [] if has_prompt or answer[: len(asked)] == asked else asked
+            if before and before[-1]["role"] == "assistant":
+                remarks["the prompt ends with the assistant's reply, so the model sees that answer."] = None
+            chat = replace(read(before + answer, "user", system), tools=own.tools)
             self._check_size(sum(len(text_of(message.get("content"))) for message in chat.messages))
             if not chat.messages or (self._paired and is_empty_message(chat.messages[-1])):
                 return None
+            start = len(chat.messages) - (len(answer) if before else 1)
             chats.append(chat)
         if self._paired:
             together = zip(*(chat.messages for chat in chats), strict=False)
@@ -187,6 +227,11 @@ class ExampleColumns(Columns):
 
 def is_empty_message(message: Mapping[str, Any]) -> bool:
     return is_blank(text_of(message.get("content"))) and not message.get("tool_calls")
+
+
+def _ends_with_a_reply(cell: Any) -> bool:
+    last = cell[-1] if isinstance(cell, list) and cell else None
+    return isinstance(last, Mapping) and last.get("role", last.get("from")) in ("assistant", "gpt")
 
 
 def _text_or_messages(cell: Any) -> Any:

@@ -96,22 +96,17 @@ class ExampleEncoder:
         draft = Draft([], is_chat=True)
         for chat in row.chats:
             places = [place for place in range(row.start, len(chat.messages)) if _is_trained(chat, place)]
-            if not places:
+            if not places or (self._reads_whole and places[-1] != len(chat.messages) - 1):
                 return NO_REPLY
             if self._paired and not self._reads_whole and places[0] != row.start:
                 return OTHER_PROMPTS
             turns = []
-            for place in places[:1] if self._reads_whole else places:
+            for place in places[-1:] if self._reads_whole else places:
                 asked = _as_prompt(replace(chat, messages=chat.messages[:place]))
                 prompt, merged = self._prompts.render(asked), self._prompts.chat(asked)
                 assert merged
-                if self._reads_whole:
-                    response = self._writer.whole(replace(merged, messages=chat.messages))
-                else:
-                    response = self._writer.reply(
-                        replace(merged, messages=chat.messages[: place + 1]), prompt, draft.remarks
-                    )
-                turns.append(TurnText(prompt, response))
+                reply = self._writer.reply(replace(merged, messages=chat.messages[: place + 1]), prompt, draft.remarks)
+                turns.append(TurnText(prompt, prompt + reply if self._reads_whole else reply))
             if chat.messages[place - 1]["role"] != "assistant":
                 draft.remarks.extend(self._prompts.remarks(asked, prompt, quote=True))
             draft.samples.append(turns)

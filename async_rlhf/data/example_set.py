@@ -1,6 +1,7 @@
 """Loads, counts and checks the rows of SFT, a reward model or DPO. Everything here blocks."""
 
 import hashlib
+import json
 import pickle
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +18,6 @@ from async_rlhf.data.prompt_set import PromptSet
 from async_rlhf.data.reading import Reading, Records
 from async_rlhf.data.rows import BadRow
 from async_rlhf.errors import DataError
-from async_rlhf.models.chat_template import text_of
 from async_rlhf.types import Example, Trajectory
 
 _EMPTY = "the prompt or a response is empty, so the row is left out."
@@ -44,10 +44,8 @@ class ExampleSet(PromptSet):
 
     def add(self, row: ExampleRow, sequences: Sequence[TokenSequence]) -> None:
         stored = [(array("i", each.ids).tobytes(), bytes(each.trained), each.truncated) for each in sequences]
-        chats = [
-            [(message["role"], text_of(message.get("content"))) for message in chat.messages] for chat in row.chats
-        ]
-        self._write(pickle.dumps((stored, row.margin)), (row.prompt, row.texts, chats))
+        chats = json.dumps([(chat.messages, chat.tools) for chat in row.chats], sort_keys=True, default=str)
+        self._write(pickle.dumps((stored, row.margin)), (row.prompt, row.texts, chats, row.margin))
         digest = hashlib.blake2b(b"".join(ids + trained for ids, trained, _ in stored), digest_size=8)
         self.digests.append(int.from_bytes(digest.digest()))
 

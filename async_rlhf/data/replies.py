@@ -34,12 +34,6 @@ class ReplyWriter:
         text = text.rstrip("\n")
         return text if text.endswith(self._stops) else f"{text} {self._end}"
 
-    def whole(self, chat: Chat) -> str:
-        """A finished chat, up to the token on which its last reply stops."""
-        text = self._render(chat)
-        before = text.rpartition(text_of(chat.messages[-1].get("content")).strip() or MARK)
-        return before[0] + before[1] + self._until_stop(before[2], 0) if before[1] else self.closed(text)
-
     def reply(self, chat: Chat, prompt: str, remarks: list[str]) -> str:
         """The chat's last message, as it follows `prompt`, which is the rest of the chat rendered for generation."""
         message, text = chat.messages[-1], self._render(chat)
@@ -53,6 +47,8 @@ class ReplyWriter:
                 "the model's chat template leaves out tool calls, so they cannot be trained",
                 "Give one that writes them with --data.tokenizer_chat_template.",
             )
+        if isinstance(thought := message.get("reasoning_content"), str) and not _shows(reply, thought):
+            remarks.append("the model's chat template leaves out reasoning_content, so the thought is not trained.")
         marks = re.findall("</?think>", prompt.rstrip()[-len("</think>") :] + reply)
         tag = re.search(r"<[^<>\s]*>$", prompt[-64:].rstrip())
         repeats_tag = tag and tag[0] in reply and not text.startswith(prompt)

@@ -33,7 +33,7 @@ def convert(model: SavedPolicy | str, folder: Path, dtype: Dtype | None = None) 
     source = Source.read(config, "actor")
     if not saved and source.has_reward_head:
         config = config.updated({"algo.name": "rm"})
-    check_models(config)
+    check_models(config.updated({"data.max_len": 2}))  # it reads no text, so the context is worth no warning
     own = source.settings.dtype if source.is_as_stored and not saved else None
     role = TrainedRewardModel if config.algo.name == "rm" else Actor
     actor = role(config, Device(torch.device("cpu"), _DTYPES[dtype] if dtype else own or torch.float32), 0)

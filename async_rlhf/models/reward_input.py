@@ -41,6 +41,9 @@ class RewardEncoder:
         # It trains them on texts that close with the end token.
         closes = source.is_openrlhf and tokenizer.eos_token_id is not None
         self._ends = stop_token_ids(config.actor.model_name_or_path, self._policy_tokenizer) if closes else frozenset()
+        # One that was trained here has read plain text after a BOS, and chats up to their first end token.
+        ends = getattr(source.settings, "trained_end_token_ids", None) or []
+        self._trained_ends = [decode(tokenizer, [token], special=True).strip() for token in ends]
 
     def encode(self, samples: Sequence[tuple[Trajectory, Chat | None]]) -> list[Input | Failure]:
         """A chat is the sample's prompt."""
@@ -58,15 +61,24 @@ class RewardEncoder:
 
     def encode_texts(self, texts: Sequence[str], max_len: int) -> list[Input]:
         """A causal model reads a text as it is. A classifier of BERT's kind gets the tokens that frame it."""
-        limit = min(max_len, self._limit)
+        tokenizer, limit = self._tokenizer, min(max_len, self._limit)
         ends = [text[-100 * limit - 100_000 :] for text in texts]  # tokenising takes hundreds of bytes per character
-        encode = partial(self._tokenizer, add_special_tokens=not self._shares_prompts, verbose=False)
-        return [
-            Input(ids or [self._tokenizer.eos_token_id or 0], False)
-            if len(ids) <= limit
-            else Input(encode(text, truncation=True, max_length=limit)["input_ids"], True)
-            for text, ids in zip(ends, encode(ends)["input_ids"], strict=True)
-        ]
+        if not self._shares_prompts:
+            whole = tokenizer(ends, verbose=False)["input_ids"]
+            kept = tokenizer(ends, truncation=True, max_length=limit)["input_ids"]
+            return [Input(ids, len(ids) < len(all_ids)) for ids, all_ids in zip(kept, whole, strict=True)]
+        bos = [tokenizer.bos_token_id]
+        start = bos if self._trained_ends and tokenizer.encode("a")[:1] == bos else []
+        batch = tokenizer(ends, add_special_tokens=False, verbose=False)["input_ids"]
+        return [self._within(ids if ids[:1] == start else start + ids, limit) for ids in batch]
+
+    def _within(self, ids: list[int], limit: int) -> Input:
+        """Too many ids lose their beginning, but for the token that starts a text."""
+        tokenizer = self._tokenizer
+        if len(ids) <= limit:
+            return Input(ids or [tokenizer.eos_token_id or 0], False)
+        start = ids[:1] if ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id) and limit > 1 else []
+        return Input(start + ids[len(start) - limit :], True)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -134,13 +146,14 @@ class RewardEncoder:
         text = template.render_finished(with_reply(chat, *messages))
         if self._ends:
             text = text.rstrip("\n")
-            text += "" if text.endswith(tokenizer.eos_token) else f" {tokenizer.eos_token}"
+            while (shorter := text.removesuffix(tokenizer.eos_token).rstrip()) != text and shorter.endswith(
+                tuple(self._trained_ends)
+            ):
+                text = shorter
+            text += "" if text.endswith((tokenizer.eos_token, *self._trained_ends)) else f" {tokenizer.eos_token}"
         first, *rest = _STAND_IN.split(text) if spelt else [text]
         ids = tokenizer.encode(first, add_special_tokens=False, verbose=False)
         for number, after in zip(rest[::2], rest[1::2], strict=True):
             hidden = spelt[int(number)] if int(number) < len(spelt) else ""
             ids += encode_after(tokenizer, hidden, split_special_tokens=True) + encode_after(tokenizer, after)
-        if len(ids) <= self._limit:
-            return Input(ids or [tokenizer.eos_token_id or 0], False)
-        start = ids[:1] if ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id) and self._limit > 1 else []
-        return Input(start + ids[len(start) - self._limit :], True)
+        return self._within(ids, self._limit)

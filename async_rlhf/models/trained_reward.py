@@ -54,6 +54,7 @@ class RewardLayout(ValueLayout):
         # A classifier is read at its last token that is no pad token, so it must not take an end token for one.
         self._tokenizer = tokenizer = deepcopy(load_tokenizer(path, config))
         ends = stop_token_ids(path, tokenizer)
+        self.settings.trained_end_token_ids = sorted(ends)  # so that it is given texts in the form that it learnt
         candidates = (tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id)
         rows = self.settings.get_text_config().vocab_size
         pad = next((token for token in candidates if token is not None and token not in ends and token < rows), None)

@@ -1,5 +1,6 @@
 """The options of SFT, reward models and DPO, which learn from a fixed data set, and how they differ from RL's."""
 
+import re
 from typing import Any, Literal
 
 from async_rlhf.options.base import Section, option, without_effect
@@ -81,3 +82,8 @@ def command_of(algorithm: str) -> str:
 def spelt_for(algorithm: str, name: str) -> str:
     """An option's name as the users of that algorithm's command know it."""
     return name if algorithm == "rl" else next((own for own, ours in SPELLINGS.items() if ours == name), name)
+
+
+def respelt(algorithm: str, message: str) -> str:
+    """The same for all flags in a message."""
+    return re.sub(r"(?<=--)\w[\w.]*\w", lambda flag: spelt_for(algorithm, flag[0]), message)

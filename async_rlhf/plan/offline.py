@@ -14,8 +14,8 @@ def overview(config: Config) -> Iterator[tuple[str, str]]:
         yield "ref", config.ref.model_name_or_path
     if data.prompt_dataset:
         yield "data", redact(data.prompt_dataset)
-    if data.input_template and not (data.apply_chat_template or config.model.pretrain_mode_enable):
-        yield "template", f"{data.input_template!r}, for prompts of plain text (--data.input_template)"
+    if not (data.apply_chat_template or config.model.pretrain_mode_enable):
+        yield "template", f"{data.input_template or '{}'!r}, for prompts of plain text (--data.input_template)"
     if config.eval.dataset:
         when = f"every {count(every, 'step')}" if every > 0 else "after each epoch"
         yield "evaluation", f"before training, {when} and at the end, on {redact(config.eval.dataset)}"

@@ -11,6 +11,7 @@ from async_rlhf.config import Config
 from async_rlhf.config.layout import Layout, Machine
 from async_rlhf.config.root import listed_environments
 from async_rlhf.options.base import redact
+from async_rlhf.options.offline import respelt
 from async_rlhf.plan import offline
 from async_rlhf.plan.devices import device_lines, unchecked
 from async_rlhf.plan.fitting import fit_warnings
@@ -44,7 +45,7 @@ def describe(config: Config, layout: Layout, machine: Machine, prompts: int | No
         sections.append(["Without effect in this run", *_by_reason(unused)])
     if warnings := [*fit_warnings(memory, machine), *_warnings(config, prompts)]:
         sections.append(["Warnings", *(paragraph(warning, "  ! ") for warning in warnings)])
-    return "\n\n".join("\n".join(section) for section in sections)
+    return respelt(config.algo.name, "\n\n".join("\n".join(section) for section in sections))
 
 
 def cautions(config: Config, layout: Layout, machine: Machine, prompts: int | None) -> list[str]:

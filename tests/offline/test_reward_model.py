@@ -15,9 +15,11 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from async_rlhf import Config, cli, train
 from async_rlhf.cli import serve_rm
+from async_rlhf.models.reward import RewardModel
 from async_rlhf.serving import reward_server
+from async_rlhf.types import Chat
 from tests import architectures, runs, tiny
-from tests.models.support import save_encoder
+from tests.models.support import CPU, save_encoder
 from tests.offline import plain
 
 TEXTS = [row["prompt"] + row[side] + " </s>" for row in plain.pairs(16) for side in ("chosen", "rejected")]
@@ -136,6 +138,23 @@ async def test_bad_requests_and_the_limits(reward_model, monkeypatch):
         answer = await (await client.post("/get_reward", json={"query": ["0123456789", "23456789", ""]})).json()
     assert answer["rewards"][0] == pytest.approx(answer["rewards"][1], abs=1e-5)
     assert answer["extra_logs"] == {"reward_model_cut": [1, 0, 0]}
+
+
+async def test_it_is_given_texts_in_the_form_that_it_was_trained_on(offline, configure, tiny_model, tmp_path):
+    """Like Gemma, its tokenizer adds a BOS, and its turns end on another token than the tokenizer's end token."""
+    tokenizer = tiny.make_tokenizer(add_bos=True, reverse=True)
+    tokenizer.chat_template = tokenizer.chat_template.replace("}}\n", "}}<unk>\n")
+    model = tiny.save_model(tmp_path / "model", tokenizer=tokenizer, eos_token_id=[tiny.EOS, tokenizer.unk_token_id])
+    config = offline("rm", {"model.model_name_or_path": model})
+    asked = [{"role": "user", "content": "q"}]
+    rows = [{"prompt": "q", "chosen": "yes", "rejected": "no"}, {"prompt": asked, "chosen": "yes", "rejected": "no"}]
+    folder = (await train(config, prompts=rows)).output_dir
+    text, _, chat, _ = (line["prompt_ids"] + line["response_ids"] for line in runs.lines(config, "samples"))
+
+    reader = RewardModel(configure({"reward.model_name_or_path": str(folder)}), CPU)._encoder
+    assert [item.ids for item in reader.encode_texts(["qyes </s>", "<s>qyes </s>"], 64)] == [text, text]
+    reply = tiny.trajectory([5], tiny.make_tokenizer().encode("yes</s>"))
+    assert reader.encode([(reply, Chat(asked))])[0].ids == chat
 
 
 def test_a_classifier_of_berts_kind_is_served_too(tmp_path):

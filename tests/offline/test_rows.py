@@ -23,6 +23,8 @@ CALLS_TOOLS = "{% for t in tools or [] %}{{ t.function.name }}!{% endfor %}" + T
     "CONTENT", "m.content or m.tool_calls[0].function.name ~ '=' ~ m.tool_calls[0].function.arguments.x"
 )
 
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"x": 2}'}}]}
+
 
 def chat(*texts):
     return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
@@ -69,6 +71,15 @@ def shown(offline):
         (chat("q", "say </s> now"), {}, "<s>u:q</s>\n<s>a:[say </s> now</s>]"),
         (
             {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "r"}], "system": "s"},
+            {},
+            "<s>s:s</s>\n<s>u:q</s>\n<s>a:[r</s>]",
+        ),
+        ({"messages": chat("q", "r"), "output": "r", "system": "s"}, {}, "<s>s:s</s>\n<s>u:q</s>\n<s>a:[r</s>]"),
+        ({"instruction": "do", "input": "q", "output": "r", "text": "do q r"}, {}, "do\n\nq[r </s>]"),
+        ({"instruction": "do", "input": "", "output": "r"}, {}, "do[r </s>]"),
+        ({"text": "qr", "output": "r"}, {"data__input_key": "text"}, "q[r </s>]"),
+        (
+            {"prompt": [{"role": "system", "content": "s"}], "completion": chat("q", "r")},
             {},
             "<s>s:s</s>\n<s>u:q</s>\n<s>a:[r</s>]",
         ),
@@ -127,8 +138,7 @@ def test_a_system_message_that_the_template_moves_stays_in_the_prompt(shown):
 
 
 def test_tool_calls_are_trained_and_their_results_are_not(shown):
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"x": 2}'}}]}
-    messages = [*chat("q"), call, {"role": "tool", "content": "4"}, chat("", "r")[1]]
+    messages = [*chat("q"), CALL, {"role": "tool", "content": "4"}, chat("", "r")[1]]
     row = {"messages": messages, "tools": [{"type": "function", "function": {"name": "add"}}]}
     assert shown("sft", [row], CALLS_TOOLS, data__multiturn=True) == [
         "add!<s>u:q</s>\n<s>a:[add=2</s>]\n<s>t:4</s>\n<s>a:[r</s>]"
@@ -140,7 +150,9 @@ def test_tool_calls_are_trained_and_their_results_are_not(shown):
 def test_a_turn_of_weight_0_is_not_trained(shown):
     row = chat("q", "r", "s", "t")
     row[1]["weight"] = 0
-    assert shown("sft", [row], data__multiturn=True) == shown("sft", [row])
+    turns = [{**message, "from": message["role"], "value": message["content"]} for message in row]
+    turns = [{key: turn[key] for key in turn.keys() - {"role", "content"}} for turn in turns]
+    assert shown("sft", [row, turns], data__multiturn=True) == shown("sft", [row]) * 2
 
 
 CHAT_PAIR = ["<s>u:q</s>\n<s>a:[y</s>]", "<s>u:q</s>\n<s>a:[n</s>]"]
@@ -197,6 +209,11 @@ async def test_rows_that_teach_nothing_are_left_out_and_counted(offline, caplog)
         ("sft", {"input": "q", "output": "r\ud83d"}, {}, "half of a surrogate pair"),
         ("sft", {"input": "q", "output": {"a": 1}}, {}, "not text or a list of chat messages"),
         ("dpo", {"chosen": "a", "Rejectd": "b"}, {}, "Did you mean --data.rejected_key 'Rejectd'"),
+        ("dpo", {"question": "why?", "chosen": "yes", "rejected": "no"}, {}, "--data.prompt_key 'question'"),
+        ("rm", {"messages": chat("why?"), "chosen": "yes", "rejected": "no"}, {}, "--data.prompt_key 'messages'"),
+        ("dpo", {"prompt": None, "chosen": "yes", "rejected": "no"}, {}, "empty prompt"),
+        ("rm", {"chosen": [*chat("q"), CALL], "rejected": chat("q", "n")}, {}, "leaves out tool calls"),
+        ("sft", [*chat("q"), {"role": "assistant", "content": "", "function_call": {}}], {}, "old function_call"),
         ("dpo", "text", {}, "needs 'chosen' and 'rejected'"),
         ("dpo", {"chosen": chat("q", "y"), "rejected": "n"}, {}, "one of the pair is a chat"),
         ("rm", {"chosen": "aa", "rejected": "bb"}, {"model__margin_loss_enable": True}, "no column 'margin'"),
@@ -208,9 +225,18 @@ def test_a_row_that_cannot_be_read_names_the_cause(shown, name, row, options, me
         shown(name, [row], **options)
 
 
-def test_a_prompt_that_the_model_would_never_see_is_named(shown, caplog):
-    shown("dpo", [{"question": "why?", "chosen": "yes", "rejected": "no"}])
-    assert "never sees 'question'" in caplog.text
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"prompt": "q", "completion": "r", "context": "facts"}, "never sees the column 'context'"),
+        ({"prompt": "q", "completion": "r", "system": "be brief"}, "never sees the column 'system'"),
+        ({"text": "why?", "response": "because"}, "never sees the column 'response'"),
+        ([*chat("q"), {"role": "assistant", "content": "r", "reasoning_content": "hm"}], "thought is not trained"),
+    ],
+)
+def test_what_the_model_would_never_see_is_named(shown, row, warning, caplog):
+    shown("sft", [row])
+    assert warning in caplog.text
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
