@@ -5,6 +5,7 @@ future, until there is room: only so many prompts are tokenised and with the eng
 """
 
 import asyncio
+import contextlib
 import functools
 import math
 import secrets
@@ -14,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from async_rlhf.config import RolloutOptions
+from async_rlhf.driver.collector import frozen_heap
 from async_rlhf.driver.inputs import Inputs
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.errors import DataError, OptionsError, WorkerError
@@ -71,6 +73,8 @@ class LiveQueue:
         self._taken: list[tuple[GenerateCall, int]] = []  # being tokenised
         self._changes = Changes()
         self._closed = False
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.enter_context(frozen_heap())
         self._pump = asyncio.create_task(self._admit(), name="async_rlhf live requests")
 
     async def generate(
@@ -94,6 +98,7 @@ class LiveQueue:
 
     async def close(self) -> None:
         self._closed = True
+        self._cleanup.close()
         await cancel([self._pump])
         for call in (*self._waiting, *(call for call, _ in self._taken)):
             call.fail(WorkerError("The run has ended."))

@@ -156,7 +156,9 @@ class TrainOptions(Section):
         None, "Most samples in a training pass, unless train.dynamic_batch_enable is on.", ge=1
     )
     max_tokens_per_gpu: int | None = option(
-        None, "Token budget of a training pass. Left out: 16192 on a GPU, 1024 on CPU.", ge=1
+        None,
+        "Token budget of a training pass. Left out: 16192 on a GPU, and on CPU 1024, or 384 in sft, rm and dpo.",
+        ge=1,
     )
     dynamic_batch_enable: bool = option(False, "Size micro-batches by their token budgets alone.")
     compile: bool = option(False, "Compile the models' blocks with torch.compile. The first step takes longer.")

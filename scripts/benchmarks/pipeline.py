@@ -132,13 +132,11 @@ async def slow(folder, cluster):
 
 async def driver(folder, cluster):
     print("Simulated. 8 samples of 4,096 tokens per prompt, mean of 3 steps.\n")
-    print("| imports frozen | rewards | prompts | CPU seconds per step | added memory, MiB |\n|---|---|---|---|---|")
-    for frozen, reward, prompts in itertools.product((False, True), (None, count_spaces), (102, 1024)):
+    print("| rewards | prompts | CPU seconds per step | added memory, MiB |\n|---|---|---|---|")
+    for reward, prompts in itertools.product((None, count_spaces), (102, 1024)):
         config = simulated_config(folder, Durations(decode=0.001, median_length=1e3), prompts, 8, 4096, 4)
         async with SimulatedTrainer(config, prompts=["x"] * prompts * 4, reward=reward, cluster=cluster) as trainer:
             gc.collect()
-            if frozen:  # as the command line does
-                gc.freeze()
             ctypes.CDLL(None).malloc_trim(0)  # or this run would grow into the last one's memory unseen
             memory, marks = [], []
             watcher = asyncio.create_task(watch_memory(memory))
@@ -147,7 +145,7 @@ async def driver(folder, cluster):
             watcher.cancel()
         rewards = "a model and a function" if reward else "a model"
         figures = f"{(marks[-1] - marks[0]) / 3:.2f} | {(max(memory) - memory[0]) / 2**20:.0f}"
-        print(f"| {'yes' if frozen else 'no'} | {rewards} | {prompts:,} | {figures} |", flush=True)
+        print(f"| {rewards} | {prompts:,} | {figures} |", flush=True)
 
 
 async def watch_memory(readings):

@@ -1,6 +1,8 @@
 """`generate` beside training: what it takes, how much reaches the engines, and that neither holds up the other."""
 
 import asyncio
+import subprocess
+import sys
 from decimal import Decimal
 from fractions import Fraction
 
@@ -160,3 +162,20 @@ async def test_new_prompts_are_generated_while_a_short_batch_awaits_its_rewards(
     traffic.put_nowait("first")
     async with trainer_of(simulate(world, options), prompts=stream(), reward=reward) as trainer:
         assert [step.metrics["samples"] async for step in trainer.steps()] == [2, 2]
+
+
+def test_the_heap_thaws_after_the_last_run_unless_the_host_froze_it():
+    code = """
+import gc
+from async_rlhf.driver.collector import HOSTS_OWN, frozen_heap
+with frozen_heap():
+    with frozen_heap():
+        pass
+    assert gc.get_freeze_count() > HOSTS_OWN
+assert gc.get_freeze_count() == 0
+gc.freeze()
+with frozen_heap():
+    pass
+assert gc.get_freeze_count() > HOSTS_OWN
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
