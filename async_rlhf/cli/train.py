@@ -22,7 +22,7 @@ from async_rlhf.data.example_set import count_examples
 from async_rlhf.data.mixing import quotas
 from async_rlhf.driver.given import EnvironmentSpec, UserInputs, environments_of, settle
 from async_rlhf.driver.inputs import check_prompt_files, check_quickly
-from async_rlhf.errors import AsyncRLHFError, WorkerError
+from async_rlhf.errors import AsyncRLHFError
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking.comparison import read_comparison
@@ -30,6 +30,11 @@ from async_rlhf.tracking.display import Display
 from async_rlhf.tracking.terminal import Messages
 from async_rlhf.tracking.text import printable
 from async_rlhf.trainer import Step, Trainer
+
+JOINED_RAY = (
+    "If the signal has reached the joined Ray too, its workers end and nothing can be saved. "
+    "Signal the driver alone, as `sbatch --signal=B:TERM@300` does."
+)
 
 
 def main(argv: Sequence[str], algorithm: str = "rl") -> int:
@@ -79,16 +84,6 @@ def _local_paths(config: Config, environments: Sequence[EnvironmentSpec]) -> lis
     return list(dict.fromkeys(paths))
 
 
-def _why_not_saved(config: Config, error: AsyncRLHFError) -> str:
-    text = "No checkpoint could be saved. --ckpt.load_enable goes on from the last one, if there is one."
-    if isinstance(error, WorkerError) and is_joined(config.cluster.address):
-        text += (
-            " A checkpoint needs the workers, and those of a joined Ray end when a signal reaches them or Ray. "
-            "Signal the driver alone, as `sbatch --signal=B:TERM@300` does."
-        )
-    return text
-
-
 async def _run(config: Config, out: TextIO, messages: Messages, stop: asyncio.Future[int]) -> None:
     trainer = Trainer(config, cluster=Cluster(config.cluster.address, forward_logs=True))
     async with contextlib.AsyncExitStack() as stack:
@@ -108,11 +103,12 @@ async def _run(config: Config, out: TextIO, messages: Messages, stop: asyncio.Fu
             summary = f"Trained for {trainer.completed_steps} steps. The model is in {config.ckpt.output_dir}"
         else:
             messages.show("Saving a checkpoint. Signal again to exit at once.")
+            if is_joined(config.cluster.address):  # said now, since a dying Ray takes seconds to show it
+                messages.show(JOINED_RAY)
             try:
                 summary = f"Saved {await trainer.stop()}. Add --ckpt.load_enable to go on from it."
-            except AsyncRLHFError as error:
-                # Said here, since releasing the workers of a dying Ray takes a while.
-                messages.show(_why_not_saved(config, error))
+            except AsyncRLHFError:
+                messages.show("No checkpoint could be saved. --ckpt.load_enable goes on from the last one, if any.")
                 raise
             if config.ckpt.disable_ds:
                 summary = "Stopped. With --ckpt.disable_ds there is no state to go on from."

@@ -13,6 +13,7 @@ from async_rlhf.cluster import liveness, ray_process
 from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.cluster import Lease
 from async_rlhf.cluster.device_group import Resident
+from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.config.layout import GroupLayout, Layout
 from async_rlhf.errors import WorkerLostError
@@ -94,3 +95,12 @@ async def test_large_arguments_and_replies_do_not_pass_through_the_object_store(
             text = ("0123456" * size)[:size]
             assert await ask(group, "act", text) == text
     assert len(stored) == 2 + ray_process.PIECES_PER_CALL + 1 and not any(stored)
+
+
+async def test_what_the_driver_stores_is_fetched_beside_what_workers_keep(ray_address):
+    import ray
+
+    async with Cluster(ray_address) as cluster:
+        stored = await Lease(cluster).backend.store({0: "episode"})
+        assert stored.ref is None
+        assert fetch([stored, RemoteValue(ref=ray.put("kept")), stored]) == [{0: "episode"}, "kept", {0: "episode"}]

@@ -130,4 +130,5 @@ def test_sigterm_to_a_joined_ray_too_says_why_nothing_is_saved(tmp_path):
                 finally:
                     driver.kill()
                     kill_session(nodes.pid, timeout=5)
-    assert driver.returncode == 1 and "Signal the driver alone" in out and "Traceback" not in out, out
+    assert driver.returncode == 1 and "Traceback" not in out, out
+    assert out.index("Signal the driver alone") < out.index("No checkpoint could be saved")
