@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -89,7 +88,6 @@ async def _run(config: Config, out: TextIO, messages: Messages, stop: asyncio.Fu
     async with contextlib.AsyncExitStack() as stack:
         if not await unless(stop, asyncio.create_task(stack.enter_async_context(trainer))):
             return
-        gc.freeze()  # every full collection would walk all of torch's and transformers' objects again
         with Display(trainer.planned_steps, trainer.completed_steps + 1, out) as display, messages.through(display):
 
             def show(step: Step) -> None:

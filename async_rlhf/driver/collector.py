@@ -1,33 +1,54 @@
-"""Keeps full garbage collections short while a run is open.
-
-Each would walk the 400,000 objects that importing torch and transformers has made, and stall the host's loop for a
-quarter of a second. Frozen objects are still freed by their reference counts. Only their cycles wait for the thaw.
-"""
+"""Keeps Python's full garbage collections from stalling the host's loop. All runs of a process share these settings."""
 
 import contextlib
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 HOSTS_OWN = 1000  # more frozen objects than this were frozen by the host; Python 3.12 starts with a few hundred
-
-_lock = threading.Lock()
-_runs = 0
+RARER = 100
 
 
-@contextlib.contextmanager
+class SharedSetting:
+    """The first user applies it, and the last one to leave undoes that."""
+
+    def __init__(self, apply: Callable[[], Iterator[None]]) -> None:
+        self._apply = contextlib.contextmanager(apply)
+        self._undo = contextlib.ExitStack()
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._apply())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+@SharedSetting
 def frozen_heap() -> Iterator[None]:
-    """A host that freezes its heap itself is left alone."""
-    global _runs
-    with _lock:
-        if ours := bool(_runs) or gc.get_freeze_count() < HOSTS_OWN:
-            if not _runs:
-                gc.freeze()
-            _runs += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _runs -= ours
-            if ours and not _runs:
-                gc.unfreeze()
+    """A full collection would walk the 400,000 objects of torch and transformers, for a quarter of a second.
+
+    Frozen objects are still freed by their reference counts. A host that freezes its heap itself is left alone.
+    """
+    if ours := gc.get_freeze_count() < HOSTS_OWN:
+        gc.freeze()
+    yield
+    if ours:
+        gc.unfreeze()
+
+
+@SharedSetting
+def rare_full_collections() -> Iterator[None]:
+    """While thousands of callers wait, each would walk all of their tasks, and find none to free."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, old * RARER)
+    yield
+    if gc.get_threshold() == (young, middle, old * RARER):  # unless the host has set its own meanwhile
+        gc.set_threshold(young, middle, old)

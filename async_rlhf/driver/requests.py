@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from async_rlhf.config import RolloutOptions
-from async_rlhf.driver.collector import frozen_heap
+from async_rlhf.driver.collector import frozen_heap, rare_full_collections
 from async_rlhf.driver.inputs import Inputs
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.errors import DataError, OptionsError, WorkerError
@@ -23,6 +23,7 @@ from async_rlhf.tasks import Changes, cancel, in_thread
 from async_rlhf.types import FinishReason
 
 PROMPTS_AT_ONCE = 32  # starting more in one pass would stall the host's loop
+LONG_QUEUE = 500  # calls
 _ONE_PROMPT = "generate takes a list of prompts. Put a single prompt, or a single chat, in a list."
 
 
@@ -74,7 +75,8 @@ class LiveQueue:
         self._changes = Changes()
         self._closed = False
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.enter_context(frozen_heap())
+        self._cleanup.enter_context(frozen_heap)
+        self._backlog: contextlib.ExitStack | None = None  # open from when the queue is long until it is empty
         self._pump = asyncio.create_task(self._admit(), name="async_rlhf live requests")
 
     async def generate(
@@ -90,6 +92,9 @@ class LiveQueue:
         self._waiting.append(call)
         if len(self._waiting) == 1:
             self._changes.notify()
+        elif len(self._waiting) > LONG_QUEUE and not self._backlog:
+            self._backlog = contextlib.ExitStack()
+            self._backlog.enter_context(rare_full_collections)
         try:
             return await call.result
         finally:
@@ -99,6 +104,7 @@ class LiveQueue:
     async def close(self) -> None:
         self._closed = True
         self._cleanup.close()
+        self._end_backlog()
         await cancel([self._pump])
         for call in (*self._waiting, *(call for call, _ in self._taken)):
             call.fail(WorkerError("The run has ended."))
@@ -121,7 +127,14 @@ class LiveQueue:
                 call.taken += 1
                 if call.taken < len(call.prompts):
                     self._waiting.append(call)
+        if not self._waiting:
+            self._end_backlog()
         return taken
+
+    def _end_backlog(self) -> None:
+        if self._backlog:
+            self._backlog.close()
+            self._backlog = None
 
     def _encode(self, taken: list[tuple[GenerateCall, int]]) -> list[Request | Exception]:
         """Blocking."""
@@ -196,7 +209,10 @@ def _sampling(default: Sampling, max_new_tokens: Any, temperature: Any, top_p: A
         raise OptionsError(f"temperature must be 0, or from 0.0001 to 10,000, not {temperature!r}.")
     if not 0 < share <= 1:
         raise OptionsError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
-    return Sampling(int(tokens), heat, share)
+    return _shared_sampling(int(tokens), heat, share)
+
+
+_shared_sampling = functools.lru_cache(maxsize=64)(Sampling)  # a burst of calls has few settings
 
 
 def _number(value: Any) -> float:

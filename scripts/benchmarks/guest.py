@@ -4,6 +4,7 @@ python -m scripts.benchmarks.guest heartbeat    # the lag of a 10 ms timer while
 python -m scripts.benchmarks.guest memory       # the driver over 500 tiny steps, and over 10 cancelled runs
 python -m scripts.benchmarks.guest burst        # 10,000 calls of generate at once, while a tiny model trains
 python -m scripts.benchmarks.guest latency      # a one-token request beside `sentiment`, and beside a long request too
+python -m scripts.benchmarks.guest frozen       # how long a frozen worker holds up another run on its Cluster
 """
 
 import argparse
@@ -19,7 +20,8 @@ from pathlib import Path
 
 import psutil
 
-from async_rlhf import Config, Trainer
+from async_rlhf import Cluster, Config, Trainer, WorkerError
+from scripts.benchmarks.simulated import Durations, SimulatedTrainer, save_simulated_model
 from scripts.benchmarks.workloads import workload
 from tests import runs, tiny
 
@@ -157,9 +159,30 @@ async def latency(folder, seconds=40):
             print(f"  Training: {pace(ends, start, time.perf_counter())}.", flush=True)
 
 
+async def frozen(folder):
+    model = save_simulated_model(Path(folder, "model"), Durations(train=0.01))
+
+    def trainer(name, cluster):
+        options = {"actor.model_name_or_path": model, "ckpt.output_dir": f"{folder}/{name}", "cluster.device": "cpu"}
+        options |= {"algo.advantage.estimator": "reinforce", "algo.kl.init_coef": 0}
+        options |= {"rollout.batch_size": 1, "rollout.max_new_tokens": 4}
+        return SimulatedTrainer(Config(**options), prompts=["x"] * 9, reward=lambda sample: 1.0, cluster=cluster)
+
+    async with Cluster() as cluster, trainer("frozen", cluster) as victim, trainer("other", cluster) as other:
+        await asyncio.gather(anext(victim.steps()), anext(other.steps()))
+        runs.worker_processes(victim, "actor")[0].suspend()
+        start = time.monotonic()
+        stuck = asyncio.ensure_future(anext(victim.steps()))
+        await asyncio.sleep(0.2)  # it now holds the devices
+        await anext(other.steps())
+        print(f"Simulated workers. A frozen one delayed another run by {time.monotonic() - start:.1f} s.")
+        with contextlib.suppress(WorkerError):
+            await stuck
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (heartbeat, memory, burst, latency)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (heartbeat, memory, burst, latency, frozen)}
     parser.add_argument("what", choices=benchmarks)
     with tempfile.TemporaryDirectory() as scratch:
         asyncio.run(benchmarks[parser.parse_args().what](scratch))

@@ -1,6 +1,7 @@
 """`generate` beside training: what it takes, how much reaches the engines, and that neither holds up the other."""
 
 import asyncio
+import gc
 import subprocess
 import sys
 from decimal import Decimal
@@ -168,14 +169,25 @@ def test_the_heap_thaws_after_the_last_run_unless_the_host_froze_it():
     code = """
 import gc
 from async_rlhf.driver.collector import HOSTS_OWN, frozen_heap
-with frozen_heap():
-    with frozen_heap():
+with frozen_heap:
+    with frozen_heap:
         pass
     assert gc.get_freeze_count() > HOSTS_OWN
 assert gc.get_freeze_count() == 0
 gc.freeze()
-with frozen_heap():
+with frozen_heap:
     pass
 assert gc.get_freeze_count() > HOSTS_OWN
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+async def test_full_collections_are_rare_only_while_the_queue_is_long(simulate):
+    world, release, usual = World(), asyncio.Event(), gc.get_threshold()
+    world.gates["generate"] = release.wait
+    async with trainer_of(simulate(world, {}), prompts=["x"]) as trainer:
+        calls = asyncio.gather(*(trainer.generate(["x"]) for _ in range(800)))
+        await runs.eventually(lambda: "generate" in world.log)
+        assert gc.get_threshold()[2] > usual[2]
+        release.set()
+        assert len(await calls) == 800 and gc.get_threshold() == usual
