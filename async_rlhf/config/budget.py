@@ -9,7 +9,7 @@ def token_budget(config: Options, gpu: bool, *, scoring: bool = False) -> int:
     RL's samples share prompts and need that many to do so. A data set's rows lose little speed in smaller passes.
     """
     given = (scoring and config.rollout.max_tokens_per_gpu) or config.train.max_tokens_per_gpu
-    return given or (16192 if gpu else 384 if config.offline else 1024)
+    return given or (16192 if gpu else 256 if config.offline else 1024)
 
 
 def engine_share(config: Options, colocated: bool) -> float:

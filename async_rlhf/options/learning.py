@@ -157,7 +157,7 @@ class TrainOptions(Section):
     )
     max_tokens_per_gpu: int | None = option(
         None,
-        "Token budget of a training pass. Left out: 16192 on a GPU, and on CPU 1024, or 384 in sft, rm and dpo.",
+        "Token budget of a training pass. Left out: 16192 on a GPU, and on CPU 1024, or 256 in sft, rm and dpo.",
         ge=1,
     )
     dynamic_batch_enable: bool = option(False, "Size micro-batches by their token budgets alone.")
