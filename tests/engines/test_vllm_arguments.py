@@ -52,7 +52,7 @@ def test_what_the_run_sets_itself_is_reserved_unless_it_is_harmless(tiny_model):
 
     ours = {name for gpu in (False, True) for name in engine_arguments(make_config(tiny_model()), gpu, True)}
     harmless = {"enable_prefix_caching", "kv_cache_memory_bytes", "disable_log_stats", "use_tqdm_on_load"}
-    assert set(filter(is_accepted, ours)) == harmless
+    assert set(filter(is_accepted, ours)) == harmless | {"scheduling_policy"}
 
 
 def test_the_cache_cannot_be_both_on_and_off():
