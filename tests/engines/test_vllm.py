@@ -176,8 +176,8 @@ async def cached_tokens(engine, prompt):
     """For each sequence of a group, how many of the prompt's tokens vLLM did not compute."""
     counts, generate = [], engine.llm.generate
 
-    async def counting(*args):
-        async for output in generate(*args):
+    async def counting(*args, **kwargs):
+        async for output in generate(*args, **kwargs):
             counts.append(output.num_cached_tokens)
             yield output
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from async_rlhf.checkpoints.tensors import Saver
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.device_group import DeviceGroup
+from async_rlhf.cluster.inline import InlineProcess
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.cluster.worker import CallResult
 from async_rlhf.config.budget import engine_share, token_budget
@@ -37,6 +38,9 @@ MICRO_BATCHES = 2  # per turn; from the second on, the gradients lie beside the 
 
 class Process:
     """A worker that answers at once, in this thread."""
+
+    ray_lost = None
+    until_unresponsive = InlineProcess.until_unresponsive
 
     def __init__(self, answer):
         self._answer = answer
