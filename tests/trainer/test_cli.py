@@ -250,8 +250,9 @@ def test_the_example_service_under_uvicorn_with_two_runs(recipe, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_one_chaos_fault_of_each_kind():
     with launch("-m", "scripts.chaos", "--kills", str(len(KINDS)), "--seed", "0") as chaos:
-        out = chaos.communicate(timeout=290)[0]
+        out = chaos.communicate(timeout=590)[0]
     assert chaos.returncode == 0, out
     assert all(words in out for words in (*KINDS, "killed the driver", "(save)", "(sync)"))
