@@ -14,7 +14,7 @@ from async_rlhf.data.columns import Columns
 from async_rlhf.data.rows import BadRow, Row, listed, quoted
 from async_rlhf.data.template import split_template
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, function_of, parsed
+from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, function_of, names_shown, parsed
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.types import Chat, Ints, Prompt
 
@@ -88,10 +88,10 @@ class PromptEncoder:
         if unread := self._template.unread(chat):
             which = listed(unread, 5) if quote else "some"
             yield f"the model's chat template does not read {which} of chat_template_kwargs, so that has no effect."
-        if chat.tools and not ("tools" in self._template.variables(chat.tools) and _names_shown(chat.tools, text)):
+        if chat.tools and not ("tools" in self._template.variables(chat.tools) and names_shown(chat.tools, text)):
             yield "the model's chat template does not show the tools, so the policy does not learn of them."
         if calls := [call for message in chat.messages for call in message.get("tool_calls", ())]:
-            if not _names_shown(calls, text):
+            if not names_shown(calls, text):
                 yield "the model's chat template leaves out a tool call."
             if any(isinstance(parsed(function_of(call).get("arguments")), str) for call in calls):
                 yield "a tool call's arguments are not a JSON object, so the chat template gets them as text."
@@ -174,8 +174,3 @@ class PromptEncoder:
                 f"The model's chat template does not read {listed(unread)} of --data.chat_template_kwargs. "
                 + (f"Did you mean {close[0]!r}?" if close else "Leave that out, since it would have no effect.")
             )
-
-
-def _names_shown(items: Sequence[dict[str, Any]], text: str) -> bool:
-    """Whether the text names each of these tools or tool calls."""
-    return all(str(function_of(item).get("name") or "") in text for item in items)

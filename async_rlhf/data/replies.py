@@ -8,7 +8,7 @@ from typing import Any
 
 from async_rlhf.data.rows import BadRow, quoted
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.chat_template import MARK, ChatTemplate, RefusedChat, function_of, text_of
+from async_rlhf.models.chat_template import MARK, ChatTemplate, RefusedChat, names_shown, text_of
 from async_rlhf.models.text import decode
 from async_rlhf.types import Chat
 
@@ -42,7 +42,7 @@ class ReplyWriter:
             reply = text[len(prompt) :]
         else:
             reply = self._reply_apart(chat, prompt, text, content)
-        if not all(str(function_of(call).get("name") or "") in reply for call in message.get("tool_calls", ())):
+        if not names_shown(message.get("tool_calls", ()), reply):
             raise BadRow(
                 "the model's chat template leaves out tool calls, so they cannot be trained",
                 "Give one that writes them with --data.tokenizer_chat_template.",

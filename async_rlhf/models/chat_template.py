@@ -8,7 +8,7 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -168,6 +168,11 @@ def with_reply(chat: Chat, reply: dict[str, Any], *later: dict[str, Any]) -> Cha
 def function_of(item: Mapping[str, Any]) -> Mapping[str, Any]:
     """The part of a tool or a tool call that has its name. OpenAI's form wraps it."""
     return item["function"] if isinstance(item.get("function"), Mapping) else item
+
+
+def names_shown(items: Iterable[Mapping[str, Any]], text: str) -> bool:
+    """Whether the text names each of these tools or tool calls."""
+    return all(str(function_of(item).get("name") or "") in text for item in items)
 
 
 def parsed(arguments: Any) -> Any:
