@@ -8,7 +8,7 @@ one that an environment added. Arrays marked "per action" hold one entry for eac
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,15 +82,35 @@ class Sample:
     environment: str | None = None  # its name, in a run that lists environments
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Trajectory:
-    """A sample's tokens, exactly as they were sampled."""
+class TokenSequence(NamedTuple):
+    """Tokens that follow each other, and which of them are actions."""
 
     prompt_ids: Ints  # never empty
     response_ids: Ints
     action_mask: NDArray[np.bool_]  # per response token
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Trajectory:
+    """A sample's tokens, exactly as they were sampled.
+
+    Most samples are one sequence. An agent that rewrites its history, or asks sub-agents, makes several. The first
+    three fields are then the sequence of its last reply, and `earlier` has the others. Each action belongs to one
+    sequence, and the arrays "per action" run through all of them, in the order of `sequences`.
+    """
+
+    prompt_ids: Ints
+    response_ids: Ints
+    action_mask: NDArray[np.bool_]
     log_probs: Floats  # per action: the log-probability that it was sampled with
     versions: Ints  # per action: how many steps the sampling weights had been trained for
+    earlier: tuple[TokenSequence, ...] = ()
+    temperatures: Floats | None = None  # per action, if an agent chose another than the run's
+    top_ps: Floats | None = None  # likewise
+
+    @property
+    def sequences(self) -> tuple[TokenSequence, ...]:
+        return *self.earlier, TokenSequence(self.prompt_ids, self.response_ids, self.action_mask)
 
     def __len__(self) -> int:
         return len(self.prompt_ids) + len(self.response_ids)

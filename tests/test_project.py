@@ -23,7 +23,6 @@ ORDER = [
         "__init__",
         "cli",
         "doctor",
-        "serving",
         "trainer",
         "loop",
         "experience",
@@ -32,8 +31,8 @@ ORDER = [
         "cluster",
         "plan",
     ),
-    *("tracking", "checkpoints", "user_files", "compat", "environments", "engines", "weight_sync", "data", "models"),
-    *("processes", "config", "algorithms", "options", "recipes", "types", "tasks", "stopwatch", "errors"),
+    *("tracking", "checkpoints", "user_files", "compat", "environments", "serving", "engines", "weight_sync", "data"),
+    *("models", "processes", "config", "algorithms", "options", "recipes", "types", "tasks", "stopwatch", "errors"),
 ]
 
 

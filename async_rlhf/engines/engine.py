@@ -29,6 +29,7 @@ class Request:
     sampling: Sampling
     live: bool = False  # a caller waits for it. It has one seed, goes first, and may be paused
     begun: "Completion | None" = None  # what it had sampled when it was paused
+    episode: int | None = None  # it is a turn of this episode, so a later request is likely to continue its tokens
     pause: threading.Event | None = (
         None  # the engine's side adds it; once it is set, the next token is the last for now
     )

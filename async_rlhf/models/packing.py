@@ -12,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from async_rlhf.types import Ints, Trajectory
+from async_rlhf.types import Floats, Ints, Trajectory
 
 # Attention holds a copy of a shared prompt's keys and values per sample. This bounds them, in token budgets.
 MAX_EXPANSION = 4
@@ -27,6 +27,7 @@ class ModelInput:
     reads: np.ndarray  # positions in prompt + rest
     targets: Ints  # per read: the token whose log-probability is wanted
     unit: int | None = None  # consecutive rows with one number are never split over ranks or micro-batches
+    temperatures: Floats | None = None  # per read, if they are not all the run's
 
     @classmethod
     def of_actions(cls, trajectory: Trajectory) -> Self:

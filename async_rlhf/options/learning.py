@@ -94,6 +94,11 @@ class DataOptions(Section):
     tokenizer_chat_template: str | None = option(
         None, "The Jinja text of a chat template, to use and export in place of the tokenizer's."
     )
+    response_template: str | None = option(
+        None,
+        "How replies hold tool calls and thoughts: qwen, llama3, gemma, or a response template of transformers as "
+        "JSON. Left out: the tokenizer's own, or the one that suits its chat template.",
+    )
     chat_template_kwargs: JsonObject = option(
         {}, 'Arguments of the chat template, as in {"enable_thinking": false}. Those of a row override them.'
     )
@@ -183,6 +188,11 @@ class AgentOptions(Section):
     max_turns: int = option(32, "Most responses in one episode.", ge=1)
     timeout: float = option(600.0, "Seconds that one episode may take.", gt=0)
     workers: int = option(1, "Processes that run the agent file.", ge=1)
+    keep_sampled_turns: bool = option(
+        False,
+        "When a history comes back through OpenAI's API, keep its thoughts and tool calls as they were sampled, "
+        "whatever the chat template would make of them. The episode then stays one sequence.",
+    )
 
 
 class EvalOptions(Section):

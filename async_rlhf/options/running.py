@@ -103,6 +103,13 @@ class ClusterOptions(Section):
     )
 
 
+class ServeOptions(Section):
+    """Where `async-rlhf serve` listens."""
+
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines in.")
+    port: int = option(8000, "The port. 0 picks a free one.", ge=0, le=65535)
+
+
 class CkptOptions(Section):
     """The output folder and checkpoints."""
 

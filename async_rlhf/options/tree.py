@@ -22,7 +22,7 @@ from async_rlhf.options.learning import (
 )
 from async_rlhf.options.offline import DEFAULTS, PAIRED, LossOptions, scope_of
 from async_rlhf.options.roles import ActorOptions, CriticOptions, RefOptions, RewardOptions, TeacherOptions
-from async_rlhf.options.running import CkptOptions, ClusterOptions, DsOptions, LoggerOptions, VllmOptions
+from async_rlhf.options.running import CkptOptions, ClusterOptions, DsOptions, LoggerOptions, ServeOptions, VllmOptions
 
 
 class Options(Section):
@@ -40,6 +40,7 @@ class Options(Section):
     teacher: TeacherOptions = TeacherOptions()
     agent: AgentOptions = AgentOptions()
     eval: EvalOptions = EvalOptions()
+    serve: ServeOptions = ServeOptions()
     ckpt: CkptOptions = CkptOptions()
     logger: LoggerOptions = LoggerOptions()
     cluster: ClusterOptions = ClusterOptions()
