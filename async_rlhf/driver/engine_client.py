@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.device_group import Turn
 from async_rlhf.cluster.workers import WorkerGroup, reworded
 from async_rlhf.driver.role import Role
+from async_rlhf.engines.engine import Listener
 from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.tasks import Changes, cancel, spawn
 from async_rlhf.types import Span
@@ -26,9 +28,11 @@ class EngineClient:
         self.rank = rank
         self.loaded = False
         self.load = 0  # sequences in flight
+        self.episodes = 0  # whose turns come here
         self._numbers = itertools.count()
         self._open: dict[int, tuple[int, asyncio.Future[Results]]] = {}  # each request's step, and its results
         self._unsent: dict[int, EngineRequest] = {}
+        self._listeners: dict[int, Listener] = {}
         self._cancelled: list[int] = []
         self._live: set[int] = set()  # the open requests that can be paused
         self._paused: list[int] = []
@@ -40,6 +44,9 @@ class EngineClient:
         """The request's results. The turn lasts until the engine has answered, also after a cancellation."""
         number = next(self._numbers)
         result: asyncio.Future[Results] = asyncio.get_running_loop().create_future()
+        if listener := request.request.listener:
+            self._listeners[number] = listener
+            request = request._replace(request=replace(request.request, listener=None), streamed=True)
         self._open[number], self._unsent[number] = (step, result), request
         self.load += len(request.request.seeds)
         if request.request.live:
@@ -56,6 +63,7 @@ class EngineClient:
         finally:
             self.load -= len(request.request.seeds)
             self._live.discard(number)
+            self._listeners.pop(number, None)
 
     def pause_live(self, role: Role) -> None:
         self._paused += self._live
@@ -112,8 +120,11 @@ class EngineClient:
             while self._open:
                 [reply] = await self.workers.call({self.rank: Call.keeping(worker.collect)}, label=NAME)
                 assert reply.stored
-                for number in reply.value.keys() & self._open.keys():
-                    (step, waiting), result = self._open.pop(number), reply.value[number]
+                results, streamed = reply.value
+                for number in streamed.keys() & self._listeners.keys():
+                    self._listeners[number](streamed[number])
+                for number in results.keys() & self._open.keys():
+                    (step, waiting), result = self._open.pop(number), results[number]
                     span = Span(NAME, role.place, result.start, result.end, step, self.workers.first + self.rank)
                     role.settings.timeline.spans.append(span)
                     if isinstance(result.error, WorkerError):

@@ -3,12 +3,14 @@
 Invariants:
 - No request reaches an engine that has not confirmed its weights, or has discarded them since.
 - A sync takes the rollout group before the actor's. Nothing else takes two groups, so there is no deadlock.
-- A lost engine is restarted, and its requests are sent again with the same seeds.
+- A lost engine is restarted, and its requests are sent again with the same seeds. A stream goes on where it was.
+- An episode's turns all go to one engine, which has their cache.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+import itertools
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -19,7 +21,7 @@ from async_rlhf.driver.batch import Batch
 from async_rlhf.driver.engine_client import EngineClient
 from async_rlhf.driver.live_share import LiveShare
 from async_rlhf.driver.role import ModelRole, Role, WorkerSettings
-from async_rlhf.engines.engine import Completion, Request
+from async_rlhf.engines.engine import Completion, Request, SampledToken
 from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.tasks import cancel, gather, spawn
 from async_rlhf.weight_sync.checksum import confirm
@@ -47,6 +49,8 @@ class Generator(Role):
         self._transport = transport
         self._vllm = vllm
         self._linked = False
+        self._episode_numbers = itertools.count()
+        self._homes: dict[int, EngineClient] = {}  # by episode
         self._share = LiveShare(self._pause_live)
         self._last_batch: Batch | None = None  # once it is generated, a sync comes before more is asked for
         self._syncing = asyncio.Lock()
@@ -86,6 +90,18 @@ class Generator(Role):
         """Samples to train on. Their tokens stay with the workers."""
         return await self._request(EngineRequest(request, for_training=True), step)
 
+    @contextlib.contextmanager
+    def episode(self, step: int) -> Iterator[Callable[[Request], Awaitable[list[Completion]]]]:
+        """Gives the function that generates one episode's turns."""
+        number = next(self._episode_numbers)
+        home = self._homes[number] = min(self.engines, key=lambda engine: (engine.episodes, engine.load))
+        home.episodes += 1
+        try:
+            yield lambda request: self.complete(replace(request, episode=number), step)
+        finally:
+            del self._homes[number]
+            home.episodes -= 1
+
     async def complete(self, request: Request, step: int) -> list[Completion]:
         return (await self._request(EngineRequest(request, for_training=False), step))[0]
 
@@ -93,15 +109,27 @@ class Generator(Role):
         """A reply to a caller. After a pause it goes on under the weights of that time."""
         request = replace(request, live=True)
         while (completion := (await self.complete(request, step))[0]).paused:
-            request = replace(request, begun=completion)
+            request = replace(request, begun=completion.tokens())
         return completion
 
     async def _request(self, request: EngineRequest, step: int) -> tuple[list[Any], TrajectoryRef]:
-        live = request.request.live
+        asked, live = request.request, request.request.live
+        heard, version = list(asked.begun), 0
+
+        def hear(tokens: Sequence[SampledToken]) -> None:
+            assert asked.listener
+            # vLLM names the versions only at the end.
+            tokens = [token._replace(version=max(token.version, version)) for token in tokens]
+            heard.extend(tokens)
+            asked.listener(tokens)
+
         while True:
             async with self.turn(step, shared=True, guest=live) as turn:
                 if self._usable():
-                    engine = min(self.engines, key=lambda engine: engine.load)
+                    home = None if asked.episode is None else self._homes.get(asked.episode)
+                    engine, version = home or min(self.engines, key=lambda engine: engine.load), self.version or 0
+                    if asked.listener:
+                        request = request._replace(request=replace(asked, begun=tuple(heard), listener=hear))
                     try:
                         with self.settings.timeline.phases["generation"], self.working(), self._share.using(turn, live):
                             return await engine.generate(self, turn, request, step)

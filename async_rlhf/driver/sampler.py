@@ -1,6 +1,5 @@
 """What happens to one prompt in its environment: responses are generated, or played by an agent, and rewarded."""
 
-import functools
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ from async_rlhf.driver.batch import PromptGroup, Response
 from async_rlhf.driver.generator import Generator
 from async_rlhf.driver.inputs import Inputs, OpenEnvironment
 from async_rlhf.engines.engine import Request, Sampling
-from async_rlhf.environments.agents import AgentRunner
+from async_rlhf.environments.agents import AgentRunner, Played
 from async_rlhf.environments.rewards import FailureWatch, combine
 from async_rlhf.models.chat_template import plain_messages
 from async_rlhf.tasks import gather
@@ -85,8 +84,11 @@ class Sampler:
             group.responses.append(Response(sample, reply.stats))
 
     async def _play(self, agent: AgentRunner, group: PromptGroup, step: int) -> None:
-        complete = functools.partial(self._generator.complete, step=step)
-        episodes = await gather(*(agent.run(group.prompt, i, self._sampling, complete) for i in range(self._count)))
+        async def play(index: int) -> Played | Failure:
+            with self._generator.episode(step) as generate:
+                return await agent.run(group.prompt, index, self._sampling, generate)
+
+        episodes = await gather(*map(play, range(self._count)))
         self.note(group, [episode for episode in episodes if isinstance(episode, Failure)])
         played = [episode for episode in episodes if not isinstance(episode, Failure)]
         group.tokens = TrajectoryRef(await self._backend.store({0: [episode.trajectory for episode in played]}), 0)

@@ -1,8 +1,9 @@
 """What every generation engine does: token ids in, token ids and log-probs out."""
 
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from async_rlhf.types import FinishReason, Floats, Ints
 
@@ -20,6 +21,17 @@ class Sampling:
     stop_token_ids: tuple[int, ...] = ()
 
 
+class SampledToken(NamedTuple):
+    id: int
+    log_prob: float
+    version: int  # of the weights; while a reply is still being sampled, no later than that
+
+
+# It hears a reply's tokens as they come, except the last, which comes with the completion. It may be called from any
+# thread, and never leaves its process: whoever sends the request on puts a listener of their own on the other side.
+Listener = Callable[[Sequence[SampledToken]], None]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Request:
     """One completion of the prompt per seed. A completion does not depend on what else is in the batch."""
@@ -28,7 +40,8 @@ class Request:
     seeds: tuple[int, ...]
     sampling: Sampling
     live: bool = False  # a caller waits for it. It has one seed, goes first, and may be paused
-    begun: "Completion | None" = None  # what it had sampled when it was paused
+    begun: Sequence[SampledToken] = ()  # what it had sampled when it was paused, or lost its engine
+    listener: Listener | None = None  # for a request with one seed
     episode: int | None = None  # it is a turn of this episode, so a later request is likely to continue its tokens
     pause: threading.Event | None = (
         None  # the engine's side adds it; once it is set, the next token is the last for now
@@ -44,6 +57,9 @@ class Completion:
     text: str  # without special tokens
     raw_text: str  # with them
     paused: bool = False  # it is only the beginning
+
+    def tokens(self) -> list[SampledToken]:
+        return list(map(SampledToken, self.token_ids.tolist(), self.log_probs.tolist(), self.versions.tolist()))
 
 
 class Engine(Protocol):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from async_rlhf.engines.engine import Completion, Request, Sampling
+from async_rlhf.engines.engine import Completion, Listener, Request, SampledToken, Sampling
 from async_rlhf.errors import DataError, DivergedError
 from async_rlhf.models.text import decode_after, may_contain
 from async_rlhf.types import FinishReason
@@ -31,6 +31,7 @@ class PartialCompletion:
     live: bool = False
     pause: threading.Event | None = None
     paused: bool = False
+    listener: Listener | None = None
 
     @property
     def generated(self) -> int:
@@ -46,6 +47,8 @@ class PartialCompletion:
             self.finish_reason = "length"
         elif self.pause and self.pause.is_set():
             self.finish_reason, self.paused = "length", True
+        if self.listener and (self.paused or not self.finish_reason):
+            self.listener([SampledToken(token, log_prob, version)])
 
     def completion(self, tokenizer: PreTrainedTokenizerBase) -> Completion:
         assert self.finish_reason is not None
@@ -93,21 +96,21 @@ class CompletionFactory:
         limit = min(limit, self._context or limit)
         stop_ids = frozenset(i for i in (*self._stop_ids, *sampling.stop_token_ids) if 0 <= i < self._vocabulary)
         finished: FinishReason | None = None if limit > len(prompt) else "length"
-        begun = request.begun
-        ids, log_probs, versions = (begun.token_ids, begun.log_probs, begun.versions) if begun else np.empty((3, 0))
+        ids, log_probs, versions = zip(*request.begun, strict=True) if request.begun else ((), (), ())
         return [
             PartialCompletion(
                 seed,
                 sampling,
                 stop_ids,
-                prompt + ids.tolist(),
+                [*prompt, *ids],
                 limit,
                 next(self._arrivals),
-                log_probs.tolist(),
-                versions.tolist(),
+                list(log_probs),
+                list(versions),
                 finished,
                 request.live,
                 request.pause,
+                listener=request.listener,
             )
             for seed in request.seeds
         ]

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,13 +15,14 @@ from functools import partial
 import numpy as np
 
 from async_rlhf.cluster.worker import portable
-from async_rlhf.engines.engine import Completion, Engine
+from async_rlhf.engines.engine import Completion, Engine, SampledToken
 from async_rlhf.errors import WorkerLostError
 from async_rlhf.tasks import Changes, cancel
 from async_rlhf.types import Trajectory
-from async_rlhf.worker.messages import EngineRequest, EngineResult, SampledReply, TrajectoryStats
+from async_rlhf.worker.messages import EngineNews, EngineRequest, EngineResult, SampledReply, TrajectoryStats
 
 LINGER = 0.005  # a result waits for company for this share of the time that it took, unless it is the last
+STREAM_INTERVAL = 0.025  # seconds; a fast engine's streamed tokens go out several at a time
 
 
 class EngineServer:
@@ -30,6 +32,10 @@ class EngineServer:
         self._pauses: dict[int, threading.Event] = {}
         self._results: dict[int, EngineResult] = {}
         self._tokens: dict[int, list[Trajectory]] = {}
+        self._streamed: deque[tuple[int, Sequence[SampledToken]]] = deque()  # the engine's thread appends to it
+        self._announced = self._stream_due = False
+        self._last_streamed = 0.0
+        self._loop: asyncio.AbstractEventLoop
         self._lost: WorkerLostError | None = None  # the driver then kills the process, and sends the requests again
         self._changes = Changes()
 
@@ -37,8 +43,11 @@ class EngineServer:
         self, requests: Mapping[int, EngineRequest], cancelled: Sequence[int], paused: Sequence[int]
     ) -> None:
         """Each request gets one result, also if it fails, is cancelled or is paused."""
+        self._loop = asyncio.get_running_loop()
         for number, request in requests.items():
             asked = request.request
+            if request.streamed:
+                asked = replace(asked, listener=partial(self._hear, number))
             if asked.live:
                 self._pauses[number] = threading.Event()
                 asked = replace(asked, pause=self._pauses[number])
@@ -49,22 +58,44 @@ class EngineServer:
         for number in self._pauses.keys() & paused:
             self._pauses[number].set()
 
-    async def collect(self) -> tuple[dict[int, EngineResult], dict[int, list[Trajectory]]]:
-        """Wait for results. The second part, the tokens to train on, stays with the workers."""
-        await self._changes.until(lambda: self._results or self._lost)
+    async def collect(self) -> tuple[EngineNews, dict[int, list[Trajectory]]]:
+        """Wait for results or streamed tokens. The second part, the tokens to train on, stays with the workers."""
+        await self._changes.until(lambda: self._results or self._stream_due or self._lost)
         longest = max((result.end - result.start for result in self._results.values()), default=0.0)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LINGER * longest):
-                await self._changes.until(lambda: not self._running)
+                await self._changes.until(lambda: self._stream_due or not self._running)
         if self._lost:
             raise self._lost
-        collected, self._results, self._tokens = (self._results, self._tokens), {}, {}
+        collected = EngineNews(self._results, self._take_streamed()), self._tokens
+        self._results, self._tokens = {}, {}
         return collected
 
     async def close(self) -> None:
         self._lost = WorkerLostError("The engine has been stopped.")
         await cancel(self._running.values())
         self._changes.notify()
+
+    def _hear(self, number: int, tokens: Sequence[SampledToken]) -> None:
+        """On the engine's thread."""
+        self._streamed.append((number, tokens))
+        if not self._announced:
+            self._announced = True
+            self._loop.call_soon_threadsafe(self._loop.call_at, self._last_streamed + STREAM_INTERVAL, self._send_soon)
+
+    def _send_soon(self) -> None:
+        self._announced = False  # first, so that no token is left without an announcement
+        self._stream_due = bool(self._streamed)
+        self._changes.notify()
+
+    def _take_streamed(self) -> dict[int, list[SampledToken]]:
+        streamed: dict[int, list[SampledToken]] = {}
+        while self._streamed:
+            number, tokens = self._streamed.popleft()
+            streamed.setdefault(number, []).extend(tokens)
+        if streamed:
+            self._stream_due, self._last_streamed = False, self._loop.time()
+        return streamed
 
     def _finished(
         self, number: int, request: EngineRequest, start: float, task: asyncio.Task[list[Completion]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
-from async_rlhf.engines.engine import Request
+from async_rlhf.engines.engine import Request, SampledToken
 from async_rlhf.errors import AsyncRLHFError
 from async_rlhf.types import Chat, Floats, Ints, Trajectory
 
@@ -23,6 +23,7 @@ class TrajectoryRef(NamedTuple):
 class EngineRequest(NamedTuple):
     request: Request
     for_training: bool  # the results are `SampledReply`, and not whole `Completion`s
+    streamed: bool = False  # its tokens are also sent as they are sampled
 
 
 class EngineResult(NamedTuple):
@@ -30,6 +31,13 @@ class EngineResult(NamedTuple):
     end: float
     results: list[Any]  # one per seed
     error: AsyncRLHFError | None = None
+
+
+class EngineNews(NamedTuple):
+    """What an engine has done since it was last asked, by the number of each request."""
+
+    results: dict[int, EngineResult]
+    streamed: dict[int, list[SampledToken]]
 
 
 class TrajectoryStats(NamedTuple):

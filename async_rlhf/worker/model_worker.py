@@ -38,7 +38,7 @@ from async_rlhf.weight_sync.link import Link, Transport
 from async_rlhf.weight_sync.receiver import Receiver
 from async_rlhf.weight_sync.sender import WeightSender
 from async_rlhf.worker.engine_server import EngineServer
-from async_rlhf.worker.messages import EngineRequest, EngineResult, Key, Selection, StepSamples, gather_scores
+from async_rlhf.worker.messages import EngineNews, EngineRequest, Key, Selection, StepSamples, gather_scores
 
 if TYPE_CHECKING:
     from async_rlhf.engines.vllm.engine import VllmEngine
@@ -160,7 +160,7 @@ class ModelWorker:
     ) -> None:
         await self.server.submit(requests, cancelled, paused)
 
-    async def collect(self) -> tuple[dict[int, EngineResult], dict[int, list[Trajectory]]]:
+    async def collect(self) -> tuple[EngineNews, dict[int, list[Trajectory]]]:
         return await self.server.collect()
 
     def forward(self, role: str, share: Selection) -> tuple[None, dict[Key, Floats]]:

@@ -277,7 +277,7 @@ async def test_a_live_reply_that_is_paused_goes_on_under_new_weights(rig):
     await rig.engine.vacate()
     rig.update()
     await rig.sync()
-    [whole] = await rig.engine.generate(replace(asked, begun=begun, pause=threading.Event()))
+    [whole] = await rig.engine.generate(replace(asked, begun=begun.tokens(), pause=threading.Event()))
     assert not whole.paused and whole.versions.tolist() == [rig.version - 1] + [rig.version] * 5
     assert (whole.token_ids[0], whole.log_probs[0]) == (begun.token_ids[0], begun.log_probs[0])
     logits = logits_for(rig, PROMPT, whole)

@@ -22,8 +22,10 @@ class Sequences:
         self._shares_prefixes = config.vllm.enable_prefix_caching
 
     def cache_salt(self, request: Request) -> str | None:
-        """vLLM shares cached blocks only between equal salts. By default that is within the group of one prompt."""
-        return None if self._shares_prefixes else hashlib.blake2b(request.prompt_ids.tobytes()).hexdigest()[:32]
+        """vLLM shares cached blocks only between equal salts: within one prompt's group, and among agents' turns."""
+        if self._shares_prefixes or request.episode is not None:
+            return None
+        return hashlib.blake2b(request.prompt_ids.tobytes()).hexdigest()[:32]
 
     async def complete(self, llm: Any, name: str, row: PartialCompletion, salt: str | None) -> Completion:
         from vllm.inputs import tokens_input
@@ -57,6 +59,7 @@ def sampling_params(row: PartialCompletion) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
     sampling, room = row.sampling, row.limit - len(row.tokens)
+    by_token = sampling.stop or row.pause or row.listener
     return SamplingParams(
         seed=(row.seed + row.generated) % 2**63,  # after a pause, the same seed would repeat its random numbers
         temperature=sampling.temperature,
@@ -69,6 +72,5 @@ def sampling_params(row: PartialCompletion) -> Any:
         logprobs=0,  # that of the sampled token alone
         flat_logprobs=True,
         detokenize=False,
-        # Only stop strings and pauses need each token as it comes.
-        output_kind=RequestOutputKind.DELTA if sampling.stop or row.pause else RequestOutputKind.FINAL_ONLY,
+        output_kind=RequestOutputKind.DELTA if by_token else RequestOutputKind.FINAL_ONLY,
     )
