@@ -7,8 +7,8 @@ lie on both sides of the border.
 from collections.abc import Sequence
 from typing import Any
 
-_BROKEN = "\ufffd"  # what bytes that make no character decode to
-_CHARACTER_TOKENS = 4  # the most that one character can span
+BROKEN = "\ufffd"  # what bytes that make no character decode to
+CHARACTER_TOKENS = 4  # the most that one character can span
 _CONTEXT_TOKENS = 64  # the most that are looked at to find where a character begins
 
 
@@ -24,18 +24,18 @@ def decode(tokenizer: Any, ids: Sequence[int], *, special: bool) -> str:
 
 def decode_after(tokenizer: Any, context: Sequence[int], ids: Sequence[int], *, special: bool) -> str:
     """The text that `ids` add to that of `context`, with the character that they complete. Only its end is read."""
-    for size in range(_CHARACTER_TOKENS, _CONTEXT_TOKENS):
+    for size in range(CHARACTER_TOKENS, _CONTEXT_TOKENS):
         tail = list(context[-size:])
         before = decode(tokenizer, tail, special=special)
-        if size >= len(context) or before[:1] not in ("", _BROKEN):
+        if size >= len(context) or before[:1] not in ("", BROKEN):
             break
     whole = decode(tokenizer, [*tail, *ids], special=special)
     if whole.startswith(before):
         return whole[len(before) :]
-    if before.endswith(_BROKEN):
+    if before.endswith(BROKEN):
         # With byte fallback, an unfinished character also spoils the bytes before it, until it is taken away.
-        heads = (decode(tokenizer, tail[: len(tail) - cut], special=special) for cut in range(_CHARACTER_TOKENS))
-        if known := [len(head) for head in (head.rstrip(_BROKEN) for head in heads) if whole.startswith(head)]:
+        heads = (decode(tokenizer, tail[: len(tail) - cut], special=special) for cut in range(CHARACTER_TOKENS))
+        if known := [len(head) for head in (head.rstrip(BROKEN) for head in heads) if whole.startswith(head)]:
             return whole[max(known) :]
     return decode(tokenizer, ids, special=special)
 
@@ -48,7 +48,7 @@ def special_text(tokenizer: Any, token: int) -> str:
 def may_contain(tokenizer: Any, ids: Sequence[int], strings: Sequence[str]) -> bool:
     """A test with one decoding, for tokens that were cut out of a sequence. Only its "no" is sure."""
     text = decode(tokenizer, ids, special=True)
-    return _BROKEN in text or any(string.lstrip(" ") in text for string in strings)
+    return BROKEN in text or any(string.lstrip(" ") in text for string in strings)
 
 
 def encode_after(tokenizer: Any, text: str, **options: Any) -> list[int]:
