@@ -8,6 +8,7 @@ one that an environment added. Arrays marked "per action" hold one entry for eac
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -112,8 +113,29 @@ class Trajectory:
     def sequences(self) -> tuple[TokenSequence, ...]:
         return *self.earlier, TokenSequence(self.prompt_ids, self.response_ids, self.action_mask)
 
+    def split(self) -> list["Trajectory"]:
+        """A trajectory for each sequence, with its own part of the arrays that are per action."""
+        if not self.earlier:
+            return [self]
+        ends = accumulate((int(sequence.action_mask.sum()) for sequence in self.sequences), initial=0)
+        return [
+            Trajectory(
+                *sequence,
+                self.log_probs[start:end],
+                self.versions[start:end],
+                temperatures=_part(self.temperatures, start, end),
+                top_ps=_part(self.top_ps, start, end),
+            )
+            for sequence, (start, end) in zip(self.sequences, pairwise(ends), strict=True)
+        ]
+
     def __len__(self) -> int:
+        """The tokens of the last sequence."""
         return len(self.prompt_ids) + len(self.response_ids)
+
+
+def _part(array: Floats | None, start: int, end: int) -> Floats | None:
+    return None if array is None else array[start:end]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -156,6 +178,33 @@ class Experience:
     ref_log_probs: Floats | None = None  # when the loss reads them
     pair: int | None = None  # the two samples of a preference pair have one number, and are computed together
     offset: float = 0.0  # is taken off its score before a pair is compared: a margin, or the reference's log-prob
+    episode: int | None = None  # after `split`: the sequences of one episode have one number
+    episode_actions: int | None = None  # after `split`: the actions of all of them
+
+    def split(self, episode: int) -> list["Experience"]:
+        """An experience for each sequence that has actions. Together they weigh as much as this one."""
+        if not self.trajectory.earlier:
+            return [self]
+        sequences = [sequence for sequence in self.trajectory.split() if len(sequence.log_probs)]
+        ends = accumulate((len(sequence.log_probs) for sequence in sequences), initial=0)
+        return [
+            Experience(
+                sequence,
+                self.advantages[start:end],
+                returns=_part(self.returns, start, end),
+                old_values=_part(self.old_values, start, end),
+                old_log_probs=_part(self.old_log_probs, start, end),
+                ref_log_probs=_part(self.ref_log_probs, start, end),
+                episode=episode,
+                episode_actions=len(self.advantages),
+            )
+            for sequence, (start, end) in zip(sequences, pairwise(ends), strict=True)
+        ]
+
+    @property
+    def sample_actions(self) -> int:
+        """The actions of the whole sample, even if this is one of its sequences."""
+        return self.episode_actions or len(self.advantages)
 
 
 @dataclass(frozen=True, slots=True)

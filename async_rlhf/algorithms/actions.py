@@ -5,6 +5,7 @@ Padding, prompts and tool output have no entry in it, so there is no mask that a
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -27,15 +28,22 @@ class Totals:
 
 
 class ActionLayout:
-    """Which sample each action of a micro-batch belongs to, and the means that follow from that."""
+    """Which sample each action of a micro-batch belongs to, and the means that follow from that.
+
+    Consecutive sequences of one episode are one sample. Its other sequences may be in other micro-batches.
+    """
 
     def __init__(self, batch: Sequence[Experience], totals: Totals, device: torch.device) -> None:
         lengths = np.array([len(experience.advantages) for experience in batch], dtype=np.int64)
+        whole = np.array([experience.sample_actions for experience in batch], dtype=np.int64)
+        episodes = [experience.episode for experience in batch]
+        begins = [episode is None or episode != before for before, episode in pairwise([None, *episodes])]
         self._totals = totals
         self._device = device
-        self._samples = len(batch)
-        self._sample = torch.from_numpy(np.repeat(np.arange(len(batch)), lengths)).to(device)
-        self._length = torch.from_numpy(np.repeat(lengths, lengths)).to(device)
+        self._samples = sum(begins)
+        self._complete = whole[begins].sum() == lengths.sum()
+        self._sample = torch.from_numpy(np.repeat(np.cumsum(begins, dtype=np.int64) - 1, lengths)).to(device)
+        self._length = torch.from_numpy(np.repeat(whole, lengths)).to(device)
 
     def join(self, arrays: Iterable[Floats | None]) -> Tensor:
         """The flat tensor of one array from each sample."""
@@ -47,6 +55,7 @@ class ActionLayout:
         return torch.from_numpy(np.concatenate(parts, dtype=np.float32)).to(self._device)
 
     def sample_sums(self, values: Tensor) -> Tensor:
+        assert self._complete, "A loss that reads whole samples must say so in Algorithm.couples_actions."
         return values.new_zeros(self._samples).index_add(0, self._sample, values)
 
     def sample_mean(self, values: Tensor) -> Tensor:

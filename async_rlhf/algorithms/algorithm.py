@@ -77,6 +77,11 @@ class Algorithm(ABC):
         """Whether `actor_loss` reads the entropy."""
         return False
 
+    @property
+    def couples_actions(self) -> bool:
+        """Whether an action's loss depends on its sample's other actions, so that `actor_loss` needs whole episodes."""
+        return False
+
     def has_gradient(self, experience: Experience) -> bool:
         """False lets the actor skip the sample's backward pass, so say so only where that is certain."""
         return True

@@ -31,7 +31,8 @@ class Distillation(PolicyGradient):
         return distilled, metrics | {name: fmean(values) for name, values in self.evaluate(samples.scores).items()}
 
     def evaluate(self, scores: Mapping[str, Sequence[Floats]]) -> dict[str, list[float]]:
-        return {"teacher_kl": [-float(gap.mean()) for gap in _gaps(scores)]}
+        kls = [-float(gap.mean()) for gap in _gaps(scores) if len(gap)]
+        return {"teacher_kl": kls} if kls else {}
 
     def without_reward(self) -> dict[str, Any]:
         # The teacher holds the policy in place of a reference. The KL is true only at the training's temperature.

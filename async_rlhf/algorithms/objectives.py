@@ -6,6 +6,7 @@ update's value however it was cut. A metric's presence depends on the options al
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +39,7 @@ def actor_loss(
     else:
         scored = log_probs.detach()
     reported = actions.join(experience.trajectory.log_probs for experience in batch)
-    sampling = before_top_p(reported, scored, config.rollout.top_p)
+    sampling = before_top_p(reported, scored, _top_p(config, batch, actions))
 
     # Stale or mismatched samples are corrected exactly once: by a weight on each token, or else inside the ratio.
     by_sequence = config.actor.policy_loss_type in SEQUENCE_LOSSES
@@ -95,6 +96,14 @@ def actor_loss(
             loss = loss - config.actor.entropy_coef * metrics["entropy_loss"]
 
     return loss, {name: value.detach() for name, value in metrics.items()}
+
+
+def _top_p(config: Options, batch: Sequence[Experience], actions: ActionLayout) -> float | Tensor:
+    """The run's, or each action's if an agent chose another."""
+    usual, trajectories = config.rollout.top_p, [experience.trajectory for experience in batch]
+    if all(each.top_ps is None for each in trajectories):
+        return usual
+    return actions.join(np.full_like(t.log_probs, usual) if t.top_ps is None else t.top_ps for t in trajectories)
 
 
 def critic_loss(

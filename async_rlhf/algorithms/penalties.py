@@ -3,7 +3,7 @@
 import numpy as np
 
 from async_rlhf.options.tree import Options
-from async_rlhf.types import Trajectory
+from async_rlhf.types import TokenSequence, Trajectory
 
 
 def penalise(config: Options, reward: float, trajectory: Trajectory, truncated: bool) -> float:
@@ -11,7 +11,7 @@ def penalise(config: Options, reward: float, trajectory: Trajectory, truncated: 
     if buffer := options.overlong_buffer_len:
         # DAPO's soft limit: the penalty grows linearly over the last `buffer` tokens before the hard one.
         limit = config.rollout.max_new_tokens or config.data.max_len
-        excess = _span_of_actions(trajectory) - (limit - buffer)
+        excess = sum(map(_span_of_actions, trajectory.sequences)) - (limit - buffer)
         reward -= options.overlong_penalty_factor * max(0.0, min(1.0, excess / buffer))
     coef = options.stop_properly_penalty_coef
     if truncated and coef is not None:
@@ -19,7 +19,7 @@ def penalise(config: Options, reward: float, trajectory: Trajectory, truncated: 
     return reward
 
 
-def _span_of_actions(trajectory: Trajectory) -> int:
+def _span_of_actions(sequence: TokenSequence) -> int:
     """Tool output between two actions uses up the budget. Feedback after the last one is not the policy's doing."""
-    positions = np.flatnonzero(trajectory.action_mask)
+    positions = np.flatnonzero(sequence.action_mask)
     return int(positions[-1] - positions[0]) + 1 if len(positions) else 0

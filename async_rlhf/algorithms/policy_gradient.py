@@ -45,6 +45,14 @@ class PolicyGradient(Algorithm):
     def wants_entropy(self) -> bool:
         return self.config.actor.entropy_coef is not None or self.config.has_user_loss
 
+    @property
+    def couples_actions(self) -> bool:
+        from async_rlhf.algorithms.losses import SEQUENCE_LOSSES
+
+        config = self.config
+        by_sequence = config.actor.policy_loss_type in SEQUENCE_LOSSES
+        return by_sequence or config.has_user_loss or config.algo.advantage.is_correction_level == "seq"
+
     def has_gradient(self, experience: Experience) -> bool:
         config = self.config
         if config.actor.aux_loss_coef:  # the routers learn from every token, even from a prompt

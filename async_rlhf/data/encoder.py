@@ -39,7 +39,7 @@ class PromptEncoder:
             )
         self.columns = Columns(data.input_key, data.label_key, data.apply_chat_template)
         self.max_tokens = max_prompt_tokens
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer)
         self._arguments = dict(data.chat_template_kwargs)
         if self._arguments:
@@ -139,12 +139,12 @@ class PromptEncoder:
         if not texts:
             return []
         # Asking for truncation or padding would change the tokenizer's state under the other threads that use it.
-        return self._tokenizer(
+        return self.tokenizer(
             texts, add_special_tokens=special, return_attention_mask=False, return_token_type_ids=False, verbose=False
         )["input_ids"]
 
     def _render_chat(self, chat: Chat) -> str:
-        if not self._tokenizer.chat_template:
+        if not self.tokenizer.chat_template:
             raise BadRow(
                 "the prompt is a list of chat messages, but the model's tokenizer has no chat template",
                 "Use an instruction-tuned model, --data.tokenizer_chat_template, or prompts of plain text.",

@@ -17,6 +17,8 @@ class Response:
     stats: TrajectoryStats
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # by reward source
     cut: bool = False  # the reward model saw only the end of its text
+    chat: Chat | None = None  # what an agent's last sequence was rendered from
+    greedy_turns: int = 0  # replies that an agent asked for at temperature 0, which are not trained
 
 
 @dataclass(slots=True, eq=False)
@@ -37,8 +39,9 @@ class PromptGroup:
         return sum(r.stats.prompt_length + r.stats.response_length for r in self.responses)
 
     def chat_of(self, index: int) -> Chat | None:
-        """The chat that a response answers. It is not known if an agent has changed the prompt."""
-        return self.prompt.chat if self.responses[index].sample.prompt == self.prompt.text else None
+        """The chat that a response answers. It is not known if an agent has changed the prompt's text."""
+        response = self.responses[index]
+        return response.chat or (self.prompt.chat if response.sample.prompt == self.prompt.text else None)
 
 
 class SampleRef(NamedTuple):

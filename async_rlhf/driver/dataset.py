@@ -17,8 +17,7 @@ from async_rlhf.data.example_set import ExampleSet
 from async_rlhf.driver.batch import Batch, PromptGroup, Response, SampleRef, Scored, responses_of
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.run import RunResources
-from async_rlhf.driver.summary import samples_per_step
-from async_rlhf.models.text import decode, decode_after
+from async_rlhf.driver.summary import samples_per_step, text_fields, token_fields
 from async_rlhf.tasks import cancel, observe
 from async_rlhf.types import Example, Reward, Sample
 from async_rlhf.worker.messages import TrajectoryRef, TrajectoryStats
@@ -97,19 +96,14 @@ class DatasetSource:
         """With special tokens, so that it shows exactly what was trained."""
         index, example = sample.key[1], cast(Example, sample.group.prompt)
         trajectory = example.trajectories[index]
-        prompt, response = trajectory.prompt_ids.tolist(), trajectory.response_ids.tolist()
-        record = {
+        return {
             "row": example.row,
-            "prompt": decode(self._tokenizer, prompt, special=True),
-            "response": decode_after(self._tokenizer, prompt, response, special=True),
+            "sample": index,
+            **text_fields(self._tokenizer, trajectory, special=True),
             "label": ("chosen", "rejected")[index] if self._config.paired else None,
-            "prompt_ids": prompt,
-            "response_ids": response,
             "truncated": example.truncated[index],
+            **token_fields(trajectory),
         }
-        if not trajectory.action_mask.all():
-            record["action_mask"] = trajectory.action_mask.astype(int).tolist()
-        return record
 
     def check_end(self, trained: bool) -> None:
         """Rows are left out while they are loaded, so a batch is empty only at the end."""

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count, islice
 from statistics import fmean
-from typing import Any
 
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.cluster.cluster import Backend
@@ -28,7 +27,7 @@ from async_rlhf.worker.messages import gather_scores
 
 logger = logging.getLogger(__name__)
 
-_WITHOUT_TEXT = ("row", "reward", "truncated", "staleness", "environment")
+_WITHOUT_TEXT = ("row", "sample", "earlier", "reward", "truncated", "staleness", "environment")
 
 
 class Evaluator(ABC):
@@ -151,13 +150,18 @@ class RewardEvaluator(Evaluator):
 
     def _record_samples(self, groups: Sequence[PromptGroup], rewards: list[list[float | None]], step: int) -> None:
         samples = list(responses_of(groups))
-        records: list[dict[str, Any]] = records_of(samples, [reward for own in rewards for reward in own], step)
+        rewarded, setup = [reward for own in rewards for reward in own], self._setup()
+        by_sample = records_of(samples, rewarded, step, self._inputs.encoder.tokenizer)
         # A model that learns from private traffic may repeat it, whatever it is asked.
         if not samples_per_step(self._config, streamed=self._inputs.feed.size is None):
-            records = [{name: record[name] for name in _WITHOUT_TEXT if name in record} for record in records]
-        setup = self._setup()
-        for record, (_, group, _) in zip(records, samples, strict=True):
-            record |= {"row": group.id, "source": group.prompt.source, "setup": setup}
+            by_sample = [
+                [{name: line[name] for name in _WITHOUT_TEXT if name in line} for line in own] for own in by_sample
+            ]
+        records = [
+            line | {"row": group.id, "source": group.prompt.source, "setup": setup}
+            for lines, (_, group, _) in zip(by_sample, samples, strict=True)
+            for line in lines
+        ]
         self._recorder.add_eval_samples(step, records)
 
     def _setup(self) -> str:

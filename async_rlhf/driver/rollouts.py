@@ -22,6 +22,7 @@ class RolloutSource:
     def __init__(self, run: RunResources, roles: RoleSet, resumed: RunState | None) -> None:
         assert roles.generator
         self._config = config = run.config
+        self._inputs = run.inputs
         self._feed = feed = run.inputs.feed
         self._generator = roles.generator
         self._prompts = min(config.rollout.batch_size, feed.size or config.rollout.batch_size)  # in a step
@@ -88,8 +89,8 @@ class RolloutSource:
     def summarise(
         self, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
     ) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        metrics = sample_metrics(self._config, scored, counts, results)
-        return metrics, sample_records(self._config, scored, streamed=self._feed.size is None)
+        metrics = sample_metrics(self._config, self._inputs, scored, counts, results)
+        return metrics, sample_records(self._config, self._inputs, scored)
 
     def check_end(self, trained: bool) -> None:
         if self._failed_in_a_row >= (self._prompts if trained else 1):

@@ -7,17 +7,21 @@ from typing import Any
 
 from async_rlhf.config import Config
 from async_rlhf.driver.batch import Response, SampleRef, Scored, select
+from async_rlhf.driver.inputs import Inputs
+from async_rlhf.models.text import decode, decode_after
 from async_rlhf.tracking.replies import reply_metrics
-from async_rlhf.types import Reward
+from async_rlhf.types import Reward, Trajectory
+from async_rlhf.worker.messages import TrajectoryStats
 
 DEFAULT_SAMPLES = 8
 
 
 def sample_metrics(
-    config: Config, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
+    config: Config, inputs: Inputs, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
 ) -> dict[str, float]:
     """`counts` are the failures and drops since the previous step, and `results` what the workers reported."""
-    ages = [scored.batch.step - 1 - sample.response.stats.version for sample in scored.samples]
+    stats = [sample.response.stats for sample in scored.samples]
+    ages = [_staleness(each, scored.batch.step - 1) for each in stats if each.actions] or [0]
     pairs = [(sample.response, reward) for sample, reward in zip(scored.samples, scored.rewards, strict=True)]
     ours = {
         **reply_metrics([response.sample for response, _ in pairs]),
@@ -30,13 +34,28 @@ def sample_metrics(
     if config.algo.dynamic_filtering_enable:
         kept = len(scored.batch.members)
         ours["dynamic_filtering_pass_rate"] = 100 * kept / (kept + counts.get("dropped/filtered", 0))
-    metrics = _reward_metrics(pairs, ours)
+    agents = {name for name, environment in inputs.environments.items() if environment.agent}
+    played = [sample.response for sample in scored.samples if sample.group.prompt.environment in agents]
+    metrics = _reward_metrics(pairs, ours | _agent_metrics(played))
 
     by_environment = defaultdict(list)
     for sample, pair in zip(scored.samples, pairs, strict=True):
         by_environment[sample.group.prompt.environment].append(pair)
     for name in sorted(filter(None, by_environment)):
-        metrics |= {f"env/{name}/{key}": value for key, value in _reward_metrics(by_environment[name], {}).items()}
+        own = by_environment[name]
+        others = _agent_metrics([response for response, _ in own if name in agents])
+        metrics |= {f"env/{name}/{key}": value for key, value in _reward_metrics(own, others).items()}
+    return metrics
+
+
+def _staleness(stats: TrajectoryStats, version: int) -> int:
+    return 0 if stats.version is None else version - stats.version
+
+
+def _agent_metrics(episodes: Sequence[Response]) -> dict[str, float]:
+    metrics = {"sequences_per_episode": fmean(each.stats.sequences for each in episodes)} if episodes else {}
+    if greedy := sum(each.greedy_turns for each in episodes):
+        metrics["greedy_turns"] = greedy
     return metrics
 
 
@@ -75,35 +94,60 @@ def samples_per_step(config: Config, streamed: bool) -> int:
     return wanted
 
 
-def sample_records(config: Config, scored: Scored, streamed: bool) -> list[dict[str, Any]]:
-    wanted, total = samples_per_step(config, streamed), len(scored.samples)
+def sample_records(config: Config, inputs: Inputs, scored: Scored) -> list[dict[str, Any]]:
+    wanted, total = samples_per_step(config, streamed=inputs.feed.size is None), len(scored.samples)
     count = total if wanted < 0 else min(wanted, total)
     places = [i * total // count for i in range(count)]
-    rewards = [scored.rewards[place].reward for place in places]
-    return records_of([scored.samples[place] for place in places], rewards, scored.batch.step - 1)
+    samples, rewards = [scored.samples[place] for place in places], [scored.rewards[place].reward for place in places]
+    records = records_of(samples, rewards, scored.batch.step - 1, inputs.encoder.tokenizer)
+    return [line for lines in records for line in lines]
 
 
-def records_of(samples: Sequence[SampleRef], rewards: Sequence[float | None], version: int) -> list[dict[str, Any]]:
-    """Lines for samples.jsonl and eval_samples.jsonl. Staleness is counted from the weights of `version`."""
-    trajectories = select(samples).trajectories()
+def records_of(
+    samples: Sequence[SampleRef], rewards: Sequence[float | None], version: int, tokenizer: Any
+) -> list[list[dict[str, Any]]]:
+    """Each sample's lines for samples.jsonl or eval_samples.jsonl, one per sequence.
+
+    Staleness is counted from the weights of `version`.
+    """
     records = []
-    for (_, group, response), reward, trajectory in zip(samples, rewards, trajectories, strict=True):
+    for (key, group, response), reward, trajectory in zip(
+        samples, rewards, select(samples).trajectories(), strict=True
+    ):
         record = {
             "row": group.prompt.row,
+            "sample": key[1],
             "prompt": response.sample.prompt,
             "response": response.sample.response,
             "label": response.sample.label,
             "reward": reward,
-            "prompt_ids": trajectory.prompt_ids.tolist(),
-            "response_ids": trajectory.response_ids.tolist(),
             "truncated": response.sample.truncated,
-            "staleness": version - response.stats.version,
+            "staleness": _staleness(response.stats, version),
         }
-        if not trajectory.action_mask.all():
-            record["action_mask"] = trajectory.action_mask.astype(int).tolist()
         if group.prompt.id is not None:
             record["id"] = group.prompt.id
         if group.prompt.environment:
             record["environment"] = group.prompt.environment
-        records.append(record)
+        *earlier, last = trajectory.split()
+        lines = [record | text_fields(tokenizer, each, special=False) | token_fields(each) for each in earlier]
+        records.append([*(line | {"earlier": True} for line in lines), record | token_fields(last)])
     return records
+
+
+def text_fields(tokenizer: Any, sequence: Trajectory, *, special: bool) -> dict[str, str]:
+    """The prompt always has its special tokens, and the response if `special`."""
+    prompt, response = sequence.prompt_ids.tolist(), sequence.response_ids.tolist()
+    return {
+        "prompt": decode(tokenizer, prompt, special=True),
+        "response": decode_after(tokenizer, prompt, response, special=special),
+    }
+
+
+def token_fields(sequence: Trajectory) -> dict[str, Any]:
+    fields = {"prompt_ids": sequence.prompt_ids.tolist(), "response_ids": sequence.response_ids.tolist()}
+    if not sequence.action_mask.all():
+        fields["action_mask"] = sequence.action_mask.astype(int).tolist()
+    for name, values in (("temperatures", sequence.temperatures), ("top_ps", sequence.top_ps)):
+        if values is not None:
+            fields[name] = [float(str(value)) for value in values]  # 0.3, and not float32's 0.30000001192092896
+    return fields

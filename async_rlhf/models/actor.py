@@ -76,6 +76,10 @@ class Actor(TrainedRole):
     def _wants_entropy(self) -> bool:
         return self._algorithm.wants_entropy
 
+    @property
+    def _couples_actions(self) -> bool:
+        return self._algorithm.couples_actions
+
     def _has_gradient(self, experience: Experience) -> bool:
         return self._algorithm.has_gradient(experience)
 

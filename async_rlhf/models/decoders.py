@@ -28,7 +28,18 @@ logger = logging.getLogger(__name__)
 class Output(NamedTuple):
     values: Tensor  # per read, in float32: a log-probability, or the value head's output
     entropy: Tensor | None = None  # per read
-    imbalance: Tensor | None = None  # the experts' load-balancing loss, summed over the rows
+    imbalance: Tensor | None = None  # per row: the experts' load-balancing loss
+
+    def as_leaves(self) -> "Output":
+        """The same numbers without a graph. A loss that is computed from them leaves its gradient on them."""
+        return Output._make(None if each is None else each.detach().requires_grad_() for each in self)
+
+    def backward_from(self, leaves: "Output") -> None:
+        """Backpropagate the gradient that `leaves` hold. Without any it is 0, since the other ranks wait for it."""
+        pairs = [
+            (own, leaf.grad) for own, leaf in zip(self, leaves, strict=True) if own is not None and leaf is not None
+        ]
+        sum(((own * grad).sum() for own, grad in pairs if grad is not None), 0 * self.values.sum()).backward()
 
 
 class Decoder(Network):
@@ -79,6 +90,10 @@ class Decoder(Network):
         tokens, samples = self.limits(training=training)
         return self.in_step(micro_batches(rows, tokens, samples if self.packs else 1))
 
+    def pieces(self, rows: Sequence[ModelInput]) -> list[list[int]]:
+        """One episode's rows, cut into as few parts as fit a micro-batch of an update."""
+        return micro_batches(rows, self.limits(training=True)[0], None if self.packs else 1)
+
     def compute(
         self, rows: Sequence[ModelInput], *, entropy: bool = False, imbalance: bool = False, unit_size: int = 1
     ) -> Output:
@@ -90,7 +105,7 @@ class Decoder(Network):
         return Output(
             torch.cat(values),
             torch.cat(entropies) if entropy else None,
-            torch.stack(imbalances).sum() if imbalance else None,
+            torch.cat(imbalances) if imbalance else None,
         )
 
     def _forward(self, rows: Sequence[ModelInput], entropy: bool, imbalance: bool) -> Output:
@@ -101,9 +116,10 @@ class Decoder(Network):
             inputs |= {"position_ids": pack.positions, "pack": pack}
         if imbalance:
             inputs["output_router_logits"] = True
+        temperature = self._temperature(rows)
 
         def forward() -> Output:
-            output, values, entropies = self._read(pack, inputs, entropy)
+            output, values, entropies = self._read(pack, inputs, temperature, entropy)
             return Output(values, entropies, self._imbalance(output.router_logits, pack) if imbalance else None)
 
         return self.run(forward)
@@ -121,18 +137,28 @@ class Decoder(Network):
                     scores[index] = values[start : (start := start + len(rows[index].reads))]
         return scores
 
-    def _read(self, pack: Pack, inputs: dict[str, Any], entropy: bool) -> tuple[Any, Tensor, Tensor | None]:
+    def _temperature(self, rows: Sequence[ModelInput]) -> float | Tensor:
+        """The run's, or a column with each read's if an agent chose another."""
+        usual = self.config.rollout.temperature
+        if all(row.temperatures is None for row in rows):
+            return usual
+        parts = [np.full(len(row.reads), usual) if row.temperatures is None else row.temperatures for row in rows]
+        return torch.from_numpy(np.concatenate(parts, dtype=np.float32)[:, None]).to(self.device.torch)
+
+    def _read(
+        self, pack: Pack, inputs: dict[str, Any], temperature: float | Tensor, entropy: bool
+    ) -> tuple[Any, Tensor, Tensor | None]:
         """The model's output, and the head's values and entropies at the pack's reads."""
         raise NotImplementedError
 
     def _imbalance(self, router_logits: Sequence[Tensor], pack: Pack) -> Tensor:
-        """The Switch Transformer's loss, taken over each sample's own tokens so that batching does not change it."""
+        """The Switch Transformer's loss, taken over each row's own tokens so that batching does not change it."""
         top_k = self.model.config.get_text_config().num_experts_per_tok
         probs = torch.stack([logits.flatten(0, -2).float().softmax(-1) for logits in router_logits])
         picks = torch.zeros_like(probs).scatter_(-1, probs.topk(top_k).indices, 1.0).mean(0)
         probs = probs.mean(0)
         rows = pack.tensor(pack.places).split([len(places) for places in pack.places])
-        return probs.shape[-1] * torch.stack([(picks[row].mean(0) * probs[row].mean(0)).sum() for row in rows]).sum()
+        return probs.shape[-1] * torch.stack([(picks[row].mean(0) * probs[row].mean(0)).sum() for row in rows])
 
 
 class PolicyNetwork(Decoder):
@@ -143,8 +169,9 @@ class PolicyNetwork(Decoder):
         fault = self.run(lambda: shortcuts.head_fault(self.model, hidden, tolerance))
         self.slices_head = self._accept(fault, "computes the logits of every token")
 
-    def _read(self, pack: Pack, inputs: dict[str, Any], entropy: bool) -> tuple[Any, Tensor, Tensor | None]:
-        temperature = self.config.rollout.temperature
+    def _read(
+        self, pack: Pack, inputs: dict[str, Any], temperature: float | Tensor, entropy: bool
+    ) -> tuple[Any, Tensor, Tensor | None]:
         if not self.slices_head:
             output = self.model(**inputs)
             logits = output.logits[0, pack.reads].float() / temperature
@@ -175,7 +202,9 @@ class ValueNetwork(Decoder):
         self.head, (self._mean, self._std) = head, normalisation
         self._vocabulary = model.config.get_text_config().vocab_size
 
-    def _read(self, pack: Pack, inputs: dict[str, Any], entropy: bool) -> tuple[Any, Tensor, None]:
+    def _read(
+        self, pack: Pack, inputs: dict[str, Any], temperature: float | Tensor, entropy: bool
+    ) -> tuple[Any, Tensor, None]:
         # A policy can sample the ids that pad its vocabulary. They are no tokens, and are read as id 0.
         output = self.model(**inputs | {"input_ids": pack.tokens.masked_fill(pack.tokens >= self._vocabulary, 0)})
         hidden = output.last_hidden_state[0].index_select(0, pack.reads)

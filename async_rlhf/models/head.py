@@ -17,10 +17,10 @@ KEPT_LOGITS = 2**26  # this many (256 MiB) are kept for the backward pass, which
 
 @dataclass(frozen=True, slots=True)
 class LogitTransform:
-    """What a model does to its head's output: cap * tanh(scale * x / cap)."""
+    """What a model does to its head's output: cap * tanh(scale * x / cap). A tensor has a row per read."""
 
-    scale: float = 1.0
-    cap: float | None = None
+    scale: float | Tensor = 1.0
+    cap: float | Tensor | None = None
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> Self:
@@ -30,15 +30,15 @@ class LogitTransform:
             return getattr(config.get_text_config(), name, None)
 
         scale = (option("logit_scale") or option("lm_head_multiplier") or 1.0) / (option("logits_scaling") or 1.0)
-        return cls(scale, option("final_logit_softcapping") or option("logits_soft_cap"))
+        return cls(scale, option("final_logit_softcapping") or option("logits_soft_cap") or None)
 
-    def at(self, temperature: float) -> "LogitTransform":
-        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+    def at(self, temperature: float | Tensor) -> "LogitTransform":
+        return LogitTransform(self.scale / temperature, None if self.cap is None else self.cap / temperature)
 
     def apply_(self, logits: Tensor) -> Tensor:
-        if self.cap:
+        if self.cap is not None:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
+        return logits.mul_(self.scale) if isinstance(self.scale, Tensor) or self.scale != 1 else logits
 
 
 def log_probs_from_hidden(
@@ -118,7 +118,7 @@ class _SlicedHead(torch.autograd.Function):
             factor = -grad_chosen
             if grad_entropy is not None:
                 factor = (mean - logits).mul_(grad_entropy[:, None] * transform.scale).add_(factor)
-            slope = 1 - (logits / transform.cap).square_() if transform.cap else None
+            slope = None if transform.cap is None else 1 - (logits / transform.cap).square_()
             columns, inside = _locate(targets, part.start, logits.shape[1])
             grad = logits.sub_(log_sum).exp_().mul_(factor).scatter_add_(1, columns, grad_chosen * inside)
             grad = (grad if slope is None else grad.mul_(slope)).to(hidden.dtype)

@@ -7,6 +7,7 @@ from async_rlhf.config import Config
 from async_rlhf.models.actor import Actor
 from async_rlhf.models.decoders import PolicyNetwork
 from async_rlhf.models.device import Device
+from async_rlhf.models.episodes import action_input, score_episodes
 from async_rlhf.models.formats import Source
 from async_rlhf.models.loading import load_policy
 from async_rlhf.models.network import FrozenRole
@@ -29,10 +30,13 @@ class Reference(FrozenRole):
 
     def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
         """Collective: the log-probability per action, for this rank's share of the samples."""
-        rows = [ModelInput.of_actions(trajectory) for trajectory in trajectories]
+        return score_episodes(self._score, trajectories, action_input)
+
+    def _score(self, rows: Sequence[ModelInput]) -> list[Floats]:
         # An actor that pads its vocabulary further can sample ids that this model lacks. They are read as id 0.
+        known = self._known
         scores = self.network.score(
-            [replace(row, rest=self._known(row.rest), targets=self._known(row.targets)) for row in rows]
+            [replace(row, prompt=known(row.prompt), rest=known(row.rest), targets=known(row.targets)) for row in rows]
         )
         for row, own in zip(rows, scores, strict=True):
             own[row.targets >= self._vocabulary] = UNKNOWN_LOG_PROB

@@ -3,9 +3,8 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import fmean
@@ -22,11 +21,12 @@ from async_rlhf.algorithms.schedules import update_sizes
 from async_rlhf.config import Config, TrainedOptions
 from async_rlhf.errors import DivergedError
 from async_rlhf.models.decoders import Decoder, Output
+from async_rlhf.models.episodes import Share, action_input, score_episodes, share_episodes
 from async_rlhf.models.export import ExportLayout, export_model
 from async_rlhf.models.flops import peak_flops, training_flops
 from async_rlhf.models.formats import Source
 from async_rlhf.models.optimizer import Optimizer
-from async_rlhf.models.packing import ModelInput, share_of
+from async_rlhf.models.packing import ModelInput
 from async_rlhf.models.ranks import local
 from async_rlhf.types import Experience, Floats, Trajectory
 
@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 MOST_FAILED_UPDATES = 3
 
+Measure = Callable[[Sequence[Experience], Output], Tensor]  # gives the loss, and notes the metrics
+
 
 def prepare_for_training(model: PreTrainedModel, config: Config, source: Source) -> "Adapter | None":
     """Add what has to be there before the model is sharded."""
@@ -45,6 +47,11 @@ def prepare_for_training(model: PreTrainedModel, config: Config, source: Source)
     from async_rlhf.models.lora import Adapter  # peft takes a while to import
 
     return Adapter(model, config, base_path=source.path)
+
+
+def _sequences_of(experiences: Iterable[Experience]) -> Iterator[Trajectory]:
+    """Those that have actions."""
+    return (sequence for each in experiences for sequence in each.trajectory.split() if len(sequence.log_probs))
 
 
 class TrainedRole:
@@ -64,7 +71,7 @@ class TrainedRole:
         self._ranks = network.ranks
         self._failures = 0  # updates in a row whose gradient was not finite
         self._has_learnt = False
-        self._probe: Trajectory | None = None  # a short sample of the last step
+        self._probe: Trajectory | None = None  # a short sequence of the last step
         self._lent = False  # an engine computes with these very weights
         self._optimizer = Optimizer(
             network.model,
@@ -83,7 +90,7 @@ class TrainedRole:
 
     def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
         """Collective: the output per action, for this rank's share of the samples."""
-        return self.network.score([self._input(trajectory) for trajectory in trajectories])
+        return score_episodes(self.network.score, trajectories, self._input)
 
     def evaluate(self, experiences: Sequence[Experience]) -> dict[str, float]:
         """Collective: the metrics that an update on these samples would report. Nothing is changed."""
@@ -113,14 +120,14 @@ class TrainedRole:
                 if math.isfinite(value):
                     history[name].append(value)
         means = {name: fmean(values) for name, values in history.items()}
-        self._probe = min((experience.trajectory for experience in experiences), key=len, default=self._probe)
+        self._probe = min(_sequences_of(experiences), key=len, default=self._probe)
         means |= self._utilisation(experiences, monotonic() - started)
         return means | {f"{self.name}_lr": rate, f"{self.name}_skipped_updates": float(skipped)}
 
     def _utilisation(self, experiences: Sequence[Experience], seconds: float) -> dict[str, float]:
         if self.name != "actor" or not (peak := peak_flops(self.network.device.torch)):
             return {}
-        rows = [self._input(experience.trajectory) for experience in experiences if self._has_gradient(experience)]
+        rows = [self._input(sequence) for sequence in _sequences_of(filter(self._has_gradient, experiences))]
         flops = training_flops(self.network.model, rows) * self.config.passes
         return {"mfu": flops / (seconds * peak * self._ranks.size)}
 
@@ -157,8 +164,10 @@ class TrainedRole:
                 return output.values.sum() * 0
             loss, metrics = self._loss(batch, output, totals, kl_coef)
             if output.imbalance is not None:
-                loss = loss + self._aux_coef * output.imbalance / totals.samples
-                metrics = {**metrics, f"{self.name}_aux_loss": output.imbalance.detach() / totals.samples}
+                weights = output.imbalance.new_tensor([len(each.advantages) / each.sample_actions for each in batch])
+                imbalance = (weights * output.imbalance).sum() / totals.samples
+                loss = loss + self._aux_coef * imbalance
+                metrics = {**metrics, f"{self.name}_aux_loss": imbalance.detach()}
             for name, value in metrics.items():
                 sums[name] = sums[name] + value
             return loss
@@ -166,47 +175,69 @@ class TrainedRole:
         learning: list[Experience] = []
         idle: list[Experience] = []
         for experience in update:
-            if experience.trajectory.action_mask.any():
+            if len(experience.trajectory.log_probs):
                 (learning if learns and (self._aux_coef or self._has_gradient(experience)) else idle).append(experience)
 
         with self.network.computing():
-            with torch.enable_grad(), self._dropping_out():
-                for batch, output in self._outputs(learning):
-                    # FSDP averages over the data-parallel ranks, whose shares must add up instead.
-                    (measure(batch, output) * (ranks.data_size * self._optimizer.loss_scale)).backward()
+            with torch.enable_grad():
+                self._learn(learning, measure)
             with torch.no_grad():  # idle samples count only in the metrics
                 if idle and first and (known := self._known_output(idle)) is not None:
                     measure(idle if ranks.data_rank == 0 else [], known)
                 elif idle:
-                    for batch, output in self._outputs(idle):
-                        measure(batch, output)
+                    self._observe(idle, measure)
         if self.network.sharding and learns:
             self.network.sharding.finish_gradients()
         values = ranks.sum(torch.stack([value.double() for value in sums.values()])) / ranks.tensor_size
         return dict(zip(sums, values.tolist(), strict=True))
 
-    def _outputs(self, experiences: Sequence[Experience]) -> Iterator[tuple[list[Experience], Output]]:
-        """Compute this rank's share, a micro-batch at a time."""
-        rows = [replace(self._input(experience.trajectory), unit=experience.pair) for experience in experiences]
-        mine = share_of(rows, self._ranks.data_rank, self._ranks.data_size)
-        for batch in self.network.batches([rows[index] for index in mine], training=True):
-            indices = [mine[number] for number in batch]
+    def _learn(self, episodes: Sequence[Experience], measure: Measure) -> None:
+        # FSDP averages over the data-parallel ranks, whose shares must add up instead.
+        scale = self._ranks.data_size * self._optimizer.loss_scale
+        direct, spanning = share_episodes(self.network, episodes, self._input, coupled=self._couples_actions)
+        with self._dropping_out():
+            for batch, output in self._outputs(direct):
+                (measure(batch, output) * scale).backward()
+        if not spanning.batches:
+            return
+
+        # The loss needs more outputs at once than there is memory to keep activations for. So it is differentiated by
+        # outputs that have no graph. Then each micro-batch is computed again, with the same dropout, to pass that on.
+        with torch.no_grad(), self._dropping_out(spanning=True):
+            leaves = [output.as_leaves() for _, output in self._outputs(spanning)]
+        if spanning.sequences:
+            (measure(spanning.sequences, spanning.join(leaves)) * scale).backward()
+        with self._dropping_out(spanning=True):
+            for (_, output), own in zip(self._outputs(spanning), leaves, strict=True):
+                output.backward_from(own)
+
+    def _observe(self, episodes: Sequence[Experience], measure: Measure) -> None:
+        direct, spanning = share_episodes(self.network, episodes, self._input, coupled=self._couples_actions)
+        for batch, output in self._outputs(direct):
+            measure(batch, output)
+        outputs = [output for _, output in self._outputs(spanning)]
+        if spanning.sequences:
+            measure(spanning.sequences, spanning.join(outputs))
+
+    def _outputs(self, share: Share) -> Iterator[tuple[list[Experience], Output]]:
+        """Collective: compute a share, a micro-batch at a time."""
+        for batch in share.batches:
             output = self.network.compute(
-                [rows[index] for index in indices],
+                [share.rows[index] for index in batch],
                 entropy=self._wants_entropy,
                 imbalance=bool(self._aux_coef),
                 unit_size=2 if self.config.paired else 1,
             )
-            yield [experiences[index] for index in indices], output
+            yield [share.sequences[index] for index in batch], output
 
-    def _dropping_out(self) -> AbstractContextManager[None]:
+    def _dropping_out(self, *, spanning: bool = False) -> AbstractContextManager[None]:
         if self.adapter is None or not self.config.ds.lora.dropout:
             return nullcontext()
         seed = hash((self.config.train.seed, self._optimizer.updates, self._ranks.data_rank))
-        return self.adapter.dropping_out(seed, self.network.device.torch)
+        return self.adapter.dropping_out(seed + spanning, self.network.device.torch)
 
     def _input(self, trajectory: Trajectory) -> ModelInput:
-        return ModelInput.of_actions(trajectory)
+        return action_input(trajectory)
 
     def _loss(
         self, batch: Sequence[Experience], output: Output, totals: Totals, kl_coef: float
@@ -216,6 +247,10 @@ class TrainedRole:
 
     @property
     def _wants_entropy(self) -> bool:
+        return False
+
+    @property
+    def _couples_actions(self) -> bool:
         return False
 
     def _has_gradient(self, experience: Experience) -> bool:

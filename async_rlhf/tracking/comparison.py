@@ -107,7 +107,7 @@ def read_comparison(folder: Path) -> Comparison | None:
     completed = {line["step"]: line for line in files.read_steps(folder / files.EVALS)}
     firsts: dict[str, Evaluation] = {}  # by setup
     latest = None
-    for step, samples in groupby(files.read_steps(folder / files.EVAL_SAMPLES), key=lambda sample: sample["step"]):
+    for step, samples in groupby(files.read_samples(folder / files.EVAL_SAMPLES), key=lambda sample: sample["step"]):
         if step in completed:
             latest = Evaluation(step, completed[step])
             for sample in samples:

@@ -78,6 +78,11 @@ def read_steps(path: Path) -> Iterator[dict[str, Any]]:
                 yield record
 
 
+def read_samples(path: Path) -> Iterator[dict[str, Any]]:
+    """A line for each sample: of an episode with several sequences, the last."""
+    return (line for line in read_steps(path) if not line.get("earlier"))
+
+
 def cut_back(path: Path, step: int) -> None:
     """Drop the lines of later steps and torn lines from the end, without reading the rest. Leave no empty file."""
     if not path.exists():

@@ -51,6 +51,13 @@ class Health:
             hint = "." if config.data.apply_chat_template else "; a chat model also needs --data.apply_chat_template."
             yield "truncated", text + hint
 
+        if metrics.get("response_tokens") == 0:
+            text = (
+                "no episode has a sampled token, so nothing was trained. A reply at temperature 0 is greedy, and is "
+                "not trained. Let the agent ask for a temperature above 0, or for none."
+            )
+            yield "response_tokens", text
+
         if metrics.get("zero_variance_groups", 0) >= 0.999 and config.algo.advantage.estimator in GROUP_ESTIMATORS:
             text = (
                 "no group has any variance: all samples of a prompt got the same reward, so every advantage is zero. "

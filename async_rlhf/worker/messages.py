@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.engines.engine import Request, SampledToken
 from async_rlhf.errors import AsyncRLHFError
-from async_rlhf.types import Chat, Floats, Ints, Trajectory
+from async_rlhf.types import Chat, Floats, Ints, TokenSequence, Trajectory
 
 Key = tuple[int, int]  # a sample: its prompt's group_id, and its place in that prompt's group
 Scores = RemoteValue[dict[Key, Floats]]  # per action, from one rank
@@ -43,15 +46,29 @@ class EngineNews(NamedTuple):
 class TrajectoryStats(NamedTuple):
     """What the driver needs to know about a trajectory."""
 
-    prompt_length: int
-    response_length: int
+    prompt_length: int  # with several sequences: the distinct tokens that are not in `response_length`
+    response_length: int  # of all its sequences
     actions: int
-    version: int  # of its oldest token
+    version: int | None  # of its oldest action, if it has any
+    sequences: int = 1
 
     @classmethod
     def of(cls, trajectory: Trajectory) -> Self:
-        versions = trajectory.versions
-        return cls(len(trajectory.prompt_ids), len(trajectory.response_ids), len(versions), int(versions.min()))
+        versions, sequences = trajectory.versions, trajectory.sequences
+        prompt = min(len(sequence.prompt_ids) for sequence in sequences)
+        response = sum(len(sequence.response_ids) for sequence in sequences)
+        if trajectory.earlier:
+            prompt = max(prompt, _distinct_tokens(sequences) - response)
+        return cls(prompt, response, len(versions), int(versions.min()) if len(versions) else None, len(sequences))
+
+
+def _distinct_tokens(sequences: Sequence[TokenSequence]) -> int:
+    """A prefix that sequences share counts once, as it is computed once."""
+    ordered = sorted(
+        (np.concatenate([each.prompt_ids, each.response_ids]) for each in sequences), key=np.ndarray.tobytes
+    )
+    shared = (np.cumprod(a[: len(b)] == b[: len(a)]).sum() for a, b in pairwise(ordered))
+    return int(sum(map(len, ordered)) - sum(shared))
 
 
 class SampledReply(NamedTuple):

@@ -33,7 +33,7 @@ def pick_examples(folder: Path, comparison: Comparison) -> dict[str, list[ShownP
         if row in each.rewards
     }
     typical: dict[tuple[int, int], Excerpt] = {}  # the reply whose reward is nearest to its prompt's mean
-    for sample in files.read_steps(folder / files.EVAL_SAMPLES):
+    for sample in files.read_samples(folder / files.EVAL_SAMPLES):
         key = sample["step"], sample["row"]
         judged = key in means and "response" in sample and sample["reward"] is not None
         if judged and (

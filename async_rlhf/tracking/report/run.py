@@ -108,7 +108,7 @@ def _pick_samples(folder: Path) -> dict[str, list[Excerpt]]:
     latest: deque[dict[str, Any]] = deque(maxlen=_SAMPLES_SHOWN)
     unrated: deque[dict[str, Any]] = deque(maxlen=_SAMPLES_SHOWN + 1)  # an even number, for whole pairs
     count = 0
-    for sample in files.read_steps(folder / files.SAMPLES):
+    for sample in files.read_samples(folder / files.SAMPLES):
         if "reward" not in sample:
             unrated.append(sample)
         elif _is_number(sample["reward"]):
