@@ -94,3 +94,11 @@ def trajectory(prompt, response, mask=None, log_probs=None, version=0):
         log_probs=np.array([-1.0] * actions if log_probs is None else log_probs, dtype=np.float32),
         versions=np.full(actions, version, dtype=np.int32),
     )
+
+
+def episode(*sequences, version=0, **per_action):
+    """A trajectory of several sequences. Each is a prompt, a response and maybe a mask."""
+    *earlier, last = (trajectory(*sequence).sequences[0] for sequence in sequences)
+    actions = sum(int(sequence.action_mask.sum()) for sequence in (*earlier, last))
+    arrays = {name: np.array(v, np.float32) for name, v in ({"log_probs": [-1.0] * actions} | per_action).items()}
+    return Trajectory(*last, versions=np.full(actions, version, np.int32), earlier=tuple(earlier), **arrays)
