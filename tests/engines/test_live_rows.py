@@ -99,8 +99,8 @@ def test_a_request_that_breaks_a_step_fails_alone(start, monkeypatch, together):
     expected = ask(engine)
     finish(engine)
 
-    def breaking(runner, admitted, cache_tokens):
-        logits = step(runner, admitted, cache_tokens)
+    def breaking(runner, *args):
+        logits = step(runner, *args)
         if any(len(row.tokens) > 41 for row in runner.rows) and len(runner.rows) > together:
             raise MemoryError("injected")
         return logits
@@ -110,6 +110,17 @@ def test_a_request_that_breaks_a_step_fails_alone(start, monkeypatch, together):
     finish(engine)
     assert isinstance(offender.future.exception(0), MemoryError)
     assert [tokens_of(job) for job in others] == [tokens_of(expected)] * 2
+
+
+def test_a_cancelled_row_leaves_its_slot_to_one_that_goes_on(start):
+    engine = start()
+    expected = ask(engine)
+    finish(engine)
+    cancelled, other = ask(engine, prompt=7), ask(engine)
+    engine.step()
+    cancelled.cancelled = True
+    finish(engine)
+    assert tokens_of(other) == tokens_of(expected)
 
 
 def test_a_paused_reply_goes_on_as_if_it_had_not_been(start):

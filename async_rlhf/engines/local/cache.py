@@ -74,6 +74,7 @@ class Cache:
             for target, source in zip(self._layers[index], old, strict=True):
                 target[kept] = source[kept]
 
+    @torch.inference_mode()  # a cancelled row leaves between steps
     def move(self, source: int, target: int, length: int) -> None:
         for layer in self._layers:
             for tensor in layer:
