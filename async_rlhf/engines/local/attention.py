@@ -1,7 +1,8 @@
 """Attention over a key-value cache, plugged into a transformers model through its attention interface.
 
-A step is one flat sequence: a token for every row that is decoding, then the whole prompts that are being admitted.
-All other layers treat tokens one by one, so only attention has to know which is which, and nothing is padded.
+A step is one flat sequence: a token for every row that is decoding, then the prompts that are being admitted, less
+what is kept of them. All other layers treat tokens one by one, so only attention has to know which is which, and
+nothing is padded.
 """
 
 import math
@@ -22,15 +23,6 @@ MaskRule = Callable[[int, int, Tensor, Tensor], Tensor]  # (batch, head, query p
 
 
 @dataclass(frozen=True, slots=True)
-class Prefill:
-    """A prompt's place in the step, and the slots of all the rows that start from it."""
-
-    span: slice
-    cache: Cache
-    slots: slice
-
-
-@dataclass(frozen=True, slots=True)
 class Kernel:
     """Softmax attention on [batch, head, token, channel], with the variations that a layer may ask for."""
 
@@ -41,7 +33,14 @@ class Kernel:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         if self.softcap is None and self.sinks is None:
             return nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=self.scale)
-        return self.weights((query @ key.mT).float(), mask).to(value.dtype) @ value
+        return self.grouped(query, key, value, mask)
+
+    def grouped(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """By plain products, which take keys in any layout, and several query heads for each key head."""
+        by_key, by_query = (*key.shape[:2], -1), (*query.shape[:3], -1)
+        scores = (query.reshape(*by_key, query.shape[3]) @ key.mT).view(by_query)
+        weights = self.weights(scores.float(), mask).to(value.dtype)
+        return (weights.reshape(*by_key, key.shape[2]) @ value).view(by_query)
 
     def weights(self, scores: Tensor, mask: Tensor) -> Tensor:
         if self.softcap is None:
@@ -101,37 +100,57 @@ class Decode:
         return sums.view(*weights.shape[:3], -1)
 
 
+@dataclass(frozen=True, slots=True)
+class Prefill:
+    """The step's tokens in `span`: what follows `prefix` in a prompt. The rows in `slots` all start from it."""
+
+    span: slice
+    cache: Cache
+    slots: slice
+    prefix: Cache | None
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
+        keys, values = (tensor[self.slots] for tensor in self.cache.layer(layer, key, value))
+        query, key, value = (tensor[:, :, self.span] for tensor in (query, key, value))
+        start = self.prefix.positions if self.prefix else 0
+        end = start + query.shape[2]
+        keys[:, :, start:end], values[:, :, start:end] = key, value
+        if self.prefix:
+            keys[:, :, :start], values[:, :, :start] = self.prefix.layer(layer, key, value)
+            key, value = keys[:1, :, :end], values[:1, :, :end]
+        return _attend_prompt(query, key, value, rule, kernel)
+
+
 class DecodeStep:
     """The layout of one forward pass."""
 
-    def __init__(self, decodes: list[Decode], prefills: list[Prefill]) -> None:
-        self._decodes = decodes
-        self._prefills = prefills
+    def __init__(self, parts: list[Decode | Prefill]) -> None:
+        self._parts = parts
         self._layers = 0  # counting calls also serves models that run a layer twice
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
         """Takes [1, head, token, channel] and returns [token, head, channel]."""
         layer, self._layers = self._layers, self._layers + 1
-        outputs = [decode.attend(layer, query, key, value, rule, kernel) for decode in self._decodes]
-        for prefill in self._prefills:
-            span, (keys, values) = prefill.span, prefill.cache.layer(layer, key, value)
-            keys[prefill.slots, :, : span.stop - span.start] = key[:, :, span]
-            values[prefill.slots, :, : span.stop - span.start] = value[:, :, span]
-            outputs += _attend_prompt(query[:, :, span], key[:, :, span], value[:, :, span], rule, kernel)
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return _joined([part.attend(layer, query, key, value, rule, kernel) for part in self._parts])
 
 
-def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> list[Tensor]:
-    _, heads, length, _ = query.shape
-    if (groups := heads // key.shape[1]) > 1:
+def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
+    """The queries are those of the last keys."""
+    attend, length = kernel.__call__, key.shape[2]
+    if key.stride(3) != 1:  # they lie in a CPU's cache, where reordering them would cost more than attending
+        attend = kernel.grouped
+    elif (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    outputs = []
-    for start in range(0, length, QUERY_CHUNK):
-        end = min(start + QUERY_CHUNK, length)
+    outputs, end = [], length - query.shape[2]
+    for chunk in query.split(QUERY_CHUNK, dim=2):
+        start, end = end, end + chunk.shape[2]
         mask = _additive_mask(rule, torch.arange(start, end, device=query.device), end, value.dtype)
-        output = kernel(query[:, :, start:end], key[:, :, :end], value[:, :, :end], mask)
-        outputs.append(output[0].transpose(0, 1))
-    return outputs
+        outputs.append(attend(chunk, key[:, :, :end], value[:, :, :end], mask)[0].transpose(0, 1))
+    return _joined(outputs)
+
+
+def _joined(outputs: list[Tensor]) -> Tensor:
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def _additive_mask(rule: MaskRule, positions: Tensor, length: int, dtype: torch.dtype) -> Tensor:

@@ -80,6 +80,17 @@ class Cache:
             for tensor in layer:
                 tensor[target, :, :length] = tensor[source, :, :length]
 
+    def view(self, slot: int, length: int) -> "Cache":
+        """The start of one slot, in the same memory."""
+        view, part = Cache(), (slice(slot, slot + 1), slice(None), slice(length))
+        view.slots, view.positions = 1, length
+        view._layers = [(keys[part], values[part]) for keys, values in self._layers]
+        return view
+
+    def detach(self) -> None:
+        """Give a view memory of its own."""
+        self._layers = [(keys.clone(), values.clone()) for keys, values in self._layers]
+
     def bytes_per_token(self) -> int:
         return sum(tensor[0, :, 0].nbytes for layer in self._layers for tensor in layer)
 

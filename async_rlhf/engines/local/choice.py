@@ -74,13 +74,13 @@ def _trial(runner: Runner, model: PreTrainedModel, device: Device) -> Tensor:
         for tenths in ((3, 1, 4, 5), (3, 1, 4, 5), (2, 7, 6))
     ]
     with decoding(model, runner.attention), torch.inference_mode(), device.autocast():
-        runner.step([pair], cache_tokens=0)
+        runner.step([pair], cache_tokens=0, prefixes={})
         for row, token in zip(pair, late.tokens, strict=False):
             row.tokens.append(token)
-        joined = runner.step([[late]], cache_tokens=0)
+        joined = runner.step([[late]], cache_tokens=0, prefixes={})
         for row in rows:
             row.tokens.append(row.tokens[0])
-        logits = torch.cat([joined, runner.step([], cache_tokens=0)]).float()
+        logits = torch.cat([joined, runner.step([], cache_tokens=0, prefixes={})]).float()
         runner.drop(set(rows))
     return logits - logits.mean(dim=1, keepdim=True)
 

@@ -13,7 +13,7 @@ from async_rlhf.config.machine import free_memory
 from async_rlhf.engines.local.choice import choose_runner, vocabulary_size
 from async_rlhf.engines.local.jobs import Job, reject
 from async_rlhf.engines.local.scheduler import Scheduler
-from async_rlhf.engines.local.switch import decoding
+from async_rlhf.engines.local.switch import Packed, decoding, pack_weights
 from async_rlhf.engines.partial_completion import CompletionFactory
 from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.models.device import Device
@@ -31,7 +31,11 @@ CPU_CACHE_BYTES = 4 << 30
 
 
 class BatchDecoder:
-    """It is *awake* while it has jobs. The model is back in its own state before the last job is answered."""
+    """It is *awake* while it has jobs. The model is back in its own state before the last job is answered.
+
+    After an episode's turn it holds on to the kept turns and the packed weights, also while idle. Both come from the
+    weights as they were, so `load` and `vacate` free them.
+    """
 
     def __init__(self, config: Config, device: Device, model: PreTrainedModel | None) -> None:
         source = Source.read(config, "actor")
@@ -42,6 +46,8 @@ class BatchDecoder:
         self._offloader = Offloader(self._model, device.torch)
         self._load_failure: str | None = None
         self._awake: ExitStack | None = None
+        self._packed: Packed | None = None
+        self._expects_turns = False
         self._cache_bytes = 0
         runner = choose_runner(self._model, device)
         self._attention = runner.attention
@@ -120,7 +126,7 @@ class BatchDecoder:
             reject(job.future, error)
 
     def load(self, weights: Weights | None, version: int, inspect: Inspect | None) -> None:
-        self._rest()
+        self._release()
         try:
             self._offloader.weights_changed()
             state = self._model.state_dict()
@@ -135,13 +141,14 @@ class BatchDecoder:
         self.version = version
 
     def vacate(self) -> None:
-        self._rest()
+        self._release()
         if self._offloads:
             self._offloader.offload()
         self._device.empty_cache()
 
     def _answer(self) -> None:
         ended = self._scheduler.collect()
+        self._expects_turns |= any(job.request.episode is not None for job in ended)
         if not self.busy:
             self._rest()
         for job, completions in ended.items():
@@ -155,16 +162,24 @@ class BatchDecoder:
             )
         if self._awake is None:
             self._offloader.restore()
-            self._cache_bytes = _cache_budget(self._device)
+            self._cache_bytes = _cache_budget(self._device, self._scheduler.kept_bytes)
+            if self._packed is None:
+                self._packed = pack_weights(self._model) if _has_room_to_pack(self._model) else {}
             awake = ExitStack()
-            awake.enter_context(decoding(self._model, self._attention, pack=_has_room_to_pack(self._model)))
+            awake.enter_context(decoding(self._model, self._attention, self._packed))
             self._awake = awake
 
     def _rest(self) -> None:
-        self._scheduler.suspend()
         if self._awake is not None:
             self._awake.close()
             self._awake = None
+        if not self._expects_turns:
+            self._scheduler.suspend()
+            self._packed = None
+
+    def _release(self) -> None:
+        self._expects_turns = False
+        self._rest()
 
 
 def _load_model(source: Source, config: Config, device: Device) -> PreTrainedModel:
@@ -178,11 +193,12 @@ def _has_room_to_pack(model: PreTrainedModel) -> bool:
     return sum(parameter.nbytes for parameter in model.parameters()) < free_memory() // 4
 
 
-def _cache_budget(device: Device) -> int:
+def _cache_budget(device: Device, kept: int) -> int:
+    """The bytes that are `kept` are part of the budget, so they count as free."""
     if not device.is_gpu:
-        return min(free_memory() // 4, CPU_CACHE_BYTES)
+        return min((free_memory() + kept) // 4, CPU_CACHE_BYTES)
     free, _ = torch.cuda.mem_get_info(device.torch)
-    return (free + torch.cuda.memory_reserved(device.torch) - torch.cuda.memory_allocated(device.torch)) // 2
+    return (free + kept + torch.cuda.memory_reserved(device.torch) - torch.cuda.memory_allocated(device.torch)) // 2
 
 
 def _copy(weights: Weights, state: dict[str, Tensor]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, Protocol
@@ -17,6 +17,7 @@ from async_rlhf.engines.local.cache import Cache, Footprint, LengthClass, length
 from async_rlhf.engines.partial_completion import PartialCompletion
 
 Group = list[PartialCompletion]  # rows with the same tokens
+Prefixes = Mapping[PartialCompletion, Cache]  # by a group's first row: the cache of its first tokens
 
 
 class Runner(Protocol):
@@ -24,8 +25,15 @@ class Runner(Protocol):
     rows: list[PartialCompletion]  # the batch, in the order of the logits
     bytes_per_token: int  # of cache, as last measured
 
-    def step(self, admitted: Sequence[Group], cache_tokens: int) -> Tensor:
+    @property
+    def allocated(self) -> int:
+        """The tokens that its cache has room for."""
+
+    def step(self, admitted: Sequence[Group], cache_tokens: int, prefixes: Prefixes) -> Tensor:
         """Add these groups to the batch, and return every row's logits for the token after its last."""
+
+    def cache_of(self, row: PartialCompletion) -> Cache | None:
+        """A view of the cache of all but the row's last token, until rows leave. None if it could not be a prefix."""
 
     def drop(self, rows: set[PartialCompletion]) -> None:
         """Take rows out of the batch. The last to leave frees the cache."""
@@ -44,7 +52,11 @@ class PackedRunner:
         self._classes: defaultdict[LengthClass, _Slots] = defaultdict(_Slots)
         self._options = _quiet_options(model)
 
-    def step(self, admitted: Sequence[Group], cache_tokens: int) -> Tensor:
+    @property
+    def allocated(self) -> int:
+        return sum(slots.cache.slots * slots.cache.positions for slots in self._classes.values())
+
+    def step(self, admitted: Sequence[Group], cache_tokens: int, prefixes: Prefixes) -> Tensor:
         decoding = len(self.rows)
         tokens = [row.tokens[-1] for row in self.rows]
         positions = [len(row.tokens) - 1 for row in self.rows]
@@ -56,10 +68,11 @@ class PackedRunner:
         prefills = []
         for group in admitted:
             prompt, slots = group[0].tokens, self._classes[length_class(group[0])]
-            span = slice(len(tokens), len(tokens) + len(prompt))
-            prefills.append(Prefill(span, slots.cache, slice(len(slots.rows), len(slots.rows) + len(group))))
-            tokens += prompt
-            positions += range(len(prompt))
+            start = prefix.positions if (prefix := prefixes.get(group[0])) else 0
+            span = slice(len(tokens), len(tokens) + len(prompt) - start)
+            prefills.append(Prefill(span, slots.cache, slice(len(slots.rows), len(slots.rows) + len(group)), prefix))
+            tokens += prompt[start:]
+            positions += range(start, len(prompt))
             sources |= dict.fromkeys(group, len(last))
             last.append(span.stop - 1)
             slots.rows += group
@@ -76,11 +89,15 @@ class PackedRunner:
             attention_mask=torch.ones_like(input_ids),  # without one, transformers adds its own rule for packing
             use_cache=False,
             logits_to_keep=kept,
-            rollout_step=DecodeStep(parts, prefills),
+            rollout_step=DecodeStep([*parts, *prefills]),
             **self._options,
         ).logits[0]
         self.bytes_per_token = self.bytes_per_token or next(iter(self._classes.values())).cache.bytes_per_token()
         return logits[[sources[row] for row in self.rows]] if admitted else logits
+
+    def cache_of(self, row: PartialCompletion) -> Cache:
+        slots = self._classes[length_class(row)]
+        return slots.cache.view(slots.rows.index(row), len(row.tokens) - 1)
 
     def drop(self, rows: set[PartialCompletion]) -> None:
         for key, slots in list(self._classes.items()):
@@ -149,7 +166,11 @@ class PlainRunner:
         self._parameters = inspect.signature(model.forward).parameters
         self._options = _quiet_options(model) | ({"logits_to_keep": 1} if "logits_to_keep" in self._parameters else {})
 
-    def step(self, admitted: Sequence[Group], cache_tokens: int) -> Tensor:
+    @property
+    def allocated(self) -> int:
+        return sum(len(row.tokens) for row in self.rows)
+
+    def step(self, admitted: Sequence[Group], cache_tokens: int, prefixes: Prefixes) -> Tensor:
         logits = [self._forward(cohort, cohort.rows) for cohort in self._cohorts]
         for group in admitted:
             cohort = _Cohort(group)
@@ -158,6 +179,9 @@ class PlainRunner:
             logits.append(self._forward(cohort, group[:1]).expand(len(group), -1))
             self._select(cohort, [0] * len(group))
         return torch.cat(logits)
+
+    def cache_of(self, row: PartialCompletion) -> None:
+        """The model's own cache may hold a recurrent state, which cannot be cut back to a prefix."""
 
     def drop(self, rows: set[PartialCompletion]) -> None:
         self._cohorts = [cohort for cohort in self._cohorts if not rows.issuperset(cohort.rows)]

@@ -1,14 +1,15 @@
 """Continuous batching: which rows run in the next step, and which jobs have ended."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from transformers import PreTrainedTokenizerBase
 
-from async_rlhf.engines.engine import Completion
+from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.engines.local.cache import Footprint
 from async_rlhf.engines.local.jobs import Job
-from async_rlhf.engines.local.runners import Group, Runner
+from async_rlhf.engines.local.kept import Episodes, KeptTurns
+from async_rlhf.engines.local.runners import Group, Prefixes, Runner
 from async_rlhf.engines.local.token_sampling import sample
 from async_rlhf.engines.partial_completion import CompletionFactory, PartialCompletion
 from async_rlhf.errors import DataError
@@ -18,6 +19,7 @@ class Scheduler:
     """Admits rows in order of arrival. A row that has to leave the batch keeps its tokens and waits again.
 
     Live rows go first, and push others out, as long as they take no more than half of the rows and of the cache.
+    The finished turns of episodes are kept in what the rows leave of the cache.
     """
 
     def __init__(
@@ -36,23 +38,31 @@ class Scheduler:
         self._max_rows = max_rows
         self._max_prefill = max_prefill  # tokens per step; a longer prompt is admitted alone
         self._waiting: deque[Group] = deque()
+        self._kept = KeptTurns()
+        self._turns: dict[PartialCompletion, Request] = {}  # the rows of the jobs that belong to episodes
+
+    @property
+    def kept_bytes(self) -> int:
+        return self._kept.tokens * self._runner.bytes_per_token
 
     def add(self, job: Job) -> None:
         """Raises DataError for a prompt that the model cannot continue."""
-        rows = self.jobs[job] = self._maker.rows(job.request)
-        rows = [row for row in rows if not row.finish_reason]
+        rows = self._enter(job, self._maker.rows(job.request))
         self._waiting += (rows[i : i + self._max_rows] for i in range(0, len(rows), self._max_rows))
 
     def step(self, version: int, cache_bytes: int) -> None:
         """Sample one token for every row that has a place in the batch."""
         cache_tokens = cache_bytes // max(self._runner.bytes_per_token, 1)
         self._make_room(cache_tokens)
-        logits = self._runner.step(self._admit(cache_tokens), cache_tokens)
+        admitted = self._admit(cache_tokens)
+        self._evict_for(admitted, cache_tokens)
+        logits = self._runner.step(admitted, cache_tokens - self._kept.tokens, self._prefixes(admitted))
         rows = self._runner.rows
         for row, token, log_prob in zip(rows, *sample(logits, rows), strict=True):
             row.append(token, log_prob, version, self._tokenizer)
-        if finished := {row for row in rows if row.finish_reason}:
-            self._runner.drop(finished)
+        if finished := [row for row in rows if row.finish_reason]:
+            self._keep(finished, cache_tokens)
+            self._runner.drop(set(finished))
 
     def collect(self) -> dict[Job, list[Completion]]:
         """Remove the jobs that are finished or cancelled. A cancelled one has no completions."""
@@ -60,7 +70,7 @@ class Scheduler:
         self.remove(ended)
         for job in [job for job, rows in self.jobs.items() if all(row.finish_reason for row in rows)]:
             ended[job] = [row.completion(self._tokenizer) for row in self.jobs[job]]
-            del self.jobs[job]
+            self._leave(job)
         return ended
 
     def oversized(self, cache_bytes: int) -> dict[Job, DataError]:
@@ -78,7 +88,7 @@ class Scheduler:
         return refused
 
     def remove(self, jobs: Collection[Job]) -> dict[Job, list[PartialCompletion]]:
-        removed = {job: self.jobs.pop(job) for job in jobs}
+        removed = {job: self._leave(job) for job in jobs}
         if unwanted := {row for rows in removed.values() for row in rows}:
             self._runner.drop(unwanted)
             self._waiting = deque(group for group in self._waiting if group[0] not in unwanted)
@@ -86,13 +96,54 @@ class Scheduler:
 
     def put_back(self, jobs: dict[Job, list[PartialCompletion]]) -> None:
         """Undo `remove`."""
-        self.jobs |= jobs
-        rows = [row for rows in jobs.values() for row in rows if not row.finish_reason]
+        rows = [row for job, rows in jobs.items() for row in self._enter(job, rows)]
         self._waiting += ([row] for row in sorted(rows, key=lambda row: row.arrival))
 
     def suspend(self) -> None:
-        """Free the cache. The next steps rebuild it from the tokens, with the weights as they then are."""
+        """Free the cache, kept turns included. The next steps rebuild it, with the weights as they then are."""
+        self._kept.clear()
         self._send_back(list(self._runner.rows))
+
+    def _enter(self, job: Job, rows: list[PartialCompletion]) -> list[PartialCompletion]:
+        """Returns the rows that have yet to finish."""
+        self.jobs[job] = rows
+        if job.request.episode is not None:
+            self._turns |= dict.fromkeys(rows, job.request)
+        return [row for row in rows if not row.finish_reason]
+
+    def _leave(self, job: Job) -> list[PartialCompletion]:
+        for row in self.jobs[job]:
+            self._turns.pop(row, None)
+        return self.jobs.pop(job)
+
+    def _keep(self, finished: list[PartialCompletion], cache_tokens: int) -> None:
+        rows = [row for row in finished if row in self._turns]
+        if turns := [(row, self._turns[row], cache) for row in rows if (cache := self._runner.cache_of(row))]:
+            self._kept.add(turns, cache_tokens - self._runner.allocated, self._episodes(self._waiting))
+
+    def _evict_for(self, admitted: list[Group], cache_tokens: int) -> None:
+        """Kept turns give way to rows. If admitted groups lose their prefixes by that, the last may wait again."""
+        if not self._kept.tokens:
+            return
+        batch = Footprint([*self._runner.rows, *(row for group in admitted for row in group)])
+        if self._kept.tokens > (room := cache_tokens - batch.tokens):
+            self._kept.trim(room, self._episodes([*admitted, *self._waiting]))
+            prefill = sum(map(self._new_tokens, admitted))
+            while len(admitted) > 1 and prefill > self._max_prefill:
+                prefill -= self._new_tokens(admitted[-1])
+                self._waiting.appendleft(admitted.pop())
+
+    def _episodes(self, groups: Iterable[Group]) -> Episodes:
+        return (self._turns[row].episode for row, *_ in groups if row in self._turns)
+
+    def _prefixes(self, groups: list[Group]) -> Prefixes:
+        matches = {row: self._kept.match(row, self._turns[row]) for row, *_ in groups if row in self._turns}
+        return {row: cache.view(0, length) for row, (cache, length) in matches.items() if length}
+
+    def _new_tokens(self, group: Group) -> int:
+        """How many of the group's tokens are not kept, and must be computed."""
+        row = group[0]
+        return len(row.tokens) - (self._kept.match(row, self._turns[row])[1] if row in self._turns else 0)
 
     def _make_room(self, cache_tokens: int) -> None:
         """When the rows have outgrown the cache, the latest arrivals wait again. One row always runs."""
@@ -122,10 +173,10 @@ class Scheduler:
             return []
         admitted = self._admit_live(cache_tokens)
         batch = Footprint([*self._runner.rows, *(row for [row] in admitted)])
-        prefill = sum(len(row.tokens) for [row] in admitted)
+        prefill = sum(map(self._new_tokens, admitted))
         while self._waiting:
             group = self._waiting[0]
-            prefill += len(group[0].tokens)
+            prefill += self._new_tokens(group)
             free = max(batch.places(group[0], self._max_rows, cache_tokens), not batch.rows)
             # A group waits until all of it fits, so that its prompt is computed once, unless it never would.
             if (batch.rows and len(group) > free) or (admitted and prefill > self._max_prefill):
@@ -144,12 +195,12 @@ class Scheduler:
         admitted: list[Group] = []
         prefill = 0
         for group in candidates:
-            if admitted and prefill + len(group[0].tokens) > self._max_prefill:
+            if admitted and prefill + self._new_tokens(group) > self._max_prefill:
                 break
             if self._goes_first(group[0], live, cache_tokens):
                 self._waiting.remove(group)
                 admitted.append(group)
-                prefill += len(group[0].tokens)
+                prefill += self._new_tokens(group)
         others = sorted((row for row in self._runner.rows if not row.live), key=lambda row: row.arrival)
         while admitted and others and live.places(others[0], self._max_rows, cache_tokens):
             live.add([others.pop(0)])

@@ -1,18 +1,20 @@
 """Put a model into its decoding state for a while. It may be the actor's own, so every change is undone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from async_rlhf.models.kernels import prepacked
+from async_rlhf.models.kernels import Product, prepacked
 from async_rlhf.models.transformers_private import OWN_ATTENTION
+
+Packed = Mapping[nn.Module, Product]
 
 
 @contextmanager
-def decoding(model: PreTrainedModel, attention: str, *, pack: bool = False) -> Iterator[None]:
+def decoding(model: PreTrainedModel, attention: str, packed: Packed | None = None) -> Iterator[None]:
     """No dropout, this attention implementation, and maybe packed weights. The weights must not change meanwhile."""
     with ExitStack() as undo:
 
@@ -29,13 +31,17 @@ def decoding(model: PreTrainedModel, attention: str, *, pack: bool = False) -> I
             if isinstance(config := vars(module).get("config"), PreTrainedConfig):
                 # The public setter also overwrites nested configs, whose own choices would be lost.
                 override(config, OWN_ATTENTION, attention)
-            if pack and (forward := _packed_forward(module)):
+            if packed and (forward := packed.get(module)):
                 override(module, "forward", forward)
         yield
 
 
-def _packed_forward(layer: nn.Module) -> Callable[[Tensor], Tensor] | None:
-    """A linear layer's forward on a prepared copy of its weight, where that is faster."""
+def pack_weights(model: PreTrainedModel) -> Packed:
+    """The forwards of linear layers on prepared copies of their weights, where that is faster."""
+    return {layer: forward for layer in model.modules() if (forward := _packed_forward(layer))}
+
+
+def _packed_forward(layer: nn.Module) -> Product | None:
     if type(layer) not in (nn.Linear, Conv1D):
         return None
     weight = layer.get_parameter("weight").detach()
