@@ -11,16 +11,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
 from async_rlhf.models.device import has_flash_attention
-from async_rlhf.models.packing import ModelInput, Pack
+from async_rlhf.models.packing import ModelInput, Pack, Segments
 from async_rlhf.models.transformers_private import using_attention
 
 logger = logging.getLogger(__name__)
 
 NAME = "async_rlhf_packed"
 KERNEL_TOLERANCE = 0.03  # of the norm; rounding to bf16 costs about 0.003, and a wrong mask or scale over 0.1
+# Queries are padded over a prefix that is at most this share of them. The causal kernel beats one with a mask.
+MAX_PADDING = 0.25
 
 
 class Heads(NamedTuple):
@@ -60,7 +63,6 @@ def attend(
         others.get(name) is not None for name in ("s_aux", "position_bias", "indices")
     ):
         raise NotImplementedError("its attention has sinks, a bias or a mask of its own")
-    pack.windows.add(sliding_window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary embeddings leave float32
     if not softcap and has_flash_attention(query, value):
@@ -76,34 +78,63 @@ def attend_by_segment(
     if value.is_cpu and value.dtype == torch.bfloat16:  # on short segments, its kernels take eight times as long
         with torch.autocast("cpu", enabled=False):
             return attend_by_segment(query.float(), key.float(), value.float(), pack, scale, window, cap).bfloat16()
-    lengths = [len(segment.span) for segment in pack.segments]
-    queries, keys, values = (states.split(lengths, dim=2) for states in (query, key, value))
-    outputs = []
-    for q, k, v, (_, parent) in zip(queries, keys, values, pack.segments, strict=True):
-        if parent is not None:
-            k, v = torch.cat([keys[parent], k], dim=2), torch.cat([values[parent], v], dim=2)
-        outputs.append(_attend_segment(q, k, v, scale, window, cap).transpose(1, 2))
-    return torch.cat(outputs, dim=1)
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+        queries = q[None].transpose(1, 2).split(segments.query_lengths, dim=2)
+        keys, values = (states[None].transpose(1, 2).split(segments.key_lengths, dim=2) for states in (k, v))
+        outputs = [_attend_segment(*states, scale, window, cap) for states in zip(queries, keys, values, strict=True)]
+        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+    return _attend_in_parts(kernel, query, key, value, pack.layout(window))
 
 
 def attend_at_once(query: Tensor, key: Tensor, value: Tensor, pack: Pack, scale: float, window: int | None) -> Tensor:
-    """One flash kernel for all segments. Its causal mask aligns a segment's last query with its last key."""
+    """One flash kernel for many segments. Its causal mask aligns a segment's last query with its last key."""
     from torch.nn.attention.varlen import varlen_attn
 
-    key_indices, *layout = pack.varlen
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     # torch 2.11 has no such switch, and passes grouped heads straight to the kernel.
     grouped = {"enable_gqa": query.shape[1] != key.shape[1]} if _takes_gqa(varlen_attn) else {}
-    output: Any = varlen_attn(
-        query.contiguous(),
-        key.index_select(0, key_indices),
-        value.index_select(0, key_indices),
-        *layout,  # type: ignore[arg-type]
-        scale=scale,
-        window_size=(window - 1 if window else -1, 0),
-        **grouped,  # type: ignore[arg-type]
-    )
-    return output[None]
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+        output: Any = varlen_attn(
+            q.contiguous(),
+            k,
+            v,
+            segments.query_offsets,
+            segments.key_offsets,
+            max(segments.query_lengths),
+            max(segments.key_lengths),
+            scale=scale,
+            window_size=(window - 1 if window else -1, 0),
+            **grouped,  # type: ignore[arg-type]
+        )
+        return output[None]
+
+    return _attend_in_parts(kernel, query, key, value, pack.layout(window))
+
+
+def _attend_in_parts(
+    kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, parts: list[Segments]
+) -> Tensor:
+    """Give `kernel` each part's queries and its copies of keys and values, all as [tokens, heads, width].
+
+    Of several parts no copies are kept. The backward pass makes them again, a part at a time.
+    """
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+
+    def attend_part(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+        # On a GPU, an embedding sums its copies' gradients in float32. `index_select` would round after each.
+        k, v = (F.embedding(segments.key_places, x.flatten(1)).unflatten(1, x.shape[1:]) for x in (k, v))
+        return kernel(q, k, v, segments)
+
+    if len(parts) == 1:
+        return attend_part(query, key, value, parts[0])
+    queries = query.split([sum(part.query_lengths) for part in parts])
+    outputs = [
+        checkpoint(attend_part, q, key, value, part, use_reentrant=False, preserve_rng_state=False)
+        for q, part in zip(queries, parts, strict=True)
+    ]
+    return torch.cat(outputs, dim=1)
 
 
 @functools.cache
@@ -128,11 +159,12 @@ def kernel_fault(heads: Heads) -> str | None:
 
 def attention_error(attention: Callable[..., Tensor], heads: Heads) -> float:
     """The largest relative error in a trial pack's output and gradients, against the definition in float32."""
-    # A lone row, and two that share a prompt which is longer than a kernel's block.
-    lengths = [(20, 1), (150, 40), (150, 3)]
-    pack = Pack(
-        [ModelInput.of_last_token(np.arange(prompt), np.arange(rest)) for prompt, rest in lengths], heads.device
-    )
+    # A lone row, and a trunk that is longer than a kernel's block. Its branches fork again, and make several parts.
+    trunk = np.arange(150)
+    rows = [
+        ModelInput.of_last_token(trunk[:fork], rest) for fork in range(130, 151, 5) for rest in ([0, 1, 1], [0, 2, 2])
+    ]
+    pack = Pack([ModelInput.of_last_token(trunk[1:22]), *rows], heads.device)
     random = torch.Generator().manual_seed(0)
     query, key, value, weights = (
         torch.randn(1, count, pack.tokens.shape[1], heads.width, generator=random).to(heads.dtype)
@@ -169,8 +201,10 @@ def _attend_segment(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int |
     # Of CUDA's kernels only flash takes grouped heads. Without it torch would hold a score for each pair of tokens.
     if groups > 1 and (cap or q.is_cuda):
         k, v = (states.repeat_interleave(groups, dim=1) for states in (k, v))
-    if queries == keys and not cap and (not window or keys <= window):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    if keys <= (1 + MAX_PADDING) * queries and not cap and (not window or keys <= window):
+        padded = F.pad(q, (0, 0, keys - queries, 0)) if keys > queries else q
+        output = F.scaled_dot_product_attention(padded, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        return output[:, :, -queries:]
     visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
     if window:
         visible = visible.triu(keys - queries - window + 1)

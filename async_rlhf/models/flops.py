@@ -1,6 +1,6 @@
 """Model FLOPs utilisation (MFU): the arithmetic that an update needs, as a share of what its GPUs can do meanwhile.
 
-Recomputed activations do not count, and a prompt that a group shares counts once. So neither inflates the figure.
+Recomputed activations do not count, and a prefix that samples share counts once. So neither inflates the figure.
 """
 
 import re
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from async_rlhf.models.packing import ModelInput, by_prompt
+from async_rlhf.models.packing import ModelInput, prefix_tree
 
 # Dense 16-bit TFLOP/s with float32 accumulation, by the words in the device's name. The first match counts.
 PEAK_TFLOPS = {
@@ -51,11 +51,9 @@ def peak_flops(device: torch.device) -> float | None:
 def training_flops(model: PreTrainedModel, rows: Sequence[ModelInput]) -> float:
     """Of a model's forward and backward passes over these rows: its matrix products, and attention."""
     # For each token that is computed, how many tokens it attends to.
-    spans: list[np.ndarray] = [np.empty(0)]
-    for group in by_prompt(rows):
-        spans.append(np.arange(len(rows[group[0]].prompt)) + 1)
-        spans += [np.arange(len(rows[index].prompt), len(rows[index])) + 1 for index in group]
-    seen = np.concatenate(spans)
+    tree = prefix_tree(rows)
+    spans = [shared + 1 + np.arange(added) for shared, added in zip(tree.shared, tree.added, strict=True)]
+    seen = np.concatenate([np.empty(0), *spans])
 
     text, head = model.config.get_text_config(), model.get_output_embeddings()
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding) or module is head}

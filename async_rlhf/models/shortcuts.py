@@ -26,14 +26,13 @@ def plain_hidden(model: PreTrainedModel, row: ModelInput, device: torch.device) 
 
 
 def probe_rows(model: PreTrainedModel) -> list[ModelInput]:
-    """A lone row, then two that share a prompt. Every way in which a pack can leak shows in the last."""
+    """A lone row, then a tree of three. Every way in which a pack can leak shows in the last, a branch of a branch."""
     vocabulary = model.config.get_text_config().vocab_size
-    lone, prompt, first, second = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, (4, 4), np.int32)
-    pairs = [(lone, first[:1]), (prompt, first), (prompt, second)]
-    return [
-        ModelInput(start, rest, np.arange(len(start) + len(rest)), np.concatenate([start, rest]))
-        for start, rest in pairs
-    ]
+    drawn = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, (6, 4)).tolist()
+    lone, prompt, first, fork, second, third = sorted(drawn)  # as a pack orders them
+    pairs = [(lone, first[:1]), (prompt, first), (prompt, fork[:2] + second[:2]), (prompt, fork[:2] + third[:2])]
+    rows = [ModelInput.of_last_token(*pair) for pair in pairs]
+    return [replace(row, reads=np.arange(len(row)), targets=row.tokens) for row in rows]
 
 
 def looks_ahead(model: PreTrainedModel, hidden: Tensor, tolerance: float) -> bool:
@@ -72,7 +71,7 @@ def packing_fault(model: PreTrainedModel, expected: Tensor, tolerance: float) ->
     text = model.config.get_text_config()
     window = getattr(text, "sliding_window", None)
     slides = window and "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
-    if slides and window not in pack.windows:
+    if slides and window not in pack.layouts:
         return "it applies its sliding window through a mask"
     if not _close(output.last_hidden_state[0, pack.reads[-len(expected) :]], expected, tolerance):
         return "a trial pack gave other numbers than its samples alone"

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from async_rlhf.config import Config
 from async_rlhf.models.device import Device
+from async_rlhf.models.packing import ModelInput
 from async_rlhf.models.ranks import whole
 from async_rlhf.types import Experience
 from tests import tiny
@@ -71,6 +72,29 @@ def make_trajectories():
         tiny.trajectory(second, tokens(10)),
         tiny.trajectory([7], [8]),
     ]
+
+
+def random_tree(rng, count):
+    """Shuffled rows that fork off each other anywhere. Some are equal, and some are the start of another."""
+    sequences = [rng.integers(4, 64, 40)]
+    while len(sequences) < count:
+        parent = sequences[rng.integers(len(sequences))]
+        fork = rng.choice([0, len(parent), *rng.integers(len(parent) // 2, len(parent) + 1, 4), 2])
+        sequences.append(np.append(parent[:fork], rng.integers(4, 7, rng.choice([not fork, 1, 3, 12])))[:60])
+    rows = []
+    for index in rng.permutation(count):
+        tokens = sequences[index].astype(np.int32)
+        border, reads = rng.integers(len(tokens)) + 1, np.unique(rng.integers(len(tokens), size=4))
+        rows.append(ModelInput(tokens[:border], tokens[border:], reads, rng.integers(64, size=len(reads))))
+    return rows
+
+
+def branching_rows(turns, prompt, turn, seed=0):
+    """An episode whose history drops each turn's thought: a trunk with a short branch per turn."""
+    rng = np.random.default_rng(seed)
+    trunk = np.append(np.zeros(prompt), rng.integers(1, 2**16, turns * turn))
+    thoughts = rng.integers(1, 2**16, (turns, turn))
+    return [ModelInput.of_last_token(trunk[: prompt + number * turn], thoughts[number]) for number in range(turns)]
 
 
 def make_experiences(trajectories=None):
