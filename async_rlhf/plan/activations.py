@@ -18,7 +18,7 @@ class MicroBatch:
     shape: Shape
     tokens: int
     longest: int  # sample
-    expansion: float  # the samples of a group each hold a copy of their prompt's keys and values
+    expansion: float  # copies of keys and values per token: each branch of a pack has its own of its prefix
     width: int  # bytes per number in the compute type
     split: int  # among how many devices the heads and the feed-forward blocks are split
     adapted: bool  # by LoRA, which adds to each product, or for experts to a copy of their weights

@@ -8,6 +8,7 @@ from functools import cached_property
 from async_rlhf.algorithms import RoleSpec, algorithm_of
 from async_rlhf.config import Config
 from async_rlhf.config.budget import token_budget
+from async_rlhf.config.environments import own_options
 from async_rlhf.plan.activations import FLOAT32, MicroBatch
 from async_rlhf.plan.blocks import Block
 from async_rlhf.plan.shapes import Shape
@@ -21,6 +22,12 @@ MAX_EXPANSION = 4
 def compute_width(config: Config, gpu: bool) -> int:
     """Bytes per number in the compute type."""
     return 2 if gpu or config.cluster.cpu_dtype == "bf16" else FLOAT32
+
+
+def _has_agent(config: Config) -> bool:
+    """As far as the options show. An agent that is passed from Python is not among them."""
+    listed = (own_options(entry).get("train.agent_func_path") for entry in config.environments)
+    return bool(config.train.agent_func_path) or any(listed)
 
 
 @dataclass(frozen=True)
@@ -213,10 +220,11 @@ class RoleMemory:
         samples = math.ceil((min(samples, config.update_size) if training else samples) / self._shards)
         if options.micro_batch_size and not config.train.dynamic_batch_enable:
             samples = min(samples, unit * options.micro_batch_size)
-        if not shape.packs:
-            samples = unit
+        # Each turn of an agent may start a sequence of its own.
+        turns = config.agent.max_turns if _has_agent(config) else 1
+        sequences = max(samples, unit) * turns if shape.packs else unit
         longest = min(config.data.max_len, shape.context or config.data.max_len)
         budget = max(token_budget(config, self.gpu, scoring=not training), unit * longest)
-        tokens = min(budget, max(samples, unit) * longest)
-        expansion = min(MAX_EXPANSION, group, samples)
+        tokens = min(budget, sequences * longest)
+        expansion = min(MAX_EXPANSION, sequences)
         return MicroBatch(shape, tokens, longest, expansion, self.width, self._split, config.uses_lora and self.trains)

@@ -123,6 +123,12 @@ def test_attention_is_quadratic_only_without_a_fused_kernel(using):
     assert growth("Llama-3-8B") == pytest.approx(1, abs=0.01)
 
 
+def test_an_agents_episode_may_fill_the_token_budget_with_its_sequences(using):
+    flags = f"{using('Llama-3-8B')} --data.max_len 1024"
+    one, full = f"{flags} --train.micro_batch_size 1", turn(flags, "update")
+    assert turn(one, "update") < turn(f"{one} --train.agent_func_path agent.py", "update") == full
+
+
 def test_latent_and_recurrent_layers_need_little_cache():
     latent, hybrid = (Shape.of(MODELS[name]).blocks for name in ("Moonlight-16B-A3B", "Qwen3.5-9B"))
     assert {block.cache_width for block in latent} == {512 + 64}

@@ -46,6 +46,9 @@ def shallow(name, layers=2, **changes):
 
 SHORT = {"data.max_len": 512, "rollout.max_new_tokens": 256, "train.max_tokens_per_gpu": 2048}
 LONG = {"data.max_len": 768, "rollout.max_new_tokens": 384, "train.max_tokens_per_gpu": 4096}
+# So many short branches of a long trunk that attention takes them in several parts.
+BRANCHING = {"data.max_len": 8192, "rollout.max_new_tokens": 256, "rollout.n_samples_per_prompt": 32}
+BRANCHING |= {"reward.overlong_buffer_len": None}
 ALONE = {"actor.num_gpus_per_node": 1}
 
 
@@ -88,6 +91,8 @@ VARIANTS = {
     "Muon with a moving average": variant(QWEN, {"actor.optim": "muon", "train.enable_ema": True}),
     "tied head": variant(QWEN, tokens(3072) | {"train.max_tokens_per_gpu": 3072}, **TIED),
     "fp16": variant(QWEN, {"ds.param_dtype": "fp16"}),
+    "many branches": variant(QWEN, BRANCHING),
+    "many branches without recomputation": variant("Llama-3-8B", BRANCHING | KEEPING),
     "LoRA on one GPU": variant(QWEN, LORA | ALONE | KEEPING | KL),
     "LoRA on experts": variant("Qwen3-30B-A3B", LORA),
     "experts without recomputation": variant("Qwen3-30B-A3B", KEEPING | {"actor.aux_loss_coef": 0.001}),

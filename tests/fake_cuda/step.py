@@ -104,8 +104,9 @@ class Simulation:
             size = min(most, math.ceil((budget // groups - prompt) / longest))
             length = (budget // groups - prompt) // size
         ranks = self.layout.groups[0].size // config.ds.tensor_parallel_size
+        forking = [[4] * fork + [3] * (length - fork) for fork in range(size)]  # a tree as deep as it can be
         made = [
-            [tiny.trajectory([number + 3] * prompt, [3] * length)] * size
+            [tiny.trajectory([number + 3] * prompt, response) for response in forking]
             for number in range(groups * MICRO_BATCHES * ranks)
         ]
         mine = [ModelInput.of_actions(trajectory) for group in made[: groups * MICRO_BATCHES] for trajectory in group]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.fake_cuda import checks
-from tests.fake_cuda.models import ALONE, LONG, SHORT, shallow_ppo
+from tests.fake_cuda.models import ALONE, BRANCHING, LONG, SHORT, shallow_ppo
 
 pytestmark = pytest.mark.slow
 
@@ -12,7 +12,11 @@ SOUND = {
     "alone": shallow_ppo(SHORT | ALONE),
     "lora": shallow_ppo(SHORT | {"ds.lora.rank": 16}),
 }
-LARGER = {"sharded": shallow_ppo(LONG, layers=2), "alone": shallow_ppo(LONG | ALONE, layers=2)}
+LARGER = {
+    "sharded": shallow_ppo(LONG, layers=2),
+    "alone": shallow_ppo(LONG | ALONE, layers=2),
+    "lora": shallow_ppo(BRANCHING | {"ds.lora.rank": 16}, layers=2),
+}
 
 
 @pytest.fixture(scope="module")
