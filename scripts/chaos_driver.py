@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -52,5 +53,6 @@ class ServingTrainer(Trainer):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, it would be ignored
     train.Trainer = ServingTrainer
     sys.exit(cli.main(sys.argv[1:]))
