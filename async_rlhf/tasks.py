@@ -163,3 +163,10 @@ async def acquire(stack: contextlib.AsyncExitStack, open_: Callable[[], T], clos
         return resource
 
     return await finish(register())
+
+
+async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on a loop that may be another thread's. A cancellation reaches it there."""
+    if loop is asyncio.get_running_loop():
+        return await work
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))

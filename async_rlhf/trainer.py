@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from async_rlhf.algorithms import UserFunctions
 from async_rlhf.algorithms.plugin import UserFunction
@@ -16,7 +16,8 @@ from async_rlhf.config import Config
 from async_rlhf.data.stream import StreamFeed
 from async_rlhf.driver.dataset import DatasetSource
 from async_rlhf.driver.given import UserInputs
-from async_rlhf.driver.requests import LiveQueue, Reply
+from async_rlhf.driver.live_queue import LiveQueue
+from async_rlhf.driver.requests import LivePolicy, Reply
 from async_rlhf.driver.rollouts import RolloutSource
 from async_rlhf.driver.run import RunResources, open_run
 from async_rlhf.driver.source import OpenSource
@@ -34,8 +35,12 @@ from async_rlhf.errors import (
     WorkerLostError,
 )
 from async_rlhf.loop import Loop
+from async_rlhf.serving.choice import Chunk
 from async_rlhf.tasks import cancel, finish, gather, in_thread, spawn
 from async_rlhf.worker import WORKER_CLASS
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +101,8 @@ class Trainer:
         self._stack: contextlib.AsyncExitStack | None = None
         self._run: RunResources
         self._loop: Loop
-        self._live: LiveQueue
+        self._queue: LiveQueue
+        self._policy: LivePolicy
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stepping: asyncio.Task[Step | None] | None = None
         self._consuming = asyncio.Lock()
@@ -113,7 +119,8 @@ class Trainer:
         try:
             self._run = await open_run(stack, self.config, self._given, self._cluster, self._host)
             self._loop = Loop(self._run, self._source)
-            self._live = LiveQueue(self._run.inputs, self.config.rollout, self._run.layout.engines, self._serve)
+            self._queue = LiveQueue(self.config.rollout.max_sequences * self._run.layout.engines, self._serve)
+            self._policy = LivePolicy(self._run.inputs.prompter, self.config.rollout, self._queue)
             stack.push_async_callback(self._close)
             await self._loop.start()
         except BaseException:
@@ -172,12 +179,41 @@ class Trainer:
         temperature: float | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        tools: Sequence[Any] | None = None,
     ) -> list[Reply]:
-        """A reply to each text or chat, at the generator's next turn. What is left out is as in training."""
-        self._check_open()
-        if not self._run.layout.engines:
-            raise OptionsError("This run's algorithm has no engine, so it cannot generate.")
-        return await self._live.generate(prompts, max_new_tokens, temperature, top_p, seed)
+        """A reply to each text or chat, at the generator's next turn. What is left out is as in training.
+
+        A reply's text ends before the first `stop` string. The chat template shows the `tools`, which are JSON schemas
+        or functions, and their calls are in the reply's `tool_calls`.
+        """
+        policy = self._live_policy()
+        return await policy.generate(prompts, policy.settings(max_new_tokens, temperature, top_p, seed, stop, tools))
+
+    def stream(
+        self,
+        prompt: Any,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        tools: Sequence[Any] | None = None,
+    ) -> AsyncGenerator[Chunk, None]:
+        """The reply that `generate` gives to one text or chat, in chunks as it is sampled. Closing it ends that."""
+        policy = self._live_policy()
+        return policy.stream(prompt, policy.settings(max_new_tokens, temperature, top_p, seed, stop, tools))
+
+    def asgi(self, *, api_key: str | None = None) -> "ASGIApp":
+        """OpenAI's API for the live policy, as an app to mount. The key defaults to ASYNC_RLHF_API_KEY.
+
+        It may be made before the Trainer is entered, and answers with 503 while that is not running.
+        """
+        from async_rlhf.serving.public import public_app, read_key
+
+        self._check_generates()
+        return public_app(read_key(api_key), lambda: self._policy if self._stack else None)
 
     async def checkpoint(self) -> Path:
         """Save all that is needed to resume, as of the last whole step. Returns the folder, once it is on disk."""
@@ -282,6 +318,15 @@ class Trainer:
                 except WorkerLostError as error:
                     cause = error
 
+    def _live_policy(self) -> LivePolicy:
+        self._check_open()
+        self._check_generates()
+        return self._policy
+
+    def _check_generates(self) -> None:
+        if self.config.offline:
+            raise OptionsError("This run's algorithm has no engine, so it cannot generate.")
+
     def _check_open(self) -> None:
         if self._stack is None:
             raise RuntimeError("The Trainer is not running. Use it inside `async with Trainer(...) as trainer:`.")
@@ -318,7 +363,7 @@ class Trainer:
         return task.result()
 
     async def _close(self) -> None:
-        await self._live.close()
+        await self._queue.close()
         await cancel(self._tasks)
         await self._run.checkpointer.abandon()
         await self._loop.close()

@@ -45,7 +45,7 @@ class Prompt:
     environment: str = ""  # empty in a run that lists none
     repeat: int = 0  # how often its environment had run out of prompts and started again
 
-    def seed(self, run_seed: int, sample: int, turn: int = 0) -> int:
+    def seed(self, run_seed: int, sample: int, turn: int | str = 0) -> int:
         """A 63-bit seed that depends on nothing but the sample's identity."""
         visit = f"{self.environment}/{self.repeat}" if self.environment else self.epoch
         key = f"{run_seed}/{visit}/{self.row}/{sample}/{turn}".encode()

@@ -21,7 +21,8 @@ import numpy as np
 from async_rlhf.compat.sampling import RequestOutput, SamplingParams, to_output, to_sampling
 from async_rlhf.compat.token_log import SampledTokenLog
 from async_rlhf.engines.engine import Completion, Request
-from async_rlhf.environments.agents.turns import EpisodeOver, Played, Turns, as_ids, assemble
+from async_rlhf.environments.agents.assembly import assemble
+from async_rlhf.environments.agents.turns import EpisodeOver, Played, PlayedSequence, Turns, as_ids
 from async_rlhf.environments.rewards.outcomes import UnusableError, from_openrlhf
 from async_rlhf.errors import RewardError
 from async_rlhf.types import Ints
@@ -173,4 +174,6 @@ class ExecutorAdapter:
                 tokens, result["action_ranges"], owner=episode, since=episode.since, temperatures=temperatures
             )
         outcome = None if result.get("reward") is None else from_openrlhf(result, "reward")
-        return assemble(turns.prompt, tokens, actions, bool(result.get("truncated")), outcome, self._tokenizer)
+        return assemble(
+            turns, [PlayedSequence(tokens, actions, bool(result.get("truncated")))], outcome, self._tokenizer
+        )

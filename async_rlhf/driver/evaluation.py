@@ -151,7 +151,7 @@ class RewardEvaluator(Evaluator):
     def _record_samples(self, groups: Sequence[PromptGroup], rewards: list[list[float | None]], step: int) -> None:
         samples = list(responses_of(groups))
         rewarded, setup = [reward for own in rewards for reward in own], self._setup()
-        by_sample = records_of(samples, rewarded, step, self._inputs.encoder.tokenizer)
+        by_sample = records_of(samples, rewarded, step, self._inputs.prompter.tokenizer)
         # A model that learns from private traffic may repeat it, whatever it is asked.
         if not samples_per_step(self._config, streamed=self._inputs.feed.size is None):
             by_sample = [

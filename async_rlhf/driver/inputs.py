@@ -18,6 +18,7 @@ from async_rlhf.driver.given import EnvironmentSpec, UserInputs, environments_of
 from async_rlhf.environments.agents import AgentRunner, open_agent
 from async_rlhf.environments.rewards import RewardSource, check_weights, open_sources
 from async_rlhf.errors import OptionsError
+from async_rlhf.serving.prompter import Prompter
 from async_rlhf.tasks import IMPORTING, acquire, in_thread
 from async_rlhf.tracking import check_dashboards
 
@@ -39,7 +40,7 @@ class OpenEnvironment:
 @dataclass(frozen=True)
 class Inputs:
     max_len: int  # tokens in a prompt and its response
-    encoder: PromptEncoder  # for `generate`
+    prompter: Prompter  # for `generate` and the endpoint
     feed: PromptFeed
     environments: dict[str, OpenEnvironment]  # by name
     eval_prompts_in_training: int
@@ -67,9 +68,7 @@ async def open_inputs(stack: contextlib.AsyncExitStack, config: Config, given: U
         return await _open_environments(stack, config, given)
     tokenizer, max_len = await in_thread(_check_models, config)
     examples = await open_examples(stack, config, tokenizer, max_len, given.prompts, given.eval_prompts)
-    return Inputs(
-        max_len, PromptEncoder(config, tokenizer, max_len), SetFeed(examples.training, config), {}, 0, examples
-    )
+    return Inputs(max_len, Prompter(config, tokenizer, max_len), SetFeed(examples.training, config), {}, 0, examples)
 
 
 async def _open_environments(stack: contextlib.AsyncExitStack, config: Config, given: UserInputs) -> Inputs:
@@ -84,6 +83,7 @@ async def _open_environments(stack: contextlib.AsyncExitStack, config: Config, g
             opening = open_sources(spec.config, spec.given.reward, spec.given.group_reward)
             sources[spec.name] = await stack.enter_async_context(opening)
     tokenizer, max_len = await in_thread(_check_models, config)
+    prompter = await in_thread(Prompter, config, tokenizer, max_len)
     environments = {}
     for spec in specs:
         with spec.named_in_errors():
@@ -100,7 +100,7 @@ async def _open_environments(stack: contextlib.AsyncExitStack, config: Config, g
         feed = SetFeed(sets[""] if sets else await acquire(stack, PromptSet, PromptSet.close), config)
     held_out = [each.eval_set.prompts for each in environments.values() if each.eval_set]
     in_training = await in_thread(count_in_training, held_out, list(sets.values()))
-    return Inputs(max_len, PromptEncoder(config, tokenizer, max_len), feed, environments, in_training)
+    return Inputs(max_len, prompter, feed, environments, in_training)
 
 
 async def _open_environment(

@@ -1,29 +1,25 @@
-"""Generation for the caller, from the live policy. None of it is trained on.
-
-Every call is checked here, so that no odd value reaches an engine. It then waits in a queue, where it costs one
-future, until there is room: only so many prompts are tokenised and with the engines at a time.
-"""
+"""Generation for callers and HTTP clients, from the live policy. Every call is checked here, before it is queued."""
 
 import asyncio
 import contextlib
 import functools
 import math
 import secrets
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from async_rlhf.config import RolloutOptions
-from async_rlhf.driver.collector import frozen_heap, rare_full_collections
-from async_rlhf.driver.inputs import Inputs
+from async_rlhf.data.chats import read_tools
+from async_rlhf.driver.live_queue import LiveQueue
 from async_rlhf.engines.engine import Completion, Request, Sampling
-from async_rlhf.errors import DataError, OptionsError, WorkerError
-from async_rlhf.tasks import Changes, cancel, in_thread
-from async_rlhf.types import FinishReason
+from async_rlhf.errors import DataError, OptionsError
+from async_rlhf.serving.choice import Choice, Chunk
+from async_rlhf.serving.prompter import Prompter
+from async_rlhf.serving.query import Query
+from async_rlhf.tasks import in_thread, on_loop
+from async_rlhf.types import Chat, FinishReason, Prompt
 
-PROMPTS_AT_ONCE = 32  # starting more in one pass would stall the host's loop
-LONG_QUEUE = 500  # calls
 _ONE_PROMPT = "generate takes a list of prompts. Put a single prompt, or a single chat, in a list."
 
 
@@ -31,156 +27,117 @@ _ONE_PROMPT = "generate takes a list of prompts. Put a single prompt, or a singl
 class Reply:
     """What `Trainer.generate` gives for one prompt."""
 
-    text: str
-    token_ids: list[int]
+    text: str  # up to a stop string, and without the calls of `tools`
+    token_ids: list[int]  # all that were sampled
     finish_reason: FinishReason
     policy_version: int  # how many steps the weights had been trained for when the reply began
+    id: str = field(default="", compare=False)
+    log_probs: list[float] = field(default_factory=list, compare=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)  # in OpenAI's form
 
     @classmethod
     def of(cls, completion: Completion) -> "Reply":
-        ids = completion.token_ids.tolist()
-        return cls(completion.text, ids, completion.finish_reason, int(completion.versions[0]))
+        return cls(
+            completion.text,
+            completion.token_ids.tolist(),
+            completion.finish_reason,
+            int(completion.versions[0]),
+            f"chatcmpl-{secrets.token_hex(16)}",
+            completion.log_probs.tolist(),
+        )
 
 
-@dataclass(slots=True, eq=False)
-class GenerateCall:
-    prompts: tuple[Any, ...]
+@dataclass(frozen=True, slots=True)
+class CallSettings:
+    """What a Python caller has asked for, in plain values."""
+
     sampling: Sampling
     seed: int | None
-    result: asyncio.Future[list[Reply]]
-    taken: int = 0  # prompts
-    replies: dict[int, Reply] | None = None
-    running: set[asyncio.Task[Completion]] | None = None
-
-    def fail(self, error: BaseException) -> None:
-        if not self.result.done():
-            self.result.set_exception(error)
+    tools: Any
 
 
-class LiveQueue:
-    """Calls take turns, a prompt at a time, so that a large one does not hold up a small one."""
+class LivePolicy:
+    """A `Policy` for the HTTP routes, and the two ways to ask from Python."""
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        options: RolloutOptions,
-        engines: int,
-        start: Callable[[Request], asyncio.Task[Completion]],
-    ) -> None:
-        self._inputs, self._start = inputs, start
-        self._default = Sampling(options.max_new_tokens or inputs.max_len, options.temperature, options.top_p)
-        self._room = max(options.max_sequences * engines // 2, 1)  # the other half is the rollouts'
-        self._waiting: deque[GenerateCall] = deque()
-        self._taken: list[tuple[GenerateCall, int]] = []  # being tokenised
-        self._changes = Changes()
-        self._closed = False
-        self._cleanup = contextlib.ExitStack()
-        self._cleanup.enter_context(frozen_heap)
-        self._backlog: contextlib.ExitStack | None = None  # open from when the queue is long until it is empty
-        self._pump = asyncio.create_task(self._admit(), name="async_rlhf live requests")
+    def __init__(self, prompter: Prompter, options: RolloutOptions, queue: LiveQueue) -> None:
+        self.tokenizer = prompter.tokenizer
+        self._prompter, self._queue = prompter, queue
+        self._default = Sampling(options.max_new_tokens or prompter.max_len, options.temperature, options.top_p)
+        self._loop = asyncio.get_running_loop()
 
-    async def generate(
-        self, prompts: Iterable[Any], max_new_tokens: Any, temperature: Any, top_p: Any, seed: int | None
-    ) -> list[Reply]:
-        sampling = _sampling(self._default, max_new_tokens, temperature, top_p)
+    def settings(
+        self, max_new_tokens: Any, temperature: Any, top_p: Any, seed: int | None, stop: Any, tools: Any
+    ) -> CallSettings:
+        return CallSettings(_sampling(self._default, max_new_tokens, temperature, top_p, _stops(stop)), seed, tools)
+
+    async def generate(self, prompts: Iterable[Any], settings: CallSettings) -> list[Reply]:
         rows = tuple(prompts) if isinstance(prompts, list | tuple) else await in_thread(_listed, prompts)
-        if self._closed:
-            raise WorkerError("The run has ended.")
-        if not rows:
-            return []
-        call = GenerateCall(rows, sampling, seed, asyncio.get_running_loop().create_future())
-        self._waiting.append(call)
-        if len(self._waiting) == 1:
-            self._changes.notify()
-        elif len(self._waiting) > LONG_QUEUE and not self._backlog:
-            self._backlog = contextlib.ExitStack()
-            self._backlog.enter_context(rare_full_collections)
-        try:
-            return await call.result
-        finally:
-            if call.running:  # the engine lets go of a reply that nobody waits for
-                await cancel(call.running)
+        if not (settings.tools or settings.sampling.stop):
+            completions = await self._queue.complete(rows, lambda row, index: self._request(settings, row, index)[0])
+            return list(map(Reply.of, completions))
+        choices: dict[int, Choice] = {}
 
-    async def close(self) -> None:
-        self._closed = True
-        self._cleanup.close()
-        self._end_backlog()
-        await cancel([self._pump])
-        for call in (*self._waiting, *(call for call, _ in self._taken)):
-            call.fail(WorkerError("The run has ended."))
+        def prepare(row: Any, index: int) -> Request:
+            choices[index] = self._choice(settings, row, index)
+            return choices[index].request
 
-    async def _admit(self) -> None:
-        while True:
-            await self._changes.until(lambda: self._waiting and self._room)
-            self._taken = self._take(min(self._room, PROMPTS_AT_ONCE))
-            for (call, index), request in zip(self._taken, await in_thread(self._encode, self._taken), strict=True):
-                if isinstance(request, Exception):
-                    call.fail(request)
-                elif not (call.result.done() or self._closed):
-                    self._begin(call, index, request)
+        def read(index: int, completion: Completion) -> Reply:
+            chunk = choices[index].finish(completion)
+            return replace(Reply.of(completion), text=chunk.text, tool_calls=chunk.tool_calls)
 
-    def _take(self, limit: int) -> list[tuple[GenerateCall, int]]:
-        taken: list[tuple[GenerateCall, int]] = []
-        while self._waiting and len(taken) < limit:
-            if not (call := self._waiting.popleft()).result.done():
-                taken.append((call, call.taken))
-                call.taken += 1
-                if call.taken < len(call.prompts):
-                    self._waiting.append(call)
-        if not self._waiting:
-            self._end_backlog()
-        return taken
+        completions = await self._queue.complete(rows, prepare)
+        return await in_thread(lambda: [read(*each) for each in enumerate(completions)])
 
-    def _end_backlog(self) -> None:
-        if self._backlog:
-            self._backlog.close()
-            self._backlog = None
+    async def stream(self, prompt: Any, settings: CallSettings) -> AsyncGenerator[Chunk, None]:
+        if isinstance(prompt, list | tuple) and any(isinstance(item, str | list) for item in prompt):
+            raise DataError("stream takes one prompt: a text, or the messages of one chat.")
+        choice = await in_thread(self._choice, settings, prompt, 0)
+        async with contextlib.aclosing(choice.chunks()) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
-    def _encode(self, taken: list[tuple[GenerateCall, int]]) -> list[Request | Exception]:
+    async def open(self, query: Query) -> list[Choice]:
+        return await in_thread(self._open, query)
+
+    def _open(self, query: Query) -> list[Choice]:
+        ids = self._prompter.prompt_ids(query)
+        sampling, prompt = query.sampling(self._default, self._prompter.max_len - len(ids)), Prompt(0, "", ids)
+        requests = (Request(ids, (_seed(prompt, query.seed, index),), sampling) for index in range(query.count))
+        return [Choice(request, self._prompter.reader(query, ids), self._complete) for request in requests]
+
+    async def _complete(self, request: Request) -> Completion:
+        """From any thread's loop, since a host may run its web server on another."""
+        [completion] = await on_loop(self._loop, self._queue.complete((request,), lambda request, _: request))
+        return completion
+
+    def _choice(self, settings: CallSettings, row: Any, index: int) -> Choice:
         """Blocking."""
-        requests: list[Request | Exception] = []
-        for call, index in taken:
-            try:
-                requests.append(self._request(call, index))
-            except Exception as error:  # it is this caller's alone
-                requests.append(error)
-        return requests
+        request, prompt = self._request(settings, row, index)
+        query = Query(prompt.chat or prompt.text, stop=settings.sampling.stop, calls_tools=bool(settings.tools))
+        return Choice(request, self._prompter.reader(query, prompt.token_ids), self._complete)
 
-    def _request(self, call: GenerateCall, index: int) -> Request:
-        row, max_len = call.prompts[index], self._inputs.max_len
-        if isinstance(row, Mapping) and "role" in row:
+    def _request(self, settings: CallSettings, given: Any, index: int) -> tuple[Request, Prompt]:
+        """Blocking."""
+        encoder, max_len = self._prompter.encoder, self._prompter.max_len
+        if isinstance(given, Mapping) and "role" in given:
             raise DataError(_ONE_PROMPT)
-        prompt = self._inputs.encoder.encode(row, index)
+        row = encoder.columns.read(given, need_label=False)
+        if settings.tools:
+            if not (tools := read_tools(settings.tools, [])):
+                raise OptionsError("tools must be a list of JSON schemas, or of functions with docstrings.")
+            chat = row.chat or Chat([{"role": "user", "content": row.prompt}])
+            row = replace(row, chat=replace(chat, tools=tools))
+        prompt, _ = encoder.encode_row(row, index)
+        if settings.tools and prompt.chat:
+            self._prompter.check_tools(prompt.chat, prompt.text)
         if (room := max_len - len(prompt.token_ids)) < 1:
             raise DataError(f"Prompt {index} leaves no room for a reply within {max_len} tokens.")
-        sampling = replace(call.sampling, max_new_tokens=min(call.sampling.max_new_tokens, room))
-        seed = secrets.randbits(63) if call.seed is None else prompt.seed(call.seed, 0)
-        return Request(prompt.token_ids, (seed,), sampling)
+        sampling = replace(settings.sampling, max_new_tokens=min(settings.sampling.max_new_tokens, room))
+        return Request(prompt.token_ids, (_seed(prompt, settings.seed, 0),), sampling), prompt
 
-    def _begin(self, call: GenerateCall, index: int, request: Request) -> None:
-        try:
-            task = self._start(request)
-        except RuntimeError:  # the Trainer is being left
-            return call.fail(WorkerError("The run has ended."))
-        self._room -= 1
-        call.running = call.running or set()
-        call.running.add(task)
-        return task.add_done_callback(functools.partial(self._ended, call, index))
 
-    def _ended(self, call: GenerateCall, index: int, task: asyncio.Task[Completion]) -> None:
-        assert call.running is not None
-        call.running.discard(task)
-        self._room += 1
-        self._changes.notify()
-        if task.cancelled():
-            call.fail(WorkerError("The run has ended."))
-        elif error := task.exception():
-            call.fail(error)
-        elif not call.result.done():
-            replies = call.replies = call.replies or {}
-            replies[index] = Reply.of(task.result())
-            if len(replies) == len(call.prompts):
-                call.result.set_result([replies[number] for number in range(len(replies))])
+def _seed(prompt: Prompt, given: int | None, sample: int) -> int:
+    return secrets.randbits(63) if given is None else prompt.seed(given, sample)
 
 
 def _listed(prompts: Any) -> tuple[Any, ...]:
@@ -198,7 +155,7 @@ def _listed(prompts: Any) -> tuple[Any, ...]:
     return tuple(rows)
 
 
-def _sampling(default: Sampling, max_new_tokens: Any, temperature: Any, top_p: Any) -> Sampling:
+def _sampling(default: Sampling, max_new_tokens: Any, temperature: Any, top_p: Any, stop: tuple[str, ...]) -> Sampling:
     """What is None is as in `default`. The result holds plain numbers, whatever kind was given."""
     tokens = default.max_new_tokens if max_new_tokens is None else _number(max_new_tokens)
     heat = default.temperature if temperature is None else _number(temperature)
@@ -209,10 +166,17 @@ def _sampling(default: Sampling, max_new_tokens: Any, temperature: Any, top_p: A
         raise OptionsError(f"temperature must be 0, or from 0.0001 to 10,000, not {temperature!r}.")
     if not 0 < share <= 1:
         raise OptionsError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
-    return _shared_sampling(int(tokens), heat, share)
+    return _shared_sampling(int(tokens), heat, share, stop=stop)
 
 
 _shared_sampling = functools.lru_cache(maxsize=64)(Sampling)  # a burst of calls has few settings
+
+
+def _stops(stop: Any) -> tuple[str, ...]:
+    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set | frozenset) else (stop,)
+    if not all(isinstance(each, str) and each for each in stops):
+        raise OptionsError("stop must be a string or a list of strings, and none may be empty.")
+    return stops
 
 
 def _number(value: Any) -> float:

@@ -86,7 +86,7 @@ class Sampler:
     async def _play(self, agent: AgentRunner, group: PromptGroup, step: int) -> None:
         async def play(index: int) -> Played | Failure:
             with self._generator.episode(step) as generate:
-                return await agent.run(group.prompt, index, self._sampling, generate)
+                return await agent.run(group.prompt, index, self._sampling, generate, self._evaluating)
 
         episodes = await gather(*map(play, range(self._count)))
         self.note(group, [episode for episode in episodes if isinstance(episode, Failure)])
@@ -95,7 +95,9 @@ class Sampler:
         for episode in played:
             sample = replace(episode.sample, evaluating=True) if self._evaluating else episode.sample
             outcomes = {"agent": episode.outcome} if episode.outcome else {}
-            group.responses.append(Response(sample, TrajectoryStats.of(episode.trajectory), outcomes))
+            stats = TrajectoryStats.of(episode.trajectory)
+            response = Response(sample, stats, outcomes, chat=episode.chat, greedy_turns=episode.greedy_turns)
+            group.responses.append(response)
 
     async def ask_sources(self, group: PromptGroup) -> None:
         """Ask the reward sources that need no device. Each gets the whole group."""

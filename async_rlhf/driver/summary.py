@@ -99,7 +99,7 @@ def sample_records(config: Config, inputs: Inputs, scored: Scored) -> list[dict[
     count = total if wanted < 0 else min(wanted, total)
     places = [i * total // count for i in range(count)]
     samples, rewards = [scored.samples[place] for place in places], [scored.rewards[place].reward for place in places]
-    records = records_of(samples, rewards, scored.batch.step - 1, inputs.encoder.tokenizer)
+    records = records_of(samples, rewards, scored.batch.step - 1, inputs.prompter.tokenizer)
     return [line for lines in records for line in lines]
 
 

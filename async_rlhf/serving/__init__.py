@@ -1,1 +1,1 @@
-"""HTTP servers."""
+"""HTTP servers: the policy behind OpenAI's API, and a reward model behind OpenRLHF's."""

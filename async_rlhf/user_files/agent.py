@@ -1,7 +1,9 @@
 """The child process behind an agent file. Episodes run side by side on its main thread's loop.
 
-from the driver   ("play", episode, pickled turns), ("cancel", episode), ("reply", call, completions or None)
-to the driver     ("generate", episode, call, request, shared), ("done", episode, played or failure)
+from the driver   ("play", episode, pickled turns), ("cancel", episode),
+                  ("tokens", call, streamed tokens), ("reply", call, completions or None)
+to the driver     ("generate", episode, call, request, shared, streamed), ("abandon", call),
+                  ("done", episode, played or failure)
 
 A thread reads the driver's messages, so a call from another thread is answered even while the loop is blocked.
 """
@@ -22,7 +24,8 @@ from typing import Any
 
 from async_rlhf.compat.executor import ExecutorAdapter
 from async_rlhf.compat.imports import provide_openrlhf
-from async_rlhf.engines.engine import Completion, Request
+from async_rlhf.engines.engine import Completion, Listener, Request
+from async_rlhf.environments.agents.endpoint import Endpoint
 from async_rlhf.environments.agents.episode import play
 from async_rlhf.environments.agents.turns import Played, Turns
 from async_rlhf.environments.rewards.checks import check_defined
@@ -61,6 +64,7 @@ class _Worker:
         self._episodes: dict[int, asyncio.Task[None]] = {}
         self._call_numbers = itertools.count()
         self._calls: dict[int, concurrent.futures.Future[list[Completion] | None]] = {}
+        self._listeners: dict[int, Listener] = {}
 
     async def run(self) -> None:
         hung_up = asyncio.Event()
@@ -75,7 +79,10 @@ class _Worker:
                         self._loop.call_soon_threadsafe(self._start, number, turns)
                     case "cancel", number:
                         self._loop.call_soon_threadsafe(self._cancel, number)
+                    case "tokens", call, tokens:
+                        self._listeners[call](tokens)
                     case "reply", call, completions:
+                        self._listeners.pop(call, None)
                         with contextlib.suppress(concurrent.futures.InvalidStateError):  # the caller gave up
                             self._calls.pop(call).set_result(completions)
         self._loop.call_soon_threadsafe(hung_up.set)
@@ -109,31 +116,39 @@ class _Worker:
         """For any thread's loop."""
         call = next(self._call_numbers)
         reply = self._calls[call] = concurrent.futures.Future()
-        self._channel.send(("generate", number, call, request, shared))
-        completions = await asyncio.wrap_future(reply)
+        if request.listener:
+            self._listeners[call] = request.listener
+        self._channel.send(("generate", number, call, replace(request, listener=None), shared, bool(request.listener)))
+        try:
+            completions = await asyncio.wrap_future(reply)
+        except asyncio.CancelledError:
+            self._channel.send(("abandon", call))
+            raise
         if completions is None:
             raise ConnectionAbortedError("The episode has ended.")
         return completions
 
 
-def serve(channel: ParentPipe, path: str, tokenizer: bytes, running: int) -> None:
+def serve(channel: ParentPipe, path: str, setup: bytes, running: int) -> None:
     with asyncio.Runner(loop_factory=lambda: _Loop(running)) as runner:
         asyncio.set_event_loop(runner.get_loop())
-        runner.run(_serve(channel, path, tokenizer))
+        runner.run(_serve(channel, path, setup))
 
 
-async def _serve(channel: ParentPipe, path: str, tokenizer: bytes) -> None:
+async def _serve(channel: ParentPipe, path: str, setup: bytes) -> None:
     with channel.starting(path):  # under the loop, where OpenRLHF builds its executors too
-        worker = _Worker(channel, _load(path, tokenizer))
+        worker = _Worker(channel, _load(path, setup))
     await worker.run()
 
 
-def _load(path: str, tokenizer: bytes) -> Callable[..., Awaitable[Played]]:
+def _load(path: str, setup: bytes) -> Callable[..., Awaitable[Played]]:
     provide_openrlhf()
     module = load_file(path)
+    config, tokenizer, max_len = pickle.loads(setup)
     if hasattr(module, "AgentExecutor"):
-        return ExecutorAdapter(module.AgentExecutor(), pickle.loads(tokenizer)).play
+        return ExecutorAdapter(module.AgentExecutor(), tokenizer).play
     if callable(getattr(module, "agent", None)):
         check_defined(module.agent, "agent", "episode")
-        return functools.partial(play, module.agent, tokenizer=pickle.loads(tokenizer))
+        endpoint = Endpoint(config, tokenizer, max_len)
+        return lambda turns, generate: play(module.agent, turns, generate, tokenizer, endpoint, generate)
     raise RewardError("it must define `async def agent(episode)` or OpenRLHF's class AgentExecutor.")

@@ -12,20 +12,31 @@ import numpy as np
 from async_rlhf.data.chats import read_messages
 from async_rlhf.data.rows import BadRow
 from async_rlhf.engines.engine import Completion
-from async_rlhf.environments.agents.turns import Action, EpisodeOver, Generate, Played, Turns, as_ids, assemble
+from async_rlhf.environments.agents.assembly import assemble
+from async_rlhf.environments.agents.endpoint import Endpoint, Session
+from async_rlhf.environments.agents.turns import Action, EpisodeOver, Generate, Played, PlayedSequence, Turns, as_ids
 from async_rlhf.environments.rewards.outcomes import UnusableError, as_outcome
 from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, plain_messages
 from async_rlhf.models.text import decode_after, encode_after, special_text
+from async_rlhf.serving.query import CONTEXT_LENGTH_EXCEEDED
 from async_rlhf.types import Ints, Messages
 
 Agent = Callable[["Episode"], Awaitable[Any]]
 
 
 class Episode:
-    """One growing sequence of tokens, which starts with the prompt.
+    """One attempt of the policy at a prompt, which an agent leads.
 
-    An agent is an async function of an episode. It lets the policy add tokens with `generate`, adds its own with
-    `observe`, and returns the reward: a number, a dict of named parts, or None to leave it to the reward sources.
+    An agent is an async function of an episode. It returns the reward: a number, a dict of named parts, or None to
+    leave it to the reward sources. It may ask the policy through any client of OpenAI's API:
+
+        async def agent(episode):
+            client = openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key)
+            reply = await client.chat.completions.create(model="policy", messages=episode.messages)
+            return float(episode.label in reply.choices[0].message.content)
+
+    Or it builds one sequence that starts with the prompt. The policy adds tokens with `generate`, and the agent with
+    `observe`:
 
         async def agent(episode):
             while not episode.over:
@@ -35,6 +46,8 @@ class Episode:
                 await episode.observe(await search(reply.text))
             return 0.0
     """
+
+    _session: Session  # `play` gives it
 
     def __init__(self, turns: Turns, generate: Generate, tokenizer: Any) -> None:
         self.prompt: str = turns.prompt.text
@@ -51,10 +64,21 @@ class Episode:
         self._actions: list[Action] = []
         self._cut_off = False
         self._busy = False
+        self._calls_before = 0  # through the endpoint, when `generate` last answered
+
+    @property
+    def base_url(self) -> str:
+        """Where any process on this machine can ask the policy through OpenAI's API, and have the replies trained."""
+        return self._session.base_url
+
+    @property
+    def api_key(self) -> str:
+        """The key for `base_url`. Both end with the episode."""
+        return self._session.api_key
 
     @property
     def turns_left(self) -> int:
-        return self._turns.rules.max_turns - self._turns.taken
+        return self._turns.left
 
     @property
     def tokens_left(self) -> int:
@@ -83,6 +107,7 @@ class Episode:
             self._cut_off = reply.finish_reason == "length"
             self._actions.append(Action(len(self._tokens), reply.log_probs.copy(), reply.versions.copy()))
             self._tokens = np.concatenate([self._tokens, reply.token_ids])
+            self._calls_before = self._turns.calls
         return reply
 
     async def observe(self, content: str | Messages | Sequence[int] | Ints) -> None:
@@ -128,17 +153,42 @@ class Episode:
         finally:
             self._busy = False
 
+    def _sequences(self) -> list[PlayedSequence]:
+        """That of the last reply comes last. Blocking."""
+        tokens, actions, conversation = self._tokens, list(self._actions), self._session.conversation
+        unanswered = self.over and bool(actions) and actions[-1].end < len(tokens)
+        own = [PlayedSequence(tokens, actions, self._cut_off or unanswered)] if actions else []
+        called = conversation.sequences()
+        sequences = called + own if self._calls_before == self._turns.calls else own + called
+        if sequences and conversation.out_of_room:
+            sequences[-1] = replace(sequences[-1], truncated=True)
+        return sequences
 
-async def play(agent: Agent, turns: Turns, generate: Generate, tokenizer: Any) -> Played:
-    episode = Episode(turns, generate, tokenizer)
-    value = None
-    with contextlib.suppress(EpisodeOver):
+
+async def play(
+    agent: Agent, turns: Turns, generate: Generate, tokenizer: Any, endpoint: Endpoint, from_endpoint: Generate
+) -> Played:
+    """`from_endpoint` is `generate` for a call on another thread's loop."""
+    episode, value = Episode(turns, generate, tokenizer), None
+    session = episode._session = endpoint.session(turns, from_endpoint)
+    try:
         playing = agent(episode)
         if not inspect.isawaitable(playing):
             raise UnusableError("An agent must be an async function: async def agent(episode).")
         value = await playing
-    tokens, actions = episode._tokens, list(episode._actions)
-    unanswered = episode.over and bool(actions) and actions[-1].end < len(tokens)
+    except Exception as error:
+        if not (isinstance(error, EpisodeOver) or (session.conversation.out_of_room and _is_out_of_room(error))):
+            raise
+    finally:
+        endpoint.end(session)
     outcome = None if value is None else as_outcome(value)
-    truncated = episode._cut_off or unanswered
-    return await asyncio.to_thread(assemble, turns.prompt, tokens, actions, truncated, outcome, tokenizer)
+    return await asyncio.to_thread(lambda: assemble(turns, episode._sequences(), outcome, tokenizer))
+
+
+def _is_out_of_room(error: BaseException) -> bool:
+    """Whether it is a client's form of `EpisodeOver`, which a framework or a task group may have wrapped."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_out_of_room, error.exceptions))
+    if getattr(error, "code", None) == CONTEXT_LENGTH_EXCEEDED:
+        return True
+    return error.__cause__ is not None and _is_out_of_room(error.__cause__)

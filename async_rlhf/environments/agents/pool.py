@@ -12,10 +12,11 @@ import os
 import pickle
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import IO
 
-from async_rlhf.engines.engine import Completion, Sampling
+from async_rlhf.engines.engine import Completion, SampledToken, Sampling
 from async_rlhf.environments.agents.supervision import GRACE, Supervisor
 from async_rlhf.environments.agents.turns import Generate, Played, Rules, Turns
 from async_rlhf.processes.parent import EXIT_GRACE, Child, ChildLostError
@@ -44,6 +45,7 @@ class _Process:
         self._timeout = timeout
         self._numbers = itertools.count(1)
         self._episodes: dict[int, tuple[asyncio.Future[_Ending], Supervisor]] = {}
+        self._calls: dict[int, asyncio.Task[list[Completion]]] = {}
         self._shared_waits = Stopwatch()
         self._stuck = False
         self._listener = asyncio.create_task(self._listen())
@@ -84,11 +86,15 @@ class _Process:
         try:
             while True:
                 match await self.child.receive():
-                    case "generate", number, call, request, shared if number in self._episodes:
-                        generating = self._episodes[number][1].generate(request, shared)
-                        generating.add_done_callback(functools.partial(self._reply, call))
-                    case "generate", _, call, _, _:
+                    case "generate", number, call, request, shared, streamed if number in self._episodes:
+                        if streamed:
+                            request = replace(request, listener=functools.partial(self._send_tokens, call))
+                        self._calls[call] = self._episodes[number][1].generate(request, shared)
+                        self._calls[call].add_done_callback(functools.partial(self._reply, call))
+                    case "generate", _, call, *_:
                         self.child.send(("reply", call, None))
+                    case "abandon", call if call in self._calls:
+                        self._calls[call].cancel()
                     case "done", number, result:
                         self._end(number, result)
         except ChildLostError:
@@ -100,7 +106,11 @@ class _Process:
         for number in self._episodes:
             self._end(number, _Lost(f"The agent's process {how}.", explained=culprit != 0))
 
+    def _send_tokens(self, call: int, tokens: Sequence[SampledToken]) -> None:
+        self.child.send(("tokens", call, tokens))
+
     def _reply(self, call: int, generating: asyncio.Task[list[Completion]]) -> None:
+        del self._calls[call]
         self.child.send(("reply", call, None if generating.cancelled() else generating.result()))
 
     def _end(self, number: int, ending: _Ending) -> None:
@@ -109,10 +119,11 @@ class _Process:
 
 
 class FileRunner:
-    def __init__(self, path: str, rules: Rules, tokenizer: bytes, *, workers: int, timeout: float) -> None:
+    def __init__(self, path: str, rules: Rules, setup: bytes, *, workers: int, timeout: float) -> None:
+        """`setup` is the pickled config, tokenizer and length limit."""
         self._path = path
         self._rules = rules
-        self._tokenizer = tokenizer
+        self._setup = setup
         self._timeout = timeout
         self._processes: dict[int, _Process] = {}
         self._starting = [asyncio.Lock() for _ in range(workers)]
@@ -121,9 +132,11 @@ class FileRunner:
     async def start(self) -> None:
         await gather(*(self._process(slot) for slot in range(len(self._loads))))
 
-    async def run(self, prompt: Prompt, sample_index: int, sampling: Sampling, generate: Generate) -> Played | Failure:
+    async def run(
+        self, prompt: Prompt, sample_index: int, sampling: Sampling, generate: Generate, evaluating: bool = False
+    ) -> Played | Failure:
         try:
-            turns = pickle.dumps(Turns(self._rules, prompt, sample_index, sampling))
+            turns = pickle.dumps(Turns(self._rules, prompt, sample_index, sampling, evaluating))
         except Exception as error:  # an object's own __reduce__ may raise anything
             return Failure(f"The agent file runs in another process, so labels and columns must be picklable: {error}")
         suspect = False
@@ -159,7 +172,7 @@ class FileRunner:
     async def _spawn(self) -> _Process:
         running = await in_thread(lambda: tempfile.TemporaryFile("w+b"))  # noqa: SIM115 (the process closes it)
         try:
-            arguments = self._path, self._tokenizer, running.fileno()
+            arguments = self._path, self._setup, running.fileno()
             entry = "async_rlhf.user_files.agent:serve"
             child = await Child.start(f"The agent file {self._path}", entry, *arguments, share=[running.fileno()])
         except BaseException:

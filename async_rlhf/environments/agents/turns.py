@@ -1,4 +1,4 @@
-"""What all kinds of agent share: the limits and seeds of an episode's turns, and the sample that they add up to."""
+"""What all kinds of agent share: the limits and seeds of an episode's turns, and what they leave behind."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +8,7 @@ import numpy as np
 
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.environments.rewards.outcomes import UnusableError
-from async_rlhf.models.chat_template import plain_messages
-from async_rlhf.models.text import decode, decode_after
-from async_rlhf.types import Floats, Ints, Outcome, Prompt, Sample, Trajectory
+from async_rlhf.types import Chat, Floats, Ints, Outcome, Prompt, Sample, Trajectory
 
 Generate = Callable[[Request], Awaitable[list[Completion]]]
 
@@ -24,6 +22,8 @@ class Played:
     sample: Sample
     trajectory: Trajectory
     outcome: Outcome | None  # None: the agent gave no reward of its own
+    chat: Chat | None = None  # the messages of the sample's prompt, if the agent sent them itself
+    greedy_turns: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,31 +45,51 @@ class Action:
     start: int
     log_probs: Floats
     versions: Ints
+    sampling: Sampling | None = None  # if the agent may have chosen another than the run's
 
     @property
     def end(self) -> int:
         return self.start + len(self.log_probs)
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class PlayedSequence:
+    """Tokens of an episode that follow each other. Replies in them that another sequence trains are no actions."""
+
+    tokens: Ints
+    actions: Sequence[Action]
+    truncated: bool = False
+    chat: Chat | None = None  # what the tokens before the first action were rendered from
+
+
 class Turns:
     """Deals out one episode's requests."""
 
-    def __init__(self, rules: Rules, prompt: Prompt, sample_index: int, sampling: Sampling) -> None:
+    def __init__(self, rules: Rules, prompt: Prompt, sample_index: int, sampling: Sampling, evaluating: bool) -> None:
         self.rules = rules
         self.prompt = prompt
         self.sampling = sampling
+        self.evaluating = evaluating
         self.taken = 0
+        self.calls = 0  # the turns through the endpoint, whose thread counts them
         self._sample_index = sample_index
         self._seeds = 0
 
+    @property
+    def left(self) -> int:
+        return max(self.rules.max_turns - self.taken - self.calls, 0)
+
     def exhausted(self, length: int) -> bool:
-        return self.taken >= self.rules.max_turns or length >= self.rules.max_len
+        return not self.left or length >= self.rules.max_len
+
+    def seed(self, turn: int | str) -> int:
+        return self.prompt.seed(self.rules.seed, self._sample_index, turn)
 
     def request(self, context: Ints, sampling: Sampling, count: int = 1) -> Request:
         """The next turn's request, cut to what remains of max_len."""
         if self.exhausted(len(context)):
             raise EpisodeOver(
-                f"The episode has used {self.taken} of {self.rules.max_turns} turns (--agent.max_turns) "
+                f"The episode has used {self.taken + self.calls} of {self.rules.max_turns} turns (--agent.max_turns) "
                 f"and {len(context)} of {self.rules.max_len} tokens (--data.max_len)."
             )
         # An engine's error would end the run, so a request that it would refuse fails here, as the agent's fault.
@@ -80,7 +100,7 @@ class Turns:
             raise UnusableError("The agent asked to continue an empty text.")
         stop_ids = as_ids(sampling.stop_token_ids, self.rules.vocabulary).tolist()
         budget = min(sampling.max_new_tokens, self.rules.max_len - len(context))
-        seeds = tuple(self.prompt.seed(self.rules.seed, self._sample_index, self._seeds + i) for i in range(count))
+        seeds = tuple(self.seed(self._seeds + i) for i in range(count))
         self._seeds += count
         self.taken += 1
         least = min(max(sampling.min_new_tokens, 0), budget)
@@ -94,46 +114,3 @@ def as_ids(values: Any, limit: int) -> Ints:
     if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= limit)):
         raise UnusableError(f"The agent's token ids must be a flat list of integers from 0 to {limit - 1}.")
     return ids.astype(np.int32)
-
-
-def assemble(
-    prompt: Prompt, tokens: Ints, actions: Sequence[Action], truncated: bool, outcome: Outcome | None, tokenizer: Any
-) -> Played:
-    """Blocking. The response runs from the first action to the last, since later tokens cannot affect the loss."""
-    if not actions:
-        raise UnusableError(
-            "The episode ended before anything was generated. If the first observation left no room, "
-            "raise --data.max_len."
-        )
-    start, end = actions[0].start, actions[-1].end
-    mask = np.zeros(end - start, dtype=bool)
-    for action in actions:
-        mask[action.start - start : action.end - start] = True
-    trajectory = Trajectory(
-        prompt_ids=tokens[:start],
-        response_ids=tokens[start:end],
-        action_mask=mask,
-        log_probs=np.concatenate([action.log_probs for action in actions]),
-        versions=np.concatenate([action.versions for action in actions]),
-    )
-    context, response = trajectory.prompt_ids.tolist(), trajectory.response_ids.tolist()
-    raw_response = decode_after(tokenizer, context, response, special=True)
-    if np.array_equal(trajectory.prompt_ids, prompt.token_ids):
-        text = prompt.text
-    else:
-        whole = decode(tokenizer, context + response, special=True)
-        splits = whole.endswith(raw_response)  # a character that lies across the border belongs to the response
-        text = whole.removesuffix(raw_response) if splits else decode(tokenizer, context, special=True)
-    sample = Sample(
-        prompt=text,
-        response=decode_after(tokenizer, context, response, special=False),
-        raw_response=raw_response,
-        label=prompt.label,
-        columns=prompt.columns,
-        truncated=truncated,
-        messages=plain_messages(prompt.chat),
-        prompt_ids=trajectory.prompt_ids,
-        response_ids=trajectory.response_ids,
-        environment=prompt.environment or None,
-    )
-    return Played(sample, trajectory, outcome)

@@ -1,0 +1,160 @@
+"""One episode's calls through OpenAI's API: their limits and seeds, and which of their replies are trained.
+
+Calls arrive on the endpoint's thread. `sequences` is read from the episode's, once the agent has ended.
+"""
+
+import asyncio
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from async_rlhf.engines.engine import Completion, Request, Sampling
+from async_rlhf.environments.agents.history import History, Piece
+from async_rlhf.environments.agents.turns import Action, Generate, PlayedSequence, Turns
+from async_rlhf.serving.choice import Choice, Delivery
+from async_rlhf.serving.prompter import Prompter
+from async_rlhf.serving.query import CONTEXT_LENGTH_EXCEEDED, Query, Refusal
+from async_rlhf.tasks import in_thread
+from async_rlhf.types import Chat
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Call:
+    fingerprint: bytes
+    attempt: int
+    sampling: Sampling
+    replies: list[Piece]
+    chat: Chat | None  # only of a call that begins a sequence
+
+
+class Conversation:
+    """A `Policy`."""
+
+    def __init__(self, turns: Turns, generate: Generate, open_history: Callable[[], tuple[Prompter, History]]) -> None:
+        self.out_of_room = False  # a call was refused for the episode's limits
+        self._turns = turns
+        self._generate = generate
+        self._open_history = open_history
+        self._opened: tuple[Prompter, History] | None = None
+        self._calls: list[Call] = []
+        self._attempts: defaultdict[bytes, Counter[int]] = defaultdict(Counter)  # by fingerprint
+        self._contexts: Counter[bytes] = Counter()  # how often each has been sampled after
+        self._one_at_a_time = asyncio.Lock()
+
+    @property
+    def tokenizer(self) -> Any:
+        assert self._opened
+        return self._opened[0].tokenizer
+
+    async def open(self, query: Query) -> list[Choice]:
+        async with self._one_at_a_time:
+            try:
+                return await in_thread(self._open, query)
+            except Refusal as refusal:
+                self.out_of_room |= refusal.code == CONTEXT_LENGTH_EXCEEDED
+                raise
+
+    def _open(self, query: Query) -> list[Choice]:
+        prompter, history = self._opened = self._opened or self._open_history()
+        turns, attempts = self._turns, self._attempts[query.fingerprint]
+        # A request that is sent again has had its turn. Equal requests that are meant as two both count from 0.
+        is_new = attempts[query.attempt] >= max(attempts.values(), default=0)
+        if is_new and not turns.left:
+            raise Refusal(
+                f"This episode's maximum context length is reached: it has had its {turns.rules.max_turns} turns "
+                "(--agent.max_turns).",
+                "messages",
+                code=CONTEXT_LENGTH_EXCEEDED,
+            )
+        if isinstance(query.prompt, Chat) and (row := turns.prompt.chat):
+            inherited = {name: value for name, value in row.arguments.items() if name != "continue_final_message"}
+            used = inherited.keys() - set(prompter.template.unread(replace(query.prompt, arguments=inherited)))
+            arguments = {name: inherited[name] for name in used} | dict(query.prompt.arguments)
+            query = replace(query, prompt=replace(query.prompt, arguments=arguments))
+
+        prompt = history.prompt(query)
+        ids = prompter.checked(query, prompt.tokens())
+        sampling = query.sampling(turns.sampling, turns.rules.max_len - len(ids))
+        choices = [
+            Choice(Request(ids, (seed,), sampling), prompter.reader(query, ids), self._complete)
+            for seed in self._seeds(query, ids.tobytes())
+        ]
+        replies = history.add_replies(query, prompt, [choice.delivery for choice in choices])
+        begins = isinstance(query.prompt, Chat) and not any(piece.reply for piece in prompt.path())
+        chat = query.prompt if begins and isinstance(query.prompt, Chat) else None
+        self._calls.append(Call(query.fingerprint, query.attempt, sampling, replies, chat))
+        attempts[query.attempt] += 1
+        turns.calls += is_new
+        return choices
+
+    def _seeds(self, query: Query, context: bytes) -> list[int]:
+        """They do not depend on the order in which concurrent calls arrive.
+
+        A client's seed repeats a reply within its episode only, or a group's episodes would all be the same.
+        """
+        digest = hashlib.blake2b(context, digest_size=16).digest()
+        which = f"call {self._contexts[digest]}" if query.seed is None else f"seed {query.seed}"
+        self._contexts[digest] += query.seed is None
+        return [self._turns.seed(f"{digest.hex()}/{which}/{index}") for index in range(query.count)]
+
+    async def _complete(self, request: Request) -> Completion:
+        try:
+            [completion] = await self._generate(request)
+        except ConnectionAbortedError:
+            raise episode_ended() from None
+        return completion
+
+    def sequences(self) -> list[PlayedSequence]:
+        """Each reply that arrived is in exactly one. The sequence of the last reply comes last. Blocking."""
+        given = {
+            piece: (call, reply)
+            for call in self._arrived()
+            for piece in reversed(call.replies)
+            if piece.reply and (reply := replace(piece.reply, tokens=list(piece.reply.tokens))).tokens
+        }
+        sequences = []
+        while given:
+            actions: list[Action] = []
+            parts, length, chat = [], 0, None
+            *_, last = path = next(reversed(given)).path()
+            truncated = given[last][1].finish_reason == "length"
+            for piece in path:
+                ids = piece.ids
+                if piece in given:
+                    call, reply = given.pop(piece)
+                    ids, chat = _ids(reply), chat if actions else call.chat
+                    actions.append(_action(length, call.sampling, reply))
+                parts.append(ids)
+                length += len(ids)
+            sequences.append(PlayedSequence(np.concatenate(parts), actions, truncated, chat))
+        return sequences[::-1]
+
+    def _arrived(self) -> list[Call]:
+        """The calls whose replies the agent got. One that it asked for again was lost on the way."""
+        calls = [call for call in list(self._calls) if any(p.reply and p.reply.tokens for p in call.replies)]
+        by_request = defaultdict(list)
+        for call in calls:
+            by_request[call.fingerprint].append(call)
+        lost = set()
+        for fingerprint, same in by_request.items():
+            surplus = len(same) - max(self._attempts[fingerprint].values())
+            unused = [call for call in same if not any(piece.children for piece in call.replies)]
+            lost |= set(sorted(unused, key=lambda call: call.attempt)[: max(surplus, 0)])
+        return [call for call in calls if call not in lost]
+
+
+def episode_ended() -> Refusal:
+    return Refusal("The API key is wrong, or its episode has ended.", status=401, code="invalid_api_key")
+
+
+def _ids(reply: Delivery) -> np.ndarray:
+    return np.array([token.id for token in reply.tokens], np.int32)
+
+
+def _action(start: int, sampling: Sampling, reply: Delivery) -> Action:
+    _, log_probs, versions = zip(*reply.tokens, strict=True)
+    return Action(start, np.array(log_probs, np.float32), np.array(versions, np.int32), sampling)

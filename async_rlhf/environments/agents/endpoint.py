@@ -1,0 +1,102 @@
+"""The server behind episodes' `base_url`. It opens its port, on loopback, when an agent first asks for the address.
+
+It has a thread and a loop of its own, so an agent file may block its loop with a synchronous client or a subprocess.
+"""
+
+import asyncio
+import functools
+import hmac
+import secrets
+import socket
+import threading
+from typing import TYPE_CHECKING, Any
+
+from async_rlhf.config import Config
+from async_rlhf.environments.agents.conversation import Conversation, episode_ended
+from async_rlhf.environments.agents.history import History
+from async_rlhf.environments.agents.turns import Generate, Turns
+from async_rlhf.serving.prompter import Prompter
+from async_rlhf.tasks import in_thread
+
+if TYPE_CHECKING:
+    from starlette.requests import Request
+
+    from async_rlhf.serving.server import GuestServer
+
+
+class Endpoint:
+    """One for all episodes that a process plays of an environment."""
+
+    def __init__(self, config: Config, tokenizer: Any, max_len: int) -> None:
+        self._config = config
+        self._prompter = functools.cache(lambda: Prompter(config, tokenizer, max_len))
+        self._sessions: dict[str, Session] = {}  # by the name in their address
+        self._starting = threading.Lock()
+        self._port: int | None = None
+        self._thread: threading.Thread | None = None
+        self._server: GuestServer | None = None
+        self._closed = False
+
+    def session(self, turns: Turns, generate: Generate) -> "Session":
+        """`generate` is called on the server's loop."""
+
+        def open_history() -> tuple[Prompter, History]:
+            return self._prompter(), History(self._prompter(), self._config.agent.keep_sampled_turns)
+
+        session = Session(self, Conversation(turns, generate, open_history))
+        self._sessions[session.name] = session
+        return session
+
+    def end(self, session: "Session") -> None:
+        del self._sessions[session.name]
+
+    def port(self) -> int:
+        """It does not wait for the server, since connections queue up at the socket meanwhile."""
+        with self._starting:
+            if self._port is None:
+                if self._closed:
+                    raise RuntimeError("The run has ended, so its episodes have no address.")
+                listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+                self._port = listener.getsockname()[1]
+                self._thread = threading.Thread(target=self._serve, args=(listener,), name="async-rlhf-endpoint")
+                self._thread.daemon = True
+                self._thread.start()
+            return self._port
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._server:
+            self._server.should_exit = True
+        if self._thread:
+            await in_thread(self._thread.join)
+
+    def _serve(self, listener: socket.socket) -> None:
+        with listener:
+            from async_rlhf.serving.app import openai_app
+            from async_rlhf.serving.server import GuestServer
+
+            app = openai_app(self._authorise, max_open=None, prefix="/{episode}")
+            # Agents make a client for each episode and seldom close it, so open connections would pile up.
+            self._server = GuestServer(app, grace=1, keep_alive=False)
+            if not self._closed:
+                asyncio.run(self._server.serve([listener]))
+
+    def _authorise(self, request: "Request", key: str) -> Conversation:
+        session = self._sessions.get(request.path_params["episode"])
+        if not (session and hmac.compare_digest(key.encode(), session.api_key.encode())):
+            raise episode_ended()
+        return session.conversation
+
+
+class Session:
+    """An episode's address and key."""
+
+    def __init__(self, endpoint: Endpoint, conversation: Conversation) -> None:
+        self.conversation = conversation
+        self.name = secrets.token_hex(8)
+        self.api_key = f"sk-{secrets.token_hex(24)}"
+        self._endpoint = endpoint
+
+    @property
+    def base_url(self) -> str:
+        return f"http://127.0.0.1:{self._endpoint.port()}/{self.name}/v1"

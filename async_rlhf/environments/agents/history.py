@@ -1,0 +1,194 @@
+"""The tokens of an episode whose agent sends its whole history with every call.
+
+They are kept as a tree of pieces: prompt text that was tokenised once, and replies as they were sampled. A call's
+prompt follows the tree as far as its text agrees, and only the rest is tokenised. So a history that comes back as it
+was sent continues the sampled tokens, and any other leaves the tree where it differs.
+"""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from async_rlhf.models.chat_template import RefusedChat, function_of, parsed, text_of
+from async_rlhf.models.text import decode, decode_after, encode_after, special_text
+from async_rlhf.serving.choice import Delivery
+from async_rlhf.serving.prompter import Prompter
+from async_rlhf.serving.query import Query
+from async_rlhf.types import Chat, Ints
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    """Tokens that follow those of `parent`. A reply has its text and its ids only once a later prompt has met it."""
+
+    parent: "Piece | None"
+    text: str = ""
+    ids: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
+    reply: Delivery | None = None
+    children: list["Piece"] = field(default_factory=list)
+
+    def add(self, text: str, ids: Any, reply: Delivery | None = None) -> "Piece":
+        self.children.append(Piece(self, text, np.asarray(ids, np.int32), reply))
+        return self.children[-1]
+
+    def path(self) -> list["Piece"]:
+        """From the root to this piece."""
+        pieces = [self]
+        while pieces[-1].parent:
+            pieces.append(pieces[-1].parent)
+        return pieces[::-1]
+
+    def tokens(self) -> Ints:
+        return np.concatenate([piece.ids for piece in self.path()])
+
+
+class History:
+    """All methods block, and one thread at a time may call them."""
+
+    def __init__(self, prompter: Prompter, keep_sampled_turns: bool) -> None:
+        self._prompter, self._tokenizer = prompter, prompter.tokenizer
+        self._keeps = keep_sampled_turns
+        self._root = Piece(None)
+        self._replies: defaultdict[bytes, list[Piece]] = defaultdict(list)  # by the digest of the chat that they answer
+        added = self._tokenizer.added_tokens_decoder.items()
+        self._special = {n: token.content for n, token in added if token.special and n != self._tokenizer.unk_token_id}
+
+    def prompt(self, query: Query) -> Piece:
+        """The piece with which the query's prompt ends."""
+        if isinstance(query.prompt, list):
+            return self._of_ids(self._prompter.checked(query, query.prompt))
+        text, chat = self._prompter.text(query), query.prompt
+        returned = dict(self._returned(chat)) if isinstance(chat, Chat) else {}
+        if self._keeps and returned and isinstance(chat, Chat):
+            with suppress(RefusedChat):
+                return self._after_last_reply(query, chat, returned)
+
+        def follow(piece: Piece, start: int) -> int | None:
+            if text.startswith(piece.text, start):
+                return start + len(piece.text)
+            return self._end_as_returned(piece, text, start) if piece in returned else None
+
+        def may_end(piece: Piece, end: int) -> bool:  # in the middle of a word, the rest would get unusual tokens
+            return bool(piece.reply) or end == len(text) or int(piece.ids[-1]) in self._special
+
+        piece, end = self._deepest(follow, may_end)
+        return self._extend(query, piece, text[end:])
+
+    def add_replies(self, query: Query, prompt: Piece, deliveries: list[Delivery]) -> list[Piece]:
+        pieces = [prompt.add("", (), delivery) for delivery in deliveries]
+        if isinstance(query.prompt, Chat):
+            *_, digest = _digests(query.prompt)
+            self._replies[digest] += pieces
+        return pieces
+
+    def _of_ids(self, ids: Ints) -> Piece:
+        def follow(piece: Piece, start: int) -> int | None:
+            end = start + len(piece.ids)
+            return end if np.array_equal(ids[start:end], piece.ids) else None
+
+        piece, end = self._deepest(follow, lambda *_: True)
+        before, rest = ids[:end].tolist(), ids[end:].tolist()
+        return piece.add(decode_after(self._tokenizer, before, rest, special=True), rest) if rest else piece
+
+    def _deepest(
+        self, follow: Callable[[Piece, int], int | None], may_end: Callable[[Piece, int], bool]
+    ) -> tuple[Piece, int]:
+        """The piece that takes a prompt furthest, and how far. `follow` gives where a piece ends in it, if it fits."""
+        best, stack = (self._root, 0), [(self._root, 0)]
+        while stack:
+            piece, start = stack.pop()  # the newest first, which wins a tie
+            if piece.parent and (start > best[1] or piece.parent is best[0]) and may_end(piece, start):
+                best = piece, start
+            for child in filter(self._settle, piece.children):
+                if (end := follow(child, start)) is not None:
+                    stack.append((child, end))
+        return best
+
+    def _settle(self, piece: Piece) -> bool:
+        """Whether a prompt can follow the piece. One of a reply is written down on first use."""
+        if piece.reply and piece.reply.ended and piece.parent and not len(piece.ids):
+            ids = [token.id for token in piece.reply.tokens]
+            piece.text = decode_after(self._tokenizer, piece.parent.tokens()[-64:].tolist(), ids, special=True)
+            piece.ids = np.array(ids, np.int32)
+        return len(piece.ids) > 0
+
+    def _returned(self, chat: Chat) -> Iterator[tuple[Piece, int]]:
+        """Our replies that stand in the chat as they were sent, after what they answered, with their places."""
+        for place, (message, digest) in enumerate(zip(chat.messages, _digests(chat), strict=False)):
+            for piece in self._replies.get(digest, ()):
+                assert piece.reply
+                sent = {"role": "assistant", "content": piece.reply.text, "tool_calls": piece.reply.tool_calls}
+                if self._settle(piece) and _essence(sent) == _essence(message):
+                    yield piece, place
+
+    def _end_as_returned(self, piece: Piece, text: str, start: int) -> int | None:
+        """Where a plain reply ends in the text. A client never saw its special tokens, and a template may trim it."""
+        assert piece.reply
+        reply, end = piece.reply, special_text(self._tokenizer, int(piece.ids[-1]))
+        if reply.has_reasoning or reply.tool_calls or (reply.finish_reason == "stop" and not end):  # or a stop string
+            return None
+        trimmed = rf"\s*{re.escape(reply.text.strip())}" if reply.text.strip() else ""
+        found = re.compile(rf"(?:{re.escape(reply.text)}|{trimmed})" + rf"(?:\s*{re.escape(end)})?" * bool(end))
+        return match.end() if (match := found.match(text, start)) else None
+
+    def _after_last_reply(self, query: Query, chat: Chat, returned: Mapping[Piece, int]) -> Piece:
+        """The sampled tokens as they are, and then the later messages as the template writes them."""
+        piece, place = list(returned.items())[-1]
+        assert piece.reply
+        if chat.arguments.get("continue_final_message"):
+            raise RefusedChat("its last message is to be continued")
+        asked = self._prompter.full_chat(replace(chat, messages=chat.messages[:place]))
+        end = special_text(self._tokenizer, int(piece.ids[-1]))
+        text, _ = self._prompter.template.continuation(asked, piece.reply.text, chat.messages[place + 1 :], end)
+        return self._extend(query, piece, text)
+
+    def _extend(self, query: Query, piece: Piece, text: str) -> Piece:
+        """Add new text. It is cut after its last special token, where a later prompt may leave it."""
+        if not (ids := self._encode(query, piece, text) if text else []):
+            return piece
+        last = next((place for place in reversed(range(len(ids) - 1)) if ids[place] in self._special), None)
+        if last is not None and ids[-1] not in self._special:
+            before, token, after = text.rpartition(self._special[ids[last]])
+            if token:
+                piece, text, ids = piece.add(before + token, ids[: last + 1]), after, ids[last + 1 :]
+        return piece.add(text, ids)
+
+    def _encode(self, query: Query, piece: Piece, text: str) -> list[int]:
+        """The tokens that the text would have as a part of the whole."""
+        if piece is self._root:
+            return self._prompter.encode(query, text)
+        if (last := int(piece.ids[-1])) in self._special:
+            [ids] = self._prompter.encoder.ids([decode(self._tokenizer, [last], special=True) + text])
+            if ids[:1] == [last]:
+                return ids[1:]
+        return encode_after(self._tokenizer, text, verbose=False)
+
+
+def _digests(chat: Chat) -> Iterator[bytes]:
+    """Of the chat before each of its messages, and last of the whole."""
+    digest = hashlib.blake2b(_json([chat.tools, dict(chat.arguments)]), digest_size=16)
+    yield digest.digest()
+    for message in chat.messages:
+        digest.update(_essence(message))
+        yield digest.digest()
+
+
+def _essence(message: Mapping[str, Any]) -> bytes:
+    """What stays of a message when a client has parsed it and printed it again."""
+    functions = map(function_of, message.get("tool_calls") or ())
+    calls = [(function.get("name"), parsed(function.get("arguments"))) for function in functions]
+    text = text_of(message.get("content"))
+    if message["role"] == "assistant":
+        return _json([text.strip(), calls])
+    return _json([message["role"], text, message.get("name"), message.get("tool_call_id")])
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True, default=str).encode()

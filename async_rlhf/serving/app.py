@@ -1,0 +1,229 @@
+"""OpenAI's Chat Completions and Completions as an ASGI app. No prompt, reply or key is logged."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import traceback
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+from starlette.types import Receive, Scope, Send
+
+from async_rlhf.errors import AsyncRLHFError, DataError
+from async_rlhf.serving.choice import Choice, Policy
+from async_rlhf.serving.parameters import ChatParameters, Parameters, TextParameters
+from async_rlhf.serving.query import Refusal
+from async_rlhf.serving.responses import Json, ResponseWriter
+from async_rlhf.tasks import cancel, gather, in_thread
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 16 * 2**20
+BODY_TIMEOUT = 60.0
+
+# It gets the request and its key, and raises a `Refusal` unless they lead to a policy.
+Authorise = Callable[[Request, str], Policy]
+
+
+def openai_app(
+    authorise: Authorise, *, max_open: int | None, prefix: str = "", others: Sequence[BaseRoute] = ()
+) -> Starlette:
+    """`max_open` bounds the replies that wait or are being generated. Past it, a request gets a 429."""
+    admission = Admission(max_open)
+
+    async def models(request: Request) -> Response:
+        policy_of(request, authorise)
+        name = request.path_params.get("model")
+        model = {"id": name or "policy", "object": "model", "created": 0, "owned_by": "async_rlhf"}
+        return json_response(model if name else {"object": "list", "data": [model]})
+
+    routes = [
+        Route(f"{prefix}/v1/chat/completions", CompletionRoute(ChatParameters, authorise, admission), methods=["POST"]),
+        Route(f"{prefix}/v1/completions", CompletionRoute(TextParameters, authorise, admission), methods=["POST"]),
+        Route(f"{prefix}/v1/models", models),
+        Route(prefix + "/v1/models/{model:path}", models),
+    ]
+    handlers = dict.fromkeys((AsyncRLHFError, HTTPException), _on_error)
+    return Starlette(routes=[*routes, *others], exception_handlers=handlers)
+
+
+class Admission:
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._open = 0
+
+    @contextlib.contextmanager
+    def holding(self, replies: int) -> Iterator[None]:
+        if self._limit is not None and self._open + replies > self._limit:
+            message = f"The server is working on {self._open:,} replies, and takes {self._limit:,}. Try again soon."
+            raise Refusal(message, status=429, code="rate_limit_exceeded")
+        self._open += replies
+        try:
+            yield
+        finally:
+            self._open -= replies
+
+
+@dataclass(frozen=True)
+class CompletionRoute:
+    """A plain ASGI app, since it must notice at any time that its client has left."""
+
+    parameters: type[Parameters]
+    authorise: Authorise
+    admission: Admission
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, events = Request(scope, receive), EventStream(send)
+        try:
+            policy = policy_of(request, self.authorise)
+            with self.admission.holding(1):
+                body = await read_body(request)
+                response = await _while_connected(receive, self._answer(policy, request, body, events))
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            status, described = _describe(error)
+            if events.begun:
+                await events.end(described)
+                return
+            response = json_response(described, status)
+        if response:
+            await response(scope, receive, send)
+        else:
+            await events.end()
+
+    async def _answer(self, policy: Policy, request: Request, body: bytes, events: "EventStream") -> Response | None:
+        """None if the answer has been streamed."""
+        retries = request.headers.get("x-stainless-retry-count", "")  # OpenAI's clients count their own
+        attempt = int(retries[:9]) if retries.isdecimal() else 0
+        parameters, queries = await in_thread(self.parameters.read, body, attempt)
+        with self.admission.holding(len(queries) * parameters.n - 1):
+            choices = [choice for query in queries for choice in await policy.open(query)]
+            writer = ResponseWriter(parameters, choices, policy.tokenizer)
+            if not parameters.stream:
+                return await _whole(writer, choices)
+            await gather(*map(partial(_stream, writer, events), range(len(choices)), choices))
+            if parameters.stream_options.include_usage:
+                await events.send(writer.usage_event())
+            return None
+
+
+async def _whole(writer: ResponseWriter, choices: Sequence[Choice]) -> Response:
+    completions = await gather(*(choice.complete() for choice in choices))
+    try:
+        return await in_thread(lambda: json_response(writer.whole(list(map(Choice.finish, choices, completions)))))
+    except BaseException:
+        for choice in choices:
+            choice.withdraw()
+        raise
+
+
+async def _stream(writer: ResponseWriter, events: "EventStream", index: int, choice: Choice) -> None:
+    async with contextlib.aclosing(choice.chunks()) as chunks:
+        async for chunk in chunks:
+            if event := writer.event(index, chunk):
+                await events.send(event)
+
+
+class EventStream:
+    """Server-sent events. The status goes out with the first, so that a request can be refused until then."""
+
+    def __init__(self, send: Send) -> None:
+        self.begun = False
+        self._send = send
+        self._in_order = asyncio.Lock()
+
+    async def send(self, event: Json) -> None:
+        await self._write(f"data: {json.dumps(event, separators=(',', ':'))}\n\n", more=True)
+
+    async def end(self, error: Json | None = None) -> None:
+        with contextlib.suppress(ClientDisconnect):
+            if error:
+                await self.send(error)
+            await self._write("data: [DONE]\n\n", more=False)
+
+    async def _write(self, text: str, *, more: bool) -> None:
+        try:
+            async with self._in_order:
+                if not self.begun:
+                    self.begun = True
+                    headers = [
+                        (b"content-type", b"text/event-stream; charset=utf-8"),
+                        (b"cache-control", b"no-store"),
+                        (b"x-accel-buffering", b"no"),  # for nginx
+                    ]
+                    await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+                await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        except OSError:
+            raise ClientDisconnect from None
+
+
+async def _while_connected(receive: Receive, work: Awaitable[Response | None]) -> Response | None:
+    async def until_gone() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, gone = asyncio.ensure_future(work), asyncio.ensure_future(until_gone())
+    try:
+        await asyncio.wait([working, gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel([working, gone])
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()
+
+
+def policy_of(request: Request, authorise: Authorise) -> Policy:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return authorise(request, key.strip() if scheme.lower() == "bearer" else "")
+
+
+async def read_body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT):
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise Refusal(f"The body is over {MAX_BODY_BYTES >> 20} MiB, which is the limit.", status=413)
+    except TimeoutError:
+        raise Refusal(f"The body did not arrive within {BODY_TIMEOUT:g} s.", status=408) from None
+    return bytes(body)
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    headers = {"retry-after": "1"} if status in (429, 503) else None
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+async def _on_error(_: Request, error: Exception) -> Response:
+    status, described = _describe(error)
+    return json_response(described, status)
+
+
+def _describe(error: Exception) -> tuple[int, Json]:
+    """The status, and the error in OpenAI's format."""
+    if isinstance(error, Refusal):
+        refusal = error
+    elif isinstance(error, DataError):
+        refusal = Refusal(str(error))
+    elif isinstance(error, HTTPException):
+        routes = "This server has POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+        advice = "In the Agents SDK, use OpenAIChatCompletionsModel."
+        refusal = Refusal(f"{error.detail}. {routes}. {advice}", status=error.status_code)
+    else:
+        # Its message may quote the prompt, or a worker's traceback.
+        where = "".join(traceback.format_tb(error.__traceback__, -1)).rstrip()
+        logger.error("A request failed with %s.\n%s", type(error).__name__, where)
+        status = 503 if isinstance(error, AsyncRLHFError) else 500
+        refusal = Refusal(f"The policy could not answer: {type(error).__name__}.", status=status)
+    kind = "server_error" if refusal.status >= 500 else "rate_limit_error" if refusal.status == 429 else None
+    fields = {"type": kind or "invalid_request_error", "param": refusal.param, "code": refusal.code}
+    return refusal.status, {"error": {"message": str(refusal), **fields}}

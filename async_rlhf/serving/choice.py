@@ -1,0 +1,120 @@
+"""One reply on its way from an engine to whoever asked for it, whole or in chunks."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from async_rlhf.engines.engine import Completion, Request, SampledToken
+from async_rlhf.models.replies import Delta, ReplyReader
+from async_rlhf.serving.query import Query
+from async_rlhf.tasks import cancel
+from async_rlhf.types import FinishReason
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of a reply. Text may lag behind its tokens, while it could still become a stop string or a tool call."""
+
+    text: str
+    token_ids: list[int]
+    log_probs: list[float]
+    tool_calls: list[dict[str, Any]]  # in OpenAI's form, each whole
+    finish_reason: FinishReason | None  # in the last chunk
+    reasoning: str = ""
+
+
+@dataclass(slots=True, eq=False)
+class Delivery:
+    """What the client has been given of a reply. It is written before each chunk is handed out."""
+
+    tokens: list[SampledToken] = field(default_factory=list)
+    text: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    has_reasoning: bool = False
+    finish_reason: FinishReason | None = None
+    ended: bool = False  # no more will come, maybe because the client has left
+
+
+class Choice:
+    """Generation starts with `complete` or `chunks`, and ends when that is cancelled or closed."""
+
+    def __init__(
+        self, request: Request, reader: ReplyReader, complete: Callable[[Request], Awaitable[Completion]]
+    ) -> None:
+        self.request = request
+        self.delivery = Delivery()
+        self._reader = reader
+        self._complete = complete
+
+    async def complete(self) -> Completion:
+        """For `finish`."""
+        return await self._complete(self.request)
+
+    async def chunks(self) -> AsyncGenerator[Chunk, None]:
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+        heard: list[SampledToken] = []
+
+        def hear(tokens: Sequence[SampledToken]) -> None:
+            heard.extend(tokens)
+            loop.call_soon_threadsafe(news.set)
+
+        completing = asyncio.ensure_future(self._complete(replace(self.request, listener=hear)))
+        completing.add_done_callback(lambda _: news.set())
+        try:
+            while await news.wait() and not completing.done():
+                news.clear()
+                if tokens := heard[len(self.delivery.tokens) :]:
+                    yield self._deliver(tokens, [self._reader.feed([token.id for token in tokens])])
+            yield self.finish(completing.result())
+        finally:
+            self.delivery.ended = True
+            await cancel([completing])
+
+    def finish(self, completion: Completion) -> Chunk:
+        """The chunk of all that has not been delivered."""
+        tokens, done = completion.tokens(), len(self.delivery.tokens)
+        self.delivery.tokens[:] = tokens[:done]  # now with their exact versions
+        deltas = [self._reader.feed([token.id for token in tokens[done:]]), self._reader.finish()]
+        return self._deliver(tokens[done:], deltas, completion.finish_reason)
+
+    def withdraw(self) -> None:
+        """None of it has reached the client after all."""
+        self.delivery.tokens = []
+
+    def _deliver(self, tokens: list[SampledToken], deltas: list[Delta], end: FinishReason | None = None) -> Chunk:
+        delivery = self.delivery
+        calls = [call for delta in deltas for call in delta.tool_calls]
+        chunk = Chunk(
+            "".join(delta.content for delta in deltas),
+            [token.id for token in tokens],
+            [token.log_prob for token in tokens],
+            [
+                {"id": self._call_id(n), "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+                for n, c in enumerate(calls, len(delivery.tool_calls))
+            ],
+            end,
+            "".join(delta.reasoning for delta in deltas),
+        )
+        delivery.tokens += tokens
+        delivery.text += chunk.text
+        delivery.tool_calls += chunk.tool_calls
+        delivery.has_reasoning |= bool(chunk.reasoning)
+        delivery.finish_reason, delivery.ended = end, bool(end)
+        return chunk
+
+    def _call_id(self, number: int) -> str:
+        """Templates may print it, so it must repeat with the seed. Mistral's takes only nine letters and digits."""
+        key = self.request.prompt_ids.tobytes() + f"/{self.request.seeds[0]}/{number}".encode()
+        return hashlib.blake2b(key).hexdigest()[:9]
+
+
+class Policy(Protocol):
+    """What answers the routes: a run's live policy, or one episode's view of it."""
+
+    async def open(self, query: Query) -> list[Choice]:
+        """A choice for each reply that is asked for. Raises a `Refusal` for a query that cannot be answered."""
+
+    @property
+    def tokenizer(self) -> Any: ...

@@ -1,0 +1,183 @@
+"""Reads the body of a Chat Completions or Completions request. What cannot be honoured is refused by name."""
+
+import hashlib
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator
+
+from async_rlhf.data.chats import read_messages
+from async_rlhf.data.rows import BadRow, quoted
+from async_rlhf.serving.query import Query, Refusal
+from async_rlhf.types import Chat
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1_000
+MAX_CHOICES = 128
+MAX_STOPS = 16
+MAX_STOP_CHARS = 1_000
+LOWEST_TEMPERATURE = 1e-4  # below it the logits would overflow, and clients mean greedy
+
+# These change nothing in a reply.
+_IGNORED = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
+)
+# Clients send these without being asked to, with the value that turns them off.
+_ONLY_VALUES: dict[str, Any] = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "top_logprobs": 0,
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+    "echo": False,
+    "suffix": "",
+    "best_of": 1,
+}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class StreamOptions(_Strict):
+    include_usage: bool | None = False
+    include_obfuscation: Literal[False] | None = False
+
+
+class Parameters(_Strict):
+    """What both routes take."""
+
+    kind: ClassVar[Literal["chat", "text"]]
+
+    model: str = Field("policy", max_length=1000)
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = None
+    stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]] = Field([], max_length=MAX_STOPS)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [value] * bool(value) if isinstance(value, str) else value
+
+    @classmethod
+    def read(cls, body: bytes, attempt: int) -> tuple[Self, list[Query]]:
+        """Also gives a query for each prompt. Blocking."""
+        try:
+            given = pydantic_core.from_json(body)
+        except ValueError as error:
+            raise Refusal(f"The body is not valid JSON: {error}") from None
+        if not isinstance(given, dict):
+            raise Refusal("The body must be a JSON object.")
+        given = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
+        for name in given.keys() & _ONLY_VALUES.keys():
+            if given.pop(name) != _ONLY_VALUES[name]:
+                only = pydantic_core.to_json(_ONLY_VALUES[name]).decode()
+                raise Refusal(f"{name} can only be {only} here. Leave it out.", name, code="unsupported_value")
+        try:
+            parameters = cls.model_validate(given)
+        except ValidationError as error:
+            raise _refusal(error) from None
+        temperature, fingerprint = parameters.temperature, hashlib.blake2b(body, digest_size=16).digest()
+        shared: dict[str, Any] = {
+            "count": parameters.n,
+            "max_new_tokens": parameters.max_tokens,
+            "temperature": 0.0 if temperature and temperature < LOWEST_TEMPERATURE else temperature,
+            "top_p": parameters.top_p,
+            "seed": parameters.seed,
+            "stop": tuple(parameters.stop),
+            "attempt": attempt,
+        }
+        return parameters, [
+            Query(**shared | own, fingerprint=b"%s%d" % (fingerprint, number))
+            for number, own in enumerate(parameters._prompts())
+        ]
+
+    @property
+    def wants_log_probs(self) -> bool:
+        raise NotImplementedError
+
+    def _prompts(self) -> list[dict[str, Any]]:
+        """For each prompt, the fields of its query that depend on the route."""
+        raise NotImplementedError
+
+
+class ChatParameters(Parameters):
+    kind = "chat"
+
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def wants_log_probs(self) -> bool:
+        return self.logprobs
+
+    def _prompts(self) -> list[dict[str, Any]]:
+        for tool in self.tools:
+            function = tool.get("function")
+            if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
+                raise Refusal('Each tool must be like {"type": "function", "function": {"name": ...}}.', "tools")
+        calls_tools = bool(self.tools) and self.tool_choice == "auto"
+        if calls_tools and not self.parallel_tool_calls:
+            raise Refusal("parallel_tool_calls cannot be false: nothing keeps the model to one.", "parallel_tool_calls")
+        try:
+            messages = read_messages([_as_templates_expect(message) for message in self.messages])
+        except BadRow as error:
+            raise Refusal(f"The messages cannot be used: {error}", "messages") from None
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return [
+            {
+                "prompt": Chat(messages, self.tools or None, self.chat_template_kwargs | effort),
+                "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+                "calls_tools": calls_tools,
+                "thoughts": True,
+            }
+        ]
+
+
+class TextParameters(Parameters):
+    kind = "text"
+
+    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    logprobs: Literal[0] | None = None  # how many other tokens to list beside the sampled one
+
+    @property
+    def wants_log_probs(self) -> bool:
+        return self.logprobs is not None
+
+    def _prompts(self) -> list[dict[str, Any]]:
+        given = self.prompt
+        prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise Refusal(f"A request may ask for {MAX_CHOICES} replies: its prompts times n.", "prompt")
+        return [{"prompt": prompt} for prompt in prompts]
+
+
+def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
+    role = message.get("role")
+    if role not in ("system", "developer", "user", "assistant", "tool"):  # a template may drop any other in silence
+        raise BadRow(f"a message's role is {quoted(role)}, and must be system, developer, user, assistant or tool")
+    if message.get("function_call"):
+        raise BadRow("a message has the old function_call", "Write it as tool_calls.")
+    return {"content": None, **message, "role": "system" if role == "developer" else role}
+
+
+def _refusal(error: ValidationError) -> Refusal:
+    first = error.errors(include_input=False, include_url=False)[0]
+    name = str(first["loc"][0])[:100]
+    if first["type"] == "extra_forbidden":
+        whole = ".".join(map(str, first["loc"]))[:100]
+        return Refusal(f"{whole} is not supported here. Leave it out.", name, code="unsupported_parameter")
+    return Refusal(f"{name} is not valid here: {first['msg']}.", name, code="invalid_value")

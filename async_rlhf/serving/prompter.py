@@ -1,0 +1,94 @@
+"""Turns a query into the text and the tokens of its prompt, and makes the readers of its replies."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from async_rlhf.config import Config
+from async_rlhf.data.encoder import PromptEncoder
+from async_rlhf.data.rows import BadRow, Row, listed
+from async_rlhf.models.chat_template import ChatTemplate, names_shown
+from async_rlhf.models.replies import ReplyFormat, ReplyReader
+from async_rlhf.serving.query import Query, Refusal, too_long
+from async_rlhf.types import Chat, Ints
+
+
+class Prompter:
+    """All methods block, and may be called from any thread."""
+
+    def __init__(self, config: Config, tokenizer: Any, max_len: int) -> None:
+        self.tokenizer = tokenizer
+        self.max_len = max_len
+        self.encoder = PromptEncoder(config, tokenizer, max_len)
+        self.template = ChatTemplate(tokenizer)
+        self._response_template = config.data.response_template
+        if self._response_template:
+            _ = self._format  # a slip in the option shows at the start
+
+    @cached_property
+    def _format(self) -> ReplyFormat:
+        return ReplyFormat(self.tokenizer, self._response_template)
+
+    def prompt_ids(self, query: Query) -> Ints:
+        if isinstance(query.prompt, list):
+            return self.checked(query, query.prompt)
+        return self.checked(query, self.encode(query, self.text(query)))
+
+    def text(self, query: Query) -> str:
+        """Text is taken as it is, and a chat goes through the template."""
+        text = self._render(query.prompt) if isinstance(query.prompt, Chat) else query.prompt
+        assert isinstance(text, str)
+        if len(text) > self.encoder.max_chars:  # tokenising it would take much memory, and tell nothing new
+            raise too_long(query, self.max_len)
+        return text
+
+    def encode(self, query: Query, text: str) -> list[int]:
+        [ids] = self.encoder.ids([text])
+        return ids if isinstance(query.prompt, Chat) else self.encoder.with_start(ids)
+
+    def checked(self, query: Query, ids: Sequence[int] | Ints) -> Ints:
+        if len(ids) >= self.max_len:
+            raise too_long(query, self.max_len)
+        if not len(ids):
+            raise Refusal("The prompt has no tokens.", "prompt")
+        if isinstance(query.prompt, list) and not 0 <= min(query.prompt) <= max(query.prompt) < len(self.tokenizer):
+            raise Refusal(f"The prompt's token ids must be from 0 to {len(self.tokenizer) - 1}.", "prompt")
+        return np.asarray(ids, np.int32)
+
+    def full_chat(self, chat: Chat) -> Chat:
+        """With the run's template arguments under its own."""
+        full = self.encoder.chat(_row(chat))
+        assert full
+        return full
+
+    def check_tools(self, chat: Chat, text: str) -> None:
+        """Refuse tools that the policy would never hear of."""
+        if chat.tools and not ("tools" in self.template.variables(chat.tools) and names_shown(chat.tools, text)):
+            raise Refusal(
+                "The model's chat template does not show tools. Give it one that does, with "
+                "--data.tokenizer_chat_template.",
+                "tools",
+            )
+
+    def reader(self, query: Query, prompt_ids: Ints) -> ReplyReader:
+        tools = query.prompt.tools if query.calls_tools and isinstance(query.prompt, Chat) else None
+        if tools and not self._format.parses_tools:
+            raise Refusal("It is not known how this model calls tools. Say so with --data.response_template.", "tools")
+        return self._format.reader(prompt_ids.tolist(), stop=query.stop, tools=tools, thoughts=query.thoughts)
+
+    def _render(self, chat: Chat) -> str:
+        try:
+            text = self.encoder.render(_row(chat))
+        except BadRow as error:
+            raise Refusal(f"The messages cannot be used: {error}", "messages") from None
+        if unread := self.template.unread(chat):
+            name = unread[0] if unread[0] == "reasoning_effort" else "chat_template_kwargs"
+            raise Refusal(f"The model's chat template does not read {listed(unread)}. Leave that out.", name)
+        self.check_tools(chat, text)
+        return text
+
+
+def _row(chat: Chat) -> Row:
+    return Row(chat.messages, None, {}, "default", None, chat)

@@ -1,0 +1,53 @@
+"""What a client asks of the policy, whichever route it came by."""
+
+from dataclasses import dataclass, replace
+
+from async_rlhf.engines.engine import Sampling
+from async_rlhf.errors import DataError
+from async_rlhf.types import Chat
+
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"  # OpenAI's code, which agents look for
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """One prompt, and how to answer it. A setting that is None is the run's."""
+
+    prompt: Chat | str | list[int]
+    count: int = 1  # replies
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    calls_tools: bool = False  # replies are read for calls of the chat's tools
+    thoughts: bool = False  # a reply's thoughts are set apart from its text
+    fingerprint: bytes = b""  # of the request, which is the same when a client sends it again
+    attempt: int = 0  # how often the client says that it has sent it before
+
+    def sampling(self, default: Sampling, room: int) -> Sampling:
+        """`room` is how many tokens the prompt leaves."""
+        return replace(
+            default,
+            max_new_tokens=min(self.max_new_tokens or default.max_new_tokens, room),
+            temperature=default.temperature if self.temperature is None else self.temperature,
+            top_p=self.top_p or default.top_p,
+            stop=self.stop,
+        )
+
+
+class Refusal(DataError):
+    """A request will not be answered. Over HTTP it becomes one of OpenAI's errors."""
+
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+
+def too_long(query: Query, max_len: int) -> Refusal:
+    return Refusal(
+        f"This model's maximum context length is {max_len} tokens, and the prompt leaves no room for a reply. "
+        "Shorten it, or raise --data.max_len.",
+        "messages" if isinstance(query.prompt, Chat) else "prompt",
+        code=CONTEXT_LENGTH_EXCEEDED,
+    )
