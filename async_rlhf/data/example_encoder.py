@@ -43,7 +43,7 @@ class TurnText(NamedTuple):
 
 
 @dataclass
-class TokenSequence:
+class MarkedTokens:
     ids: list[int]
     trained: list[bool]  # per token
     truncated: bool = False
@@ -78,7 +78,7 @@ class ExampleEncoder:
             raise BadRow("the text holds half of a surrogate pair, as text that was cut inside an emoji does") from None
         return draft
 
-    def tokenize(self, drafts: Sequence[Draft]) -> Iterator[list[TokenSequence] | Dropped]:
+    def tokenize(self, drafts: Sequence[Draft]) -> Iterator[list[MarkedTokens] | Dropped]:
         """One call for many rows, so that the tokenizer uses all cores."""
         turns = [turn for draft in drafts for sample in draft.samples for turn in sample]
         texts = list({text: None for turn in turns for text in turn if text is not None})
@@ -112,7 +112,7 @@ class ExampleEncoder:
             draft.samples.append(turns)
         return draft
 
-    def _sequences(self, draft: Draft, ids: dict[str, list[int]]) -> list[TokenSequence] | Dropped:
+    def _sequences(self, draft: Draft, ids: dict[str, list[int]]) -> list[MarkedTokens] | Dropped:
         def opening(text: str) -> list[int]:
             return ids[text] if draft.is_chat else self._prompts.with_start(ids[text])
 
@@ -121,7 +121,7 @@ class ExampleEncoder:
             return TOO_LONG
         if self._reads_whole or firsts[0].prompt is None:
             return self._whole([opening(turn.response) for turn in firsts])
-        sequences: list[TokenSequence] = []
+        sequences: list[MarkedTokens] = []
         for turns in draft.samples:
             own = self._joined((opening(turn.prompt or ""), self._continuing(turn.response, ids)) for turn in turns)
             if self._paired and len(own) > 1:
@@ -140,20 +140,20 @@ class ExampleEncoder:
     def _continuing(self, text: str, ids: dict[str, list[int]]) -> list[int]:
         return encode_after(self._tokenizer, text[: self._prompts.max_chars]) if self._adds_space else ids[text]
 
-    def _joined(self, turns: Iterator[tuple[list[int], list[int]]]) -> list[TokenSequence]:
-        sequences: list[TokenSequence] = []
+    def _joined(self, turns: Iterator[tuple[list[int], list[int]]]) -> list[MarkedTokens]:
+        sequences: list[MarkedTokens] = []
         for prompt, response in turns:
             if not self._has_room(prompt):
                 sequences[-1].truncated = True
                 break
             if not sequences or prompt[: len(sequences[-1].ids)] != sequences[-1].ids:
-                sequences.append(TokenSequence([], []))
+                sequences.append(MarkedTokens([], []))
             last, kept = sequences[-1], response[: self.max_len - len(prompt)]
             last.trained += [False] * (len(prompt) - len(last.ids)) + [True] * len(kept)
             last.ids, last.truncated = prompt + kept, len(kept) < len(response)
         return sequences
 
-    def _whole(self, texts: list[list[int]]) -> list[TokenSequence] | Dropped:
+    def _whole(self, texts: list[list[int]]) -> list[MarkedTokens] | Dropped:
         """A pair's prompt is the beginning that it shares. A first token follows nothing, so it is never trained."""
         kept, shared = [ids[: self.max_len] for ids in texts], 1
         if min(map(len, kept)) < 2:
@@ -164,7 +164,7 @@ class ExampleEncoder:
             common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(*kept, strict=False)))
             shared = int(np.clip(common, 1, min(map(len, kept)) - 1))
         return [
-            TokenSequence(ids, [False] * shared + [True] * (len(ids) - shared), len(ids) < len(text))
+            MarkedTokens(ids, [False] * shared + [True] * (len(ids) - shared), len(ids) < len(text))
             for ids, text in zip(kept, texts, strict=True)
         ]
 

@@ -13,7 +13,7 @@ import numpy as np
 from async_rlhf.config import Config
 from async_rlhf.data import loading
 from async_rlhf.data.example_columns import ExampleColumns, ExampleRow
-from async_rlhf.data.example_encoder import DROPS, Draft, Dropped, ExampleEncoder, TokenSequence
+from async_rlhf.data.example_encoder import DROPS, Draft, Dropped, ExampleEncoder, MarkedTokens
 from async_rlhf.data.prompt_set import PromptSet
 from async_rlhf.data.reading import Reading, Records
 from async_rlhf.data.rows import BadRow
@@ -42,7 +42,7 @@ class ExampleSet(PromptSet):
             row, "", trajectories[0].prompt_ids, trajectories=trajectories, truncated=truncated, margin=margin
         )
 
-    def add(self, row: ExampleRow, sequences: Sequence[TokenSequence]) -> None:
+    def add(self, row: ExampleRow, sequences: Sequence[MarkedTokens]) -> None:
         stored = [(array("i", each.ids).tobytes(), bytes(each.trained), each.truncated) for each in sequences]
         chats = json.dumps([(chat.messages, chat.tools) for chat in row.chats], sort_keys=True, default=str)
         self._write(pickle.dumps((stored, row.margin)), (row.prompt, row.texts, chats, row.margin))
