@@ -108,6 +108,7 @@ class Trajectory:
     earlier: tuple[TokenSequence, ...] = ()
     temperatures: Floats | None = None  # per action, if an agent chose another than the run's
     top_ps: Floats | None = None  # likewise
+    reply_mask: NDArray[np.bool_] | None = None  # like `action_mask`, but true for greedy replies too, if it has any
 
     @property
     def sequences(self) -> tuple[TokenSequence, ...]:

@@ -25,7 +25,8 @@ class TranscriptReader:
         on a special token. Anything else, such as a search result in the middle of a reply, is part of that reply.
         """
         ids = [*trajectory.prompt_ids.tolist(), *trajectory.response_ids.tolist()]
-        start, mask = len(trajectory.prompt_ids), trajectory.action_mask
+        start = len(trajectory.prompt_ids)
+        mask = trajectory.action_mask if trajectory.reply_mask is None else trajectory.reply_mask
         borders = [start, *(start + 1 + np.flatnonzero(mask[1:] != mask[:-1])).tolist(), len(ids)]
 
         def text(begin: int, end: int, special: bool = False) -> str:
@@ -34,7 +35,7 @@ class TranscriptReader:
         messages: Messages = []
         reply_start = start
         for begin, end in pairwise(borders):
-            if begin == end or mask[begin - start]:
+            if begin == start or mask[begin - start]:  # a response begins with a reply
                 continue
             closing = special_text(self._tokenizer, ids[begin - 1])
             message = self._unwrap(with_reply(chat, *messages) if messages else chat, text(begin, end, True), closing)
