@@ -11,6 +11,7 @@ def penalise(config: Options, reward: float, trajectory: Trajectory, truncated: 
     if buffer := options.overlong_buffer_len:
         # DAPO's soft limit: the penalty grows linearly over the last `buffer` tokens before the hard one.
         limit = config.rollout.max_new_tokens or config.data.max_len
+        # Each reply is in one sequence's span, so a history that is repeated in a prompt does not count again.
         excess = sum(map(_span_of_actions, trajectory.sequences)) - (limit - buffer)
         reward -= options.overlong_penalty_factor * max(0.0, min(1.0, excess / buffer))
     coef = options.stop_properly_penalty_coef

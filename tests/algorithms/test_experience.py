@@ -11,7 +11,7 @@ from async_rlhf.algorithms.losses import POLICY_LOSSES
 from async_rlhf.config import ActorOptions, AdvantageOptions, KLOptions
 from async_rlhf.config.checks import GROUP_ESTIMATORS
 from tests.algorithms.helpers import ESTIMATOR, KL_LOSS, build, floats
-from tests.tiny import trajectory
+from tests.tiny import episode, trajectory
 
 
 def firsts(experiences):
@@ -121,6 +121,20 @@ def test_length_penalties():
     assert [shaped([1] * length) for length in (1, 2, 3, 6, 9)] == [1, 1, 0.5, -1, -1]
     assert shaped([1, 0, 1, 0, 0]) == 0.5  # only tool output between actions counts
     assert shaped([1] * 3, True, **{"reward.stop_properly_penalty_coef": 0.5}) == 0.25
+
+
+def test_an_episode_has_the_targets_that_it_would_have_as_one_sequence():
+    options = {"rollout.max_new_tokens": 8, "reward.overlong_buffer_len": 4, "algo.advantage.lambd": 0.5}
+    greedy = ([1], [5], [0])
+    several = episode(([1], [5, 6, 7], [1, 0, 1]), greedy, ([1, 7, 9], [8, 8]))
+    one = trajectory([1], [5, 6, 7, 8, 8], [1, 0, 1, 1, 1])
+    values = [np.array([0.1, 0.4, -0.2, 0.3], np.float32), np.zeros(0, np.float32)]
+    ([ours, idle], metrics), ([theirs, _], expected) = (
+        build(options, [1.0, 0.0], [each, episode(greedy, greedy)], values=values) for each in (several, one)
+    )
+    assert metrics == expected and metrics["shaped_reward"] == 0.75 / 2
+    np.testing.assert_array_equal([ours.advantages, ours.returns], [theirs.advantages, theirs.returns])
+    assert len(idle.advantages) == 0
 
 
 @pytest.mark.parametrize("discount", [0.0, 0.5, 0.999, 1.0])

@@ -6,7 +6,9 @@ import torch
 
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.algorithms.objectives import Totals, actor_loss, critic_loss
+from async_rlhf.types import Experience
 from tests.algorithms.helpers import ASYNC, CORRECTION, KL_LOSS, actor_step, experience, make_config
+from tests.tiny import episode
 
 GSPO = {"actor.policy_loss_type": "gspo"}
 TOKEN, SEQ = {CORRECTION + "level": "token"}, {CORRECTION + "level": "seq"}
@@ -163,3 +165,10 @@ def test_missing_inputs_are_not_ignored():
 )
 def test_has_gradient(options, advantages, expected):
     assert algorithm_of(make_config(options)).has_gradient(experience(advantages)) is expected
+
+
+def test_each_action_is_corrected_for_its_own_top_p():
+    usual = experience([1.0], sampling=[-1.0])
+    own = Experience(episode(([1], [5]), ([2], [5]), top_ps=[0.5, 1.0]), np.ones(2, np.float32))
+    *_, metrics = actor_step({"rollout.top_p": 0.8}, [usual, own], [-3.0] * 3)
+    assert metrics["logprob_gap"] == pytest.approx(2 + np.log([0.8, 0.5, 1.0]).mean())

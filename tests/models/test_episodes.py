@@ -11,6 +11,7 @@ from async_rlhf.models import shortcuts
 from async_rlhf.models.actor import Actor
 from async_rlhf.models.critic import Critic
 from async_rlhf.models.decoders import Decoder
+from async_rlhf.models.head import LogitTransform, log_probs_from_hidden
 from async_rlhf.models.packing import Pack
 from async_rlhf.models.reference import Reference
 from tests import tiny
@@ -139,7 +140,7 @@ def train_critic(path, reward_model):
     return values, first_gradients(critic)
 
 
-@pytest.fixture(params=[1, 2], ids=["one rank", "two ranks"])
+@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.slow)], ids=["one rank", "two ranks"])
 def run(request):
     if request.param == 1:
         return lambda function, *arguments: function(*arguments)
@@ -184,6 +185,15 @@ def test_each_action_has_its_own_temperature(model_of, monkeypatch, kind, sliced
     assert_close((metrics["policy_loss"], gradients), plain_update(path, "user"), atol=1e-4)
 
 
+def test_the_head_never_reads_a_temperature_on_the_host():
+    with torch.device("meta"):  # its tensors have no values to read
+        hidden, layer = torch.empty(5, 8, requires_grad=True), torch.nn.Linear(8, 200)
+        transform = LogitTransform(2.0, 3.0).at(torch.empty(5, 1))
+        outputs = log_probs_from_hidden(hidden, layer, torch.empty(5).long(), transform, slice_size=320, entropy=True)
+    sum(outputs).sum().backward()
+    assert hidden.grad.shape == hidden.shape
+
+
 @pytest.mark.parametrize(("name", "passes"), [("seq-mean", 1), ("gspo", 2)])
 def test_no_pack_outgrows_the_budget_and_only_a_coupled_loss_computes_twice(model_of, monkeypatch, name, passes):
     actor = Actor(make_config(model_of("llama"), SPANNING | LOSSES[name][0]), CPU, 1)
@@ -225,7 +235,12 @@ def test_the_experts_loss_weighs_an_episode_as_one_sample(model_of):
     assert_close((loss, first_gradients(spanning)), (expected, first_gradients(whole)))
 
 
-@pytest.mark.parametrize("sharded", [{}, SPLIT], ids=["a rank without it", "tensor parallel"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sharded",
+    [{}, {"ds.zero_stage": 2, "actor.gradient_checkpointing_enable": True}, SPLIT],
+    ids=["a rank without it", "kept weights", "tensor parallel"],
+)
 def test_a_lone_spanning_episode_keeps_the_ranks_in_step(model_of, two_ranks, sharded):  # noqa: F811
     options = LOSSES["gspo"][0]
     assert_close(two_ranks(train_lone, model_of("llama"), options | sharded)[0], train_lone(model_of("llama"), options))
