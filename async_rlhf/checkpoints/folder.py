@@ -70,12 +70,12 @@ def check(config: Config) -> None:
             _protect_earlier_work(config)
 
 
-def unused(output: Path) -> Path:
-    """A folder for an evaluation's records: `output`, or a new one in it if it holds a run, a model or records."""
+def unused(output: Path, purpose: str = "eval") -> Path:
+    """A folder for work that is no training run: `output`, or a new one in it if it holds a run, a model or records."""
     taken = (*_RECORDS, "run.yaml", "checkpoints", MANIFEST, _LOCK)
     if not any((output / name).exists() for name in taken) and not model_files(output):
         return output
-    return next(path for number in count(1) if not (path := output / f"eval-{number}").exists())
+    return next(path for number in count(1) if not (path := output / f"{purpose}-{number}").exists())
 
 
 def with_bases(name: str) -> list[Path]:

@@ -88,27 +88,34 @@ async def _run(config: Config, out: TextIO, messages: Messages, stop: asyncio.Fu
     async with contextlib.AsyncExitStack() as stack:
         if not await unless(stop, asyncio.create_task(stack.enter_async_context(trainer))):
             return
-        with Display(trainer.planned_steps, trainer.completed_steps + 1, out) as display, messages.through(display):
-
-            def show(step: Step) -> None:
-                if step.number % config.logger.logging_steps == 0 or out.isatty() or step.metrics.get("timing/eval"):
-                    display.update(step.number, step.metrics)
-
-            finished = await unless(stop, asyncio.create_task(trainer.run(show)))
-        if finished:
-            if comparison := await in_thread(read_comparison, Path(config.ckpt.output_dir)):
-                messages.show(comparison.table(ema=config.train.enable_ema), out)
-            summary = f"Trained for {trainer.completed_steps} steps. The model is in {config.ckpt.output_dir}"
-        else:
-            messages.show("Saving a checkpoint. Signal again to exit at once.")
-            if is_joined(config.cluster.address):  # said now, since a dying Ray takes seconds to show it
-                messages.show(JOINED_RAY)
-            try:
-                summary = f"Saved {await trainer.stop()}. Add --ckpt.load_enable to go on from it."
-            except AsyncRLHFError:
-                messages.show("No checkpoint could be saved. --ckpt.load_enable goes on from the last one, if any.")
-                raise
-            if config.ckpt.disable_ds:
-                summary = "Stopped. With --ckpt.disable_ds there is no state to go on from."
+        summary = await train_until(stop, trainer, out, messages)
     with contextlib.suppress(OSError):
         print(printable(summary), file=out, flush=True)
+
+
+async def train_until(stop: asyncio.Future[int], trainer: Trainer, out: TextIO, messages: Messages) -> str:
+    """Train to the end, or until `stop` and then save a checkpoint. Gives the line that says which."""
+    config = trainer.config
+    with Display(trainer.planned_steps, trainer.completed_steps + 1, out) as display, messages.through(display):
+
+        def show(step: Step) -> None:
+            if step.number % config.logger.logging_steps == 0 or out.isatty() or step.metrics.get("timing/eval"):
+                display.update(step.number, step.metrics)
+
+        finished = await unless(stop, asyncio.create_task(trainer.run(show)))
+    if finished:
+        if comparison := await in_thread(read_comparison, Path(config.ckpt.output_dir)):
+            messages.show(comparison.table(ema=config.train.enable_ema), out)
+        summary = f"Trained for {trainer.completed_steps} steps. The model is in {config.ckpt.output_dir}"
+    else:
+        messages.show("Saving a checkpoint. Signal again to exit at once.")
+        if is_joined(config.cluster.address):  # said now, since a dying Ray takes seconds to show it
+            messages.show(JOINED_RAY)
+        try:
+            summary = f"Saved {await trainer.stop()}. Add --ckpt.load_enable to go on from it."
+        except AsyncRLHFError:
+            messages.show("No checkpoint could be saved. --ckpt.load_enable goes on from the last one, if any.")
+            raise
+        if config.ckpt.disable_ds:
+            summary = "Stopped. With --ckpt.disable_ds there is no state to go on from."
+    return summary

@@ -1,19 +1,21 @@
-"""An evaluation without a training run. It uses a run's workers and its evaluator, and so gives the same numbers."""
+"""A model without a training run, to evaluate or to serve. It has a run's workers, and so gives the same numbers."""
 
 import contextlib
 import logging
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from async_rlhf.checkpoints import folder
 from async_rlhf.checkpoints.locate import SavedPolicy, find_policy
-from async_rlhf.cluster.cluster import Cluster, Lease
+from async_rlhf.cluster.cluster import Backend, Cluster, Lease
 from async_rlhf.config import Config
 from async_rlhf.config.layout import check_gpus, plan_layout
 from async_rlhf.driver.evaluation import RewardEvaluator
 from async_rlhf.driver.given import UserInputs
-from async_rlhf.driver.inputs import open_inputs
+from async_rlhf.driver.inputs import Inputs, open_inputs
 from async_rlhf.driver.role import WorkerSettings
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.run import require_vllm
@@ -42,22 +44,38 @@ WITHOUT_TRAINING: dict[str, Any] = {
 }
 
 
+@dataclass(frozen=True)
+class OpenModel:
+    config: Config  # it names the model that the workers load
+    inputs: Inputs
+    backend: Backend
+    recorder: Recorder
+    settings: WorkerSettings
+    new_roles: Callable[[], RoleSet]  # they have not been started
+
+
 async def evaluate_model(config: Config, cluster: Cluster) -> dict[str, float]:
     """Record an evaluation of the actor in the output folder, as step 0. `config` includes `WITHOUT_TRAINING`."""
     stack = contextlib.AsyncExitStack()
     try:
-        return await _evaluate(stack, config, cluster)
+        model = await open_model(stack, config, cluster, "Evaluating")
+        roles = model.new_roles()
+        stack.push_async_callback(roles.stop)
+        await roles.start(None, 0)
+        evaluator = RewardEvaluator(model.config, model.inputs, roles, model.backend, model.recorder)
+        return await evaluator.evaluate_if_due(0, last=True)
     finally:
         await finish(stack.aclose())
 
 
-async def _evaluate(stack: contextlib.AsyncExitStack, config: Config, cluster: Cluster) -> dict[str, float]:
+async def open_model(stack: contextlib.AsyncExitStack, config: Config, cluster: Cluster, verb: str) -> OpenModel:
+    """The actor may be a model, an adapter, a checkpoint or a run's folder."""
     saved = await in_thread(find_policy, Path(config.actor.model_name_or_path))
     # A checkpoint has the tokenizer and the context of its base, so slips are found before it is converted.
     inputs = await open_inputs(
         stack, config.updated({_MODEL: saved.base}) if saved else config, UserInputs(trains=False)
     )
-    logger.info("Evaluating %s.", saved or config.actor.model_name_or_path)
+    logger.info("%s %s.", verb, saved or config.actor.model_name_or_path)
 
     lease = Lease(await stack.enter_async_context(cluster))
     machine = await lease.backend.machine(config)
@@ -84,10 +102,9 @@ async def _evaluate(stack: contextlib.AsyncExitStack, config: Config, cluster: C
         lambda: Recorder(config, resume_step=0, total_steps=0),
         lambda recorder: recorder.close(settings.timeline.take_spans()),
     )
-    roles = RoleSet(settings, layout, machine, devices)
-    stack.push_async_callback(roles.stop)
-    await roles.start(None, 0)
-    return await RewardEvaluator(loaded, inputs, roles, lease.backend, recorder).evaluate_if_due(0, last=True)
+    return OpenModel(
+        loaded, inputs, lease.backend, recorder, settings, lambda: RoleSet(settings, layout, machine, devices)
+    )
 
 
 def _convert(saved: SavedPolicy, target: Path, config: Config, gpu: bool) -> None:

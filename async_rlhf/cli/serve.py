@@ -1,0 +1,125 @@
+"""`async-rlhf serve`: the policy behind OpenAI's API, beside a training run or alone."""
+
+import asyncio
+import contextlib
+import functools
+import socket
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from starlette.types import ASGIApp
+
+from async_rlhf.checkpoints import folder
+from async_rlhf.cli import wants_help
+from async_rlhf.cli.session import run_session, unless
+from async_rlhf.cli.train import train_until
+from async_rlhf.cluster.cluster import Cluster
+from async_rlhf.config import Config
+from async_rlhf.config.command_line import read_arguments
+from async_rlhf.config.environments import NO_PROMPTS, NO_REWARDS
+from async_rlhf.driver.given import UserInputs
+from async_rlhf.driver.inputs import check_quickly
+from async_rlhf.driver.served_model import ServedModel
+from async_rlhf.driver.standalone import WITHOUT_TRAINING
+from async_rlhf.errors import OptionsError
+from async_rlhf.serving.public import KEY_VARIABLE, public_app, read_key
+from async_rlhf.serving.server import GuestServer
+from async_rlhf.tasks import finish
+from async_rlhf.tracking.terminal import Messages
+from async_rlhf.trainer import Trainer
+
+GRACE = 30  # seconds that open requests get after a signal
+
+_HELP = f"""\
+usage: async-rlhf serve [--recipe NAME] [--config FILE] [OPTIONS]
+
+Answers OpenAI's Chat Completions and Completions with --actor.model_name_or_path, on --serve.host
+(127.0.0.1) and --serve.port (8000). Clients need the key in {KEY_VARIABLE}.
+
+With prompts to train on, it also trains as `async-rlhf train` does, and answers with the latest
+weights. Without them it only serves, and the model may also be an adapter, a checkpoint or a run's
+output folder. The options are those of `async-rlhf train --help`."""
+
+
+def main(argv: Sequence[str]) -> int:
+    if wants_help(argv) or not argv:
+        print(_HELP)
+        return 0 if argv else 2
+    if "--dry-run" in argv:
+        raise OptionsError("--dry-run is for async-rlhf train.")
+    options = read_arguments(argv)
+    if (name := options.get("algo.name", "rl")) != "rl":
+        raise OptionsError(f"These options are for {name}. To serve its result, give --actor.model_name_or_path alone.")
+    trains = any(options.get(name) for name in ("data.prompt_dataset", "environments"))
+    config, key = Config(**options) if trains else _alone(options), read_key()
+    if trains:
+        check_quickly(config, UserInputs())
+    with _listen(config) as listener:
+        code = run_session(config, functools.partial(_beside_training if trains else _serve, config, key, listener))
+    return code if trains else 0  # a signal is how a server ends
+
+
+def _alone(options: dict[str, object]) -> Config:
+    unused = {"teacher.model_name_or_path": None, "eval.steps": -1}
+    config = Config(**options | WITHOUT_TRAINING | NO_PROMPTS | NO_REWARDS | unused)
+    output = str(folder.unused(Path(config.ckpt.output_dir), "serve"))
+    return config.updated({"ckpt.output_dir": output, "ckpt.path": output})
+
+
+def _listen(config: Config) -> socket.socket:
+    """Before the model loads, so that a port in use shows at once."""
+    host, port = config.serve.host, config.serve.port
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise OptionsError(f"Cannot listen: {error}. Choose another --serve.host or --serve.port.") from None
+
+
+async def _beside_training(
+    config: Config, key: str, listener: socket.socket, out: TextIO, messages: Messages, stop: asyncio.Future[int]
+) -> None:
+    trainer = Trainer(config, cluster=Cluster(config.cluster.address, forward_logs=True))
+    async with contextlib.AsyncExitStack() as stack, _answering(trainer.asgi(api_key=key), listener, stop):
+        if await unless(stop, asyncio.create_task(stack.enter_async_context(trainer))):
+            messages.show(_announcement(listener), out)
+            messages.show(await train_until(stop, trainer, out, messages), out)
+            await asyncio.wait([stop])
+
+
+async def _serve(
+    config: Config, key: str, listener: socket.socket, out: TextIO, messages: Messages, stop: asyncio.Future[int]
+) -> None:
+    model: ServedModel | None = None
+    app = public_app(key, lambda: model.policy if model else None)
+    async with contextlib.AsyncExitStack() as stack, _answering(app, listener, stop):
+        opening = asyncio.create_task(
+            ServedModel.open(stack, config, Cluster(config.cluster.address, forward_logs=True))
+        )
+        if await unless(stop, opening):
+            model = opening.result()
+            messages.show(_announcement(listener), out)
+            await unless(stop, asyncio.create_task(model.watch()))
+
+
+@contextlib.asynccontextmanager
+async def _answering(app: ASGIApp, listener: socket.socket, stop: asyncio.Future[int]) -> AsyncIterator[None]:
+    """From `stop` on no connection is taken. Leaving waits for the open requests."""
+    server = GuestServer(app, grace=GRACE)
+
+    def end(_: object = None) -> None:
+        server.should_exit = True
+
+    stop.add_done_callback(end)
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        end()
+        await finish(serving)
+
+
+def _announcement(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"Serving http://{f'[{host}]' if ':' in host else host}:{port}/v1"
