@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from async_rlhf import Config
+from async_rlhf import Config, train
 from async_rlhf.engines.engine import Request, Sampling
-from async_rlhf.engines.local import attention, cache, decoder, switch
+from async_rlhf.engines.local import attention, cache, decoder, kept, switch
 from async_rlhf.engines.local.jobs import Job
+from async_rlhf.models.actor import Actor
 from async_rlhf.models.device import Device
+from tests import runs
 from tests.engines.test_live_rows import finish
 from tests.engines.test_local_engine import Passes
 from tests.engines.test_local_models import CPU, build, plain_log_probs
@@ -167,6 +169,13 @@ def test_the_turns_of_waiting_episodes_are_evicted_last(start):
     assert bench.passes.sizes == [26, 26, 1, 1]
 
 
+def test_spare_slots_leave_room_to_keep_the_turns(start):
+    bench = start(kib=110)
+    jobs = [bench.ask(text(10, 4 + episode), episode, tokens=1) for episode in range(5)]
+    finish(bench.engine)
+    assert bench.held() == len(jobs) * 10 << 10
+
+
 def test_only_new_tokens_count_towards_a_steps_prefill(start):
     bench = start(prefill=30)
     lines = [bench.turn(text(25, 4 + episode), episode)[0] for episode in range(4)]
@@ -224,3 +233,34 @@ def test_a_model_off_the_fast_path_prefills_each_turn_whole(start):
     bench = start("lfm2", layer_types=["conv", "full_attention"])
     history, _ = bench.turn(text(20))
     assert bench.turn(history)[1] == len(history)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="shared model"),
+        pytest.param({"ds.lora.rank": 4}, id="shared adapter"),
+        pytest.param({"cluster.cpu_dtype": "bf16"}, id="own model"),
+    ],
+)
+async def test_a_run_keeps_its_agents_turns_until_the_actor_takes_the_device(configure, monkeypatch, options):
+    stores, at_turns, at_updates = set(), [], []
+    add, update = kept.KeptTurns.add, Actor.train
+
+    def held():
+        return sum(store.tokens for store in stores)
+
+    async def agent(episode):
+        for _ in range(3):
+            reply = await episode.generate()
+            at_turns.append(held())
+            await episode.observe("and?")
+        return float(reply.token_ids[0])
+
+    monkeypatch.setattr(kept.KeptTurns, "add", lambda store, *args: stores.add(store) or add(store, *args))
+    monkeypatch.setattr(Actor, "train", lambda *args: at_updates.append(held()) or update(*args))
+    config = configure(options | {"train.colocate_all": True, "actor.adam.lr": 0.02, "train.num_episodes": 2})
+    await train(config, prompts=runs.prompts(4), agent=agent)
+    assert all(at_turns) and at_updates == [0, 0]
+    tolerance = 0.02 if "cluster.cpu_dtype" in options else 1e-5
+    assert max(step["logprob_gap"] for step in runs.lines(config, "metrics")) < tolerance

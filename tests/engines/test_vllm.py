@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -172,7 +173,7 @@ async def test_gpt2_and_then_its_core_dies_mid_transfer(tiny_model, monkeypatch)
         await rig.close()
 
 
-async def cached_tokens(engine, prompt):
+async def cached_tokens(engine, prompt, episode=None):
     """For each sequence of a group, how many of the prompt's tokens vLLM did not compute."""
     counts, generate = [], engine.llm.generate
 
@@ -182,7 +183,7 @@ async def cached_tokens(engine, prompt):
             yield output
 
     with mock.patch.object(engine.llm, "generate", counting):
-        await engine.generate(request(prompt, seeds=range(4), max_new_tokens=2))
+        await engine.generate(replace(request(prompt, seeds=range(4), max_new_tokens=2), episode=episode))
     return sorted(counts)
 
 
@@ -199,8 +200,11 @@ async def test_a_groups_prompt_is_computed_once_and_discarded_weights_never_samp
         assert await cached_tokens(rig.engine, LONG_PROMPT[:100]) == [0, 96, 96, 96]
         assert await cached_tokens(rig.engine, LONG_PROMPT[:101]) == [0, 96, 96, 96]  # another prompt shares nothing
         assert await cached_tokens(rig.engine, LONG_PROMPT[:100]) == [96] * 4
+        assert await cached_tokens(rig.engine, LONG_PROMPT[:70], episode=0) == [0, 64, 64, 64]
+        assert await cached_tokens(rig.engine, LONG_PROMPT[:100], episode=0) == [64, 96, 96, 96]  # its next turn
         await rig.sync()
-        assert await cached_tokens(rig.engine, LONG_PROMPT[:100]) == [0, 96, 96, 96]
+        for episode in (None, 0):
+            assert await cached_tokens(rig.engine, LONG_PROMPT[:100], episode) == [0, 96, 96, 96]
 
         await rig.engine.vacate()
         assert await rig.gap() < 1e-3

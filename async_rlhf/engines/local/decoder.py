@@ -83,7 +83,7 @@ class BatchDecoder:
                 self.fail(error)
 
     def fail(self, error: BaseException) -> None:
-        self._scheduler.suspend()
+        self._release()
         self._end(dict.fromkeys(self._scheduler.remove(list(self._scheduler.jobs)), error))
 
     def _advance(self) -> None:

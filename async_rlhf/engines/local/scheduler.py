@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from transformers import PreTrainedTokenizerBase
 
 from async_rlhf.engines.engine import Completion, Request
-from async_rlhf.engines.local.cache import Footprint
+from async_rlhf.engines.local.cache import Footprint, room
 from async_rlhf.engines.local.jobs import Job
 from async_rlhf.engines.local.kept import Episodes, KeptTurns
 from async_rlhf.engines.local.runners import Group, Prefixes, Runner
@@ -56,7 +56,9 @@ class Scheduler:
         self._make_room(cache_tokens)
         admitted = self._admit(cache_tokens)
         self._evict_for(admitted, cache_tokens)
-        logits = self._runner.step(admitted, cache_tokens - self._kept.tokens, self._prefixes(admitted))
+        # The runner takes what its rows need, and spare slots only from what no turn will be kept in.
+        for_turns = self._kept.tokens + sum(map(room, self._turns))
+        logits = self._runner.step(admitted, cache_tokens - for_turns, self._prefixes(admitted))
         rows = self._runner.rows
         for row, token, log_prob in zip(rows, *sample(logits, rows), strict=True):
             row.append(token, log_prob, version, self._tokenizer)
@@ -126,8 +128,8 @@ class Scheduler:
         if not self._kept.tokens:
             return
         batch = Footprint([*self._runner.rows, *(row for group in admitted for row in group)])
-        if self._kept.tokens > (room := cache_tokens - batch.tokens):
-            self._kept.trim(room, self._episodes([*admitted, *self._waiting]))
+        if self._kept.tokens > (left := cache_tokens - batch.tokens):
+            self._kept.trim(left, self._episodes([*admitted, *self._waiting]))
             prefill = sum(map(self._new_tokens, admitted))
             while len(admitted) > 1 and prefill > self._max_prefill:
                 prefill -= self._new_tokens(admitted[-1])
