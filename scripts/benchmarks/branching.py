@@ -1,0 +1,77 @@
+"""Times an update on episodes whose history drops their thoughts: as prefix trees, and with only the prompt shared.
+
+    python -m scripts.benchmarks.branching
+
+Both updates start from the same weights. Their gradient norms are shown, so that it can be seen that they agree.
+"""
+
+import argparse
+import sys
+import time
+from contextlib import nullcontext
+from unittest import mock
+
+import numpy as np
+
+from async_rlhf import Config
+from async_rlhf.models import packing
+from async_rlhf.models.actor import Actor
+from async_rlhf.models.device import Device
+from async_rlhf.models.prefixes import PrefixTree
+from async_rlhf.types import Experience, TokenSequence, Trajectory
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT, EPISODES, TURNS, BUDGET = 256, 4, 16, 1536
+PART = 16  # the tokens of a thought, of a reply and of an observation
+TARGET = 3
+
+
+def episode(rng, prompt, turns, advantage):
+    history, sequences = prompt, []
+    for thought, reply, observation in rng.integers(100, 40_000, (turns, 3, PART), np.int32):
+        sequences.append(TokenSequence(history, np.append(thought, reply), np.ones(2 * PART, bool)))
+        history = np.concatenate([history, reply, observation])
+    zeros = np.zeros(turns * 2 * PART, np.float32)
+    trajectory = Trajectory(*sequences[-1], zeros, zeros.astype(np.int32), earlier=tuple(sequences[:-1]))
+    return Experience(trajectory, zeros + advantage)
+
+
+def tree_of_the_prompt(rows):
+    order, shared, added = PrefixTree.of([row.tokens for row in rows])
+    return PrefixTree(order, shared.clip(max=PROMPT), added + (shared - PROMPT).clip(min=0))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--gpu", action="store_true")
+    args = parser.parse_args()
+    config = Config(
+        actor={"model_name_or_path": args.model, "adam": {"lr": 1e-30}, "lr_scheduler": "constant"},
+        algo={"advantage": {"estimator": "group_norm"}, "kl": {"init_coef": 0}},
+        rollout={"n_samples_per_prompt": EPISODES},
+        train={"max_tokens_per_gpu": BUDGET},
+    )
+    actor, fed = Actor(config, Device.detect(config, args.gpu), None), []
+    actor.network.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
+    rng = np.random.default_rng(0)
+    prompt = rng.integers(100, 40_000, PROMPT, np.int32)
+    experiences = [episode(rng, prompt, TURNS, (-1) ** number) for number in range(EPISODES)]
+    actor.train(experiences[:1])  # the first update also makes the optimizer's state
+
+    print("| shared | micro-batches | tokens | seconds | gradient norm |\n|---|--:|--:|--:|--:|")
+    ways = {"every prefix": nullcontext(), "the prompt": mock.patch.object(packing, "prefix_tree", tree_of_the_prompt)}
+    seconds = []
+    for name, sharing in ways.items():
+        fed.clear()
+        started = time.monotonic()
+        with sharing:
+            norm = actor.train(experiences)["actor_grad_norm"]
+        seconds.append(time.monotonic() - started)
+        print(f"| {name} | {len(fed)} | {sum(fed):,} | {seconds[-1]:.1f} | {norm:.4f} |", flush=True)
+    print(f"Trees are {seconds[1] / seconds[0]:.1f} times as fast. The target is {TARGET}.")
+    return int(seconds[1] < TARGET * seconds[0])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
