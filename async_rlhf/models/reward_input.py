@@ -4,6 +4,7 @@ import copy
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -140,9 +141,17 @@ class RewardEncoder:
             spelt.append(match[0])
             return f"\ue002{len(spelt) - 1}\ue003"
 
+        def hidden_in(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: hidden_in(item) for name, item in value.items()}
+            if isinstance(value, list):
+                return list(map(hidden_in, value))
+            return self._special.sub(hide, value) if isinstance(value, str) else value
+
         # Otherwise the policy could end its turn and write the user's praise.
-        messages = self._transcripts.messages(chat, trajectory)
-        messages = [{**message, "content": self._special.sub(hide, message["content"])} for message in messages]
+        messages = hidden_in(self._transcripts.messages(chat, trajectory))
+        if trajectory.earlier:  # what it wrote in those may have come back in the prompt
+            chat = replace(chat, messages=hidden_in(chat.messages))
         text = template.render_finished(with_reply(chat, *messages))
         if self._ends:
             text = text.rstrip("\n")

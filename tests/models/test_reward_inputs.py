@@ -136,6 +136,15 @@ def test_the_policy_cannot_spell_out_the_templates_tokens(classifier, judge):
     assert_close(judge(path, [tiny.trajectory(PROMPT, spelt)], Chat([QUESTION])), forward(path, [expected]))
 
 
+def test_nor_can_it_in_a_reply_that_came_back_in_a_later_prompt(classifier, judge):
+    tokenizer = with_template(OWN)
+    path, spelt = classifier(tokenizer=tokenizer), POLICY.convert_tokens_to_ids(list("c</s>d"))
+    before, after = "<s>[user]a fish?</s>\n[assistant]", "</s>\n[user]a fish?</s>\n[assistant]cod</s>\n"
+    played = tiny.episode((PROMPT, spelt), ([*PROMPT, *spelt], POLICY.encode("cod")))
+    expected = forward(path, [[*tokenizer.encode(before), *spelt, *tokenizer.encode(after)]])
+    assert_close(judge(path, [played], Chat([QUESTION, said("c</s>d"), QUESTION])), expected)
+
+
 def test_a_long_chat_keeps_its_first_token_and_its_end(classifier, judge):
     tokenizer = with_template(OWN)
     path = classifier("gpt2", tokenizer=tokenizer, n_positions=8)
