@@ -21,6 +21,7 @@ from tests.models.support import (
     save_value_model,
     trained_weights,
 )
+from tests.models.test_episodes import BUDGET, make_episodes
 
 pytestmark = pytest.mark.gpu
 
@@ -33,6 +34,18 @@ def test_a_gpu_agrees_with_the_cpu(model_of, kind, dtype):
     assert gpu.network.packs and gpu.network.slices_head
     assert_close(gpu.forward(make_trajectories()), cpu.forward(make_trajectories()), atol=0.1)
     experiences = [replace(experience, old_log_probs=None) for experience in make_experiences()]
+    assert gpu.train(experiences, 0.0) == pytest.approx(cpu.train(experiences, 0.0), rel=0.05, abs=0.02)
+    assert_close(first_gradients(gpu), first_gradients(cpu), atol=0.05)
+
+
+@pytest.mark.parametrize("loss", ["ppo", "gspo"])
+@pytest.mark.parametrize("budget", [BUDGET, 1000])
+def test_a_gpu_agrees_with_the_cpu_on_episodes_of_several_sequences(model_of, budget, loss):
+    options = {"train.max_tokens_per_gpu": budget, "actor.policy_loss_type": loss, "actor.max_norm": 0}
+    config = make_config(model_of("llama"), options)
+    gpu, cpu = Actor(config, Device.detect(config, gpu=True), 1), Actor(config, CPU, 1)
+    assert_close(gpu.forward(make_episodes()), cpu.forward(make_episodes()), atol=0.2)
+    experiences = [replace(experience, old_log_probs=None) for experience in make_experiences(make_episodes())]
     assert gpu.train(experiences, 0.0) == pytest.approx(cpu.train(experiences, 0.0), rel=0.05, abs=0.02)
     assert_close(first_gradients(gpu), first_gradients(cpu), atol=0.05)
 
