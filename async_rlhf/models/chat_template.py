@@ -8,7 +8,7 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 from async_rlhf.types import Chat, Messages
 
 MARK = "\ue000mark\ue001"  # stands in for content, to find its place in a rendering
+_RESULT = "a-result-0123456789"  # likewise for a tool's result, which a template may print as ASCII
 # Parameters of apply_chat_template that shape the text. Its others would change what it returns.
 _TEXT_PARAMETERS = frozenset({"tools", "documents", "add_generation_prompt", "continue_final_message"})
 _ALWAYS_USED = frozenset({"add_generation_prompt", "continue_final_message", "tools"})
@@ -57,32 +58,42 @@ class ChatTemplate:
         messages = [{**message, "role": "user"} if message["role"] == "tool" else message for message in chat.messages]
         return self.render(replace(chat, messages=messages), prompt=False)
 
-    def continuation(self, chat: Chat, reply: str, later: Messages, end: str) -> tuple[str, Chat]:
+    def continuation(
+        self, chat: Chat, reply: str, later: Messages, end: str, calls: Sequence[Mapping[str, Any]] = ()
+    ) -> tuple[str, Chat]:
         """The text between the assistant's reply to `chat` and its next one, with the `later` messages in it.
 
-        `end` is the special token that the reply stopped on, or "". The reply itself is not rendered again.
-        Also gives the chat to go on from, with the reply in the form that the template took.
+        `end` is the special token that the reply stopped on, or "". `calls` are its tool calls, if they are known.
+        The reply itself is not rendered again. Also gives the chat to go on from, with the reply in the form that the
+        template took.
         """
+        names = {call.get("id"): function_of(call).get("name") for call in calls}
 
         def calling(argument: str) -> dict[str, Any]:
-            calls = [
+            made = [
                 {
                     "id": result.get("tool_call_id", f"call{number:05}"),
                     "type": "function",
-                    "function": {"name": result.get("name", "tool"), "arguments": {"x": argument}},
+                    "function": {
+                        "name": names.get(result.get("tool_call_id")) or result.get("name", "tool"),
+                        "arguments": {"x": argument},
+                    },
                 }
                 for number, result in enumerate(message for message in later if message["role"] == "tool")
             ]
-            return {"role": "assistant", "tool_calls": calls}
+            return {"role": "assistant", "tool_calls": made}
 
-        def after(message: dict[str, Any]) -> str:
-            _, found, text = self.render(with_reply(chat, message, *later)).rpartition(MARK)
-            if not found or not all(shows(text, each) for each in later):
+        def after(message: dict[str, Any], messages: Messages = later) -> str:
+            _, found, text = self.render(with_reply(chat, message, *messages)).rpartition(MARK)
+            if not found or not all(shows(text, each) for each in messages):
                 raise RefusedChat("it leaves out a message of this role")
             return text
 
         try:
             text = after({"role": "assistant", "content": MARK})
+            if any(message["role"] == "tool" for message in later):  # an empty or short result seems shown anywhere
+                marked = [{**each, "content": _RESULT} if each["role"] == "tool" else each for each in later]
+                after({"role": "assistant", "content": MARK}, marked)
         except RefusedChat:
             if not (end and calling("")["tool_calls"]):
                 raise
@@ -94,9 +105,9 @@ class ChatTemplate:
         onward = with_reply(chat, {"role": "assistant", "content": reply}, *later)
         if not end or text.lstrip(" ").startswith(end):
             return text.partition(end)[2] if end else text, onward
-        # gpt-oss ends a chat's last reply with one token, and an earlier one with another.
+        # gpt-oss ends a chat's last reply with one token, and an earlier one with another. Llama 3 has one for calls.
         last = self.render(with_reply(chat, {"role": "assistant", "content": MARK}), prompt=False).rpartition(MARK)[2]
-        closings = special_tokens(self._tokenizer) if last.startswith(end) else []
+        closings = special_tokens(self._tokenizer) if calls or last.startswith(end) else []
         return text.removeprefix(next(filter(text.startswith, closings), "")), onward
 
     def unread(self, chat: Chat) -> list[str]:

@@ -11,6 +11,7 @@ import pytest
 from async_rlhf.data import PromptEncoder
 from async_rlhf.engines.engine import Sampling
 from async_rlhf.environments.agents import open_agent, runner
+from async_rlhf.models.transcript import TranscriptReader
 from async_rlhf.types import Failure
 from tests import runs
 from tests.serving.support import ADD, END, Speaker, call, client_of, say, user
@@ -88,6 +89,46 @@ async def test_an_option_keeps_thoughts_and_calls_as_they_were_sampled(play, tok
     assert trained(played, tokenizer) == ["".join(replies)]
     between = f"\n<|im_start|>tool\n<tool_response>\n2\n</tool_response>{END}\n<|im_start|>assistant\n"
     assert played.sample.raw_response.startswith(replies[0] + between + replies[1])
+
+
+# As Gemma 4's does, it writes a result only after its call, in the same turn and under the call's name.
+INLINE_RESULTS = """
+{{- tools | tojson }}
+{%- for m in messages if m.role != 'tool' %}
+    {{- '<|im_start|>' ~ m.role ~ ':' ~ (m.content or '') }}
+    {%- for c in m.tool_calls or [] %}
+        {{- '<tool_call>' ~ c.function | tojson ~ '</tool_call>' }}
+        {%- for result in messages if result.tool_call_id == c.id %}
+            {{- '<tool_response>' ~ c.function.name ~ '=' ~ result.content ~ '</tool_response>' }}
+        {%- endfor %}
+    {%- else %}{{ '<|im_end|>' }}
+    {%- endfor %}
+{%- endfor %}
+{%- if add_generation_prompt and messages[-1].role != 'tool' %}{{ '<|im_start|>assistant:' }}{% endif %}
+"""
+TOOL_TURN = "\n<|im_start|>tool\n<tool_response>\n{}\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize("result", ["2", ""])
+@pytest.mark.parametrize(
+    ("template", "end", "between"),
+    [
+        (INLINE_RESULTS, "<tool_response>", "add={}</tool_response>"),
+        (TOOL_TEMPLATE, "<|eom_id|>", TOOL_TURN),  # Llama 3 ends a call with a token of its own
+    ],
+    ids=["inline", "another end"],
+)
+async def test_a_kept_call_is_followed_by_its_result_as_the_template_writes_it(template, end, between, result, play):
+    async def agent(episode):
+        client = client_of(episode)
+        reply = await say(client, episode.messages, tools=[ADD])
+        answer = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": result}
+        await say(client, [*episode.messages, reply, answer], tools=[ADD])
+
+    tokenizer = tool_tokenizer(markers=(end,), special=True, chat_template=template)
+    replies = [call('{"a":1}') + end, f"two{END}"]
+    played = await play(agent, Speaker(tokenizer, *replies), {"agent.keep_sampled_turns": True})
+    assert played.sample.raw_response == between.format(result).join(replies)
 
 
 @pytest.mark.parametrize("trims", [False, True])
@@ -204,12 +245,32 @@ async def test_tokens_keep_their_temperature_and_greedy_ones_are_only_counted(pl
     assert (trained(played, tokenizer), played.greedy_turns) == ([f"a{END}c{END}"], 1)
     assert played.trajectory.temperatures.tolist() == pytest.approx([0.3, 0.3, 1, 1])
     assert played.trajectory.top_ps.tolist() == [1, 1, 0.5, 0.5]
+    read = TranscriptReader(tokenizer).messages(played.chat, played.trajectory)  # as by a reward model
+    assert [message["content"] for message in read if message["role"] == "assistant"] == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("limit", [{"agent.max_turns": 2}, {"data.max_len": 70}], ids=str)
 async def test_the_limit_is_the_context_length_error_and_the_episode_is_kept(limit, play, tokenizer):
     played = await play(chatting(9), Speaker(tokenizer, f"hello{END}"), limit)
     assert (trained(played, tokenizer), played.sample.truncated, played.outcome) == ([f"hello{END}" * 2], True, None)
+
+
+@pytest.mark.parametrize("then", ["goes on", "returns", "raises"])
+async def test_an_agent_that_shortens_its_history_at_the_limit_is_not_truncated(then, play, tokenizer):
+    async def agent(episode):
+        client = client_of(episode)
+        await say(client, episode.messages)
+        try:
+            await say(client, [user("long" * 50)])
+        except openai.BadRequestError:
+            if then != "returns":
+                await say(client, [user("short")])
+            if then == "raises":
+                raise
+        return 1.0
+
+    played = await play(agent, Speaker(tokenizer, f"hello{END}"), {"data.max_len": 70})
+    assert played.sample.truncated == (then != "goes on")
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -56,14 +56,16 @@ def _trajectory(turns: Turns, sequences: Sequence[PlayedSequence]) -> tuple[Traj
     def is_greedy(action: Action) -> bool:
         return not (turns.evaluating or settings(action).temperature)
 
-    parts, trained = [], []
+    parts = []
+    trained: list[Action] = []
     for sequence in sequences:
         # The response runs from the first reply to the last, since later tokens cannot affect the loss.
         start, end = sequence.actions[0].start, sequence.actions[-1].end
-        mask = np.zeros(end - start, dtype=bool)
-        for action in itertools.filterfalse(is_greedy, sequence.actions):
-            mask[action.start - start : action.end - start] = True
-            trained.append(action)
+        mask, replies = np.zeros(end - start, dtype=bool), np.zeros(end - start, dtype=bool)
+        for action in sequence.actions:
+            span = slice(action.start - start, action.end - start)
+            mask[span], replies[span] = not is_greedy(action), True
+        trained += itertools.filterfalse(is_greedy, sequence.actions)
         parts.append(TokenSequence(sequence.tokens[:start], sequence.tokens[start:end], mask))
 
     def per_action(name: str) -> Floats | None:
@@ -79,5 +81,6 @@ def _trajectory(turns: Turns, sequences: Sequence[PlayedSequence]) -> tuple[Traj
         earlier=tuple(parts[:-1]),
         temperatures=per_action("temperature"),
         top_ps=per_action("top_p"),
+        reply_mask=None if np.array_equal(replies, mask) else replies,  # of the last sequence
     )
     return trajectory, sum(len(sequence.actions) for sequence in sequences) - len(trained)

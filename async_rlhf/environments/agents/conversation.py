@@ -36,6 +36,7 @@ class Conversation:
 
     def __init__(self, turns: Turns, generate: Generate, open_history: Callable[[], tuple[Prompter, History]]) -> None:
         self.out_of_room = False  # a call was refused for the episode's limits
+        self.cut_off = False  # the last one was. An agent that shortens its history and goes on is not
         self._turns = turns
         self._generate = generate
         self._open_history = open_history
@@ -55,7 +56,8 @@ class Conversation:
             try:
                 return await in_thread(self._open, query)
             except Refusal as refusal:
-                self.out_of_room |= refusal.code == CONTEXT_LENGTH_EXCEEDED
+                if refusal.code == CONTEXT_LENGTH_EXCEEDED:
+                    self.out_of_room = self.cut_off = True
                 raise
 
     def _open(self, query: Query) -> list[Choice]:
@@ -89,6 +91,7 @@ class Conversation:
         self._calls.append(Call(query.fingerprint, query.attempt, sampling, replies, chat))
         attempts[query.attempt] += 1
         turns.calls += is_new
+        self.cut_off = False
         return choices
 
     def _seeds(self, query: Query, context: bytes) -> list[int]:

@@ -153,14 +153,14 @@ class Episode:
         finally:
             self._busy = False
 
-    def _sequences(self) -> list[PlayedSequence]:
-        """That of the last reply comes last. Blocking."""
+    def _sequences(self, gave_up: bool) -> list[PlayedSequence]:
+        """That of the last reply comes last. The agent `gave_up` if it let a call's refusal pass. Blocking."""
         tokens, actions, conversation = self._tokens, list(self._actions), self._session.conversation
         unanswered = self.over and bool(actions) and actions[-1].end < len(tokens)
         own = [PlayedSequence(tokens, actions, self._cut_off or unanswered)] if actions else []
         called = conversation.sequences()
         sequences = called + own if self._calls_before == self._turns.calls else own + called
-        if sequences and conversation.out_of_room:
+        if sequences and (gave_up or conversation.cut_off):
             sequences[-1] = replace(sequences[-1], truncated=True)
         return sequences
 
@@ -169,7 +169,7 @@ async def play(
     agent: Agent, turns: Turns, generate: Generate, tokenizer: Any, endpoint: Endpoint, from_endpoint: Generate
 ) -> Played:
     """`from_endpoint` is `generate` for a call on another thread's loop."""
-    episode, value = Episode(turns, generate, tokenizer), None
+    episode, value, gave_up = Episode(turns, generate, tokenizer), None, False
     session = episode._session = endpoint.session(turns, from_endpoint)
     try:
         playing = agent(episode)
@@ -177,12 +177,13 @@ async def play(
             raise UnusableError("An agent must be an async function: async def agent(episode).")
         value = await playing
     except Exception as error:
-        if not (isinstance(error, EpisodeOver) or (session.conversation.out_of_room and _is_out_of_room(error))):
+        gave_up = session.conversation.out_of_room and _is_out_of_room(error)
+        if not (gave_up or isinstance(error, EpisodeOver)):
             raise
     finally:
         endpoint.end(session)
     outcome = None if value is None else as_outcome(value)
-    return await asyncio.to_thread(lambda: assemble(turns, episode._sequences(), outcome, tokenizer))
+    return await asyncio.to_thread(lambda: assemble(turns, episode._sequences(gave_up), outcome, tokenizer))
 
 
 def _is_out_of_room(error: BaseException) -> bool:

@@ -145,8 +145,9 @@ class History:
         if chat.arguments.get("continue_final_message"):
             raise RefusedChat("its last message is to be continued")
         asked = self._prompter.full_chat(replace(chat, messages=chat.messages[:place]))
-        end = special_text(self._tokenizer, int(piece.ids[-1]))
-        text, _ = self._prompter.template.continuation(asked, piece.reply.text, chat.messages[place + 1 :], end)
+        end = special_text(self._tokenizer, int(piece.ids[-1])) if piece.reply.finish_reason == "stop" else ""
+        later, calls = chat.messages[place + 1 :], chat.messages[place].get("tool_calls", ())
+        text, _ = self._prompter.template.continuation(asked, piece.reply.text, later, end, calls)
         return self._extend(query, piece, text)
 
     def _extend(self, query: Query, piece: Piece, text: str) -> Piece:
