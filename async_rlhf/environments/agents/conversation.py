@@ -23,7 +23,7 @@ from async_rlhf.types import Chat
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Call:
+class ApiCall:
     fingerprint: bytes
     attempt: int
     sampling: Sampling
@@ -41,7 +41,7 @@ class Conversation:
         self._generate = generate
         self._open_history = open_history
         self._opened: tuple[Prompter, History] | None = None
-        self._calls: list[Call] = []
+        self._calls: list[ApiCall] = []
         self._attempts: defaultdict[bytes, Counter[int]] = defaultdict(Counter)  # by fingerprint
         self._contexts: Counter[bytes] = Counter()  # how often each has been sampled after
         self._one_at_a_time = asyncio.Lock()
@@ -88,7 +88,7 @@ class Conversation:
         replies = history.add_replies(query, prompt, [choice.delivery for choice in choices])
         begins = isinstance(query.prompt, Chat) and not any(piece.reply for piece in prompt.path())
         chat = query.prompt if begins and isinstance(query.prompt, Chat) else None
-        self._calls.append(Call(query.fingerprint, query.attempt, sampling, replies, chat))
+        self._calls.append(ApiCall(query.fingerprint, query.attempt, sampling, replies, chat))
         attempts[query.attempt] += 1
         turns.calls += is_new
         self.cut_off = False
@@ -136,7 +136,7 @@ class Conversation:
             sequences.append(PlayedSequence(np.concatenate(parts), actions, truncated, chat))
         return sequences[::-1]
 
-    def _arrived(self) -> list[Call]:
+    def _arrived(self) -> list[ApiCall]:
         """The calls whose replies the agent got. One that it asked for again was lost on the way."""
         calls = [call for call in list(self._calls) if any(p.reply and p.reply.tokens for p in call.replies)]
         by_request = defaultdict(list)
