@@ -35,3 +35,7 @@ class DivergedError(WorkerError):
 
 class CheckpointError(AsyncRLHFError):
     """A checkpoint or an output folder cannot be written, read or used for this run."""
+
+
+class JournalError(CheckpointError):
+    """A live run's journal cannot be used just now. Clients see the message, so it holds no path."""

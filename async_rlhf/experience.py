@@ -50,6 +50,7 @@ async def make_experience(
         [sample.response.sample.truncated for sample in samples],
         {role.name: parts for role, parts in zip(roles.scoring, scores, strict=True) if parts},
         await previous_update(),
+        {group.id: group.baseline for group in batch.members.values() if group.baseline},
     )
     with timer:
         metrics, experiences = await roles.actor.prepare(step_samples)

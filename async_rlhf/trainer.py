@@ -16,6 +16,8 @@ from async_rlhf.config import Config
 from async_rlhf.data.stream import StreamFeed
 from async_rlhf.driver.dataset import DatasetSource
 from async_rlhf.driver.given import UserInputs
+from async_rlhf.driver.live.service import LiveService
+from async_rlhf.driver.live.source import LiveSource
 from async_rlhf.driver.live_queue import LiveQueue
 from async_rlhf.driver.requests import LivePolicy, Reply
 from async_rlhf.driver.rollouts import RolloutSource
@@ -70,6 +72,8 @@ class Trainer:
 
     With `algo.name` sft, rm or dpo, `prompts` and `eval_prompts` are rows that hold their responses too.
 
+    With `live.enable` it learns from `feedback` on the replies that it serves, and needs no prompts and no reward.
+
     `advantage` turns one group's rewards into relative ones, and `loss` gives a loss for each sampled token. Both
     replace the built-in ones, and run in the workers. Runs that are given the same `cluster` take turns on its devices.
     """
@@ -96,7 +100,9 @@ class Trainer:
         self._given = UserInputs(
             prompts, eval_prompts, reward, agent, group_reward, environments, UserFunctions(advantage, loss)
         )
-        self._source: OpenSource = DatasetSource if config.offline else RolloutSource
+        self._source: OpenSource = (
+            DatasetSource if config.offline else LiveSource if config.live.enable else RolloutSource
+        )
         self._cluster = cluster or Cluster(config.cluster.address)
         self._stack: contextlib.AsyncExitStack | None = None
         self._run: RunResources
@@ -104,6 +110,7 @@ class Trainer:
         self._queue: LiveQueue
         self._policy: LivePolicy
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._starting: asyncio.Task[None] | None = None  # of training, behind a restarted service
         self._stepping: asyncio.Task[Step | None] | None = None
         self._consuming = asyncio.Lock()
         self._recovering = asyncio.Lock()
@@ -119,10 +126,17 @@ class Trainer:
         try:
             self._run = await open_run(stack, self.config, self._given, self._cluster, self._host)
             self._loop = Loop(self._run, self._source)
-            self._queue = LiveQueue(self.config.rollout.max_sequences * self._run.layout.engines, self._serve)
-            self._policy = LivePolicy(self._run.inputs.prompter, self.config.rollout, self._queue)
+            layout, live = self._run.layout, self._run.live
+            # Engines that train too keep half of their room for the rollouts.
+            room = self.config.rollout.max_sequences * (layout.serving_engines or layout.engines / 2)
+            self._queue = LiveQueue(max(int(room), 1), self._serve)
+            self._policy = LivePolicy(self._run.inputs.prompter, self.config.rollout, self._queue, live)
             stack.push_async_callback(self._close)
-            await self._loop.start()
+            if live and live.served:
+                await live.engines.until_up()
+                self._starting = spawn(self._tasks, self._start_behind_service())
+            else:
+                await self._loop.start()
         except BaseException:
             await finish(stack.aclose())
             raise
@@ -151,6 +165,17 @@ class Trainer:
     def planned_steps(self) -> int | None:
         """The run's length if no prompt is dropped, or None for a stream without `max_steps`."""
         return self._run.planned_steps
+
+    @property
+    def served_version(self) -> int:
+        """The steps that the weights which answer now had been trained for."""
+        self._live_policy()
+        if live := self._run.live:
+            assert live.served
+            return live.served.number
+        assert self._loop.roles.generator
+        version = self._loop.roles.generator.version
+        return self.completed_steps if version is None else version
 
     async def steps(self) -> AsyncIterator[Step]:
         """Train, a step for each item. Leaving the loop pauses training, and a new call goes on.
@@ -181,14 +206,17 @@ class Trainer:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         tools: Sequence[Any] | None = None,
+        store: bool = True,
     ) -> list[Reply]:
         """A reply to each text or chat, at the generator's next turn. What is left out is as in training.
 
         A reply's text ends before the first `stop` string. The chat template shows the `tools`, which are JSON schemas
-        or functions, and their calls are in the reply's `tool_calls`.
+        or functions, and their calls are in the reply's `tool_calls`. Without `store`, a live run records nothing.
         """
         policy = self._live_policy()
-        return await policy.generate(prompts, policy.settings(max_new_tokens, temperature, top_p, seed, stop, tools))
+        return await policy.generate(
+            prompts, policy.settings(max_new_tokens, temperature, top_p, seed, stop, tools, store)
+        )
 
     def stream(
         self,
@@ -200,10 +228,27 @@ class Trainer:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         tools: Sequence[Any] | None = None,
+        store: bool = True,
     ) -> AsyncGenerator[Chunk, None]:
         """The reply that `generate` gives to one text or chat, in chunks as it is sampled. Closing it ends that."""
         policy = self._live_policy()
-        return policy.stream(prompt, policy.settings(max_new_tokens, temperature, top_p, seed, stop, tools))
+        return policy.stream(prompt, policy.settings(max_new_tokens, temperature, top_p, seed, stop, tools, store))
+
+    async def feedback(self, reply_id: str, reward: float, *, index: int = 0, conversation: bool = True) -> None:
+        """Rate a reply of a live run. Returns once that is on disk, and raises DataError for an unknown id.
+
+        With `conversation`, the rating also covers the chat's earlier replies, back to one that has a rating of its
+        own. `index` picks one of the choices of an HTTP request.
+        """
+        await self._service().feedback.rate(reply_id, reward, index, conversation)
+
+    async def forget(self, reply_id: str) -> bool:
+        """Delete a reply and its rating from the journal. Returns whether it was there."""
+        return await self._service().feedback.forget(reply_id)
+
+    async def pin(self, version: int | None) -> None:
+        """Serve one of a live run's kept versions, also after a restart. None goes back to the newest that passed."""
+        await self._join(spawn(self._tasks, self._service().pin(version)))
 
     def asgi(self, *, api_key: str | None = None) -> "ASGIApp":
         """OpenAI's API for the live policy, as an app to mount. The key defaults to ASYNC_RLHF_API_KEY.
@@ -288,7 +333,17 @@ class Trainer:
         except AsyncRLHFError as error:
             logger.warning("No last checkpoint could be saved. %s", error)
 
+    async def _start_behind_service(self) -> None:
+        try:
+            await self._loop.start()
+        except WorkerLostError as error:
+            await self._roll_back(error)
+
     def _serve(self, request: Request) -> asyncio.Task[Completion]:
+        if live := self._run.live:  # whatever becomes of training
+            self._check_open()
+            return spawn(self._tasks, live.engines.serve(request))
+
         async def serve(loop: Loop) -> Completion:
             assert loop.roles.generator
             return await loop.roles.generator.serve(request, loop.progress.step)
@@ -323,6 +378,12 @@ class Trainer:
         self._check_generates()
         return self._policy
 
+    def _service(self) -> LiveService:
+        self._check_open()
+        if not self._run.live:
+            raise OptionsError("This run records no replies and keeps no versions. Start it with --live.enable.")
+        return self._run.live
+
     def _check_generates(self) -> None:
         if self.config.offline:
             raise OptionsError("This run's algorithm has no engine, so it cannot generate.")
@@ -336,6 +397,8 @@ class Trainer:
         self._check_open()
 
         async def after_recovery() -> T:
+            if self._starting:
+                await self._join(self._starting)
             async with self._recovering:
                 loop = self._loop
             if self._diverged:

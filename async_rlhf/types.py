@@ -19,6 +19,8 @@ Floats = NDArray[np.float32]
 FinishReason = Literal["stop", "length"]
 Messages = list[dict[str, Any]]
 
+SERVED_GROUP = -1  # a step's rated replies are one group, with this id, since each is alone with its prompt
+
 
 @dataclass(frozen=True, slots=True)
 class Chat:

@@ -67,7 +67,11 @@ def distance(a, b):
 def worker_processes(trainer, role):
     """The processes that host a role."""
     roles = trainer._loop.roles
-    groups = {e.workers for e in roles.generator.engines} if role == "rollout" else {roles.models[role].workers}
+    if role in roles.models:
+        groups = {roles.models[role].workers}
+    else:
+        engines = trainer._run.live.engines.holding if role == "serve" else roles.generator.engines
+        groups = {engine.workers for engine in engines}
     return [psutil.Process(process._identity.result()[0]) for group in groups for process in group._processes]
 
 

@@ -55,6 +55,7 @@ ESTIMATORS = {
     "group_norm": Estimator(standardise),
     "dr_grpo": Estimator(centre),
     "flash_reinforce": Estimator(centre, per_group=False),
+    "running": Estimator(),  # each group brings its `RunningBaseline`
 }
 
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from async_rlhf.algorithms.plugin import UserFunctions
+from async_rlhf.algorithms.running_baseline import RunningBaseline
 from async_rlhf.options.tree import Options
 from async_rlhf.types import Experience, Floats, Trajectory
 
@@ -44,6 +45,7 @@ class ScoredSamples:
     truncated: Sequence[bool]
     scores: Mapping[str, Sequence[Floats]]  # per action, by role
     kl_coef: float
+    baselines: Mapping[int, RunningBaseline] = field(default_factory=dict)  # by group, in place of the estimator's
 
 
 class Algorithm(ABC):

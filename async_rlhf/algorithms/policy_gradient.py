@@ -72,6 +72,5 @@ class PolicyGradient(Algorithm):
         uncorrected = config.algo.advantage.is_correction_level == "off" and config.rollout.top_p == 1
         if config.staleness and uncorrected and not config.has_user_loss:
             return False  # the ratio is taken against the sampling log-probs
-        samples = config.rollout.batch_size * config.rollout.n_samples_per_prompt
         dropout = config.uses_lora and config.ds.lora.dropout > 0
-        return samples > config.train.batch_size or config.train.max_epochs > 1 or dropout
+        return config.samples_per_step > config.train.batch_size or config.train.max_epochs > 1 or dropout

@@ -70,8 +70,9 @@ def length_left(config: Options, prompts_per_epoch: int | None, position: int = 
     It has done `step` steps, and stands `position` prompts into its epochs.
     """
     limit = None if config.train.max_steps is None else max(config.train.max_steps - step, 0)
-    if prompts_per_epoch is None:
-        return None if limit is None else Length(limit, limit * _updates(config, config.rows_per_step))
+    if prompts_per_epoch is None or config.live.enable:
+        updates = math.ceil(config.samples_per_step / config.update_size) * config.passes
+        return None if limit is None else Length(limit, limit * updates)
     epochs, rest = divmod(max(config.epochs * prompts_per_epoch - position, 0), prompts_per_epoch or 1)
     first = _length(config, rest, 1, limit)
     later = _length(config, prompts_per_epoch, epochs, None if limit is None else limit - first.steps)

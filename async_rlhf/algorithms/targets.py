@@ -18,7 +18,7 @@ from async_rlhf.algorithms.algorithm import ScoredSamples
 from async_rlhf.algorithms.penalties import penalise
 from async_rlhf.algorithms.plugin import UserFunction
 from async_rlhf.options.tree import Options
-from async_rlhf.types import Experience, Floats
+from async_rlhf.types import SERVED_GROUP, Experience, Floats
 
 
 def build_experience(
@@ -41,7 +41,11 @@ def build_experience(
 
     rewarded = zip(samples.rewards, trajectories, samples.truncated, strict=True)
     shaped = np.array([penalise(config, *sample) for sample in rewarded], dtype=np.float64)
-    outcomes = np.clip(subtract_baseline(estimator, shaped, members), *config.reward.clip_range)
+    relative = subtract_baseline(estimator, shaped, members).copy()
+    for i, group in enumerate(samples.groups):
+        if running := samples.baselines.get(group):
+            relative[i] = running.relative(shaped[i])
+    outcomes = np.clip(relative, *config.reward.clip_range)
 
     advantages, returns, totals, kls = [], [], [], []
     for i, trajectory in enumerate(trajectories):
@@ -72,8 +76,9 @@ def build_experience(
     metrics = {"shaped_reward": float(shaped.mean()), "return": float(np.mean(totals))}
     if config.kl_in_reward:
         metrics["kl"] = float(np.mean(kls)) if kls else 0.0
-    if config.rollout.n_samples_per_prompt > 1:
-        metrics |= _group_metrics(shaped, members)
+    by_prompt = [group for group in members if samples.groups[group[0]] != SERVED_GROUP]
+    if config.rollout.n_samples_per_prompt > 1 and by_prompt:
+        metrics |= _group_metrics(shaped, by_prompt)
     return experiences, metrics
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from async_rlhf.checkpoints import disk
+from async_rlhf.checkpoints import disk, versions
 from async_rlhf.checkpoints.export import discard, discard_stale, has_weights, model_files, publish, stage
 from async_rlhf.checkpoints.manifest import MANIFEST
 from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
@@ -22,6 +22,8 @@ __all__ = ["Claim", "check", "claim", "discard", "publish", "stage", "unused", "
 _LOCK = ".async_rlhf.lock"
 # Not run.log, which may be open already, nor run.yaml, which may be this run's --config and is rewritten anyway.
 _RECORDS = ("metrics.jsonl", "samples.jsonl", "evals.jsonl", "eval_samples.jsonl", "trace.json", "report.html")
+_JOURNAL = "journal.sqlite"
+_LIVE = (versions.FOLDER, "ratings.json", f"{_JOURNAL}-wal", f"{_JOURNAL}-shm", _JOURNAL)
 _MODELS = tuple(name for name in OPTIONS if name.endswith(".model_name_or_path"))
 _DATA = ("data.prompt_dataset", "eval.dataset")
 
@@ -143,7 +145,7 @@ def _protect_earlier_work(config: Config) -> None:
     # A run that died before its first step left these empty, and nothing else worth keeping.
     has_steps = any(path.stat().st_size for path in disk.matching(output, r"(metrics|samples)\.jsonl"))
     remedies = "Add --ckpt.load_enable to resume it or --ckpt.overwrite to replace it"
-    if exported or has_steps:
+    if exported or has_steps or (output / _JOURNAL).exists():
         raise CheckpointError(f"{output} holds another run. {remedies}, or choose another --ckpt.output_dir.")
     if store.checkpoints() or store.exports():
         flag = "ckpt.output_dir" if config.ckpt.path is None else "ckpt.path"
@@ -156,6 +158,8 @@ def _remove_earlier_run(config: Config) -> None:
     paths = [output / name for name in _RECORDS if had_run or (output / "metrics.jsonl").exists()]
     if config.ckpt.overwrite:
         CheckpointStore(config).clear()
+        if (output / _JOURNAL).exists():
+            paths += [output / name for name in _LIVE]
         if had_run:  # any other model stays until this run has one to put in its place
             paths += _exported(output)
     for path in paths:

@@ -34,7 +34,7 @@ _INDEX = "index.json"
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
-class Chunk(BaseModel):
+class StoredChunk(BaseModel):
     """A box within a tensor, and where its bytes are."""
 
     offsets: list[int]
@@ -47,7 +47,7 @@ class Chunk(BaseModel):
 class Entry(BaseModel):
     dtype: str
     shape: list[int]
-    chunks: list[Chunk] = []
+    chunks: list[StoredChunk] = []
 
 
 class Index(BaseModel):
@@ -91,7 +91,7 @@ class Writer(_Folder, StorageWriter):
                 tensor = planner.resolve_data(item)
                 assert isinstance(tensor, Tensor) and item.tensor_data is not None
                 box, data = item.tensor_data.chunk, _bytes_of(tensor.contiguous())
-                chunk = Chunk(
+                chunk = StoredChunk(
                     offsets=list(box.offsets),
                     sizes=list(box.sizes),
                     rank=self._rank,

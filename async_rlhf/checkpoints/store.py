@@ -30,6 +30,7 @@ class CheckpointStore:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._folder = config.checkpoint_dir.absolute()  # workers have working directories of their own
+        self.protected: frozenset[int | None] = frozenset()  # steps that are never pruned
         self._open: set[Path] = set()  # staging folders that are being written
         self._lock = threading.Lock()
 
@@ -40,6 +41,9 @@ class CheckpointStore:
 
     def exports(self) -> list[Path]:
         return disk.matching(self._folder, _EXPORT)
+
+    def path_of(self, step: int) -> Path:
+        return self._folder / f"global_step{step}"
 
     def export_path(self, step: int) -> Path:
         """Where `--ckpt.save_hf` puts a step's model."""
@@ -78,7 +82,7 @@ class CheckpointStore:
 
     def commit(self, staging: Path, state: RunState, spare: int | None = None) -> Checkpoint:
         """Make a staging folder the checkpoint of its step, and then prune all but the step `spare`."""
-        path = self._folder / f"global_step{state.step}"
+        path = self.path_of(state.step)
         options = binding_options(self._config)
         try:
             with self._lock, disk.writing(self._folder):
@@ -120,7 +124,7 @@ class CheckpointStore:
         for path in self.checkpoints():
             if _step_of(path) not in whole and _is_whole(path):
                 whole[_step_of(path)] = path
-        kept = self._steps_to_keep(whole, state) | (whole.keys() & {spare})
+        kept = self._steps_to_keep(whole, state) | (whole.keys() & {spare, *self.protected})
         for path in self.checkpoints():
             step = _step_of(path)
             if step not in kept and step != state.best_step:

@@ -22,7 +22,8 @@ from async_rlhf.driver.given import UserInputs
 from async_rlhf.driver.inputs import check_quickly
 from async_rlhf.driver.served_model import ServedModel
 from async_rlhf.driver.standalone import WITHOUT_TRAINING
-from async_rlhf.errors import OptionsError
+from async_rlhf.errors import AsyncRLHFError, OptionsError
+from async_rlhf.options.live import live_defaults
 from async_rlhf.serving.public import KEY_VARIABLE, public_app, read_key
 from async_rlhf.serving.server import GuestServer
 from async_rlhf.tasks import finish
@@ -31,6 +32,7 @@ from async_rlhf.trainer import Trainer
 
 GRACE = 30  # seconds that open requests get after a signal
 
+_TRAINING_FAILED = "Training has stopped. {}\nServing and feedback go on. Restart this command to train again."
 _HELP = f"""\
 usage: async-rlhf serve [--recipe NAME] [--config FILE] [OPTIONS]
 
@@ -38,8 +40,9 @@ Answers OpenAI's Chat Completions and Completions with --actor.model_name_or_pat
 (127.0.0.1) and --serve.port (8000). Clients need the key in {KEY_VARIABLE}.
 
 With prompts to train on, it also trains as `async-rlhf train` does, and answers with the latest
-weights. Without them it only serves, and the model may also be an adapter, a checkpoint or a run's
-output folder. The options are those of `async-rlhf train --help`."""
+weights. With --live.enable it learns from the ratings that clients send to POST /v1/feedback.
+With neither it only serves, and the model may also be an adapter, a checkpoint or a run's output
+folder. The options are those of `async-rlhf train --help`."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -51,7 +54,7 @@ def main(argv: Sequence[str]) -> int:
     options = read_arguments(argv)
     if (name := options.get("algo.name", "rl")) != "rl":
         raise OptionsError(f"These options are for {name}. To serve its result, give --actor.model_name_or_path alone.")
-    trains = any(options.get(name) for name in ("data.prompt_dataset", "environments"))
+    trains = any(options.get(name) for name in ("data.prompt_dataset", "environments")) or live_defaults(options)
     config, key = Config(**options) if trains else _alone(options), read_key()
     if trains:
         check_quickly(config, UserInputs())
@@ -84,7 +87,13 @@ async def _beside_training(
     async with contextlib.AsyncExitStack() as stack, _answering(trainer.asgi(api_key=key), listener, stop):
         if await unless(stop, asyncio.create_task(stack.enter_async_context(trainer))):
             messages.show(_announcement(listener), out)
-            messages.show(await train_until(stop, trainer, out, messages), out)
+            try:
+                messages.show(await train_until(stop, trainer, out, messages), out)
+            except AsyncRLHFError as error:
+                if config.live.enable and not stop.done():
+                    messages.show(_TRAINING_FAILED.format(error))
+                    await asyncio.wait([stop])
+                raise
             await asyncio.wait([stop])
 
 

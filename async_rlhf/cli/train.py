@@ -21,7 +21,7 @@ from async_rlhf.data.example_set import count_examples
 from async_rlhf.data.mixing import quotas
 from async_rlhf.driver.given import EnvironmentSpec, UserInputs, environments_of, settle
 from async_rlhf.driver.inputs import check_prompt_files, check_quickly
-from async_rlhf.errors import AsyncRLHFError
+from async_rlhf.errors import AsyncRLHFError, OptionsError
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking.comparison import read_comparison
@@ -44,6 +44,8 @@ def main(argv: Sequence[str], algorithm: str = "rl") -> int:
     if "--dry-run" in argv:
         _dry_run(config)
         return 0
+    if config.live.enable:
+        raise OptionsError("--live.enable learns from the replies that it serves. Start it with async-rlhf serve.")
     check_quickly(config, UserInputs())
     return run_session(config, functools.partial(_run, config))
 

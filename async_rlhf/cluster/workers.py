@@ -40,6 +40,7 @@ class WorkerGroup:
         """One rank for each list of devices."""
         self.size = len(devices)
         self.first = devices[0][0]  # where its ranks begin among the devices of the group
+        self.on_loss: Callable[[], None] = lambda: None  # is called when `lost` has been set
         self._lost: str | None = "It has not been started."
         self._placement = placement
         self._devices = devices
@@ -108,6 +109,7 @@ class WorkerGroup:
         if self._killing is None:
             self._lost = why
             self._killing = asyncio.ensure_future(self._end(self._processes))
+            self.on_loss()
         return self._killing
 
     async def _end(self, processes: Sequence[Process]) -> None:

@@ -23,6 +23,7 @@ def find_conflicts(options: Options) -> list[str]:
         _teacher,
         _correction,
         _asynchrony,
+        _live,
         _placement,
         _data,
         _rewards,
@@ -55,7 +56,9 @@ def _sampling(options: Options) -> Iterator[str]:
             "--eval.temperature may be 0."
         )
     if rollout.n_samples_per_prompt == 1:
-        if estimator in GROUP_ESTIMATORS:
+        if estimator in GROUP_ESTIMATORS and options.live.enable:
+            yield no_groups_in_live_traffic(estimator)
+        elif estimator in GROUP_ESTIMATORS:
             yield (
                 f"--algo.advantage.estimator {estimator} compares the responses to a prompt, so with one response "
                 "every advantage is 0. Set --rollout.n_samples_per_prompt to 2 or more."
@@ -101,8 +104,29 @@ def _asynchrony(options: Options) -> Iterator[str]:
     if not train.async_enable:
         if train.partial_rollout_enable:
             yield "--train.partial_rollout_enable needs --train.async_enable."
-        if train.max_staleness:
+        if train.max_staleness and not options.live.enable:
             yield "--train.max_staleness needs --train.async_enable."
+
+
+def no_groups_in_live_traffic(estimator: str) -> str:
+    return (
+        f"--algo.advantage.estimator {estimator} compares the responses to a prompt, and a served prompt has one, so "
+        "every advantage would be 0. Leave the option out, for a running baseline."
+    )
+
+
+def _live(options: Options) -> Iterator[str]:
+    if not options.live.enable:
+        if options.algo.advantage.estimator == "running":
+            yield "--algo.advantage.estimator running needs --live.enable. flash_reinforce is the nearest without it."
+        return
+    if options.ckpt.disable_ds:
+        yield "A live run keeps its place in the journal in its checkpoints. Leave out --ckpt.disable_ds."
+    if options.eval.steps > options.staleness + 1:
+        yield (
+            f"With --train.max_staleness {options.staleness} the served replies would be too stale to train on before "
+            f"--eval.steps {options.eval.steps} lets the next version through. Raise the first or lower the second."
+        )
 
 
 def _placement(options: Options) -> Iterator[str]:

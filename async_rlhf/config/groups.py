@@ -8,6 +8,7 @@ from async_rlhf.errors import OptionsError
 from async_rlhf.options.tree import Options
 
 Roles = tuple[str, ...]
+ENGINE_ROLES = ("rollout", "serve")  # the first has the actor's weights, and the second a live run's served version
 SIZE_FIELDS = ("num_nodes", "num_gpus_per_node")
 
 
@@ -24,11 +25,23 @@ class GroupLayout:
     def size(self) -> int:
         return sum(self.bundles)
 
+    @property
+    def engine_roles(self) -> Roles:
+        return tuple(role for role in self.roles if role in ENGINE_ROLES)
+
 
 def needed_roles(config: Options) -> Roles:
-    """The algorithm's models, and "rollout" for the engines."""
+    """The algorithm's models, and the engines."""
     algorithm = algorithm_of(config)
+    if config.live.enable:
+        samples_itself = config.eval.steps > 0 or config.live.prompts_per_step is not None
+        return (*algorithm.roles, *["rollout"] * samples_itself, "serve")
     return (*algorithm.roles, *["rollout"] * algorithm.generates)
+
+
+def counted_engines(config: Options) -> str:
+    """The role that --vllm.num_engines counts. A live run's other engines fill the actor's devices."""
+    return "serve" if config.live.enable else "rollout"
 
 
 def sized_roles(config: Options) -> Roles:
@@ -49,10 +62,12 @@ def share_devices(config: Options, inline: bool = False) -> list[Roles]:
     placed = given_sizes(config) or train.colocate_actor_ref or train.colocate_critic_reward
     if inline or train.colocate_all or not placed:
         hosts = dict.fromkeys(specs, "actor")
-        if not train.async_enable:
-            hosts["rollout"] = "actor"
+        if not train.async_enable and (train.colocate_all or not config.live.enable):
+            hosts[counted_engines(config)] = "actor"
     else:
         hosts = {role: spec.beside for role, spec in specs.items() if spec.beside}
+    if config.live.enable:
+        hosts["rollout"] = "actor"
     groups: dict[str, Roles] = {}
     for role in needed_roles(config):
         host = hosts.get(role, role)
@@ -76,7 +91,7 @@ def agreed_size(config: Options, roles: Roles) -> tuple[int | None, int | None]:
 
 def size_step(config: Options) -> int:
     """The actor's devices per node can be fitted in multiples of this."""
-    follows_actor = config.vllm.num_engines is None or "rollout" in share_devices(config)[0]
+    follows_actor = config.vllm.num_engines is None or any(role in ENGINE_ROLES for role in share_devices(config)[0])
     return math.lcm(config.ds.tensor_parallel_size, config.vllm.tensor_parallel_size if follows_actor else 1)
 
 
@@ -84,7 +99,7 @@ def smallest_actor(config: Options) -> tuple[int, ...]:
     """The bundles of the actor's group as given, with the least that works for what is left out."""
     roles = share_devices(config)[0]
     nodes, per_node = agreed_size(config, roles)
-    if "rollout" in roles and config.vllm.num_engines:
+    if counted_engines(config) in roles and config.vllm.num_engines:
         devices = config.vllm.num_engines * config.vllm.tensor_parallel_size
         per_node = per_node or max(devices // (nodes or 1), 1)
     return (per_node or size_step(config),) * (nodes or 1)
@@ -97,14 +112,14 @@ def arrange(config: Options, actor: tuple[int, ...], inline: bool = False) -> tu
     for roles in shared:
         if "actor" in roles:
             bundles = actor
-        elif "rollout" in roles:
+        elif roles[0] in ENGINE_ROLES:
             bundles = (config.vllm.tensor_parallel_size,) * (config.vllm.num_engines or _engines_like(config, actor))
         else:
             nodes, per_node = agreed_size(config, roles)
             bundles = (per_node or actor[0],) * (nodes or len(actor))
         name = "+".join(roles) if len(shared) > 1 else "all"
-        groups.append(GroupLayout(name, roles, bundles, spread=roles != ("rollout",)))
-        if roles != ("rollout",):
+        groups.append(GroupLayout(name, roles, bundles, spread=roles[0] not in ENGINE_ROLES))
+        if groups[-1].spread:
             _check_models(config, groups[-1])
     return tuple(groups)
 
@@ -126,10 +141,10 @@ def _check_models(config: Options, group: GroupLayout) -> None:
         raise OptionsError(
             f"--ds.tensor_parallel_size {config.ds.tensor_parallel_size} must divide the {role}'s size of {size}."
         )
-    if "rollout" not in group.roles:
+    if not group.engine_roles:
         return
     engines, per_engine = config.vllm.num_engines, config.vllm.tensor_parallel_size
-    if engines and engines * per_engine != group.size:
+    if engines and counted_engines(config) in group.roles and engines * per_engine != group.size:
         raise OptionsError(
             f"With --train.colocate_all the engines fill the actor's devices, but --vllm.num_engines {engines} x "
             f"--vllm.tensor_parallel_size {per_engine} is not {size}. Leave out --vllm.num_engines."

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from async_rlhf.config.groups import (
+    ENGINE_ROLES,
     GroupLayout,
     agreed_size,
     arrange,
     check_inline,
+    counted_engines,
     share_devices,
     size_step,
     smallest_actor,
@@ -30,7 +32,8 @@ class Layout:
     groups: tuple[GroupLayout, ...]
     gpu: bool
     engine: Literal["transformers", "vllm"]
-    engines: int  # 0 if the algorithm generates nothing
+    engines: int  # for rollouts; 0 if the run samples nothing itself
+    serving_engines: int = 0  # of a live run
 
     def group_of(self, role: str) -> GroupLayout:
         """Raises KeyError for a role that this run does not need."""
@@ -54,12 +57,12 @@ def plan_layout(config: Options, machine: Machine, *, dry_run: bool = False) -> 
     else:
         groups = arrange(config, smallest_actor(config))
 
-    devices = sum(group.size for group in groups if "rollout" in group.roles)
-    if devices and (config.rollout.engine == "vllm" or (config.rollout.engine == "auto" and gpu)):
-        return Layout(groups, gpu, "vllm", devices // config.vllm.tensor_parallel_size)
+    devices = [sum(group.size for group in groups if role in group.roles) for role in ENGINE_ROLES]
+    if any(devices) and (config.rollout.engine == "vllm" or (config.rollout.engine == "auto" and gpu)):
+        return Layout(groups, gpu, "vllm", *(size // config.vllm.tensor_parallel_size for size in devices))
     # The transformers engine cannot span devices, so a script written for vLLM gets an engine on each.
-    groups = tuple(group if group.spread else replace(group, bundles=(1,) * devices) for group in groups)
-    return Layout(groups, gpu, "transformers", devices)
+    groups = tuple(group if group.spread else replace(group, bundles=(1,) * group.size) for group in groups)
+    return Layout(groups, gpu, "transformers", *devices)
 
 
 def check_gpus(config: Options, machine: Machine) -> None:
@@ -92,7 +95,7 @@ def _fit(config: Options, nodes: list[int]) -> tuple[GroupLayout, ...]:
     shapes = [(gpus,) * count for count in counts for gpus in range(step, nodes[0] + 1, step)]
     if len(shared) == 1 and not node_count:
         shapes.append(tuple(gpus - gpus % step for gpus in nodes if gpus >= step))  # nodes may differ
-    if "rollout" in shared[0] and config.vllm.num_engines:
+    if counted_engines(config) in shared[0] and config.vllm.num_engines:
         shapes = [shape for shape in shapes if sum(shape) == smallest[0].size]
     for shape in sorted(filter(None, shapes), key=lambda shape: (-sum(shape), len(shape))):
         if fits(groups := arrange(config, shape), nodes):
@@ -100,9 +103,7 @@ def _fit(config: Options, nodes: list[int]) -> tuple[GroupLayout, ...]:
 
     asked = ", ".join(f"{group.size} for {group.name}" for group in smallest)
     remedies = ["Use more GPUs or smaller sizes"]
-    if any(group.roles != ("rollout",) for group in smallest[1:]) or (
-        len(shared) > 1 and not config.train.async_enable
-    ):
+    if any(group.spread for group in smallest[1:]) or (len(shared) > 1 and not config.train.async_enable):
         remedies.append("let the roles share with --train.colocate_all")
     if config.train.async_enable:
         remedies.append("leave out --train.async_enable, which keeps the engines apart")

@@ -16,6 +16,7 @@ from async_rlhf.config.values import explain, flatten, nest, tidy
 from async_rlhf.config.yaml_file import read_options
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import without_credentials
+from async_rlhf.options.live import live_defaults
 from async_rlhf.options.offline import DEFAULTS, respelt
 from async_rlhf.options.tree import OPTIONS, Options
 
@@ -29,7 +30,7 @@ class Config(Options):
 
     def __init__(self, /, **sections: Any) -> None:
         values = {name: tidy(OPTIONS[name], value) for name, value in flatten(sections).items()}
-        defaults = DEFAULTS.get(str(values.get("algo.name")), {})
+        defaults = DEFAULTS.get(str(values.get("algo.name"))) or live_defaults(values)
         try:
             super().__init__(**{"actor": {}, **nest(defaults | values)})
         except ValidationError as error:

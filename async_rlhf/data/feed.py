@@ -102,7 +102,8 @@ class SetFeed:
 def check_kind(state: Mapping[str, Any], kind: str) -> None:
     """Refuse a checkpoint's position if it is that of another kind of feed."""
     if state.get("kind") != kind:
-        raise _other(f"{_KINDS.get(state.get('kind'), 'other data')}, not {_KINDS[kind]}")
+        other = "feedback (--live.enable)" if "live" in state else "other data"
+        raise _other(f"{_KINDS.get(state.get('kind'), other)}, not {_KINDS[kind]}")
 
 
 def check_same(state: Mapping[str, Any], kind: str, seed: int, shuffle: bool) -> None:

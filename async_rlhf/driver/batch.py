@@ -6,9 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from async_rlhf.algorithms.running_baseline import RunningBaseline
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.types import Chat, Experience, Outcome, Prompt, Reward, Sample
 from async_rlhf.worker.messages import Key, Selection, TrajectoryRef, TrajectoryStats
+
+
+class RatedAs(NamedTuple):
+    """Where a served reply is in the journal."""
+
+    place: int
+    choice: int
+    ids: list[str]  # of each sequence's completion
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +28,7 @@ class Response:
     cut: bool = False  # the reward model saw only the end of its text
     chat: Chat | None = None  # what an agent's last sequence was rendered from
     greedy_turns: int = 0  # replies that an agent asked for at temperature 0, which are not trained
+    rated: RatedAs | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +43,7 @@ class PromptGroup:
     accepted: bool = False  # its rewards are in, and it is sure to be trained on
     uses_reward_model: bool = True  # if the run has one
     sums: np.ndarray | None = None  # per response, from a role that is `summed`: NaN until then, and kept by the source
+    baseline: RunningBaseline | None = None  # what its rewards are compared with, if not with each other
 
     @property
     def size(self) -> int:

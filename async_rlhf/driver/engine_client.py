@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,19 +11,40 @@ from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.device_group import Turn
 from async_rlhf.cluster.workers import WorkerGroup, reworded
 from async_rlhf.driver.role import Role
-from async_rlhf.engines.engine import Listener
+from async_rlhf.engines.engine import Listener, Request, SampledToken
 from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.tasks import Changes, cancel, spawn
 from async_rlhf.types import Span
 from async_rlhf.worker import worker
 from async_rlhf.worker.messages import EngineRequest, TrajectoryRef
 
-NAME = "rollout.generate"
 Results = tuple[list[Any], TrajectoryRef]
 
 
+class Resumption:
+    """Remembers what a request has streamed, so that another engine can go on from there."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self._heard = list(request.begun)
+
+    def under(self, version: int) -> Request:
+        """The request to send to an engine that holds this version."""
+        if not (listener := self.request.listener):
+            return self.request
+
+        def hear(tokens: Sequence[SampledToken]) -> None:
+            # vLLM names the versions only at the end.
+            tokens = [token._replace(version=max(token.version, version)) for token in tokens]
+            self._heard.extend(tokens)
+            listener(tokens)
+
+        return replace(self.request, begun=tuple(self._heard), listener=hear)
+
+
 class EngineClient:
-    def __init__(self, workers: WorkerGroup, rank: int = 0) -> None:
+    def __init__(self, workers: WorkerGroup, rank: int = 0, name: str = "rollout.generate") -> None:
+        self._name = name  # in the trace and in errors
         self.workers = workers  # the engine's own process, or the actor's processes
         self.rank = rank
         self.loaded = False
@@ -89,7 +110,7 @@ class EngineClient:
         while not result.done():
             await self._changes.until(lambda: result.done() or not self._syncing)
             stretch = asyncio.get_running_loop().create_future()
-            self.workers.abandon(stretch, NAME)
+            self.workers.abandon(stretch, self._name)
             try:
                 await self._changes.until(lambda: result.done() or self._syncing)
             finally:
@@ -109,7 +130,7 @@ class EngineClient:
             while self._unsent or self._cancelled or self._paused:
                 call = Call.of(worker.submit, self._unsent, self._cancelled, self._paused)
                 self._unsent, self._cancelled, self._paused = {}, [], []
-                await self.workers.call({self.rank: call}, label=NAME)
+                await self.workers.call({self.rank: call}, label=self._name)
         except Exception as error:
             self._fail(error)
         finally:
@@ -118,17 +139,17 @@ class EngineClient:
     async def _collect(self, role: Role) -> None:
         try:
             while self._open:
-                [reply] = await self.workers.call({self.rank: Call.keeping(worker.collect)}, label=NAME)
+                [reply] = await self.workers.call({self.rank: Call.keeping(worker.collect)}, label=self._name)
                 assert reply.stored
                 results, streamed = reply.value
                 for number in streamed.keys() & self._listeners.keys():
                     self._listeners[number](streamed[number])
                 for number in results.keys() & self._open.keys():
                     (step, waiting), result = self._open.pop(number), results[number]
-                    span = Span(NAME, role.place, result.start, result.end, step, self.workers.first + self.rank)
+                    span = Span(self._name, role.place, result.start, result.end, step, self.workers.first + self.rank)
                     role.settings.timeline.spans.append(span)
                     if isinstance(result.error, WorkerError):
-                        waiting.set_exception(reworded(result.error, f"{NAME} failed. {result.error}"))
+                        waiting.set_exception(reworded(result.error, f"{self._name} failed. {result.error}"))
                     elif result.error:
                         waiting.set_exception(result.error)
                     else:

@@ -66,9 +66,23 @@ class RewardEvaluator(Evaluator):
         self._inputs = inputs
         self._backend = backend
         self._sets = {name: each.eval_set for name, each in inputs.environments.items() if each.eval_set}
+        self._latest: tuple[int, dict[int, float]] | None = None
         super().__init__(config, roles, recorder, has_data=bool(self._sets))
 
+    def scores_of(self, step: int) -> dict[int, float] | None:
+        """Each prompt's mean reward, if the latest evaluation is that step's."""
+        return self._latest[1] if self._latest and self._latest[0] == step else None
+
+    async def score(self, step: int) -> dict[int, float]:
+        """The same for the present weights. Nothing is recorded."""
+        return (await self._run(step, record=False))[1]
+
     async def _evaluate(self, step: int) -> dict[str, float]:
+        metrics, scores = await self._run(step, record=True)
+        self._latest = step, scores
+        return metrics
+
+    async def _run(self, step: int, *, record: bool) -> tuple[dict[str, float], dict[int, float]]:
         """pass@1 is the mean reward, and pass@n the mean of each prompt's best. Failed rewards are left out."""
         config, n, generator = self._config, self._config.eval.n_samples_per_prompt, self._roles.generator
         assert generator
@@ -76,6 +90,7 @@ class RewardEvaluator(Evaluator):
         sizes = {name: len(eval_set.prompts) for name, eval_set in self._sets.items()}
         sampler = Sampler(config, self._inputs, generator, self._backend, sizes, evaluating=True)
         figures: defaultdict[str, list[float]] = defaultdict(list)
+        by_prompt: dict[int, float] = {}
 
         # In batches, to bound the memory. A step's prompts alone may be too few to fill the engines.
         size = max(config.rollout.batch_size, config.rollout.max_sequences * len(generator.engines) // n)
@@ -84,6 +99,7 @@ class RewardEvaluator(Evaluator):
             rewards = await self._answer(sampler, groups, step)
             for group, own in zip(groups, rewards, strict=True):
                 if known := [reward for reward in own if reward is not None]:
+                    by_prompt[group.id] = fmean(known)
                     for name in dict.fromkeys(filter(None, (group.prompt.environment, group.prompt.source))):
                         figures[f"eval_{name}_pass1"].append(fmean(known))
                         if n > 1:
@@ -93,7 +109,8 @@ class RewardEvaluator(Evaluator):
                     figures["eval_truncated_rate"].append(response.sample.truncated)
             for name, values in (await self._algorithm_figures(groups, step)).items():
                 figures[f"eval_{name}"] += values
-            await in_thread(self._record_samples, groups, rewards, step)
+            if record:
+                await in_thread(self._record_samples, groups, rewards, step)
 
         if failures := sampler.counts["reward_failures"]:
             logger.warning(
@@ -106,7 +123,7 @@ class RewardEvaluator(Evaluator):
             "eval_prompts_cut": sum(eval_set.cut for eval_set in self._sets.values()),
         }
         metrics = {name: fmean(values) for name, values in figures.items()} | {"eval_reward_failures": failures}
-        return metrics | {name: number for name, number in doubts.items() if number}
+        return metrics | {name: number for name, number in doubts.items() if number}, by_prompt
 
     def _groups(self) -> Iterator[PromptGroup]:
         """All environments' prompts, numbered end to end. Blocking."""

@@ -18,10 +18,10 @@ from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.device_group import Turn
 from async_rlhf.driver.batch import Batch
-from async_rlhf.driver.engine_client import EngineClient
+from async_rlhf.driver.engine_client import EngineClient, Resumption
 from async_rlhf.driver.live_share import LiveShare
 from async_rlhf.driver.role import ModelRole, Role, WorkerSettings
-from async_rlhf.engines.engine import Completion, Request, SampledToken
+from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.tasks import cancel, gather, spawn
 from async_rlhf.weight_sync.checksum import confirm
@@ -82,6 +82,10 @@ class Generator(Role):
     async def stop(self) -> None:
         await gather(self.stop_syncing(), self._share.close(), *(engine.stop() for engine in self.engines))
 
+    def outdate(self) -> None:
+        """The actor has other weights under the same version."""
+        self.version = None
+
     def expect_sync_after(self, batch: Batch) -> None:
         """A hint, by which a sleeping vLLM need not save its weights. If it is wrong, it costs one more sync."""
         self._last_batch = batch
@@ -114,22 +118,13 @@ class Generator(Role):
 
     async def _request(self, request: EngineRequest, step: int) -> tuple[list[Any], TrajectoryRef]:
         asked, live = request.request, request.request.live
-        heard, version = list(asked.begun), 0
-
-        def hear(tokens: Sequence[SampledToken]) -> None:
-            assert asked.listener
-            # vLLM names the versions only at the end.
-            tokens = [token._replace(version=max(token.version, version)) for token in tokens]
-            heard.extend(tokens)
-            asked.listener(tokens)
-
+        resumption = Resumption(asked)
         while True:
             async with self.turn(step, shared=True, guest=live) as turn:
                 if self._usable():
                     home = None if asked.episode is None else self._homes.get(asked.episode)
-                    engine, version = home or min(self.engines, key=lambda engine: engine.load), self.version or 0
-                    if asked.listener:
-                        request = request._replace(request=replace(asked, begun=tuple(heard), listener=hear))
+                    engine = home or min(self.engines, key=lambda engine: engine.load)
+                    request = request._replace(request=resumption.under(self.version or 0))
                     try:
                         with self.settings.timeline.phases["generation"], self.working(), self._share.using(turn, live):
                             return await engine.generate(self, turn, request, step)

@@ -9,6 +9,7 @@ from async_rlhf.algorithms import UserFunctions, algorithm_of
 from async_rlhf.algorithms.plugin import load_plugin, try_advantage
 from async_rlhf.algorithms.schedules import learning_rate_factor, planned_updates
 from async_rlhf.config import Config
+from async_rlhf.config.checks import GROUP_ESTIMATORS, no_groups_in_live_traffic
 from async_rlhf.config.environments import NO_PROMPTS, NO_REWARDS, check_mix
 from async_rlhf.config.root import listed_environments, refuse_shared_prompts
 from async_rlhf.driver.examples import check_offline_inputs
@@ -17,6 +18,8 @@ from async_rlhf.environments.environment import Environment
 from async_rlhf.environments.rewards import GroupRewardFunction, RewardFunction
 from async_rlhf.environments.rewards.checks import check_callable
 from async_rlhf.errors import AsyncRLHFError, OptionsError
+from async_rlhf.options.live import GATE_STEPS
+from async_rlhf.options.tree import OPTIONS
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class EnvironmentSpec:
     @property
     def has_reward(self) -> bool:
         return self.has_reward_without_model or self.config.has_reward_model
+
+    @property
+    def has_prompts(self) -> bool:
+        return self.given.prompts is not None or bool(self.config.data.prompt_dataset)
 
     @property
     def has_eval_prompts(self) -> bool:
@@ -105,21 +112,39 @@ def settle(config: Config, given: UserInputs) -> tuple[Config, UserInputs]:
     functions = _user_functions(config, given.functions)
     changes: dict[str, Any] = {}
     if functions.advantage is not None:
-        try_advantage(functions.advantage, config.rollout.n_samples_per_prompt)
+        group_size = config.rollout.batch_size if config.live.enable else config.rollout.n_samples_per_prompt
+        try_advantage(functions.advantage, group_size)
         changes["algo.advantage.estimator"] = "custom"
     if functions.loss is not None:
         changes["actor.policy_loss_type"] = "custom"
     environments = environments_of(config, given)
-    if not any(environment.has_reward for environment in environments if environment.weight):
+    if config.live.enable:
+        changes |= _live_options(config, environments, changes.get("algo.advantage.estimator"))
+    elif not any(environment.has_reward for environment in environments if environment.weight):
         changes |= algorithm_of(config).without_reward() or {}
     _check_complete(config, environments)
     if functions.advantage is not None and changes["algo.advantage.estimator"] != "custom":
         raise OptionsError("An advantage function works on rewards, and this run has none. Add a reward, or remove it.")
     config = config.updated(changes) if changes else config
-    if isinstance(given.prompts, AsyncIterable):
+    if isinstance(given.prompts, AsyncIterable) or config.live.enable:
         for role in algorithm_of(config).trained_roles:
             learning_rate_factor(getattr(config, role), 0, planned_updates(config, None))  # raises if it needs a length
     return config, replace(given, functions=functions)
+
+
+def _live_options(config: Config, environments: Sequence[EnvironmentSpec], estimator: str | None) -> dict[str, Any]:
+    """Whether a live run also samples for itself: to evaluate, or to train on prompts of its own."""
+    changes: dict[str, Any] = {}
+    if any(each.has_eval_prompts for each in environments) and not OPTIONS["eval.steps"].is_given(config):
+        changes["eval.steps"] = min(GATE_STEPS, config.staleness + 1)
+    if any(each.weight and each.has_prompts for each in environments):
+        as_many = max(config.rollout.batch_size // config.rollout.n_samples_per_prompt, 1)
+        changes["live.prompts_per_step"] = config.live.prompts_per_step or as_many
+    elif config.live.prompts_per_step:
+        raise OptionsError("--live.prompts_per_step is set, but there are no prompts. Give --data.prompt_dataset.")
+    elif (estimator := estimator or config.algo.advantage.estimator) in GROUP_ESTIMATORS:
+        raise OptionsError(no_groups_in_live_traffic(estimator))
+    return changes
 
 
 def _user_functions(config: Config, given: UserFunctions) -> UserFunctions:
@@ -157,7 +182,9 @@ def _check_complete(config: Config, environments: Sequence[EnvironmentSpec]) -> 
 
 def _check_environment(environment: EnvironmentSpec) -> None:
     config, given = environment.config, environment.given
-    if given.trains and environment.weight and given.prompts is None and not config.data.prompt_dataset:
+    if config.live.enable and not (environment.name or environment.has_prompts):
+        return  # feedback takes the place of prompts and rewards
+    if given.trains and environment.weight and not environment.has_prompts:
         remedy = "it prompts" if environment.name else "--data.prompt_dataset, or prompts= in Python"
         raise OptionsError(f"There are no prompts. Give {remedy}.")
     if not environment.has_reward and algorithm_of(config).without_reward() is None:

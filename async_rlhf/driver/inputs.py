@@ -46,6 +46,11 @@ class Inputs:
     eval_prompts_in_training: int
     examples: OpenExamples | None = None  # in place of environments, in a run that learns from a data set
 
+    @property
+    def can_gate(self) -> bool:
+        """Whether a live run's evaluations have scores."""
+        return any(each.eval_set and each.spec.has_reward for each in self.environments.values())
+
 
 def check_quickly(config: Config, given: UserInputs) -> tuple[Config, UserInputs]:
     """The checks that take no time, so that a slip is reported at once. Returns what `settle` does. Blocking."""
@@ -124,7 +129,7 @@ async def _open_environment(
         return loaded
 
     prompts = eval_set = None
-    if given.trains and spec.weight and not isinstance(given.prompts, AsyncIterable):
+    if given.trains and spec.weight and spec.has_prompts and not isinstance(given.prompts, AsyncIterable):
         prompts = await load(given.prompts, evaluation=False)
     if spec.has_eval_prompts and not config.never_evaluates:
         held_out = await load(given.eval_prompts, evaluation=True)

@@ -39,10 +39,10 @@ class GenerateCall:
 class LiveQueue:
     """Calls take turns, a prompt at a time, so that a large one does not hold up a small one."""
 
-    def __init__(self, sequences: int, start: Callable[[Request], asyncio.Task[Completion]]) -> None:
-        """`sequences` is how many the engines take at a time."""
+    def __init__(self, room: int, start: Callable[[Request], asyncio.Task[Completion]]) -> None:
+        """`room` is how many prompts may be with the engines at a time."""
         self._start = start
-        self._room = max(sequences // 2, 1)  # the other half is the rollouts'
+        self._room = room
         self._waiting: deque[GenerateCall] = deque()
         self._taken: list[tuple[GenerateCall, int]] = []  # being tokenised
         self._changes = Changes()

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 
 from async_rlhf.algorithms.kl_control import next_kl_coef
@@ -12,6 +12,8 @@ from async_rlhf.checkpoints.store import RunState
 from async_rlhf.driver.batch import Scored
 from async_rlhf.driver.dataset_evaluation import LossEvaluator
 from async_rlhf.driver.evaluation import Evaluator, RewardEvaluator
+from async_rlhf.driver.live.publisher import Publisher
+from async_rlhf.driver.live.source import LiveSource
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.run import RunResources
 from async_rlhf.driver.saving import Best, all_updates_skipped, export
@@ -42,6 +44,11 @@ class Progress:
             if config.offline
             else RewardEvaluator(config, run.inputs, roles, run.backend, run.recorder)
         )
+        self._publisher: Publisher | None = None
+        if isinstance(source, LiveSource) and isinstance(self._evaluator, RewardEvaluator):
+            self._publisher = Publisher(
+                run, roles, source, self._evaluator, self._finished_checkpoint, self._inconsistent
+            )
         self._health = Health(config)
         self._trained = self.step  # runs ahead of `step` while a step is evaluated and recorded
         self._changes = Changes()
@@ -55,12 +62,17 @@ class Progress:
 
     async def start(self) -> None:
         self._restored = True
+        if self._publisher:
+            await self._publisher.start(self.step)
         self._timeline.take_metrics()  # loading is in the trace, but is no part of a step
         await in_thread(self._health.recall, Path(self._config.ckpt.output_dir), self.step)
 
     async def begin_step(self) -> int:
         """Returns the step's number."""
         await self._evaluate_between_steps(last=False)
+        if self._publisher and not self._publisher.knows_best:
+            async with self._update_lock:
+                await self._publisher.evaluate_best(self.step)
         self._started = time.monotonic() - self._unreported
         self._timeline.step = self.step + 1
         await self._run.checkpointer.check()
@@ -94,9 +106,13 @@ class Progress:
         except (RewardError, DataError):
             await self._record(scored, results)  # the update is sound, and can be saved
             raise
-        metrics = await self._record(scored, results | evaluation)
-        if self._sound:
-            await self._checkpoint_if_due(evaluation)
+        decision = await self._publisher.decide(step, self._sound) if self._publisher else {}
+        metrics = await self._record(scored, results | evaluation | decision)
+        saved = self._publisher and await self._publisher.act(step)
+        if self._sound and not saved:
+            await self._checkpoint_if_due(
+                {} if "gate/passed" in decision else evaluation
+            )  # the gate keeps its own best
         self._unreported = time.monotonic() - self._started - metrics["timing/step_total"]
         return metrics
 
@@ -126,6 +142,14 @@ class Progress:
     async def export(self, folder: Path) -> None:
         async with self._update_lock:
             await self._export(folder)
+            if self._publisher:
+                self._publisher.warn_of_export(self.step)
+
+    @contextlib.contextmanager
+    def _inconsistent(self) -> Iterator[None]:
+        self._consistent = False
+        yield
+        self._consistent = True
 
     def _check_restored(self) -> None:
         if not self._restored:
@@ -162,6 +186,11 @@ class Progress:
         every = self._config.ckpt.save_steps
         if best or (every > 0 and self.step % every == 0):
             await self._start_checkpoint()
+
+    async def _finished_checkpoint(self) -> Path:
+        writing = await self._start_checkpoint()
+        await self._run.checkpointer.wait()
+        return await writing
 
     async def _start_checkpoint(self) -> asyncio.Task[Path]:
         self._check_restored()

@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import functools
-import math
+import importlib
 import secrets
 from collections.abc import AsyncGenerator, Iterable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from async_rlhf.config import RolloutOptions
 from async_rlhf.data.chats import read_tools
+from async_rlhf.driver.live.service import LiveService
 from async_rlhf.driver.live_queue import LiveQueue
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.errors import DataError, OptionsError
-from async_rlhf.serving.choice import Choice, Chunk
+from async_rlhf.serving.choice import Choice, Chunk, recorded
 from async_rlhf.serving.prompter import Prompter
-from async_rlhf.serving.query import Query
+from async_rlhf.serving.query import Query, new_id, real_number
+from async_rlhf.serving.traffic import Traffic
 from async_rlhf.tasks import in_thread, on_loop
 from async_rlhf.types import Chat, FinishReason, Prompt
 
@@ -42,7 +45,7 @@ class Reply:
             completion.token_ids.tolist(),
             completion.finish_reason,
             int(completion.versions[0]),
-            f"chatcmpl-{secrets.token_hex(16)}",
+            new_id(),
             completion.log_probs.tolist(),
         )
 
@@ -54,39 +57,54 @@ class CallSettings:
     sampling: Sampling
     seed: int | None
     tools: Any
+    store: bool
 
 
 class LivePolicy:
     """A `Policy` for the HTTP routes, and the two ways to ask from Python."""
 
-    def __init__(self, prompter: Prompter, options: RolloutOptions, queue: LiveQueue) -> None:
+    def __init__(
+        self, prompter: Prompter, options: RolloutOptions, queue: LiveQueue, live: LiveService | None = None
+    ) -> None:
         self.tokenizer = prompter.tokenizer
-        self._prompter, self._queue = prompter, queue
+        self.feedback = live.feedback if live else None
+        self._prompter, self._queue, self._live = prompter, queue, live
+        self._traffic = live.traffic if live else Traffic()
         self._default = Sampling(options.max_new_tokens or prompter.max_len, options.temperature, options.top_p)
         self._loop = asyncio.get_running_loop()
 
     def settings(
-        self, max_new_tokens: Any, temperature: Any, top_p: Any, seed: int | None, stop: Any, tools: Any
+        self, max_new_tokens: Any, temperature: Any, top_p: Any, seed: int | None, stop: Any, tools: Any, store: bool
     ) -> CallSettings:
-        return CallSettings(_sampling(self._default, max_new_tokens, temperature, top_p, _stops(stop)), seed, tools)
+        sampling = _sampling(self._default, max_new_tokens, temperature, top_p, _stops(stop))
+        return CallSettings(sampling, seed, tools, store)
 
     async def generate(self, prompts: Iterable[Any], settings: CallSettings) -> list[Reply]:
         rows = tuple(prompts) if isinstance(prompts, list | tuple) else await in_thread(_listed, prompts)
-        if not (settings.tools or settings.sampling.stop):
+        if settings.tools or settings.sampling.stop or (settings.store and self.feedback):
+            return await self._generate_choices(rows, settings)
+        with self._traffic.answering(len(rows)):
             completions = await self._queue.complete(rows, lambda row, index: self._request(settings, row, index)[0])
-            return list(map(Reply.of, completions))
+        return list(map(Reply.of, completions))
+
+    async def _generate_choices(self, rows: tuple[Any, ...], settings: CallSettings) -> list[Reply]:
+        """The slower way, for replies that are parsed or recorded."""
         choices: dict[int, Choice] = {}
 
         def prepare(row: Any, index: int) -> Request:
             choices[index] = self._choice(settings, row, index)
             return choices[index].request
 
-        def read(index: int, completion: Completion) -> Reply:
+        def read(index: int, completion: Completion) -> tuple[Reply, Future[None] | None]:
             chunk = choices[index].finish(completion)
-            return replace(Reply.of(completion), text=chunk.text, tool_calls=chunk.tool_calls)
+            reply = replace(Reply.of(completion), text=chunk.text, tool_calls=chunk.tool_calls, id=chunk.id)
+            return reply, choices[index].record()
 
-        completions = await self._queue.complete(rows, prepare)
-        return await in_thread(lambda: [read(*each) for each in enumerate(completions)])
+        with self._traffic.answering(len(rows)):
+            completions = await self._queue.complete(rows, prepare)
+        results = await in_thread(lambda: [read(*each) for each in enumerate(completions)])
+        await recorded([write for _, write in results])
+        return [reply for reply, _ in results]
 
     async def stream(self, prompt: Any, settings: CallSettings) -> AsyncGenerator[Chunk, None]:
         if isinstance(prompt, list | tuple) and any(isinstance(item, str | list) for item in prompt):
@@ -99,22 +117,42 @@ class LivePolicy:
     async def open(self, query: Query) -> list[Choice]:
         return await in_thread(self._open, query)
 
+    async def metrics(self) -> bytes:
+        async def collect() -> bytes:
+            await in_thread(importlib.import_module, "prometheus_client.core")
+            return self._traffic.exposition(await self._live.metrics() if self._live else ())
+
+        return await on_loop(self._loop, collect())
+
     def _open(self, query: Query) -> list[Choice]:
         ids = self._prompter.prompt_ids(query)
         sampling, prompt = query.sampling(self._default, self._prompter.max_len - len(ids)), Prompt(0, "", ids)
         requests = (Request(ids, (_seed(prompt, query.seed, index),), sampling) for index in range(query.count))
-        return [Choice(request, self._prompter.reader(query, ids), self._complete) for request in requests]
+        return [self._answer(query, index, request) for index, request in enumerate(requests, query.first_index)]
 
     async def _complete(self, request: Request) -> Completion:
         """From any thread's loop, since a host may run its web server on another."""
-        [completion] = await on_loop(self._loop, self._queue.complete((request,), lambda request, _: request))
-        return completion
+
+        async def complete() -> Completion:
+            with self._traffic.answering(1):
+                return (await self._queue.complete((request,), lambda request, _: request))[0]
+
+        return await on_loop(self._loop, complete())
 
     def _choice(self, settings: CallSettings, row: Any, index: int) -> Choice:
         """Blocking."""
         request, prompt = self._request(settings, row, index)
-        query = Query(prompt.chat or prompt.text, stop=settings.sampling.stop, calls_tools=bool(settings.tools))
-        return Choice(request, self._prompter.reader(query, prompt.token_ids), self._complete)
+        stop, calls_tools = settings.sampling.stop, bool(settings.tools)
+        query = Query(prompt.chat or prompt.text, stop=stop, calls_tools=calls_tools, id=new_id(), store=settings.store)
+        return self._answer(query, 0, request)
+
+    def _answer(self, query: Query, index: int, request: Request) -> Choice:
+        """Blocking."""
+        record = None
+        if self.feedback and query.store:
+            chat = query.prompt if isinstance(query.prompt, Chat) else None
+            record = functools.partial(self.feedback.record, query.id, index, request, chat)
+        return Choice(request, self._prompter.reader(query, request.prompt_ids), self._complete, query.id, record)
 
     def _request(self, settings: CallSettings, given: Any, index: int) -> tuple[Request, Prompt]:
         """Blocking."""
@@ -157,9 +195,9 @@ def _listed(prompts: Any) -> tuple[Any, ...]:
 
 def _sampling(default: Sampling, max_new_tokens: Any, temperature: Any, top_p: Any, stop: tuple[str, ...]) -> Sampling:
     """What is None is as in `default`. The result holds plain numbers, whatever kind was given."""
-    tokens = default.max_new_tokens if max_new_tokens is None else _number(max_new_tokens)
-    heat = default.temperature if temperature is None else _number(temperature)
-    share = default.top_p if top_p is None else _number(top_p)
+    tokens = default.max_new_tokens if max_new_tokens is None else real_number(max_new_tokens)
+    heat = default.temperature if temperature is None else real_number(temperature)
+    share = default.top_p if top_p is None else real_number(top_p)
     if not (tokens >= 1 and tokens % 1 == 0):
         raise OptionsError(f"max_new_tokens must be a whole number of at least 1, not {max_new_tokens!r}.")
     if not (heat == 0 or 1e-4 <= heat <= 1e4):  # beyond these the logits overflow
@@ -177,13 +215,3 @@ def _stops(stop: Any) -> tuple[str, ...]:
     if not all(isinstance(each, str) and each for each in stops):
         raise OptionsError("stop must be a string or a list of strings, and none may be empty.")
     return stops
-
-
-def _number(value: Any) -> float:
-    """NaN for anything that is no real number."""
-    if isinstance(value, int):
-        return float(max(min(value, 2**53), -1))
-    try:
-        return math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        return math.nan

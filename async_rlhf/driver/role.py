@@ -26,6 +26,7 @@ from async_rlhf.environments.rewards import as_outcome
 from async_rlhf.errors import CheckpointError, WorkerError, WorkerLostError
 from async_rlhf.plan import memory_advice
 from async_rlhf.types import Experience, Failure, Span
+from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.worker import WORKER_CLASS, worker
 from async_rlhf.worker.messages import Scores, Selection, StepSamples
 
@@ -189,6 +190,11 @@ class ModelRole(Role):
                 "`async-rlhf export` makes a model from a checkpoint."
             )
         await self._run("export", self.workers.each(Call.of(worker.export, self.name, folder)), self.version)
+
+    async def save_version(self, folder: Path, vllm: bool) -> WeightChecksum:
+        """The weights as an engine takes them."""
+        every = self.workers.each(Call.of(worker.save_version, folder, self.version, vllm))
+        return (await self._run("publish", every, self.version))[0].value
 
     async def start_saving(self, folder: Path) -> None:
         every = self.workers.each(Call.of(worker.start_saving, self.name, folder / self.name))

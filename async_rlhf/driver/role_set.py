@@ -7,7 +7,7 @@ from pathlib import Path
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.workers import WorkerGroup
-from async_rlhf.config.layout import Layout, Machine
+from async_rlhf.config.layout import GroupLayout, Layout, Machine
 from async_rlhf.driver.engine_client import EngineClient
 from async_rlhf.driver.generator import Generator
 from async_rlhf.driver.role import ModelRole, WorkerSettings
@@ -15,8 +15,19 @@ from async_rlhf.tasks import gather
 from async_rlhf.weight_sync.link import Transport
 
 
+def threads_per_worker(layout: Layout, machine: Machine) -> int:
+    """Threads of workers that run at once must add up to the cores, or they spin against each other."""
+    nodes = max((len(group.bundles) for group in layout.groups if group.spread), default=1)
+    return max(1, machine.cores // math.ceil(sum(group.size for group in layout.groups) / nodes))
+
+
+def engine_devices(group: GroupLayout, engines: int) -> list[list[int]]:
+    width = group.size // engines
+    return [list(range(first, first + width)) for first in range(0, group.size, width)]
+
+
 class RoleSet:
-    """All workers of one run. After a rollback, the run has new ones."""
+    """All workers of one run, but a live run's serving engines. After a rollback, the run has new ones."""
 
     def __init__(
         self, settings: WorkerSettings, layout: Layout, machine: Machine, devices: Mapping[str, Devices]
@@ -24,9 +35,7 @@ class RoleSet:
         self._settings = settings
         self.models: dict[str, ModelRole] = {}
         self._workers: list[WorkerGroup] = []
-        # Threads of workers that run at once must add up to the cores, or they spin against each other.
-        nodes = max((len(group.bundles) for group in layout.groups if group.spread), default=1)
-        self._threads = max(1, machine.cores // math.ceil(sum(group.size for group in layout.groups) / nodes))
+        self._threads = threads_per_worker(layout, machine)
 
         specs = algorithm_of(settings.config).roles
         for placed in devices.values():
@@ -71,9 +80,8 @@ class RoleSet:
             engines = [EngineClient(self.actor.workers, rank) for rank in range(self.actor.workers.size)]
         else:
             transport = "ipc" if same_devices and layout.gpu else "broadcast"
-            width = placed.layout.size // layout.engines
-            firsts = range(0, placed.layout.size, width)
-            engines = [EngineClient(self._add_workers(placed, [list(range(d, d + width))])) for d in firsts]
+            shares = engine_devices(placed.layout, layout.engines)
+            engines = [EngineClient(self._add_workers(placed, [devices])) for devices in shares]
         return Generator(placed, self._settings, self.actor, engines, transport, vllm)
 
     async def preload(self) -> None:

@@ -18,6 +18,8 @@ from async_rlhf.config.layout import Layout, Machine, check_gpus, plan_layout
 from async_rlhf.config.vllm_arguments import check_against_installed
 from async_rlhf.driver.given import UserInputs
 from async_rlhf.driver.inputs import Inputs, check_quickly, open_inputs
+from async_rlhf.driver.live.engines import ServingEngines
+from async_rlhf.driver.live.service import LiveService
 from async_rlhf.driver.role import WorkerSettings
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.saving import Checkpointer
@@ -28,6 +30,11 @@ from async_rlhf.tracking import Recorder
 logger = logging.getLogger(__name__)
 
 PRELOAD_TIMEOUT = 10.0  # devices that are not free by then are waited for later
+
+NO_GATE = (
+    "This live run has no gate, so users get every new version unchecked, however bad the feedback was. "
+    "For a gate, give --eval.dataset and a reward that scores it."
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class RunResources:
     recorder: Recorder
     checkpointer: Checkpointer
     planned_steps: int | None
+    live: LiveService | None = None
 
 
 async def open_run(
@@ -85,9 +93,23 @@ async def open_run(
         lambda recorder: recorder.close(settings.timeline.take_spans()),
     )
     checkpointer = Checkpointer(config, store, resumed)
+    live = None
+    if engines := _serving_engines(settings, layout, machine, devices):
+        if not inputs.can_gate:
+            logger.warning("%s", NO_GATE)
+        place = resumed.state.data.get("live", {}).get("place", 0) if resumed else 0
+        live = await LiveService.open(stack, config, engines, layout.engine, place)
     return RunResources(
-        config, inputs, lease.backend, machine, layout, devices, settings, recorder, checkpointer, steps
+        config, inputs, lease.backend, machine, layout, devices, settings, recorder, checkpointer, steps, live
     )
+
+
+def _serving_engines(
+    settings: WorkerSettings, layout: Layout, machine: Machine, devices: dict[str, Devices]
+) -> ServingEngines | None:
+    if not layout.serving_engines:
+        return None
+    return ServingEngines(devices[layout.group_of("serve").name], settings, layout, machine)
 
 
 async def _preload_workers(stack: contextlib.AsyncExitStack, config: Config, cluster: Cluster, host: str) -> None:
@@ -99,7 +121,9 @@ async def _preload_workers(stack: contextlib.AsyncExitStack, config: Config, clu
             return
         layout = plan_layout(config, machine)
         devices = await stack.enter_async_context(lease.reserve(layout, PRELOAD_TIMEOUT))
-        await RoleSet(WorkerSettings(config, layout.gpu, None, host), layout, machine, devices).preload()
+        settings = WorkerSettings(config, layout.gpu, None, host)
+        serving = _serving_engines(settings, layout, machine, devices)  # users wait for these, and not for the rest
+        await (serving or RoleSet(settings, layout, machine, devices)).preload()
 
 
 def _starts_workers_early(config: Config) -> bool:
@@ -111,7 +135,9 @@ def _starts_workers_early(config: Config) -> bool:
 def _checkpoint_to_resume(config: Config, store: CheckpointStore, inputs: Inputs) -> Checkpoint | None:
     if checkpoint := store.latest() if config.ckpt.load_enable else None:
         check_resumable(checkpoint, config)
-        inputs.feed.restore(checkpoint.state.data)
+        # A live run may gain or lose prompts of its own.
+        if not config.live.enable or (config.live.prompts_per_step and "kind" in checkpoint.state.data):
+            inputs.feed.restore(checkpoint.state.data)
     return checkpoint
 
 

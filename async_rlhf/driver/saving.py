@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,13 @@ class Checkpointer:
         self._newest = checkpoint
         await self._prune()
         return checkpoint.path
+
+    def protect(self, steps: Set[int | None]) -> None:
+        """Keep these steps' checkpoints, in place of those that were protected before."""
+        self._store.protected = frozenset(steps)
+
+    def path_of(self, step: int) -> Path:
+        return self._store.path_of(step)
 
     async def confirm(self, step: int) -> None:
         """The weights after this step are sound. Older checkpoints are removed in the background."""

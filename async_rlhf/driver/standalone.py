@@ -29,6 +29,8 @@ _MODEL = "actor.model_name_or_path"
 WITHOUT_TRAINING: dict[str, Any] = {
     "algo.advantage.estimator": "reinforce",
     "algo.kl.init_coef": 0,
+    "live.enable": False,
+    "train.max_staleness": None,
     "algo.plugin": None,
     "actor.policy_loss_type": "ppo",
     "algo.dynamic_filtering_enable": False,

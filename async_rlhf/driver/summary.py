@@ -90,7 +90,7 @@ def samples_per_step(config: Config, streamed: bool) -> int:
     """How many samples are saved, or -1 for all. With 0, no text is written to disk."""
     wanted = config.logger.samples_per_step
     if wanted is None:
-        return 0 if streamed else DEFAULT_SAMPLES  # live traffic is private
+        return 0 if streamed or config.live.enable else DEFAULT_SAMPLES  # live traffic is private
     return wanted
 
 
@@ -131,6 +131,9 @@ def records_of(
         *earlier, last = trajectory.split()
         lines = [record | text_fields(tokenizer, each, special=False) | token_fields(each) for each in earlier]
         records.append([*(line | {"earlier": True} for line in lines), record | token_fields(last)])
+        if rated := response.rated:
+            for line, reply_id in zip(records[-1], rated.ids, strict=True):
+                line |= {"row": rated.place, "sample": rated.choice, "id": reply_id}
     return records
 
 

@@ -20,7 +20,16 @@ from async_rlhf.options.base import (
 from async_rlhf.options.offline import AlgorithmName
 
 Estimator = Literal[
-    "gae", "reinforce", "rloo", "reinforce_baseline", "group_norm", "dr_grpo", "flash_reinforce", "custom", "none"
+    "gae",
+    "reinforce",
+    "rloo",
+    "reinforce_baseline",
+    "group_norm",
+    "dr_grpo",
+    "flash_reinforce",
+    "running",
+    "custom",
+    "none",
 ]
 
 
@@ -28,7 +37,7 @@ class AdvantageOptions(Section):
     estimator: Estimator = option(
         "gae",
         "How rewards become advantages. gae is PPO and group_norm is GRPO. Your own function sets it to custom. "
-        "With none, only a teacher gives advantages.",
+        "With none, only a teacher gives advantages. running is a live run's default.",
     )
     gamma: float = option(1.0, "Discount per token, for gae and reinforce.", ge=0, le=1)
     lambd: float = option(1.0, "GAE's lambda.", ge=0, le=1)
@@ -107,7 +116,9 @@ class DataOptions(Section):
     no_shuffle: bool = option(False, "Take prompts in file order.")
     encoding: str | None = option(None, "Encoding of text files, such as cp1252. Left out: detected.")
     delimiter: str | None = option(None, "Column separator of CSV files. Left out: detected.")
-    flush_timeout: float | None = option(None, "Seconds after which a stream's short batch is trained.", gt=0)
+    flush_timeout: float | None = option(
+        None, "Seconds after which a short batch of a stream or of ratings is trained.", gt=0
+    )
     disable_fast_tokenizer: bool = option(False, "Ask transformers for the slow tokenizer.")
     dataloader_num_workers: int = without_effect(0, "Prompts are read in a thread.")
     image_key: str = without_effect("images", "Only text models are trained.")
@@ -135,7 +146,7 @@ class DataOptions(Section):
 class RolloutOptions(Section):
     """Generating and scoring responses."""
 
-    batch_size: int = option(1024, "Prompts per step.", ge=1)
+    batch_size: int = option(1024, "Prompts per step, or in a live run rated replies.", ge=1)
     n_samples_per_prompt: int = option(1, "Responses to each prompt.", ge=1)
     max_new_tokens: int | None = option(None, "Most tokens in a response. Left out: the rest of data.max_len.", ge=1)
     temperature: float = option(1.0, "Sampling temperature in training. It must be above 0.", ge=0)
@@ -177,7 +188,9 @@ class TrainOptions(Section):
     colocate_all: bool = option(False, "All roles share devices. In async mode the rollout engines stay apart.")
     async_enable: bool = option(False, "Let generation run ahead of training.")
     async_queue_size: int = option(1, "In async mode, the default of train.max_staleness.", ge=1)
-    max_staleness: int | None = option(None, "In async mode, how many steps old a token's weights may be.", ge=0)
+    max_staleness: int | None = option(
+        None, "In async mode or a live run, how many steps old a token's weights may be.", ge=0
+    )
     partial_rollout_enable: bool = option(False, "In async mode, send new weights while responses are in flight.")
     no_streaming: bool = option(False, "Score a step's samples only once all of them are generated.")
 

@@ -20,6 +20,7 @@ from async_rlhf.options.learning import (
     RolloutOptions,
     TrainOptions,
 )
+from async_rlhf.options.live import LiveOptions, live_defaults
 from async_rlhf.options.offline import DEFAULTS, PAIRED, LossOptions, scope_of
 from async_rlhf.options.roles import ActorOptions, CriticOptions, RefOptions, RewardOptions, TeacherOptions
 from async_rlhf.options.running import CkptOptions, ClusterOptions, DsOptions, LoggerOptions, ServeOptions, VllmOptions
@@ -41,6 +42,7 @@ class Options(Section):
     agent: AgentOptions = AgentOptions()
     eval: EvalOptions = EvalOptions()
     serve: ServeOptions = ServeOptions()
+    live: LiveOptions = LiveOptions()
     ckpt: CkptOptions = CkptOptions()
     logger: LoggerOptions = LoggerOptions()
     cluster: ClusterOptions = ClusterOptions()
@@ -88,9 +90,20 @@ class Options(Section):
     @property
     def staleness(self) -> int:
         """How many steps old a trained token's weights may be."""
-        if not self.train.async_enable:
+        if not (self.train.async_enable or self.live.enable):
             return 0
         return self.train.async_queue_size if self.train.max_staleness is None else self.train.max_staleness
+
+    @property
+    def lookahead(self) -> int:
+        """How many steps rollouts may run ahead of training. In a live run only the served replies are stale."""
+        return 0 if self.live.enable else self.staleness
+
+    @property
+    def samples_per_step(self) -> int:
+        if self.live.enable:
+            return self.rollout.batch_size + (self.live.prompts_per_step or 0) * self.samples_per_row
+        return self.rows_per_step * self.samples_per_row
 
     @property
     def has_critic(self) -> bool:
@@ -198,7 +211,8 @@ class Option:
         return operator.attrgetter(self.name)(options)
 
     def is_changed(self, options: Options) -> bool:
-        return bool(self.value(options) != self.default(options.algo.name))
+        defaults = live_defaults({"live.enable": options.live.enable and self.name != "live.enable"})
+        return bool(self.value(options) != defaults.get(self.name, self.default(options.algo.name)))
 
     def is_given(self, options: Options) -> bool:
         """Whether the user named the option, if only to give it its default."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.config import Config
 from async_rlhf.config.budget import token_budget
-from async_rlhf.config.groups import share_devices
+from async_rlhf.config.groups import ENGINE_ROLES, share_devices
 from async_rlhf.config.layout import GroupLayout
 from async_rlhf.plan.memory import GIB, MemoryModel, TurnMemory
 
@@ -71,7 +71,7 @@ def _free_remedies(role: str, config: Config, gpu: bool | None = None) -> Iterat
         yield Remedy("actor.gradient_checkpointing_enable", "recomputes activations instead of keeping them", True)
     if may_offload and others:
         yield Remedy("ds.enable_sleep", "moves the roles that share these GPUs to host memory while they wait", True)
-    if role != "rollout" and ds.zero_stage not in (None, 3):
+    if role not in ENGINE_ROLES and ds.zero_stage not in (None, 3):
         yield Remedy("ds.zero_stage", "keeps parameters sharded between passes", 3)
     if trained:
         if config.cluster.device != "cpu" and not ds.adam_offload:
@@ -81,7 +81,7 @@ def _free_remedies(role: str, config: Config, gpu: bool | None = None) -> Iterat
         )
         if budget := config.rollout.max_tokens_per_gpu:
             yield Remedy("rollout.max_tokens_per_gpu", "set lower, shrinks each scoring pass", smaller(budget))
-    elif role == "rollout":
+    elif role in ENGINE_ROLES:
         yield Remedy("rollout.max_sequences", "decodes fewer at once", max(config.rollout.max_sequences // 2, 1))
         if config.rollout.engine != "transformers" and config.cluster.device != "cpu":
             yield Remedy("vllm.gpu_memory_utilization", "set lower, leaves more of each GPU to others")
@@ -91,7 +91,7 @@ def _free_remedies(role: str, config: Config, gpu: bool | None = None) -> Iterat
 
 
 def _costly_remedies(role: str, config: Config) -> Iterator[Remedy]:
-    if role == "rollout":
+    if role in ENGINE_ROLES:
         yield Remedy("vllm.tensor_parallel_size", "set higher, splits a vLLM engine over more GPUs")
     else:
         owner = next((roles[0] for roles in share_devices(config) if role in roles), role)

@@ -18,16 +18,17 @@ def device_lines(model: MemoryModel, machine: Machine) -> Iterator[str]:
     yield f"Devices: {_summary(layout, machine)}"
     yield from table(rows)
 
-    engines = count(layout.engines, "vLLM engine" if layout.engine == "vllm" else "transformers engine")
     turns = ["Roles in one row take turns."] if any(len(group.roles) > 1 for group in layout.groups) else []
     if len(layout.groups) > 1:
         turns.append("Different rows work at the same time.")
     yield ""
     if turns:
         yield paragraph(" ".join(turns))
-    if layout.engines:
-        per_engine = layout.group_of("rollout").size // layout.engines
-        yield paragraph(f"Rollout runs on {engines}" + (f" of {per_engine} devices each." if per_engine > 1 else "."))
+    for role, what, number in (("rollout", "Rollout", layout.engines), ("serve", "Serving", layout.serving_engines)):
+        if number:
+            engines = count(number, "vLLM engine" if layout.engine == "vllm" else "transformers engine")
+            width = layout.group_of(role).size // number
+            yield paragraph(f"{what} runs on {engines}" + (f" of {width} devices each." if width > 1 else "."))
     if any(peaks):
         yield paragraph(f"Memory is estimated for samples that fill --data.max_len {model.config.data.max_len}.")
     if layout.gpu and (needs := node_needs(model, machine)):

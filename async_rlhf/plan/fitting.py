@@ -44,13 +44,13 @@ def _gpu_warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
     if not memory:
         return
     if not model.engine_fits():
-        share = engine_share(model.config, len(layout.group_of("rollout").roles) > 1)
+        share = engine_share(model.config, len(model.engine_group.roles) > 1)
         yield (
             f"The model will not fit in vLLM's share of a GPU, {share:g} of {gibibytes(memory)}. "
             "Raise --vllm.tensor_parallel_size or --vllm.gpu_memory_utilization."
         )
     for group in layout.groups:
-        vllm_alone = group.roles == ("rollout",) and layout.engine == "vllm"
+        vllm_alone = not group.spread and layout.engine == "vllm"
         if vllm_alone and not model.engine_fits():
             continue
         available = memory if vllm_alone else USABLE * memory  # vLLM takes its share in a few large pieces
@@ -106,10 +106,10 @@ def _way_out(model: MemoryModel, machine: Machine, group: GroupLayout, available
 def _costly(model: MemoryModel, group: GroupLayout, peak: TurnMemory) -> list[str]:
     more = f"more GPUs (--{group.roles[0]}.num_nodes)" if model.layout.gpu else "GPUs"
     splitting = ["a higher --vllm.tensor_parallel_size"] if model.layout.engine == "vllm" else []
-    if peak.role == "rollout" and splitting:
+    if peak.role in group.engine_roles and splitting:
         return ["a lower --vllm.gpu_memory_utilization", *splitting]
     if peak.work == "sync":
-        return [*(splitting if "rollout" in group.roles else []), more, *_lora(model)]
+        return [*(splitting if group.engine_roles else []), more, *_lora(model)]
     return [more, *_lora(model), "a lower --data.max_len"]
 
 

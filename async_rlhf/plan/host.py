@@ -50,14 +50,14 @@ def _on_cpu(model: MemoryModel, group: GroupLayout) -> Iterator[tuple[str, float
 
 
 def _beside_gpu(model: MemoryModel, group: GroupLayout) -> Iterator[tuple[str, float]]:
-    models, generates = model.models(group), "rollout" in group.roles
-    vllm, take_turns = generates and model.layout.engine == "vllm", len(models) + generates > 1
-    yield WORKERS, (MODEL_PROCESS if models or not vllm else 0) + (VLLM_PROCESSES if vllm else 0)
+    models, engines = model.models(group), group.engine_roles
+    vllm, take_turns = model.layout.engine == "vllm", len(models) + len(engines) > 1
+    own = [VLLM_PROCESSES if vllm else MODEL_PROCESS for role in engines if vllm or role == "serve" or not models]
+    yield WORKERS, MODEL_PROCESS * bool(models) + sum(own)
     yield OPTIMIZER, MARGIN * sum(role.optimizer - role.optimizer_on_device for role in models)
     if take_turns:
         yield WAITING, MARGIN * sum(role.weights + role.optimizer_on_device for role in models if role.offloads)
-        if generates and not model.idle_engine(group):
-            yield ENGINES, model.engine_weights(group)
+        yield ENGINES, sum(model.engine_weights(group, role) for role in engines if not model.idle_engine(group, role))
 
 
 def per_node(model: MemoryModel, group: GroupLayout) -> int:

@@ -51,11 +51,14 @@ class MemoryModel:
     def turns(self, group: GroupLayout) -> Iterator[TurnMemory]:
         if not all(self.shapes[role] for role in group.roles):
             return
-        models, generates = self.models(group), "rollout" in group.roles
-        processes = 2 if generates and models and self.layout.engine == "vllm" else 1
+        models, engines = self.models(group), group.engine_roles
+        generates = bool(engines)
+        processes = bool(models) + sum(
+            role == "serve" or not models or self.layout.engine == "vllm" for role in engines
+        )
         base = processes * (CUDA_PROCESS if self.layout.gpu else CPU_PROCESS)
         idle_models = MARGIN * sum(model.idle for model in models)
-        idle = idle_models + (self.idle_engine(group) if generates else 0)
+        idle = idle_models + sum(self.idle_engine(group, role) for role in engines)
 
         def optimizer(model: RoleMemory) -> float:
             """Between updates. Only an engine on the same devices is sure to have sent it to the host."""
@@ -66,20 +69,21 @@ class MemoryModel:
             yield TurnMemory(model.role, "scoring", others + MARGIN * (model.scoring() + optimizer(model)), base)
             if model.trains:
                 yield TurnMemory(model.role, "update", others + MARGIN * model.update(), base)
-        if generates:
-            yield TurnMemory("rollout", "generation", idle_models + self._working_engine(group), base)
+        for role in engines:
+            others = idle - self.idle_engine(group, role)
+            yield TurnMemory(role, "generation", others + self._working_engine(group, role), base)
 
-        if self._shares_model(group) or not self.layout.engines:
+        if not self.layout.serving_engines and (self._shares_model(group) or not self.layout.engines):
             return
-        loading = self._loading() if generates else 0
+        loading = self._loading(group) if generates else 0
         if "actor" in group.roles:
             actor = models[0]
             sending = MARGIN * (actor.sending() + optimizer(actor) - actor.idle)
             # An engine that sleeps wakes with its weights, and without its cache.
-            woken = max(self.engine_weights(group), self.idle_engine(group)) if generates else 0
+            woken = sum(max(self.engine_weights(group, role), self.idle_engine(group, role)) for role in engines)
             yield TurnMemory("actor", "sync", idle_models + sending + woken, base + loading)
         elif generates:
-            yield TurnMemory("rollout", "sync", self._working_engine(group), base + loading)
+            yield TurnMemory(engines[0], "sync", self._working_engine(group, engines[0]), base + loading)
 
     def models(self, group: GroupLayout) -> list[RoleMemory]:
         """The group's roles that have a model of their own, the actor first."""
@@ -93,38 +97,45 @@ class MemoryModel:
         """Whether vLLM's share of a GPU holds the weights and one sequence."""
         if not (self.shapes["rollout"] and self.gpu_memory and self.layout.gpu and self.layout.engine == "vllm"):
             return True
-        group = self.layout.group_of("rollout")
-        return self._working_engine(group) <= self.gpu_memory * engine_share(self.config, len(group.roles) > 1)
+        group = self.engine_group
+        share = engine_share(self.config, len(group.roles) > 1)
+        return self._working_engine(group, group.engine_roles[0]) <= self.gpu_memory * share
 
-    def engine_weights(self, group: GroupLayout) -> float:
-        if self._shares_model(group):
+    @property
+    def engine_group(self) -> GroupLayout:
+        """Of two groups with engines, the one that leaves them less room."""
+        return next(group for group in self.layout.groups if group.engine_roles)
+
+    def engine_weights(self, group: GroupLayout, role: str = "rollout") -> float:
+        if role == "rollout" and self._shares_model(group):
             return 0
         if self.layout.engine == "vllm":
             return self._width * self._policy.text_parameters / self.config.vllm.tensor_parallel_size
         return self._width * self._policy.parameters
 
-    def idle_engine(self, group: GroupLayout) -> float:
+    def idle_engine(self, group: GroupLayout, role: str = "rollout") -> float:
         """What the engine keeps on its device during another role's turn."""
         if self.layout.engine == "vllm":
-            return 0 if self.layout.gpu else self._working_engine(group)
-        return 0 if self.layout.gpu and self.config.ds.enable_sleep else self.engine_weights(group)
+            return 0 if self.layout.gpu else self._working_engine(group, role)
+        return 0 if self.layout.gpu and self.config.ds.enable_sleep else self.engine_weights(group, role)
 
-    def _working_engine(self, group: GroupLayout) -> float:
+    def _working_engine(self, group: GroupLayout, role: str) -> float:
         config, shape = self.config, self._policy
         length = self._width * min(config.data.max_len, shape.context or config.data.max_len)
         if self.layout.engine == "vllm":
             # It needs room for one whole sequence, and fills the rest of its share with more cache.
             cache = length * sum(block.cache_width for block in shape.blocks) / config.vllm.tensor_parallel_size
             share = (self.gpu_memory or 0) * engine_share(config, len(group.roles) > 1) if self.layout.gpu else 0
-            return max(self.engine_weights(group) + cache + VLLM_WORK, share)
-        samples = config.rollout.batch_size * config.rollout.n_samples_per_prompt
-        sequences = min(math.ceil(samples / self.layout.engines), config.rollout.max_sequences)
+            return max(self.engine_weights(group, role) + cache + VLLM_WORK, share)
+        sequences = config.rollout.max_sequences
+        if role == "rollout":
+            sequences = min(math.ceil(config.samples_per_step / self.layout.engines), sequences)
         cache = length * sum(block.key_value_width for block in shape.blocks)
-        return self.engine_weights(group) + min(sequences * cache, max(LOCAL_CACHE, cache))
+        return self.engine_weights(group, role) + min(sequences * cache, max(LOCAL_CACHE, cache))
 
-    def _loading(self) -> float:
+    def _loading(self, group: GroupLayout) -> float:
         """What an engine needs to take weights: a bucket, and in vLLM a layer, both whole and as its own part."""
-        if self.layout.engine != "vllm" and "actor" in self.layout.group_of("rollout").roles:
+        if self.layout.engine != "vllm" and "actor" in group.roles and "serve" not in group.roles:
             return 0  # it reads the actor's tensors where they are
         shape = self._policy
         layer = self._width * max(shape.largest_tensor, *(block.expert_parameters for block in shape.blocks))

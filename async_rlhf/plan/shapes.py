@@ -88,7 +88,7 @@ def role_shapes(config: Config) -> dict[str, Shape | None]:
         critic = find_shape(config.critic.model_name_or_path)
     else:  # equal vocabularies stand in for equal tokenizers here
         critic = reward if actor and reward and reward.vocabulary == actor.vocabulary else actor
-    shapes = {"actor": actor, "rollout": actor, "critic": critic, "reward": reward}
+    shapes = {"actor": actor, "rollout": actor, "serve": actor, "critic": critic, "reward": reward}
     for role in set(needed_roles(config)) - set(shapes):
         shapes[role] = find_shape(getattr(config, config.model_section(role)).model_name_or_path)
     return shapes

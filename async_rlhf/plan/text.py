@@ -12,7 +12,7 @@ from async_rlhf.config.layout import Layout, Machine
 from async_rlhf.config.root import listed_environments
 from async_rlhf.options.base import redact
 from async_rlhf.options.offline import respelt
-from async_rlhf.plan import offline
+from async_rlhf.plan import live, offline
 from async_rlhf.plan.devices import device_lines, unchecked
 from async_rlhf.plan.fitting import fit_warnings
 from async_rlhf.plan.memory import MemoryModel
@@ -27,6 +27,7 @@ _ALGORITHMS = {
     "reinforce": "REINFORCE++",
     "reinforce_baseline": "REINFORCE++ with a baseline",
     "flash_reinforce": "FlashREINFORCE",
+    "running": "REINFORCE with a running baseline",
     "custom": "your own advantage",
     "none": "no advantage from rewards",
 }
@@ -120,6 +121,9 @@ def _batches(config: Config, prompts: int | None) -> Iterator[str]:
     if config.offline:
         yield f"A step is one update on {count(taken, _row(config))} of up to {config.data.max_len:,} tokens."
         yield _length(config, prompts)
+        return
+    if config.live.enable:
+        yield from live.batches(config)
         return
     samples = taken * rollout.n_samples_per_prompt
     length = f"{config.data.max_len:,} tokens"

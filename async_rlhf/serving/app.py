@@ -16,8 +16,8 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import Receive, Scope, Send
 
-from async_rlhf.errors import AsyncRLHFError, DataError
-from async_rlhf.serving.choice import Choice, Policy
+from async_rlhf.errors import AsyncRLHFError, DataError, JournalError
+from async_rlhf.serving.choice import Choice, Policy, recorded
 from async_rlhf.serving.parameters import ChatParameters, Parameters, TextParameters
 from async_rlhf.serving.query import Refusal
 from async_rlhf.serving.responses import Json, ResponseWriter
@@ -39,7 +39,7 @@ def openai_app(
     admission = Admission(max_open)
 
     async def models(request: Request) -> Response:
-        policy_of(request, authorise)
+        authorise(request, key_of(request))
         name = request.path_params.get("model")
         model = {"id": name or "policy", "object": "model", "created": 0, "owned_by": "async_rlhf"}
         return json_response(model if name else {"object": "list", "data": [model]})
@@ -82,7 +82,7 @@ class CompletionRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, events = Request(scope, receive), EventStream(send)
         try:
-            policy = policy_of(request, self.authorise)
+            policy = self.authorise(request, key_of(request))
             with self.admission.holding(1):
                 body = await read_body(request)
                 response = await _while_connected(receive, self._answer(policy, request, body, events))
@@ -106,7 +106,7 @@ class CompletionRoute:
         parameters, queries = await in_thread(self.parameters.read, body, attempt)
         with self.admission.holding(len(queries) * parameters.n - 1):
             choices = [choice for query in queries for choice in await policy.open(query)]
-            writer = ResponseWriter(parameters, choices, policy.tokenizer)
+            writer = ResponseWriter(parameters, choices, policy.tokenizer, queries[0].id)
             if not parameters.stream:
                 return await _whole(writer, choices)
             await gather(*map(partial(_stream, writer, events), range(len(choices)), choices))
@@ -118,11 +118,13 @@ class CompletionRoute:
 async def _whole(writer: ResponseWriter, choices: Sequence[Choice]) -> Response:
     completions = await gather(*(choice.complete() for choice in choices))
     try:
-        return await in_thread(lambda: json_response(writer.whole(list(map(Choice.finish, choices, completions)))))
+        response = await in_thread(lambda: json_response(writer.whole(list(map(Choice.finish, choices, completions)))))
     except BaseException:
         for choice in choices:
             choice.withdraw()
         raise
+    await recorded([choice.record() for choice in choices])
+    return response
 
 
 async def _stream(writer: ResponseWriter, events: "EventStream", index: int, choice: Choice) -> None:
@@ -180,9 +182,9 @@ async def _while_connected(receive: Receive, work: Awaitable[Response | None]) -
     return working.result()
 
 
-def policy_of(request: Request, authorise: Authorise) -> Policy:
+def key_of(request: Request) -> str:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    return authorise(request, key.strip() if scheme.lower() == "bearer" else "")
+    return key.strip() if scheme.lower() == "bearer" else ""
 
 
 async def read_body(request: Request) -> bytes:
@@ -214,6 +216,8 @@ def _describe(error: Exception) -> tuple[int, Json]:
         refusal = error
     elif isinstance(error, DataError):
         refusal = Refusal(str(error))
+    elif isinstance(error, JournalError):
+        refusal = Refusal(str(error), status=507, code="insufficient_storage")
     elif isinstance(error, HTTPException):
         routes = "This server has POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
         advice = "In the Agents SDK, use OpenAIChatCompletionsModel."

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -23,6 +24,7 @@ class Chunk:
     tool_calls: list[dict[str, Any]]  # in OpenAI's form, each whole
     finish_reason: FinishReason | None  # in the last chunk
     reasoning: str = ""
+    id: str = ""  # of the reply
 
 
 @dataclass(slots=True, eq=False)
@@ -37,12 +39,30 @@ class Delivery:
     ended: bool = False  # no more will come, maybe because the client has left
 
 
+# It starts to write a reply to the journal.
+Record = Callable[[Delivery], Future[None]]
+RECORD_WAIT = 0.05
+
+
+async def recorded(writes: Sequence[Future[None] | None]) -> None:
+    """Before a reply goes out, so that it can be rated after a kill. A slow disk is not waited for."""
+    if pending := [write for write in writes if write and not write.done()]:
+        await asyncio.wait([asyncio.wrap_future(pending[-1])], timeout=RECORD_WAIT)  # they end in order
+
+
 class Choice:
     """Generation starts with `complete` or `chunks`, and ends when that is cancelled or closed."""
 
     def __init__(
-        self, request: Request, reader: ReplyReader, complete: Callable[[Request], Awaitable[Completion]]
+        self,
+        request: Request,
+        reader: ReplyReader,
+        complete: Callable[[Request], Awaitable[Completion]],
+        reply_id: str = "",
+        record: Record | None = None,
     ) -> None:
+        self._id = reply_id
+        self._record = record
         self.request = request
         self.delivery = Delivery()
         self._reader = reader
@@ -67,9 +87,12 @@ class Choice:
                 news.clear()
                 if tokens := heard[len(self.delivery.tokens) :]:
                     yield self._deliver(tokens, [self._reader.feed([token.id for token in tokens])])
-            yield self.finish(completing.result())
+            last = self.finish(completing.result())
+            await recorded([self.record()])
+            yield last
         finally:
             self.delivery.ended = True
+            self.record()  # a user who has stopped a reply may well rate it
             await cancel([completing])
 
     def finish(self, completion: Completion) -> Chunk:
@@ -78,6 +101,11 @@ class Choice:
         self.delivery.tokens[:] = tokens[:done]  # now with their exact versions
         deltas = [self._reader.feed([token.id for token in tokens[done:]]), self._reader.finish()]
         return self._deliver(tokens[done:], deltas, completion.finish_reason)
+
+    def record(self) -> Future[None] | None:
+        """Once, and as far as it has been delivered."""
+        record, self._record = self._record, None
+        return record(self.delivery) if record and self.delivery.tokens else None
 
     def withdraw(self) -> None:
         """None of it has reached the client after all."""
@@ -96,6 +124,7 @@ class Choice:
             ],
             end,
             "".join(delta.reasoning for delta in deltas),
+            self._id,
         )
         delivery.tokens += tokens
         delivery.text += chunk.text

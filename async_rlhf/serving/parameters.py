@@ -4,11 +4,11 @@ import hashlib
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictInt, ValidationError, field_validator
 
 from async_rlhf.data.chats import read_messages
 from async_rlhf.data.rows import BadRow, quoted
-from async_rlhf.serving.query import Query, Refusal
+from async_rlhf.serving.query import Query, Refusal, new_id
 from async_rlhf.types import Chat
 
 MAX_MESSAGES = 10_000
@@ -20,7 +20,7 @@ LOWEST_TEMPERATURE = 1e-4  # below it the logits would overflow, and clients mea
 
 # These change nothing in a reply.
 _IGNORED = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
+    {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
 )
 # Clients send these without being asked to, with the value that turns them off.
 _ONLY_VALUES: dict[str, Any] = {
@@ -45,6 +45,20 @@ class StreamOptions(_Strict):
     include_obfuscation: Literal[False] | None = False
 
 
+class FeedbackParameters(_Strict):
+    id: str
+    reward: StrictFloat | StrictBool
+    index: int = Field(0, ge=0, lt=MAX_CHOICES)
+    conversation: bool = True
+
+    @classmethod
+    def read(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate(_json_object(body))
+        except ValidationError as error:
+            raise _refusal(error) from None
+
+
 class Parameters(_Strict):
     """What both routes take."""
 
@@ -60,6 +74,7 @@ class Parameters(_Strict):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    store: bool = True
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -69,13 +84,7 @@ class Parameters(_Strict):
     @classmethod
     def read(cls, body: bytes, attempt: int) -> tuple[Self, list[Query]]:
         """Also gives a query for each prompt. Blocking."""
-        try:
-            given = pydantic_core.from_json(body)
-        except ValueError as error:
-            raise Refusal(f"The body is not valid JSON: {error}") from None
-        if not isinstance(given, dict):
-            raise Refusal("The body must be a JSON object.")
-        given = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
+        given = {name: value for name, value in _json_object(body).items() if name not in _IGNORED}
         for name in given.keys() & _ONLY_VALUES.keys():
             if given.pop(name) != _ONLY_VALUES[name]:
                 only = pydantic_core.to_json(_ONLY_VALUES[name]).decode()
@@ -93,9 +102,11 @@ class Parameters(_Strict):
             "seed": parameters.seed,
             "stop": tuple(parameters.stop),
             "attempt": attempt,
+            "id": new_id("chatcmpl" if cls.kind == "chat" else "cmpl"),
+            "store": parameters.store,
         }
         return parameters, [
-            Query(**shared | own, fingerprint=b"%s%d" % (fingerprint, number))
+            Query(**shared | own, fingerprint=b"%s%d" % (fingerprint, number), first_index=number * parameters.n)
             for number, own in enumerate(parameters._prompts())
         ]
 
@@ -163,6 +174,17 @@ class TextParameters(Parameters):
         if len(prompts) * self.n > MAX_CHOICES:
             raise Refusal(f"A request may ask for {MAX_CHOICES} replies: its prompts times n.", "prompt")
         return [{"prompt": prompt} for prompt in prompts]
+
+
+def _json_object(body: bytes) -> dict[str, Any]:
+    """Without its nulls, which mean that a parameter is left out."""
+    try:
+        given = pydantic_core.from_json(body)
+    except ValueError as error:
+        raise Refusal(f"The body is not valid JSON: {error}") from None
+    if not isinstance(given, dict):
+        raise Refusal("The body must be a JSON object.")
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:

@@ -3,19 +3,30 @@
 import hmac
 import os
 from collections.abc import Callable
+from typing import Protocol
 
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.serving.app import json_response, openai_app
+from async_rlhf.serving.app import json_response, key_of, openai_app, read_body
 from async_rlhf.serving.choice import Policy
+from async_rlhf.serving.feedback import Feedback, unknown_reply
+from async_rlhf.serving.parameters import FeedbackParameters
 from async_rlhf.serving.query import Refusal
+from async_rlhf.tasks import in_thread
 
 KEY_VARIABLE = "ASYNC_RLHF_API_KEY"
 MAX_OPEN_REPLIES = 2048
+
+
+class PublicPolicy(Policy, Protocol):
+    feedback: Feedback | None  # in a live run
+
+    async def metrics(self) -> bytes:
+        """In Prometheus' text format."""
 
 
 def read_key(given: str | None = None) -> str:
@@ -27,21 +38,49 @@ def read_key(given: str | None = None) -> str:
     return key.strip()
 
 
-def public_app(api_key: str, policy: Callable[[], Policy | None]) -> Starlette:
+def public_app(api_key: str, policy: Callable[[], PublicPolicy | None]) -> Starlette:
     """`policy` gives None while there is none to answer."""
 
-    def ready() -> Policy:
+    def ready() -> PublicPolicy:
         if not (running := policy()):
             raise Refusal("The policy is not running.", status=503)
         return running
 
-    def authorise(_: Request, key: str) -> Policy:
+    def authorise(_: Request, key: str) -> PublicPolicy:
         if not hmac.compare_digest(key.encode(), api_key.encode()):
             raise Refusal("The API key is missing or wrong.", status=401, code="invalid_api_key")
         return ready()
+
+    def journal(request: Request) -> Feedback:
+        if not (found := authorise(request, key_of(request)).feedback):
+            raise Refusal("This server records no replies. Start it with --live.enable.", status=404, code="not_found")
+        return found
 
     async def health(_: Request) -> Response:
         ready()
         return json_response({"status": "ok"})
 
-    return openai_app(authorise, max_open=MAX_OPEN_REPLIES, others=[Route("/health", health)])
+    async def metrics(request: Request) -> Response:
+        return Response(await authorise(request, key_of(request)).metrics(), media_type="text/plain; version=0.0.4")
+
+    async def feedback(request: Request) -> Response:
+        recording = journal(request)
+        try:
+            given = await in_thread(FeedbackParameters.read, await read_body(request))
+        except ClientDisconnect:
+            return Response(status_code=400)
+        await recording.rate(given.id, given.reward, given.index, given.conversation)
+        return json_response({"object": "feedback", "id": given.id, "index": given.index, "reward": given.reward})
+
+    async def forget(request: Request) -> Response:
+        if not await journal(request).forget(reply_id := request.path_params["id"]):
+            raise unknown_reply()
+        return json_response({"object": "chat.completion.deleted", "id": reply_id, "deleted": True})
+
+    routes = [
+        Route("/health", health),
+        Route("/metrics", metrics),
+        Route("/v1/feedback", feedback, methods=["POST"]),
+        Route("/v1/chat/completions/{id}", forget, methods=["DELETE"]),
+    ]
+    return openai_app(authorise, max_open=MAX_OPEN_REPLIES, others=routes)

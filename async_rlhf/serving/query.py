@@ -1,6 +1,9 @@
 """What a client asks of the policy, whichever route it came by."""
 
+import math
+import secrets
 from dataclasses import dataclass, replace
+from typing import Any
 
 from async_rlhf.engines.engine import Sampling
 from async_rlhf.errors import DataError
@@ -24,6 +27,9 @@ class Query:
     thoughts: bool = False  # a reply's thoughts are set apart from its text
     fingerprint: bytes = b""  # of the request, which is the same when a client sends it again
     attempt: int = 0  # how often the client says that it has sent it before
+    id: str = ""  # of its completion
+    first_index: int = 0  # of its replies among that completion's choices
+    store: bool = True  # a live run records its replies
 
     def sampling(self, default: Sampling, room: int) -> Sampling:
         """`room` is how many tokens the prompt leaves."""
@@ -51,3 +57,17 @@ def too_long(query: Query, max_len: int) -> Refusal:
         "messages" if isinstance(query.prompt, Chat) else "prompt",
         code=CONTEXT_LENGTH_EXCEEDED,
     )
+
+
+def new_id(prefix: str = "chatcmpl") -> str:
+    return f"{prefix}-{secrets.token_hex(16)}"
+
+
+def real_number(value: Any) -> float:
+    """NaN for anything that is none."""
+    if isinstance(value, int):
+        return float(max(min(value, 2**53), -(2**53)))
+    try:
+        return math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return math.nan

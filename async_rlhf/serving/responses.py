@@ -1,6 +1,5 @@
 """Writes replies in the shapes of OpenAI's Chat Completions and Completions."""
 
-import secrets
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +15,7 @@ _CONTEXT = 8  # tokens before one, by which its text is read
 class ResponseWriter:
     """The response to one request. `choices` are those of all its prompts, in order."""
 
-    def __init__(self, parameters: Parameters, choices: Sequence[Choice], tokenizer: Any) -> None:
+    def __init__(self, parameters: Parameters, choices: Sequence[Choice], tokenizer: Any, reply_id: str) -> None:
         self._parameters = parameters
         self._choices = choices
         self._tokenizer = tokenizer
@@ -24,7 +23,7 @@ class ResponseWriter:
         self._begun: set[int] = set()
         self._offsets = [0] * len(choices)  # the characters of each one's tokens so far
         self._head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(16)}",
+            "id": reply_id,
             "created": int(time.time()),
             "model": parameters.model,
         }

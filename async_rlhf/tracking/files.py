@@ -18,6 +18,8 @@ EVALS = "evals.jsonl"
 EVAL_SAMPLES = "eval_samples.jsonl"
 TRACE = "trace.json"
 REPORT = "report.html"
+JOURNAL = "journal.sqlite"
+RATINGS = "ratings.json"
 
 _MAX_DEPTH = 64
 _STEP = re.compile(rb'\{"step": (\d+)[,}]')

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from async_rlhf.tasks import finish, in_thread, observe
@@ -22,6 +23,9 @@ class Receiver(Protocol):
 
     async def receive(self, version: int) -> WeightChecksum:
         """Load the next weights. Generation that is in flight pauses, and goes on under them."""
+
+    async def load(self, folder: Path, version: int) -> WeightChecksum:
+        """The same, from the files that `write_weights` has left there."""
 
 
 async def fail_link_on_error(channel: Channel, transfer: Awaitable[T]) -> T:

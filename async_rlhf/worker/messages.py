@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from async_rlhf.algorithms.running_baseline import RunningBaseline
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.engines.engine import Request, SampledToken
 from async_rlhf.errors import AsyncRLHFError
@@ -114,6 +115,7 @@ class StepSamples(NamedTuple):
     truncated: list[bool]
     scores: Mapping[str, Sequence[Scores]]  # by role
     kl_coef: float
+    baselines: Mapping[int, RunningBaseline] = {}  # by group_id
 
 
 def gather_scores(parts: Sequence[Scores], keys: Sequence[Key]) -> list[Floats]:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from async_rlhf.algorithms import Algorithm, RoleSpec, algorithm_of
 from async_rlhf.algorithms.algorithm import ScoredSamples
 from async_rlhf.algorithms.user_loss import try_loss
+from async_rlhf.checkpoints import disk
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.cluster.user_code import PackedFunctions
 from async_rlhf.config import Config
@@ -34,6 +36,8 @@ from async_rlhf.processes.signals import keep_mask_for_children
 from async_rlhf.tasks import in_thread
 from async_rlhf.types import Experience, Failure, Floats, Trajectory
 from async_rlhf.weight_sync.checksum import WeightChecksum
+from async_rlhf.weight_sync.files import check_weights, write_weights
+from async_rlhf.weight_sync.hasher import WeightHasher
 from async_rlhf.weight_sync.link import Link, Transport
 from async_rlhf.weight_sync.receiver import Receiver
 from async_rlhf.weight_sync.sender import WeightSender
@@ -180,7 +184,7 @@ class ModelWorker:
             keys, groups = step.samples.keys, [group_id for group_id, _ in step.samples.keys]
             scores = {role: gather_scores(parts, keys) for role, parts in step.scores.items()}
             samples = ScoredSamples(
-                step.samples.trajectories(), step.rewards, groups, step.truncated, scores, step.kl_coef
+                step.samples.trajectories(), step.rewards, groups, step.truncated, scores, step.kl_coef, step.baselines
             )
             return self.algorithm.prepare(samples)
 
@@ -226,6 +230,25 @@ class ModelWorker:
 
     async def receive_weights(self, version: int) -> WeightChecksum:
         return await self.receiver.receive(version)
+
+    # A live run's versions: the actor writes them, and the serving engines read them
+
+    def save_version(self, folder: Path, version: int, vllm: bool) -> WeightChecksum:
+        self.actor.check_sound()
+        weights, hasher = self.actor.weights(self.device.compute_dtype, checkpoint_names=vllm), WeightHasher()
+        try:
+            if not dist.is_initialized() or dist.get_rank() == 0:
+                with disk.writing(folder.parent):
+                    write_weights(hasher.passing(weights), folder, self.config.rollout.sync_bucket_mb * 2**20)
+        finally:
+            deque(weights, maxlen=0)  # gathering a tensor is a collective
+        return hasher.checksum(version)
+
+    async def check_version(self, folder: Path, checksum: WeightChecksum) -> None:
+        await in_thread(check_weights, folder, checksum)
+
+    async def load_version(self, folder: Path, version: int) -> WeightChecksum:
+        return await self.receiver.load(folder, version)
 
     # Checkpoints. Their library is slow to import, and many runs never need it.
 

@@ -62,6 +62,8 @@ class SleepingHost:
         self.config = config
         self.durations = Durations(**json.loads(Path(config.actor.model_name_or_path, "durations.json").read_text()))
         self.versions = []  # when each version arrived at the engine
+        self.paused, self.resumed = 0.0, asyncio.Event()  # by loads of served versions
+        self.resumed.set()
         self.server = EngineServer(self)
         self.submit, self.collect, self.interrupt = self.server.submit, self.server.collect, self.server.close
 
@@ -72,11 +74,15 @@ class SleepingHost:
         pass
 
     load = load_engine = open_link = prepare_sync = abort_sync = vacate = restore = vacate_engine = close = idle
+    check_version = finish_saving = resume = idle
 
     async def generate(self, request):
         lengths = [self.durations.length(seed, request.sampling.max_new_tokens) for seed in request.seeds]
-        start = time.monotonic()
+        await self.resumed.wait()
+        start, paused = time.monotonic(), self.paused
         await self.work("generate", max(lengths) * self.durations.decode)
+        if self.paused > paused:
+            await asyncio.sleep(self.paused - paused)
         completions = []
         for seed, length in zip(request.seeds, lengths, strict=True):
             versions = np.zeros(length, np.int32)
@@ -116,6 +122,21 @@ class SleepingHost:
         await self.work("receive", self.durations.sync)
         self.versions.append((time.monotonic(), version))
         return WeightChecksum(version)
+
+    async def save_version(self, folder, version, vllm):
+        return await self.send_weights(version)
+
+    async def load_version(self, folder, version):
+        """Replies in flight stand still for that long, as they do in a real engine."""
+        self.paused += self.durations.sync
+        self.resumed.clear()
+        checksum = await self.receive_weights(version)
+        self.resumed.set()
+        return checksum
+
+    def start_saving(self, role, folder):
+        folder.mkdir()
+        (folder / "state").write_text(role)
 
 
 class SimulatedTrainer(Trainer):

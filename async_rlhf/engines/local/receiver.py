@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,6 +12,7 @@ from async_rlhf.tasks import finish, in_thread
 from async_rlhf.weight_sync.channel import Channel
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.weight_sync.connection import LinkEnd
+from async_rlhf.weight_sync.files import read_weights
 from async_rlhf.weight_sync.handover import Handover
 from async_rlhf.weight_sync.hasher import WeightHasher, Weights
 from async_rlhf.weight_sync.link import Link, LinkError
@@ -46,6 +48,9 @@ class TransformersReceiver:
             return await self._from_handover(version)
         except LinkError as error:
             return WeightChecksum(version, error=str(error))
+
+    async def load(self, folder: Path, version: int) -> WeightChecksum:
+        return await self._load(read_weights(folder), version)
 
     async def _from_link(self, connection: LinkEnd, version: int) -> WeightChecksum:
         try:

@@ -1,6 +1,7 @@
 """Drives a vLLM engine through a weight sync. The weights go straight to its workers, and never through here."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from async_rlhf.engines.vllm.engine import VllmEngine
@@ -33,6 +34,9 @@ class VllmReceiver:
         except LinkError as error:
             return WeightChecksum(version, error=str(error))
 
+    async def load(self, folder: Path, version: int) -> WeightChecksum:
+        return await self._update(version, str(folder))
+
     async def _join(self, link: Link, first_member: int) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
 
@@ -40,13 +44,13 @@ class VllmReceiver:
         await self._engine.call(self._engine.llm.init_weight_transfer_engine(request))
         await self._outcomes()
 
-    async def _update(self, version: int) -> WeightChecksum:
+    async def _update(self, version: int, folder: str | None = None) -> WeightChecksum:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
         engine, llm = self._engine, self._engine.llm
         async with engine.changing_weights():
             await engine.call(llm.start_weight_update())
-            await engine.call(llm.update_weights(WeightTransferUpdateRequest({"version": version})))
+            await engine.call(llm.update_weights(WeightTransferUpdateRequest({"version": version, "folder": folder})))
             # Also after a failed transfer, since that puts the model back in shape for the next one.
             await engine.call(llm.finish_weight_update(str(version)))
             checksums = [outcome["checksum"] for outcome in await self._outcomes()]

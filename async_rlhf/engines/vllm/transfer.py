@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from async_rlhf.errors import WorkerError
 from async_rlhf.weight_sync.channel import Channel
 from async_rlhf.weight_sync.checksum import listing
 from async_rlhf.weight_sync.connection import LinkEnd
-from async_rlhf.weight_sync.hasher import WeightHasher
+from async_rlhf.weight_sync.files import read_weights
+from async_rlhf.weight_sync.hasher import WeightHasher, Weights
 from async_rlhf.weight_sync.link import Link, LinkError
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class Join(WeightTransferInitInfo):
 @dataclass
 class Update(WeightTransferUpdateInfo):
     version: int
+    folder: str | None = None  # the weights are there, and do not come over the link
 
 
 class LinkTransfer(IPCWeightTransferEngine):
@@ -70,10 +73,8 @@ class LinkTransfer(IPCWeightTransferEngine):
 
     def receive_weights(self, update_info: Update) -> None:
         with self._recording():
-            if self._connection is None:
-                raise LinkError("the engine is not connected")
             hasher = WeightHasher()
-            weights = hasher.passing(self._connection.read())
+            weights = hasher.passing(self._source(update_info.folder))
             self.model.load_weights(weights)
             if unread := [name for name, _ in weights]:
                 raise WorkerError(f"vLLM did not take {listing(unread)}")
@@ -97,6 +98,13 @@ class LinkTransfer(IPCWeightTransferEngine):
         connection, self._connection = self._connection, None
         if connection:
             connection.close()
+
+    def _source(self, folder: str | None) -> Weights:
+        if folder:
+            return ((name, tensor.to(self.device)) for name, tensor in read_weights(Path(folder)))
+        if self._connection is None:
+            raise LinkError("the engine is not connected")
+        return self._connection.read()
 
     @contextmanager
     def _recording(self) -> Iterator[None]:

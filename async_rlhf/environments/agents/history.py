@@ -5,8 +5,6 @@ prompt follows the tree as far as its text agrees, and only the rest is tokenise
 was sent continues the sampled tokens, and any other leaves the tree where it differs.
 """
 
-import hashlib
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -16,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from async_rlhf.models.chat_template import RefusedChat, function_of, parsed, text_of
+from async_rlhf.models.chat_template import RefusedChat
 from async_rlhf.models.text import decode, decode_after, encode_after, special_text
 from async_rlhf.serving.choice import Delivery
+from async_rlhf.serving.digests import digests, essence
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.serving.query import Query
 from async_rlhf.types import Chat, Ints
@@ -84,7 +83,7 @@ class History:
     def add_replies(self, query: Query, prompt: Piece, deliveries: list[Delivery]) -> list[Piece]:
         pieces = [prompt.add("", (), delivery) for delivery in deliveries]
         if isinstance(query.prompt, Chat):
-            *_, digest = _digests(query.prompt)
+            *_, digest = digests(query.prompt)
             self._replies[digest] += pieces
         return pieces
 
@@ -121,11 +120,11 @@ class History:
 
     def _returned(self, chat: Chat) -> Iterator[tuple[Piece, int]]:
         """Our replies that stand in the chat as they were sent, after what they answered, with their places."""
-        for place, (message, digest) in enumerate(zip(chat.messages, _digests(chat), strict=False)):
+        for place, (message, digest) in enumerate(zip(chat.messages, digests(chat), strict=False)):
             for piece in self._replies.get(digest, ()):
                 assert piece.reply
                 sent = {"role": "assistant", "content": piece.reply.text, "tool_calls": piece.reply.tool_calls}
-                if self._settle(piece) and _essence(sent) == _essence(message):
+                if self._settle(piece) and essence(sent) == essence(message):
                     yield piece, place
 
     def _end_as_returned(self, piece: Piece, text: str, start: int) -> int | None:
@@ -170,26 +169,3 @@ class History:
             if ids[:1] == [last]:
                 return ids[1:]
         return encode_after(self._tokenizer, text, verbose=False)
-
-
-def _digests(chat: Chat) -> Iterator[bytes]:
-    """Of the chat before each of its messages, and last of the whole."""
-    digest = hashlib.blake2b(_json([chat.tools, dict(chat.arguments)]), digest_size=16)
-    yield digest.digest()
-    for message in chat.messages:
-        digest.update(_essence(message))
-        yield digest.digest()
-
-
-def _essence(message: Mapping[str, Any]) -> bytes:
-    """What stays of a message when a client has parsed it and printed it again."""
-    functions = map(function_of, message.get("tool_calls") or ())
-    calls = [(function.get("name"), parsed(function.get("arguments"))) for function in functions]
-    text = text_of(message.get("content"))
-    if message["role"] == "assistant":
-        return _json([text.strip(), calls])
-    return _json([message["role"], text, message.get("name"), message.get("tool_call_id")])
-
-
-def _json(value: Any) -> bytes:
-    return json.dumps(value, sort_keys=True, default=str).encode()

@@ -17,6 +17,7 @@ from async_rlhf.tracking.health import Health
 from async_rlhf.tracking.report import timeline
 from async_rlhf.tracking.report.charts import Chart, build_chart
 from async_rlhf.tracking.report.examples import pick_examples
+from async_rlhf.tracking.report.live import read_live
 from async_rlhf.tracking.report.render import render
 from async_rlhf.tracking.report.run import RecordedRun, flatten, read_run, shorten
 from async_rlhf.tracking.text import duration, number
@@ -67,7 +68,11 @@ def _render(run: RecordedRun) -> str:
         title: [name for name in run.series if name.startswith(prefix)][:_MAX_LINES]
         for prefix, title in _FAMILIES.items()
     }
-    shown = {*main, *(name for names in families.values() for name in names)}
+    latencies = [name for name in ("live/latency_p50", "live/latency_p99") if name in run.series]
+    traffic = [name for name in ("live/requests", "live/served_version") if name in run.series]
+    live_charts = [_chart(run, name) for name in traffic]
+    live_charts += [_family(run, "seconds for a reply", latencies)] if latencies else []
+    shown = {*main, *latencies, *traffic, *(name for names in families.values() for name in names)}
     rest = sorted(name for name in run.series if name not in shown)
     constant = [name for name in rest if run.series[name].whole.low == run.series[name].whole.high]
     varying = [name for name in rest if name not in constant]
@@ -85,6 +90,8 @@ def _render(run: RecordedRun) -> str:
         figures=list(_figures(run)),
         warnings=_warnings(run),
         comparison=comparison,
+        live=read_live(run.folder),
+        live_charts=live_charts,
         caveats=list(comparison.caveats(ema=bool(run.options.get("train.enable_ema")))) if comparison else [],
         examples=pick_examples(run.folder, comparison) if comparison else {},
         main=[_chart(run, name) for name in main],

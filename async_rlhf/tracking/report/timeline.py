@@ -16,7 +16,7 @@ from async_rlhf.types import Span
 _DEFAULT_STEPS = 3
 _NEIGHBOURS = 32  # in async mode, the work of steps this far away may fall into the picture
 _CHARACTER_WIDTH = 6.4
-_ROLES = ("rollout", "reward", "actor", "ref", "critic")
+_ROLES = ("serve", "rollout", "reward", "actor", "ref", "critic")
 # What the legend lists, in its order, with the class that colours it.
 _LEGEND = {
     "rollout.generate": "generate",
@@ -195,5 +195,7 @@ def _style(span: Span) -> str:
     return (
         "sync"
         if span.name.endswith(".sync")
-        else _LEGEND.get(span.name, "forward" if span.name.endswith(".forward") else "other")
+        else _LEGEND.get(
+            span.name.replace("serve.", "rollout."), "forward" if span.name.endswith(".forward") else "other"
+        )
     )

@@ -1,0 +1,109 @@
+"""The versions that a live run serves, on disk, and which of them is pinned. Every method blocks.
+
+Like a checkpoint, a version gets its name by a single rename, once all of it is on disk.
+"""
+
+import json
+import shutil
+from collections.abc import Container
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from async_rlhf.checkpoints import disk
+from async_rlhf.errors import CheckpointError
+from async_rlhf.weight_sync.checksum import WeightChecksum
+
+FORMAT = 1
+FOLDER = "served"
+_MANIFEST, _PIN, _STAGING = "version.json", "pinned.json", "staging"
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    number: int  # the steps that its weights had been trained for
+    folder: Path
+    checksum: WeightChecksum
+
+
+class VersionStore:
+    def __init__(self, output: Path, engine: str) -> None:
+        """Each kind of `engine` has its own names for the tensors."""
+        self._folder = (output / FOLDER).absolute()  # workers have working directories of their own
+        self._engine = engine
+        found = [self._read_version(path) for path in disk.matching(self._folder, r"version\d+")]
+        self.kept = {version.number: version for version in sorted(found, key=lambda version: version.number)}
+        pinned = _read(self._folder / _PIN)["version"] if (self._folder / _PIN).exists() else None
+        if pinned is not None and pinned not in self.kept:
+            raise CheckpointError(
+                f"The pinned version {pinned} is gone. Remove {self._folder / _PIN} to serve another."
+            )
+        self.pinned: int | None = pinned
+
+    @property
+    def newest(self) -> int | None:
+        return max(self.kept, default=None)
+
+    def begin(self) -> Path:
+        """An empty folder for the actor to write to."""
+        with disk.writing(self._folder):
+            for stale in disk.scratch_paths(self._folder, _STAGING):
+                disk.remove(stale)
+            staging = disk.scratch_path(self._folder, _STAGING)
+            staging.mkdir(parents=True)
+        return staging
+
+    def commit(self, staging: Path, checksum: WeightChecksum) -> None:
+        folder = self._folder / f"version{checksum.version}"
+        with disk.writing(self._folder):
+            _write(staging / _MANIFEST, {"engine": self._engine, "checksum": asdict(checksum)})
+            disk.sync_tree(staging)
+            staging.rename(folder)
+            disk.sync(self._folder)
+        self.kept = self.kept | {checksum.version: Version(checksum.version, folder, checksum)}
+
+    def abort(self, staging: Path) -> None:
+        shutil.rmtree(staging, ignore_errors=True)
+
+    def prune(self, count: int, spared: Container[int | None]) -> None:
+        """Keep the newest `count`, the pinned one and the `spared`."""
+        for number in sorted(self.kept)[:-count]:
+            if number not in spared and number != self.pinned:
+                with disk.writing(self._folder):
+                    self.abort(self.kept[number].folder.rename(disk.scratch_path(self._folder, _STAGING)))
+                self.kept = {other: version for other, version in self.kept.items() if other != number}
+
+    def pin(self, number: int | None) -> None:
+        with disk.writing(self._folder):
+            if number is None:
+                (self._folder / _PIN).unlink(missing_ok=True)
+            else:
+                _write(draft := disk.scratch_path(self._folder, _STAGING), {"version": number})
+                disk.sync(draft)
+                draft.replace(self._folder / _PIN)
+            disk.sync(self._folder)
+        self.pinned = number
+
+    def _read_version(self, folder: Path) -> Version:
+        fields = _read(folder / _MANIFEST)
+        if fields["engine"] != self._engine:
+            raise CheckpointError(
+                f"The versions in {self._folder} are for the {fields['engine']} engine. Pass --rollout.engine "
+                f"{fields['engine']}, or remove that folder to have the served version written again."
+            )
+        checksum = WeightChecksum(**fields["checksum"] | {"names": tuple(fields["checksum"]["names"])})
+        return Version(checksum.version, folder, checksum)
+
+
+def _write(path: Path, fields: dict[str, Any]) -> None:
+    path.write_text(json.dumps({"format": FORMAT, **fields}) + "\n")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format"] > FORMAT:
+            raise CheckpointError(f"{path} has format {fields['format']}, which is too new. Upgrade async_rlhf.")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. Restore it, or remove {path.parent}.") from error
+    return fields

@@ -1,0 +1,156 @@
+"""Decides after each step what users get: the new weights, the old ones, or the old ones for training too.
+
+Invariants:
+- Version numbers only grow. After a rollback, nothing is published until training has passed the newest version.
+- With a gate, a version is published only once its checkpoint is on disk. That of the last one and that of the best
+  are kept: training may return to the first, and a restarted run evaluates the second again.
+"""
+
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from async_rlhf.driver.evaluation import RewardEvaluator
+from async_rlhf.driver.live.gate import judge
+from async_rlhf.driver.live.source import LiveSource
+from async_rlhf.driver.role_set import RoleSet
+from async_rlhf.driver.run import RunResources
+from async_rlhf.errors import CheckpointError
+from async_rlhf.tasks import gather
+from async_rlhf.tracking.text import number
+
+logger = logging.getLogger(__name__)
+
+
+class Publisher:
+    """Its caller keeps training still meanwhile."""
+
+    def __init__(
+        self,
+        run: RunResources,
+        roles: RoleSet,
+        source: LiveSource,
+        evaluator: RewardEvaluator,
+        checkpoint: Callable[[], Awaitable[Path]],
+        inconsistent: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`checkpoint` saves the last step that is done. Nothing is saved inside `inconsistent`, or after it fails."""
+        assert run.live
+        self._run, self._config, self._service, self._roles = run, run.config, run.live, roles
+        self._gate, self._evaluator, self._checkpoint = source.gate, evaluator, checkpoint
+        self._inconsistent = inconsistent
+        self._gated = run.inputs.can_gate
+        self._publishes = self._returns = False  # what `decide` has left for `act`
+
+    async def start(self, step: int) -> None:
+        """See to it that there is a checkpoint to go back to, and a version to serve."""
+        gate, newest = self._gate, self._service.versions.newest
+        if not self._gated:
+            gate.passed = gate.best = None
+        elif gate.passed is None:
+            gate.passed = gate.best = step
+        self._run.checkpointer.protect({gate.passed, gate.best})
+        if not self._run.checkpointer.latest:
+            await self._checkpoint()
+        if gate.passed not in (None, step) and (newest is None or self._too_stale(step)):
+            await self._return(step)
+        if newest is None or (step > newest and gate.passed in (None, step)):
+            await self._publish()
+        await self._service.serve_chosen()
+
+    @property
+    def knows_best(self) -> bool:
+        known = self._service.best_scores
+        return not self._gated or bool(known and known[0] == self._gate.best)
+
+    async def evaluate_best(self, step: int) -> None:
+        """Once in each process, since the prompts or the reward may have changed. No step may have followed `start`."""
+        best, latest = self._gate.best, self._run.checkpointer.latest
+        assert best is not None and latest
+        if best == step:
+            scores = self._evaluator.scores_of(step) or await self._evaluator.score(step)
+        else:
+            with self._inconsistent():
+                await self._load(self._run.checkpointer.path_of(best), step)
+                scores = await self._evaluator.score(step)
+                await self._load(latest.path, step)
+        self._service.best_scores = best, scores
+
+    async def decide(self, step: int, sound: bool) -> dict[str, float]:
+        """After the step's evaluation, if it has one. Gives the metrics of the decision, and of the traffic."""
+        metrics = await self._service.take_metrics()
+        newest, gate = self._service.versions.newest, self._gate
+        assert newest is not None
+        self._publishes = sound and step > newest and not self._gated
+        if self._gated and sound and step > newest and (scores := self._evaluator.scores_of(step)) is not None:
+            metrics |= self._judge(step, scores)
+        if self._gated and not self._publishes:
+            self._returns = gate.failures >= self._config.live.gate_patience or self._too_stale(step)
+            metrics |= {"gate/returned": 1} if self._returns else {}
+        pinned = self._service.versions.pinned
+        return metrics | {"live/served_version": (step if self._publishes else newest) if pinned is None else pinned}
+
+    async def act(self, step: int) -> bool:
+        """After the step's record. Returns whether it has saved a checkpoint."""
+        publishes, returns, self._publishes, self._returns = self._publishes, self._returns, False, False
+        if returns:
+            await self._return(step)
+        elif publishes and self._gated:
+            await self._checkpoint()
+            self._run.checkpointer.protect({self._gate.passed, self._gate.best})
+        if publishes:
+            await self._publish()
+        return returns or (publishes and self._gated)
+
+    def warn_of_export(self, step: int) -> None:
+        if (passed := self._gate.passed) is not None and self._gate.age(passed, step):
+            logger.warning(
+                "The exported weights of step %d have not passed the gate. For the last that did, run "
+                "async-rlhf export %s OUT.",
+                step,
+                self._run.checkpointer.path_of(passed),
+            )
+
+    def _judge(self, step: int, scores: Mapping[int, float]) -> dict[str, float]:
+        assert self._service.best_scores
+        gate, (best, best_scores) = self._gate, self._service.best_scores
+        verdict = judge(scores, best_scores)
+        self._service.decisions["passed" if verdict.passed else "failed"] += 1
+        self._publishes, gate.failures = verdict.passed, 0 if verdict.passed else gate.failures + 1
+        if not verdict.passed:
+            text = "Version %d is not served: it scores %s less than version %d, which is more than noise."
+            logger.warning(text, step, number(-verdict.change), best)
+        else:
+            gate.passed = step
+            if verdict.change > 0 or not best_scores:
+                gate.best, self._service.best_scores = step, (step, dict(scores))
+        return {"gate/passed": int(verdict.passed), "gate/change": verdict.change, "gate/change_high": verdict.most}
+
+    def _too_stale(self, step: int) -> bool:
+        """Whether training would stall, because it could use no reply of the newest version."""
+        newest = self._service.versions.newest
+        return newest is not None and self._gate.age(newest, step) > self._config.staleness
+
+    async def _publish(self) -> None:
+        write = functools.partial(self._roles.actor.save_version, vllm=self._run.layout.engine == "vllm")
+        await self._service.publish(write, self._gate.best)
+
+    async def _return(self, step: int) -> None:
+        """The journal's place stays, so the ratings that led astray are not learnt again."""
+        assert self._gate.passed is not None
+        with self._inconsistent():
+            await self._load(self._run.checkpointer.path_of(self._gate.passed), step)
+        self._gate.note_return(step)
+        self._service.decisions["returned"] += 1
+        logger.warning("Training returns to version %d. The ratings since then are set aside.", self._gate.passed)
+        await self._checkpoint()
+
+    async def _load(self, checkpoint: Path, step: int) -> None:
+        await self._run.checkpointer.wait()
+        if not checkpoint.is_dir():  # noqa: ASYNC240
+            raise CheckpointError(f"The gate needs {checkpoint}, which is gone. Restore it, or pass --eval.steps -1.")
+        await gather(*(role.resume(checkpoint, step, 0) for role in self._roles.trained))
+        assert self._roles.generator
+        self._roles.generator.outdate()

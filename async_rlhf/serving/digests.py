@@ -1,0 +1,32 @@
+"""Recognises a chat that a client sends back, although it has parsed our reply and printed it again."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from async_rlhf.models.chat_template import function_of, parsed, text_of
+from async_rlhf.types import Chat
+
+
+def digests(chat: Chat) -> Iterator[bytes]:
+    """Of the chat before each of its messages, and last of the whole."""
+    digest = hashlib.blake2b(_json([chat.tools, dict(chat.arguments)]), digest_size=16)
+    yield digest.digest()
+    for message in chat.messages:
+        digest.update(essence(message))
+        yield digest.digest()
+
+
+def essence(message: Mapping[str, Any]) -> bytes:
+    """What stays of a message on that way."""
+    functions = map(function_of, message.get("tool_calls") or ())
+    calls = [(function.get("name"), parsed(function.get("arguments"))) for function in functions]
+    text = text_of(message.get("content"))
+    if message["role"] == "assistant":
+        return _json([text.strip(), calls])
+    return _json([message["role"], text, message.get("name"), message.get("tool_call_id")])
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True, default=str).encode()

@@ -1,0 +1,22 @@
+"""ratings.json: how a live run's versions were rated. The report reads it, since the journal is its owner's alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from async_rlhf.serving.journal import VersionTotals
+from async_rlhf.tracking import files
+
+FORMAT = 1
+
+
+def write(folder: Path, whole: VersionTotals, versions: Sequence[VersionTotals]) -> None:
+    fields = {"format": FORMAT, "all": whole._asdict(), "versions": [each._asdict() for each in versions]}
+    with files.replacing(folder / files.RATINGS) as file:
+        file.write(files.encode(fields))
+
+
+def read(folder: Path) -> tuple[VersionTotals, list[VersionTotals]] | None:
+    path = folder / files.RATINGS
+    if not (path.is_file() and (fields := files.decode(path.read_bytes())) and fields.get("format") == FORMAT):
+        return None
+    return VersionTotals(**fields["all"]), [VersionTotals(**each) for each in fields["versions"]]

@@ -1,0 +1,50 @@
+"""A weight sync through the disk: the tensors that a link would carry, as safetensors files in a folder."""
+
+from collections import deque
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from async_rlhf.errors import CheckpointError
+from async_rlhf.weight_sync.checksum import WeightChecksum
+from async_rlhf.weight_sync.hasher import WeightHasher, Weights
+
+
+def write_weights(weights: Weights, folder: Path, limit: int) -> None:
+    """In files of about `limit` bytes, which bounds the memory that writing takes."""
+    shard: dict[str, Tensor] = {}
+    size = count = 0
+
+    def flush() -> None:
+        (folder / f"weights-{count:05}.safetensors").write_bytes(safetensors.torch.save(shard))
+        shard.clear()
+
+    for name, tensor in weights:
+        if shard and size + tensor.nbytes > limit:
+            flush()
+            size, count = 0, count + 1
+        shard[name] = tensor.detach().to("cpu", copy=True).contiguous()  # tied tensors may not share memory in a file
+        size += tensor.nbytes
+    flush()
+
+
+def read_weights(folder: Path) -> Weights:
+    """In the order of writing, file by file, so that an engine gets a layer's tensors together."""
+    for path in sorted(folder.glob("weights-*.safetensors")):
+        yield from safetensors.torch.load_file(path).items()
+
+
+def check_weights(folder: Path, expected: WeightChecksum) -> None:
+    """Before an engine pauses for them. It also brings the files into this node's memory, which shortens the pause."""
+    if not folder.is_dir():
+        raise CheckpointError(f"An engine cannot see {folder}. Put --ckpt.output_dir on storage that all nodes share.")
+    hasher = WeightHasher()
+    try:
+        deque(hasher.passing(read_weights(folder)), maxlen=0)
+        whole = hasher.checksum(expected.version) == expected
+    except (OSError, safetensors.SafetensorError):
+        whole = False
+    if not whole:
+        raise CheckpointError(f"The weights in {folder} are damaged. Remove that folder to serve another version.")

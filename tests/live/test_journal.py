@@ -1,0 +1,170 @@
+"""The journal: what is on disk, for how long, and that each rating is trained once whatever fails."""
+
+import asyncio
+import contextlib
+import sqlite3
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from async_rlhf import CheckpointError, DataError, OptionsError, Trainer
+from async_rlhf.options.live import LiveOptions
+from async_rlhf.serving import journal as module
+from async_rlhf.serving.journal import Journal, ServedReply
+from tests import runs
+from tests.live.support import fingerprint, rated, step, train_on, trained
+
+
+def reply(name, tokens=4):
+    ids = np.arange(tokens, dtype=np.int32)
+    return ServedReply(name, 0, 1.0, 1.0, False, ids, ids, ids.astype(np.float32), ids * 0)
+
+
+def stored(config):
+    return b"".join(path.read_bytes() for path in Path(config.ckpt.output_dir).glob("journal.sqlite*"))
+
+
+def test_replies_expire_by_age_and_by_size_and_their_places_are_never_used_again(tmp_path, monkeypatch):
+    journal = Journal(tmp_path / "journal", LiveOptions(max_age_days=1, max_gib=2**-10))
+    journal.record(reply("old"))
+    assert journal.rate("old", 0, 1, True) and not journal.expire()
+    now = time.time()
+    monkeypatch.setattr(module.time, "time", lambda: now + 86401)
+    assert not journal.rate("old", 0, 1, True) and journal.episodes([1], 1) == []  # even before a sweep
+    assert journal.expire() and journal.ratings_after(0, 9) == []
+
+    for number in range(2000):
+        journal.record(reply(str(number), tokens=100))
+        while journal.expire():
+            pass
+    assert not journal.rate("1000", 0, 1, True) and journal.rate("1800", 0, 1, True)
+    assert [rating.place for rating in journal.ratings_after(0, 9)] == [2]
+    journal.close()
+    assert (tmp_path / "journal").stat().st_size < 1.1 * 2**20
+
+
+def test_the_default_reward_goes_to_a_conversations_end_and_gives_way_to_a_rating(tmp_path):
+    journal = Journal(tmp_path / "journal", LiveOptions(unrated_reward=-1, unrated_after=1e-9))
+    journal.record(reply("first"), b"a", None)
+    journal.record(reply("second"), b"b", b"a")
+    assert journal.rate_unrated() and not journal.rate_unrated()
+    [episode] = journal.episodes([1, 2], 9)
+    assert (episode.reward, [each.id for each in episode.replies]) == (-1, ["second", "first"])
+    assert journal.totals(1)[0].ratings == 0
+    assert journal.rate("second", 0, 1, True) and journal.episodes([1, 2], 9)[0].reward == 1
+    assert journal.totals(1)[1] == [(0, 2, 1, 1)]
+
+
+async def test_only_the_owner_reads_it_and_what_is_forgotten_or_not_stored_leaves_no_trace(configure):
+    def tokens(reply):
+        return np.array(reply.log_probs, "<f4").tobytes()
+
+    config = configure({"logger.samples_per_step": None})
+    async with Trainer(config) as trainer:
+        (kept, forgotten, *_), _ = await train_on(trainer)
+        [unstored] = await trainer.generate(["q"], store=False)
+        assert tokens(forgotten) in stored(config)
+        await trainer.forget(forgotten.id)
+        assert tokens(kept) in stored(config)
+        for gone in (forgotten, unstored):
+            assert tokens(gone) not in stored(config) and gone.id.encode() not in stored(config)
+        files = list(Path(config.ckpt.output_dir).glob("journal.sqlite*"))
+        assert len(files) == 3 and {path.stat().st_mode & 0o777 for path in files} == {0o600}
+    assert not Path(config.ckpt.output_dir, "samples.jsonl").exists()
+
+    plain = configure({"live.enable": False, "algo.advantage.estimator": "reinforce"}, "plain")
+    async with Trainer(plain, prompts=["q"], reward=runs.letters) as trainer:
+        [answer] = await trainer.generate(["q"])
+        with pytest.raises(OptionsError, match=r"--live\.enable"):
+            await trainer.feedback(answer.id, 1)
+        assert trainer.served_version == 0
+    assert not stored(plain)
+
+
+async def test_after_a_restart_each_rating_is_trained_once_and_no_version_is_served_twice(configure):
+    config = configure({"ckpt.save_steps": 2})
+    async with Trainer(config) as trainer:
+        replies = [reply for _ in range(3) for reply in (await train_on(trainer))[0]]
+        waiting, third = await trainer.generate(["q", "r"]), await fingerprint(trainer)
+        replies += await rated(trainer, [0, 1])
+    async with Trainer(config) as trainer:  # from step 2
+        for each in waiting:
+            await trainer.feedback(each.id, 1)
+        assert (await step(trainer)).number == trainer.served_version == 3 and await fingerprint(trainer) == third
+        assert (await step(trainer)).number == trainer.served_version == 4
+    assert trained(config) == [reply.id for reply in (*replies, *waiting)]
+
+    Path(config.ckpt.output_dir, "journal.sqlite").unlink()
+    async with Trainer(config) as trainer:
+        again, _ = await train_on(trainer)
+    assert trained(config)[-4:] == [reply.id for reply in again]
+
+    with pytest.raises(CheckpointError, match="holds another run"):
+        await Trainer(config.updated({"ckpt.load_enable": False})).__aenter__()
+    async with Trainer(config.updated({"ckpt.overwrite": True})) as trainer:
+        assert trainer.served_version == 0
+        with pytest.raises(DataError, match="No such reply"):
+            await trainer.feedback(again[0].id, 1)
+
+
+async def test_a_journal_that_is_too_new_or_no_database_is_refused(configure):
+    config = configure()
+    path = Path(config.ckpt.output_dir, "journal.sqlite")
+    path.parent.mkdir()
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 2")
+    with pytest.raises(CheckpointError, match="format 2"):
+        await Trainer(config).__aenter__()
+    path.write_text("x" * 5000)
+    with pytest.raises(CheckpointError, match="not a database"):
+        await Trainer(config).__aenter__()
+
+
+async def test_a_full_disk_refuses_feedback_clearly_while_serving_goes_on(configure, caplog):
+    config = configure()
+    async with Trainer(config) as trainer:
+
+        async def limit(pages):
+            query = f"PRAGMA max_page_count = {pages}"  # SQLite then fails as it does when the disk is full
+            await trainer._run.live.feedback.run(lambda journal: journal._db.execute(query))
+
+        await limit(1)
+        replies = await trainer.generate(["q " * 30] * 40)
+        with pytest.raises(CheckpointError, match="disk is full"):
+            await trainer.feedback(replies[-1].id, 1)
+        assert "served but not recorded" in caplog.text
+        await limit(10**6)
+        later, _ = await train_on(trainer)
+    assert trained(config) == [reply.id for reply in later]
+
+
+async def test_serving_goes_on_through_a_rollback_and_the_death_of_an_engine(configure, ray_address, monkeypatch):
+    config = configure({"cluster.address": ray_address, "algo.kl.init_coef": 0})
+    async with Trainer(config) as trainer:
+        replies, _ = await train_on(trainer)
+        served, release, start = await fingerprint(trainer), asyncio.Event(), type(trainer._loop).start
+
+        async def held_start(loop):
+            await release.wait()
+            await start(loop)
+
+        monkeypatch.setattr(type(trainer._loop), "start", held_start)
+        runs.worker_processes(trainer, "actor")[0].kill()
+        replies += await rated(trainer, [1, 0, 0, 1])
+        stepping = asyncio.create_task(step(trainer))
+        await runs.eventually(lambda: trainer.completed_steps == 0)
+        assert await fingerprint(trainer) == served
+        replies += await rated(trainer, [1, 1, 0, 0])
+        release.set()
+
+        stream = trainer.stream("q", max_new_tokens=100, temperature=0)
+        chunks = [await anext(stream)]
+        runs.worker_processes(trainer, "serve")[0].kill()
+        chunks += [chunk async for chunk in stream]
+        [whole] = await trainer.generate(["q"], max_new_tokens=100, temperature=0)
+        assert [token for chunk in chunks for token in chunk.token_ids] == whole.token_ids
+        assert [(await stepping).number, (await step(trainer)).number, (await step(trainer)).number] == [1, 2, 3]
+        assert trainer.served_version == 3
+    assert trained(config) == [reply.id for reply in replies] and runs.lines(config, "metrics")[-1]["restarts"] == 2
