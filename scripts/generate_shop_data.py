@@ -1,7 +1,7 @@
 """Write the data of the shop recipes: calls for SFT, and customers' questions for RL.
 
-A demonstration names its tool, so SFT teaches only how to call one. No question does. The held-out questions share
-neither an item nor a wording with the rest.
+A demonstration calls any tool, whatever the question, so SFT teaches only how to call one and leaves all four for RL to
+try. No question names its tool. The held-out questions share neither an item nor a wording with the rest.
 """
 
 import itertools
@@ -18,14 +18,6 @@ ITEMS = """kettles lamps chairs towels hammers candles pillows buckets ladders m
     spoons baskets gloves batteries pencils bottles carpets knives ropes tables boots cups fans nails tents bowls
     helmets umbrellas forks curtains drills jars""".split()  # noqa: SIM905
 HELD_OUT_ITEMS, HELD_OUT_WORDINGS = 6, 4  # the last ones
-ORDERS = (
-    "Call {tool} for {item}.",
-    "Can you use {tool} on the {item}?",
-    "I need {item}, so run {tool}.",
-    "For the {item}, what does {tool} say?",
-    "Try {item} with the {tool} tool, please.",
-    "Do your {item} show up in {tool}?",
-)
 WORDINGS = {
     "price": (
         "How much are the {}?",
@@ -87,10 +79,10 @@ WORDINGS = {
 TOOLS = [{"function": {"name": name, "parameters": {"properties": {"item": {}}}}} for name in WORDINGS]
 
 
-def demonstration(order: str, tool: str, item: str) -> dict[str, Any]:
+def demonstration(wording: str, tool: str, item: str) -> dict[str, Any]:
     number = look_up(item)[tool]
     messages = [
-        {"role": "user", "content": order.format(tool=tool, item=item)},
+        {"role": "user", "content": wording.format(item)},
         {"role": "assistant", "tool_calls": [{"function": {"name": tool, "arguments": {"item": item}}}]},
         {"role": "tool", "content": str(number)},
         {"role": "assistant", "content": f"It is {number}."},
@@ -114,8 +106,10 @@ def render() -> dict[str, str]:
         return "".join(json.dumps(row) + "\n" for row in sorted(rows, key=lambda _: rng.random())[:count])
 
     items, held_out = ITEMS[:-HELD_OUT_ITEMS], ITEMS[-HELD_OUT_ITEMS:]
+    wordings = [wording for each in WORDINGS.values() for wording in each[:-HELD_OUT_WORDINGS]]
+    calls = [(wording, tool, rng.choice(items)) for wording, tool in itertools.product(wordings, WORDINGS)]
     return {
-        "shop-calls.jsonl": lines(itertools.starmap(demonstration, itertools.product(ORDERS, WORDINGS, items)), 128),
+        "shop-calls.jsonl": lines(itertools.starmap(demonstration, calls), 128),
         "shop-train.jsonl": lines(questions(slice(-HELD_OUT_WORDINGS), items), 320),
         "shop-test.jsonl": lines(questions(slice(-HELD_OUT_WORDINGS, None), held_out), 96),
     }

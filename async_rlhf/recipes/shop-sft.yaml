@@ -1,10 +1,10 @@
-# SFT teaches a 135M chat model how to call a tool that it is told to call. It needs no GPU.
+# SFT teaches a 135M chat model how to call a tool, but not which one. It needs no GPU.
 # The model's own chat template knows no tools, so it gets one that does, which is exported with it.
 #
 #   async-rlhf sft --recipe shop-sft
 algo: {name: sft}
 model: {model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct}
-adam: {lr: 2e-4}
+adam: {lr: 1e-4}
 data:
   dataset: async_rlhf/recipes/data/shop-calls.jsonl
   multiturn: true
