@@ -3,8 +3,10 @@
     export SERVICE_TOKEN=$(python -c "import secrets; print(secrets.token_hex())")
     python scripts/examples/service.py --recipes scripts/recipes --output runs/service
 
-It listens on loopback, and every route needs the token. A request names a recipe of the server's, and can give
-no path, option or code. Runs share one `Cluster`, so they take turns on the same devices.
+It listens on loopback, and every route but the chat page needs the token. A request names a recipe of the server's, and
+can give no path, option or code. Runs share one `Cluster`, so they take turns on the same devices.
+
+At /chat you can talk to a live recipe, such as sentiment-live, and teach it with thumbs.
 """
 
 import argparse
@@ -16,19 +18,20 @@ import math
 import os
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import uvicorn
 from fastapi import Depends, FastAPI, Header, HTTPException
-from fastapi.responses import StreamingResponse
+from fastapi.responses import FileResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from async_rlhf import AsyncRLHFError, Cluster, Config, DataError, OptionsError, Reply, Step, Trainer
+from async_rlhf import AsyncRLHFError, CheckpointError, Cluster, Config, DataError, OptionsError, Reply, Step, Trainer
 
 MAX_ACTIVE_RUNS = 4
 MAX_REMEMBERED_RUNS = 100
+PAGE_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'"
 
 logger = logging.getLogger("service")
 
@@ -43,6 +46,23 @@ class Generate(BaseModel):
     prompts: list[Annotated[str, Field(max_length=20_000)]] = Field(max_length=64)
     max_new_tokens: int = Field(32, ge=1, le=1024)
     temperature: float = Field(1.0, ge=0, le=10)
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    role: Literal["user", "assistant"]
+    content: str = Field(max_length=20_000)
+
+
+class Chat(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    messages: list[Message] = Field(min_length=1, max_length=200)
+
+
+class Feedback(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    id: str
+    reward: float
 
 
 class Run:
@@ -89,6 +109,20 @@ class Run:
                 return
             await changed.wait()
 
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[Trainer]:
+        """Turns the trainer's errors into HTTP's."""
+        if self.state != "training":
+            raise HTTPException(409, f"The run is {self.state}.")
+        try:
+            yield self.trainer
+        except (DataError, OptionsError) as error:
+            raise HTTPException(422, str(error)) from None
+        except CheckpointError:
+            raise HTTPException(507, "The server's disk is full or failing.") from None
+        except (AsyncRLHFError, RuntimeError):
+            raise HTTPException(409, "The run ended, or is recovering.") from None
+
     async def cancel(self) -> None:
         self.task.cancel()
         await asyncio.wait([self.task])
@@ -114,17 +148,24 @@ def make_app(recipes: dict[str, Config], output: Path, token: str) -> FastAPI:
         return runs[run_id]
 
     app = FastAPI(lifespan=lifespan, dependencies=[Depends(authorise)], openapi_url=None)
+    # Plain routes need no token. The page holds nothing private, and asks for it.
+    page, headers = Path(__file__).with_name("chat.html"), {"content-security-policy": PAGE_POLICY}
+    app.add_route("/chat", lambda _: FileResponse(page, headers=headers))
+    app.add_route("/chat.js", lambda _: FileResponse(page.with_suffix(".js")))
 
     @app.post("/runs", status_code=201)
     async def start(request: Start) -> dict[str, str]:
         if request.recipe not in recipes:
             raise HTTPException(404, f"The recipes are: {', '.join(recipes)}.")
+        live = recipes[request.recipe].live.enable
+        if live and request.recipe in runs and not runs[request.recipe].task.done():
+            return {"id": request.recipe}
         ended = [run_id for run_id, run in runs.items() if run.task.done()]
         if len(runs) - len(ended) >= MAX_ACTIVE_RUNS:
             raise HTTPException(429, f"{MAX_ACTIVE_RUNS} runs are active. Cancel one, or wait.")
         for run_id in ended[:-MAX_REMEMBERED_RUNS]:
             del runs[run_id]
-        run_id = secrets.token_hex(6)
+        run_id = request.recipe if live else secrets.token_hex(6)  # a live run goes on after a restart
         config = recipes[request.recipe].updated({"ckpt.output_dir": str(output / run_id), "ckpt.path": None})
         runs[run_id] = Run(config, cluster)
         return {"id": run_id}
@@ -140,15 +181,25 @@ def make_app(recipes: dict[str, Config], output: Path, token: str) -> FastAPI:
 
     @app.post("/runs/{run_id}/generate")
     async def generate(run_id: str, request: Generate) -> list[Reply]:
-        run = find(run_id)
-        if run.state != "training":
-            raise HTTPException(409, f"The run is {run.state}.")
-        try:
-            return await run.trainer.generate(**request.model_dump())
-        except (DataError, OptionsError) as error:
-            raise HTTPException(422, str(error)) from None
-        except (AsyncRLHFError, RuntimeError):
-            raise HTTPException(409, "The run ended, or is recovering.") from None
+        with find(run_id).asking() as trainer:
+            return await trainer.generate(**request.model_dump())
+
+    @app.get("/live")
+    async def live_recipes() -> list[str]:
+        return [name for name, config in recipes.items() if config.live.enable]
+
+    @app.post("/runs/{run_id}/chat")
+    async def chat(run_id: str, request: Chat) -> Reply:
+        messages = request.model_dump()["messages"]
+        with find(run_id).asking() as trainer:
+            # A model without a chat template continues the last message.
+            prompt = messages if trainer.config.data.apply_chat_template else messages[-1]["content"]
+            return (await trainer.generate([prompt]))[0]
+
+    @app.post("/runs/{run_id}/feedback", status_code=204)
+    async def feedback(run_id: str, request: Feedback) -> None:
+        with find(run_id).asking() as trainer:
+            await trainer.feedback(request.id, request.reward, conversation=False)  # each reply has thumbs of its own
 
     @app.delete("/runs/{run_id}")
     async def cancel(run_id: str) -> dict[str, Any]:

@@ -1,0 +1,170 @@
+"""Learning from feedback, and what it costs the users.
+
+python -m scripts.benchmarks.live sentiment           # `live-sentiment`, over HTTP
+python -m scripts.benchmarks.live inverted            # the same, but from some step on every rating is inverted
+python -m scripts.benchmarks.live inverted --gate     # and that behind a gate
+python -m scripts.benchmarks.live latency             # of a request, idle and during training, with simulated workers
+python -m scripts.benchmarks.live latency --real      # the same with distilgpt2
+python -m scripts.benchmarks.live journal             # feedback, with a million replies in the journal
+"""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from async_rlhf import Config, Trainer
+from async_rlhf.options.live import LiveOptions
+from async_rlhf.serving.feedback import Feedback
+from async_rlhf.serving.journal import ServedReply
+from async_rlhf.serving.query import new_id
+from scripts.benchmarks.simulated import Durations, SimulatedTrainer, save_simulated_model
+from scripts.examples.rate_reviews import CLASSIFIER, load_classifier, openings, rounds
+from tests.serving.support import KEY, listening
+
+
+def recipe(folder, changes=()):
+    return Config.from_args(["--recipe", "sentiment-live"]).updated({"ckpt.output_dir": folder, **dict(changes)})
+
+
+@contextlib.asynccontextmanager
+async def training(trainer):
+    """Yields the task that trains."""
+
+    async def train():
+        async for _ in trainer.steps():
+            pass
+
+    task = asyncio.create_task(train())
+    try:
+        yield task
+    finally:
+        if not task.cancel():
+            task.result()
+
+
+async def sentiment(folder, args, steps=40):
+    trainer, served = Trainer(recipe(folder, {"train.max_steps": steps})), []
+    async with trainer, listening(trainer.asgi(api_key=KEY)) as address, training(trainer) as task:
+        traffic = rounds(address, KEY, openings(), load_classifier())
+        while not task.done():
+            served += (reviews := await anext(traffic))
+            print(f"step {trainer.completed_steps}: {statistics.fmean(s for _, s in reviews):.2f}", flush=True)
+        await traffic.aclose()
+    first, last = (statistics.fmean(score for _, score in part) for part in (served[:64], served[-200:]))
+    print(*(repr(text) for text, _ in served[-8:]), sep="\n")
+    print(f"The reward went from {first:.2f} to {last:.2f} over the last 200 replies. The target is 0.8.")
+    print(f"{len({text for text, _ in served[-200:]})} of those differ.")
+    return int(last < 0.8)
+
+
+async def inverted(folder, args, honest=12, steps=24, every=4):
+    """400 openings are held out from both the users and the gate. Those two share the other 112."""
+    prompts, positive = random.Random(0).sample(openings(), 512), load_classifier()
+    held_out, asked = prompts[:400], prompts[400:]
+    gate = {"reward.model_name_or_path": CLASSIFIER, "reward.class_label": "POSITIVE", "eval.steps": every}
+    gate |= {"eval.n_samples_per_prompt": 2, "eval.temperature": 1}
+    trainer = Trainer(recipe(folder, gate if args.gate else {}), eval_prompts=asked[:100] if args.gate else None)
+    rng, scores = random.Random(0), {}
+
+    async def answer(prompts, **settings):
+        replies = await trainer.generate(prompts, **settings)
+        texts = [prompt + reply.text for prompt, reply in zip(prompts, replies, strict=True)]
+        return replies, await asyncio.to_thread(positive, texts)
+
+    async with trainer:
+        for number in range(1, steps + 1):
+            for reply, score in zip(*await answer(rng.sample(asked, 32)), strict=True):
+                await trainer.feedback(reply.id, round(score if number <= honest else 1 - score))
+            metrics = (await anext(trainer.steps())).metrics
+            if number >= honest and number % every == 0:
+                if (version := trainer.served_version) not in scores:
+                    scores[version] = statistics.fmean((await answer(held_out, seed=0, store=False))[1])
+                decision = {name: round(value, 3) for name, value in metrics.items() if name.startswith("gate/")}
+                print(
+                    f"step {number}: version {version} is served, and scores {scores[version]:.3f} {decision}",
+                    flush=True,
+                )
+    fall = max(scores.values()) - min(list(scores.values())[list(scores.values()).index(max(scores.values())) :])
+    print(f"The served model fell by at most {fall:.3f} from its best.")
+    return int(args.gate and fall > 0.05)
+
+
+async def latency(folder, args):
+    if args.real:
+        trainer, seconds, rate = Trainer(recipe(folder)), 60, 1
+    else:
+        durations = Durations(decode=0.01, forward=0.0005, train=0.002, sync=0.3)
+        model = save_simulated_model(Path(folder, "model"), durations)
+        changes = {"actor.model_name_or_path": model, "rollout.max_new_tokens": 100, "cluster.device": "cpu"}
+        trainer, seconds, rate = SimulatedTrainer(recipe(f"{folder}/run", changes)), 40, 50
+
+    async def measure():
+        async def request(seed):
+            start = time.perf_counter()
+            await trainer.generate(["The movie was"], seed=seed)
+            waits.append(time.perf_counter() - start)
+
+        waits, pauses = [], random.Random(0)
+        async with asyncio.TaskGroup() as requests:
+            for seed in range(seconds * rate):
+                await asyncio.sleep(pauses.expovariate(rate))
+                requests.create_task(request(seed))
+        return np.percentile(waits, (50, 99))
+
+    async with trainer:
+        for number, reply in enumerate(await trainer.generate(["The movie was"] * 32 * (12 if args.real else 30))):
+            await trainer.feedback(reply.id, number % 2)  # so that training never waits
+        idle = await measure()
+        async with training(trainer):
+            busy = await measure()
+            print(f"{'Real models' if args.real else 'Simulated workers'}, {trainer.completed_steps} steps.")
+    print(f"Idle: median {idle[0]:.2f} s, 99th percentile {idle[1]:.2f} s.")
+    print(f"Training: median {busy[0]:.2f} s, 99th percentile {busy[1]:.2f} s, or {busy[1] / idle[1]:.2f} times.")
+    return int(not args.real and busy[1] > 2 * idle[1])
+
+
+async def journal(folder, args):
+    ids, rng, sample, count = np.arange(24, dtype=np.int32), random.Random(0), [], 0
+
+    def fill(journal, records):
+        names = [new_id() for _ in range(records)]
+        for name in names:
+            journal.record(ServedReply(name, 0, 1.0, 1.0, False, ids, ids, ids, ids * 0), rng.randbytes(16))
+        return rng.sample(names, 2)
+
+    async with contextlib.AsyncExitStack() as stack:
+        feedback = await Feedback.open(stack, path := Path(folder, "journal.sqlite"), LiveOptions(), 0)
+        for size in (100_000, 1_000_000):
+            while count < size:
+                sample += await feedback.run(lambda journal: fill(journal, 1000))
+                count += 1000
+            waits = []
+            for name in rng.sample(sample, 200):
+                start = time.perf_counter()
+                await feedback.rate(name, rng.random())
+                waits.append(1000 * (time.perf_counter() - start))
+            median, worst = np.percentile(waits, (50, 99))
+            memory, disk = psutil.Process().memory_info().rss, path.stat().st_size
+            print(f"{count:,} replies: {median:.2f} ms at the median, and {worst:.2f} at the 99th percentile.", end=" ")
+            print(f"{memory / 2**20:.0f} MiB of memory, and {disk / 2**20:.0f} on disk.", flush=True)
+    return int(median > 10)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (sentiment, inverted, latency, journal)}
+    parser.add_argument("what", choices=benchmarks)
+    parser.add_argument("--gate", action="store_true")
+    parser.add_argument("--real", action="store_true")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(asyncio.run(benchmarks[arguments.what](scratch, arguments)))
