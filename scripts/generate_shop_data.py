@@ -1,7 +1,7 @@
 """Write the data of the shop recipes: calls for SFT, and customers' questions for RL.
 
-A demonstration calls any tool, whatever the question, so SFT teaches only how to call one and leaves all four for RL to
-try. No question names its tool. The held-out questions share neither an item nor a wording with the rest.
+Half of the demonstrations call the right tool, and half make a number up. So SFT teaches how to call a tool, and leaves
+it to RL to find that only calling one pays. The held-out questions share neither an item nor a wording with the rest.
 """
 
 import itertools
@@ -90,6 +90,11 @@ def demonstration(wording: str, tool: str, item: str) -> dict[str, Any]:
     return {"messages": messages, "tools": TOOLS}
 
 
+def guess(wording: str, item: str, number: int) -> dict[str, Any]:
+    messages = [{"role": "user", "content": wording.format(item)}, {"role": "assistant", "content": f"It is {number}."}]
+    return {"messages": messages, "tools": TOOLS}
+
+
 def questions(wordings: slice, items: list[str]) -> list[dict[str, Any]]:
     return [
         {"input": wording.format(item), "label": look_up(item)[tool]}
@@ -106,10 +111,11 @@ def render() -> dict[str, str]:
         return "".join(json.dumps(row) + "\n" for row in sorted(rows, key=lambda _: rng.random())[:count])
 
     items, held_out = ITEMS[:-HELD_OUT_ITEMS], ITEMS[-HELD_OUT_ITEMS:]
-    wordings = [wording for each in WORDINGS.values() for wording in each[:-HELD_OUT_WORDINGS]]
-    calls = [(wording, tool, rng.choice(items)) for wording, tool in itertools.product(wordings, WORDINGS)]
+    asked = 3 * [(wording, tool) for tool, each in WORDINGS.items() for wording in each[:-HELD_OUT_WORDINGS]]
+    calls = [demonstration(wording, tool, rng.choice(items)) for wording, tool in asked]
+    guesses = [guess(wording, rng.choice(items), rng.randrange(10, 100)) for wording, _ in asked]
     return {
-        "shop-calls.jsonl": lines(itertools.starmap(demonstration, calls), 128),
+        "shop-calls.jsonl": lines(calls + guesses, 192),
         "shop-train.jsonl": lines(questions(slice(-HELD_OUT_WORDINGS), items), 320),
         "shop-test.jsonl": lines(questions(slice(-HELD_OUT_WORDINGS, None), held_out), 96),
     }

@@ -1,4 +1,4 @@
-# GRPO teaches an agent on the OpenAI Agents SDK which of its tools answers a customer's question. It needs no GPU.
+# GRPO teaches an agent on the OpenAI Agents SDK to look an answer up with its tools, and not to guess. It needs no GPU.
 # It starts from the result of shop-sft. Held-out questions are evaluated before the first step and after the last.
 #
 #   pip install openai-agents
@@ -6,7 +6,7 @@
 #   async-rlhf train --recipe shop-agent
 actor:
   model_name_or_path: runs/shop-sft
-  adam: {lr: 2e-5}
+  adam: {lr: 3e-6}
   lr_scheduler: constant
   lr_warmup_ratio: 0
 data:
@@ -24,10 +24,10 @@ rollout:
 train:
   agent_func_path: async_rlhf/recipes/shop_agent.py
   batch_size: 48
-  max_steps: 20
+  max_steps: 10
 eval:
   dataset: async_rlhf/recipes/data/shop-test.jsonl
   n_samples_per_prompt: 1
-  temperature: 0
+  temperature: 1
 ckpt:
   output_dir: runs/shop-agent

@@ -1,4 +1,4 @@
-# SFT teaches a 135M chat model how to call a tool, but not which one. It needs no GPU.
+# SFT teaches a 135M chat model to call tools, from demonstrations of which half guess instead. It needs no GPU.
 # The model's own chat template knows no tools, so it gets one that does, which is exported with it.
 #
 #   async-rlhf sft --recipe shop-sft
