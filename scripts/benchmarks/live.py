@@ -153,7 +153,7 @@ async def journal(folder, args):
                 await feedback.rate(name, rng.random())
                 waits.append(1000 * (time.perf_counter() - start))
             median, worst = np.percentile(waits, (50, 99))
-            memory, disk = psutil.Process().memory_info().rss, path.stat().st_size
+            memory, disk = psutil.Process().memory_info().rss, (await asyncio.to_thread(path.stat)).st_size
             print(f"{count:,} replies: {median:.2f} ms at the median, and {worst:.2f} at the 99th percentile.", end=" ")
             print(f"{memory / 2**20:.0f} MiB of memory, and {disk / 2**20:.0f} on disk.", flush=True)
     return int(median > 10)

@@ -37,7 +37,7 @@ async def test_thumbs_on_the_page_train_the_model_and_its_text_stays_text(config
             await expect(replies).to_have_count(count + 1, timeout=120_000)
 
         async def rate(label):
-            await (button := replies.last.get_by_label(label)).click()
+            await (button := replies.last.get_by_role("button", name=label)).click()
             await expect(button).to_have_attribute("aria-pressed", "true")
 
         async def say_markup(route):
