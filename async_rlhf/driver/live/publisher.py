@@ -43,6 +43,7 @@ class Publisher:
         self._inconsistent = inconsistent
         self._gated = run.inputs.can_gate
         self._publishes = self._returns = False  # what `decide` has left for `act`
+        self._asked_again = False  # for the best version's scores
 
     async def start(self, step: int) -> None:
         """See to it that there is a checkpoint to go back to, and a version to serve."""
@@ -66,16 +67,17 @@ class Publisher:
         return not self._gated or bool(known and known[0] == self._gate.best)
 
     async def evaluate_best(self, step: int) -> None:
-        """Once in each process, since the prompts or the reward may have changed. No step may have followed `start`."""
+        """Once in each process, since the prompts or the reward may have changed."""
         best, latest = self._gate.best, self._run.checkpointer.latest
         assert best is not None and latest
         if best == step:
             scores = self._evaluator.scores_of(step) or await self._evaluator.score(step)
         else:
+            present = latest.path if latest.state.step == step else await self._checkpoint()
             with self._inconsistent():
                 await self._load(self._run.checkpointer.path_of(best), step)
                 scores = await self._evaluator.score(step)
-                await self._load(latest.path, step)
+                await self._load(present, step)
         self._service.best_scores = best, scores
 
     async def decide(self, step: int, sound: bool) -> dict[str, float]:
@@ -116,10 +118,16 @@ class Publisher:
     def _judge(self, step: int, scores: Mapping[int, float]) -> dict[str, float]:
         assert self._service.best_scores
         gate, (best, best_scores) = self._gate, self._service.best_scores
+        if scores and not best_scores and not self._asked_again:  # the reward was down, and anything would pass
+            logger.warning("Version %d is not served: version %d got no rewards, and is evaluated again.", step, best)
+            self._service.best_scores, self._asked_again = None, True
+            return {}
         verdict = judge(scores, best_scores)
         self._service.decisions["passed" if verdict.passed else "failed"] += 1
         self._publishes, gate.failures = verdict.passed, 0 if verdict.passed else gate.failures + 1
-        if not verdict.passed:
+        if not scores:
+            logger.warning("Version %d is not served: none of its replies got a reward.", step)
+        elif not verdict.passed:
             text = "Version %d is not served: it scores %s less than version %d, which is more than noise."
             logger.warning(text, step, number(-verdict.change), best)
         else:
