@@ -107,6 +107,10 @@ def _resumes(config: Config) -> bool:
     return config.ckpt.load_enable and bool(CheckpointStore(config).checkpoints())
 
 
+def _was_live(output: Path) -> bool:
+    return (output / _JOURNAL).exists() or versions.exist(output)
+
+
 def _exported(output: Path) -> list[Path]:
     return model_files(output) + [output / name for name in ("adapter", "critic") if has_weights(output / name)]
 
@@ -136,6 +140,12 @@ def _protect_earlier_work(config: Config) -> None:
             "Choose another --ckpt.output_dir, or add --ckpt.overwrite to replace it."
         )
     if config.ckpt.load_enable:
+        if versions.exist(output) and not store.checkpoints():
+            raise CheckpointError(
+                f"{output} holds the versions of a live run, and {config.checkpoint_dir} has no checkpoint to resume "
+                f"from. Restore it or correct --ckpt.path. Or remove {output / versions.FOLDER}, to start from the "
+                "first model and train on the journal's ratings again."
+            )
         if exported and not store.checkpoints():
             raise CheckpointError(
                 f"{output} holds the model of a finished run, and {config.checkpoint_dir} has no checkpoint to resume "
@@ -145,7 +155,7 @@ def _protect_earlier_work(config: Config) -> None:
     # A run that died before its first step left these empty, and nothing else worth keeping.
     has_steps = any(path.stat().st_size for path in disk.matching(output, r"(metrics|samples)\.jsonl"))
     remedies = "Add --ckpt.load_enable to resume it or --ckpt.overwrite to replace it"
-    if exported or has_steps or (output / _JOURNAL).exists():
+    if exported or has_steps or _was_live(output):
         raise CheckpointError(f"{output} holds another run. {remedies}, or choose another --ckpt.output_dir.")
     if store.checkpoints() or store.exports():
         flag = "ckpt.output_dir" if config.ckpt.path is None else "ckpt.path"
@@ -158,7 +168,7 @@ def _remove_earlier_run(config: Config) -> None:
     paths = [output / name for name in _RECORDS if had_run or (output / "metrics.jsonl").exists()]
     if config.ckpt.overwrite:
         CheckpointStore(config).clear()
-        if (output / _JOURNAL).exists():
+        if _was_live(output):
             paths += [output / name for name in _LIVE]
         if had_run:  # any other model stays until this run has one to put in its place
             paths += _exported(output)

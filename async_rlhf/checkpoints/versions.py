@@ -78,7 +78,8 @@ class VersionStore:
             if number is None:
                 (self._folder / _PIN).unlink(missing_ok=True)
             else:
-                _write(draft := disk.scratch_path(self._folder, _STAGING), {"version": number})
+                draft = self._folder / f".{_PIN}"  # no staging name, since `begin` may remove those meanwhile
+                _write(draft, {"version": number})
                 disk.sync(draft)
                 draft.replace(self._folder / _PIN)
             disk.sync(self._folder)
@@ -93,6 +94,10 @@ class VersionStore:
             )
         checksum = WeightChecksum(**fields["checksum"] | {"names": tuple(fields["checksum"]["names"])})
         return Version(checksum.version, folder, checksum)
+
+
+def exist(output: Path) -> bool:
+    return any((output / FOLDER).glob(f"version*/{_MANIFEST}"))
 
 
 def _write(path: Path, fields: dict[str, Any]) -> None:
