@@ -85,10 +85,12 @@ class Feedback:
     async def rate(self, reply_id: Any, reward: Any, index: int = 0, conversation: bool = True) -> None:
         if not (math.isfinite(value := real_number(reward)) and abs(value) <= LARGEST_REWARD):
             raise Refusal(f"reward must be a number from {-LARGEST_REWARD:,.0f} to {LARGEST_REWARD:,.0f}.", "reward")
+        if not ((choice := real_number(index)).is_integer() and 0 <= choice < 2**31):
+            raise Refusal("index must be the number of a choice, from 0.", "index")
         reply_id = _checked(reply_id)
 
         def rate(journal: Journal) -> bool:
-            if found := journal.rate(reply_id, index, value, bool(conversation)):
+            if found := journal.rate(reply_id, int(choice), value, bool(conversation)):
                 self._loop.call_soon_threadsafe(self._announce)  # also if the caller has left meanwhile
             return found
 

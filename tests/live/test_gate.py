@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from async_rlhf import CheckpointError, OptionsError, Trainer
+from async_rlhf.checkpoints import disk
+from async_rlhf.checkpoints.versions import VersionStore
 from async_rlhf.driver.live.gate import GateState, judge
 from async_rlhf.driver.live.service import LiveService
 from async_rlhf.driver.role import ModelRole
@@ -124,6 +126,49 @@ async def test_a_restart_serves_at_once_and_holds_new_versions_against_the_best_
         metrics = (await stepping).metrics
     assert (metrics["gate/change"], metrics["gate/returned"], metrics["live/served_version"]) == (-10, 1, 1)
     assert metrics["logprob_gap"] > 1e-3  # it trained the failed weights, and not the best that it had evaluated
+
+
+async def test_a_reward_that_was_down_for_the_best_version_lets_no_worse_one_through(configure):
+    config, reward = configure(GATED | {"eval.temperature": 0, "actor.adam.lr": 0.05}), Judge()
+    reward.score = float("nan")
+    async with gated(config, reward) as trainer:
+        stepping = asyncio.create_task(step(trainer))
+        await runs.eventually(lambda: trainer._run.live.best_scores)
+        reward.score, first = 0.1, sorted(reward.seen[:8])
+        await rated(trainer, [0, 1, 0, 1])
+        await stepping
+        assert trainer.served_version == 0
+
+        reward.score, reward.seen = 0.5, []
+        stepping = asyncio.create_task(step(trainer))
+        await runs.eventually(lambda: trainer._run.live.best_scores)
+        assert sorted(reward.seen) == first
+        reward.score = 0.1
+        await rated(trainer, [0, 1, 0, 1])
+        metrics = (await stepping).metrics
+    assert (metrics["gate/change"], metrics["live/served_version"]) == (pytest.approx(-0.4), 0)
+    assert metrics["logprob_gap"] > 1e-3  # training went on from step 1
+
+
+async def test_a_run_serves_no_versions_that_its_checkpoints_do_not_lead_to(configure):
+    config = configure()
+    output = Path(config.ckpt.output_dir)
+    async with Trainer(config) as trainer:
+        await train_on(trainer)
+    shutil.rmtree(output / "checkpoints")
+    with pytest.raises(CheckpointError, match="holds the versions of a live run"):
+        await Trainer(config).__aenter__()
+    (output / "journal.sqlite").unlink()
+    async with Trainer(configure({"ckpt.overwrite": True})) as trainer:
+        assert trainer.served_version == 0
+
+
+def test_a_pin_survives_a_version_that_is_begun_meanwhile(tmp_path, monkeypatch):
+    store = VersionStore(tmp_path, "transformers")
+    store.begin()
+    monkeypatch.setattr(disk, "sync", lambda _: store.begin())
+    store.pin(0)
+    assert (tmp_path / "served/pinned.json").exists()
 
 
 async def test_a_version_that_passed_just_before_a_crash_is_served_after_it(configure, monkeypatch):

@@ -216,6 +216,10 @@ async def test_what_cannot_work_is_refused_by_name(configure, capsys):
         ]:
             with pytest.raises(DataError, match=words):
                 await trainer.feedback(reply_id, reward)
+        for index in (2**70, "0", 0.5, [0]):
+            with pytest.raises(DataError, match="index must be"):
+                await trainer.feedback(reply.id, 1, index=index)
+        await trainer.feedback(reply.id, 1, index=np.int64(0))
 
 
 def test_a_live_runs_defaults_give_way_to_the_users_and_survive_run_yaml():
