@@ -73,6 +73,10 @@ class LivePolicy:
         self._default = Sampling(options.max_new_tokens or prompter.max_len, options.temperature, options.top_p)
         self._loop = asyncio.get_running_loop()
 
+    @property
+    def given_up(self) -> bool:
+        return bool(self._live and self._live.engines.given_up)
+
     def settings(
         self, max_new_tokens: Any, temperature: Any, top_p: Any, seed: int | None, stop: Any, tools: Any, store: bool
     ) -> CallSettings:

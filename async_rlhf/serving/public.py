@@ -25,6 +25,10 @@ MAX_OPEN_REPLIES = 2048
 class PublicPolicy(Policy, Protocol):
     feedback: Feedback | None  # in a live run
 
+    @property
+    def given_up(self) -> bool:
+        """Whether no engine will answer again."""
+
     async def metrics(self) -> bytes:
         """In Prometheus' text format."""
 
@@ -57,7 +61,8 @@ def public_app(api_key: str, policy: Callable[[], PublicPolicy | None]) -> Starl
         return found
 
     async def health(_: Request) -> Response:
-        ready()
+        if ready().given_up:
+            raise Refusal("No serving engine is left.", status=503)
         return json_response({"status": "ok"})
 
     async def metrics(request: Request) -> Response:

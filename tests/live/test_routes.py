@@ -5,7 +5,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from async_rlhf import Trainer
+from async_rlhf import Trainer, WorkerError
 from tests import runs
 from tests.live.support import step, trained
 from tests.serving.support import KEY, listening, user
@@ -74,3 +74,17 @@ async def test_a_run_that_is_not_live_has_metrics_and_says_why_it_takes_no_feedb
         [reply] = await trainer.generate(["q"])
         assert "--live.enable" in (await http.post(f"{address}/v1/feedback", json={"id": reply.id, "reward": 1})).text
         assert figures((await http.get(f"{address}/metrics")).text)["requests_total", "answered"] == 1
+
+
+async def test_a_service_whose_engines_are_given_up_says_so_and_still_takes_feedback(configure, caplog):
+    async with Trainer(configure({"cluster.max_restarts": 0})) as trainer:
+        [reply] = await trainer.generate(["q"])
+        [engine] = trainer._run.live.engines.holding
+        await engine.workers.stop("It was killed.")
+        with pytest.raises(WorkerError, match="max_restarts"):
+            await trainer.generate(["q"])
+        await trainer.feedback(reply.id, 1)
+        transport = httpx.ASGITransport(trainer.asgi(api_key="key"))
+        async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
+            assert (await client.get("/health")).status_code == 503
+    assert "No serving engine is left" in caplog.text

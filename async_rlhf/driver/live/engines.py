@@ -47,8 +47,13 @@ class ServingEngines(Role):
         self._share = LiveShare(self._pause)
         self._changes = Changes()
         self._keepers: set[asyncio.Task[None]] = set()
+        self._has_served = False
         self._running = 0  # engines that have not been given up
         self._failure: Exception = WorkerError("The run has ended.")  # once none is
+
+    @property
+    def given_up(self) -> bool:
+        return not self._running
 
     async def preload(self) -> None:
         await gather(*(self._workers(devices).preload(self.settings.host) for devices in self._devices))
@@ -114,8 +119,10 @@ class ServingEngines(Role):
                     self.settings.count_restart("Restarting a serving engine.", error)
         except Exception as error:
             self._failure = error
-            if self.holding:
+            if self._running > 1:
                 logger.error("A serving engine has been given up, and the others go on. %s", error)
+            elif self._has_served:  # or else the start fails, and says why
+                logger.error("No serving engine is left, so every request fails until a restart. %s", error)
         finally:
             self._running -= 1
             self._changes.notify()
@@ -158,7 +165,7 @@ class ServingEngines(Role):
             finally:
                 self._switching = None
         confirm(version.checksum, [loaded.value])
-        self.holding[engine] = version
+        self.holding[engine], self._has_served = version, True
         self._changes.notify()
 
     async def _check(self, engine: EngineClient, version: Version) -> None:
