@@ -68,7 +68,7 @@ def _render(run: RecordedRun) -> str:
         title: [name for name in run.series if name.startswith(prefix)][:_MAX_LINES]
         for prefix, title in _FAMILIES.items()
     }
-    latencies = [name for name in ("live/latency_p50", "live/latency_p99") if name in run.series]
+    latencies: list[str] = [name for name in ("live/latency_p50", "live/latency_p99") if name in run.series]
     traffic = [name for name in ("live/requests", "live/served_version") if name in run.series]
     live_charts = [_chart(run, name) for name in traffic]
     live_charts += [_family(run, "seconds for a reply", latencies)] if latencies else []
