@@ -114,7 +114,12 @@ async def train_until(stop: asyncio.Future[int], trainer: Trainer, out: TextIO, 
         if is_joined(config.cluster.address):  # said now, since a dying Ray takes seconds to show it
             messages.show(JOINED_RAY)
         try:
-            summary = f"Saved {await trainer.stop()}. Add --ckpt.load_enable to go on from it."
+            resume = (
+                "The same command goes"
+                if config.live.enable and config.ckpt.load_enable
+                else "Add --ckpt.load_enable to go"
+            )
+            summary = f"Saved {await trainer.stop()}. {resume} on from it."
         except AsyncRLHFError:
             messages.show("No checkpoint could be saved. --ckpt.load_enable goes on from the last one, if any.")
             raise

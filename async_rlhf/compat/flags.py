@@ -100,7 +100,11 @@ def _running_rules(config: Config, layout: Layout) -> Iterator[Rule]:
     yield not config.live.enable, ("live.",), "--live.enable is off."
     yield config.live.unrated_reward is None, ("live.unrated_after",), "There is no --live.unrated_reward."
     yield config.eval.steps < 0, ("live.gate_patience",), "There is no evaluation, and so no gate."
-    yield config.live.enable, ("train.partial_rollout",), "A live run's own rollouts never run ahead."
+    yield (
+        config.live.enable,
+        ("train.async_enable", "train.partial_rollout"),
+        "A live run's own rollouts never run ahead.",
+    )
     yield not train.async_enable, ("train.async_queue_size",), "--train.async_enable is off."
     yield train.max_staleness is not None, ("train.async_queue_size",), "--train.max_staleness overrides it."
     micro_batches = ("train.micro_batch_size", "rollout.micro_batch_size")

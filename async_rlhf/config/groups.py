@@ -62,7 +62,7 @@ def share_devices(config: Options, inline: bool = False) -> list[Roles]:
     placed = given_sizes(config) or train.colocate_actor_ref or train.colocate_critic_reward
     if inline or train.colocate_all or not placed:
         hosts = dict.fromkeys(specs, "actor")
-        if not train.async_enable and (train.colocate_all or not config.live.enable):
+        if train.colocate_all if config.live.enable else not train.async_enable:
             hosts[counted_engines(config)] = "actor"
     else:
         hosts = {role: spec.beside for role, spec in specs.items() if spec.beside}

@@ -103,9 +103,10 @@ def _fit(config: Options, nodes: list[int]) -> tuple[GroupLayout, ...]:
 
     asked = ", ".join(f"{group.size} for {group.name}" for group in smallest)
     remedies = ["Use more GPUs or smaller sizes"]
-    if any(group.spread for group in smallest[1:]) or (len(shared) > 1 and not config.train.async_enable):
+    ahead = config.train.async_enable and not config.live.enable
+    if any(group.spread for group in smallest[1:]) or (len(shared) > 1 and not ahead):
         remedies.append("let the roles share with --train.colocate_all")
-    if config.train.async_enable:
+    if ahead:
         remedies.append("leave out --train.async_enable, which keeps the engines apart")
     raise PlacementError(
         f"This layout needs at least {sum(group.size for group in smallest)} GPUs ({asked}), "

@@ -69,5 +69,5 @@ def _devices(layout: Layout, group: GroupLayout) -> str:
 def _memory(peak: TurnMemory | None, group: GroupLayout) -> str:
     if peak is None:
         return "unknown"
-    turn = "the weight sync" if peak.work == "sync" else f"the {peak.role}'s turn"
+    turn = "the weight sync" if peak.work == "sync" else f"the {peak.role.replace('serve', 'server')}'s turn"
     return f"about {gibibytes(peak.bytes)}" + (f", in {turn}" if len(group.roles) > 1 else "")
