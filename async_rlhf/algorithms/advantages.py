@@ -55,7 +55,6 @@ ESTIMATORS = {
     "group_norm": Estimator(standardise),
     "dr_grpo": Estimator(centre),
     "flash_reinforce": Estimator(centre, per_group=False),
-    "running": Estimator(),  # each group brings its `RunningBaseline`
 }
 
 
@@ -63,6 +62,8 @@ def estimator_of(name: str, user_advantage: UserFunction | None) -> Estimator:
     if name == "custom":
         assert user_advantage
         return Estimator(partial(call_advantage, user_advantage))
+    if name == "running":  # each group brings its `RunningBaseline`
+        return Estimator()
     return Estimator(np.zeros_like) if name == "none" else ESTIMATORS[name]
 
 

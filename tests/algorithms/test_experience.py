@@ -21,7 +21,7 @@ def firsts(experiences):
 @pytest.mark.parametrize(
     ("names", "section", "option"),
     [
-        ([*ESTIMATORS, "custom", "none"], AdvantageOptions, "estimator"),
+        ([*ESTIMATORS, "running", "custom", "none"], AdvantageOptions, "estimator"),
         (["ratio", *DIVERGENCES], AdvantageOptions, "is_correction_gating"),
         (KL_ESTIMATORS, KLOptions, "estimator"),
         ([*POLICY_LOSSES, "custom"], ActorOptions, "policy_loss_type"),

@@ -140,6 +140,7 @@ async def test_a_full_disk_refuses_feedback_clearly_while_serving_goes_on(config
     assert trained(config) == [reply.id for reply in later]
 
 
+@pytest.mark.slow
 async def test_serving_goes_on_through_a_rollback_and_the_death_of_an_engine(configure, ray_address, monkeypatch):
     config = configure({"cluster.address": ray_address, "algo.kl.init_coef": 0})
     async with Trainer(config) as trainer:

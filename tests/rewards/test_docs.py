@@ -7,8 +7,8 @@ from tests import tiny
 from tests.rewards.agents import SAMPLING, BareTokenizer, Script, make_prompt
 from tests.rewards.support import configure, rewards, samples, source, write
 
-PAGE = Path(__file__).parents[2] / "docs" / "rewards.md"
-EXAMPLES = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE.read_text(), re.DOTALL))
+PAGES = "".join((Path(__file__).parents[2] / "docs" / name).read_text() for name in ("rewards.md", "agents.md"))
+EXAMPLES = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", PAGES, re.DOTALL))
 
 
 async def test_the_reward_examples(tmp_path):

@@ -42,7 +42,7 @@ _WHY_DROPPED = {
 
 
 @dataclass
-class Reading:
+class JournalReading:
     """What has been read for one step. It counts once the step has been trained."""
 
     place: int
@@ -61,8 +61,8 @@ class LiveSource:
         saved = resumed.data.get("live", {}) if resumed else {}
         self.gate = GateState(**saved.get("gate", {}))
         baselines = {name: RunningBaseline(**each) for name, each in saved.get("baselines", {}).items()}
-        self._trained = Reading(saved.get("place", 0), baselines)
-        self._readings: dict[int, Reading] = {}  # by step
+        self._trained = JournalReading(saved.get("place", 0), baselines)
+        self._readings: dict[int, JournalReading] = {}  # by step
         self._opened = self._requested = resumed.step if resumed else 0
         self._changes = Changes()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -141,7 +141,7 @@ class LiveSource:
 
     async def _fill(self, batch: Batch) -> None:
         await self._changes.until(lambda: self._requested >= batch.step)
-        reading = self._readings[batch.step] = Reading(self._trained.place, dict(self._trained.baselines))
+        reading = self._readings[batch.step] = JournalReading(self._trained.place, dict(self._trained.baselines))
         try:
             served, reading.rollouts = await gather(self._served_group(reading, batch.step), self._sampled(batch.step))
         except Exception as error:
@@ -162,7 +162,7 @@ class LiveSource:
             self._rollouts.check_end(trained=True)
         return batch
 
-    async def _served_group(self, reading: Reading, step: int) -> PromptGroup:
+    async def _served_group(self, reading: JournalReading, step: int) -> PromptGroup:
         def convert(episode: RatedEpisode) -> Any:
             replies = [reply for reply in episode.replies if not self._fault(reply, step)]
             age = max(self.gate.age(reply.version, step - 1) for reply in replies)
@@ -178,7 +178,7 @@ class LiveSource:
             SERVED_GROUP, prompt, list(responses), tokens, scorable=True, accepted=True, uses_reward_model=False
         )
 
-    async def _episodes(self, reading: Reading, step: int) -> list[RatedEpisode]:
+    async def _episodes(self, reading: JournalReading, step: int) -> list[RatedEpisode]:
         """Wait for a batch of ratings that can be trained on, or for the timeout of the oldest."""
         feedback, size = self._service.feedback, self._config.rollout.batch_size
         timeout, turns = self._config.data.flush_timeout, self._config.agent.max_turns
@@ -212,7 +212,7 @@ class LiveSource:
             return "greedy"
         return "stale" if self.gate.age(reply.version, step - 1) > self._config.staleness else None
 
-    def _drop(self, reading: Reading, reason: str, count: int) -> None:
+    def _drop(self, reading: JournalReading, reason: str, count: int) -> None:
         """It warns, ever more rarely, since no step will show the count if all ratings are dropped."""
         if count:
             before = self._service.dropped[reason]
@@ -221,7 +221,7 @@ class LiveSource:
             if not before or len(str(total)) > len(str(before)):
                 logger.warning("A rating is not trained on (%d so far), because %s.", total, _WHY_DROPPED[reason])
 
-    def _set_baselines(self, reading: Reading, samples: list[SampleRef], rewards: list[Reward]) -> None:
+    def _set_baselines(self, reading: JournalReading, samples: list[SampleRef], rewards: list[Reward]) -> None:
         """Each environment has its own. Under a group estimator only the served replies need one."""
         estimator = self._config.algo.advantage.estimator
         by_name = defaultdict(list)
