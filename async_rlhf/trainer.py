@@ -19,6 +19,7 @@ from async_rlhf.driver.given import UserInputs
 from async_rlhf.driver.live.service import LiveService
 from async_rlhf.driver.live.source import LiveSource
 from async_rlhf.driver.live_queue import LiveQueue
+from async_rlhf.driver.pacing import Pacer
 from async_rlhf.driver.requests import LivePolicy, Reply
 from async_rlhf.driver.rollouts import RolloutSource
 from async_rlhf.driver.run import RunResources, open_run
@@ -109,6 +110,7 @@ class Trainer:
         self._loop: Loop
         self._queue: LiveQueue
         self._policy: LivePolicy
+        self._pacer: Pacer
         self._tasks: set[asyncio.Task[Any]] = set()
         self._starting: asyncio.Task[None] | None = None  # of training, behind a restarted service
         self._stepping: asyncio.Task[Step | None] | None = None
@@ -131,6 +133,7 @@ class Trainer:
             room = self.config.rollout.max_sequences * (layout.serving_engines or layout.engines / 2)
             self._queue = LiveQueue(max(int(room), 1), self._serve)
             self._policy = LivePolicy(self._run.inputs.prompter, self.config.rollout, self._queue, live)
+            self._pacer = Pacer()
             stack.push_async_callback(self._close)
             if live and live.served:
                 await live.engines.until_up()
@@ -213,7 +216,11 @@ class Trainer:
         A reply's text ends before the first `stop` string. The chat template shows the `tools`, which are JSON schemas
         or functions, and their calls are in the reply's `tool_calls`. Without `store`, a live run records nothing.
         """
-        policy = self._live_policy()
+        self._check_open()
+        if turn := self._pacer.hold():
+            await turn
+        self._check_generates()
+        policy = self._policy
         return await policy.generate(
             prompts, policy.settings(max_new_tokens, temperature, top_p, seed, stop, tools, store)
         )

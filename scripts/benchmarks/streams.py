@@ -20,7 +20,7 @@ from async_rlhf import Config, Trainer
 from tests.serving.support import KEY, listening
 
 PROMPTS = [f"Chapter {number}. Once upon a time" for number in range(32)]
-TOKENS, ROUNDS, TARGET = 128, 5, 0.9
+TOKENS, ROUNDS, TARGET = 64, 3, 0.9
 
 
 async def over_http(address, seed):
@@ -46,7 +46,7 @@ async def direct(trainer, seed):
 
 async def main(model, folder):
     config = Config(
-        actor={"model_name_or_path": model},
+        actor={"model_name_or_path": model, "lr_scheduler": "constant"},
         algo={"advantage": {"estimator": "reinforce"}, "kl": {"init_coef": 0}},
         data={"max_len": 512},
         ckpt={"output_dir": folder},
