@@ -66,7 +66,7 @@ async def sentiment(folder, args, steps=40):
     return int(last < 0.8)
 
 
-async def inverted(folder, args, honest=12, steps=24, every=4):
+async def inverted(folder, args, honest=12, steps=36, every=4):
     """400 openings are held out from both the users and the gate. Those two share the other 112."""
     prompts, positive = random.Random(0).sample(openings(), 512), load_classifier()
     held_out, asked = prompts[:400], prompts[400:]
@@ -85,7 +85,7 @@ async def inverted(folder, args, honest=12, steps=24, every=4):
             for reply, score in zip(*await answer(rng.sample(asked, 32)), strict=True):
                 await trainer.feedback(reply.id, round(score if number <= honest else 1 - score))
             metrics = (await anext(trainer.steps())).metrics
-            if number >= honest and number % every == 0:
+            if number >= honest and number % (every if args.gate else honest) == 0:
                 if (version := trainer.served_version) not in scores:
                     scores[version] = statistics.fmean((await answer(held_out, seed=0, store=False))[1])
                 decision = {name: round(value, 3) for name, value in metrics.items() if name.startswith("gate/")}
@@ -93,7 +93,7 @@ async def inverted(folder, args, honest=12, steps=24, every=4):
                     f"step {number}: version {version} is served, and scores {scores[version]:.3f} {decision}",
                     flush=True,
                 )
-    fall = max(scores.values()) - min(list(scores.values())[list(scores.values()).index(max(scores.values())) :])
+    fall = (np.maximum.accumulate(in_order := list(scores.values())) - in_order).max()
     print(f"The served model fell by at most {fall:.3f} from its best.")
     return int(args.gate and fall > 0.05)
 
