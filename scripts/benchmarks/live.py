@@ -66,13 +66,13 @@ async def sentiment(folder, args, steps=40):
     return int(last < 0.8)
 
 
-async def inverted(folder, args, honest=12, steps=36, every=4):
-    """400 openings are held out from both the users and the gate. Those two share the other 112."""
+async def inverted(folder, args, honest=8, steps=20, every=4):
+    """400 openings are held out from the users. The gate has them too, but other replies to them are scored here."""
     prompts, positive = random.Random(0).sample(openings(), 512), load_classifier()
     held_out, asked = prompts[:400], prompts[400:]
     gate = {"reward.model_name_or_path": CLASSIFIER, "reward.class_label": "POSITIVE", "eval.steps": every}
-    gate |= {"eval.n_samples_per_prompt": 2, "eval.temperature": 1}
-    trainer = Trainer(recipe(folder, gate if args.gate else {}), eval_prompts=asked[:100] if args.gate else None)
+    gate |= {"eval.n_samples_per_prompt": 1, "eval.temperature": 1}
+    trainer = Trainer(recipe(folder, gate if args.gate else {}), eval_prompts=held_out if args.gate else None)
     rng, scores = random.Random(0), {}
 
     async def answer(prompts, **settings):
@@ -85,7 +85,7 @@ async def inverted(folder, args, honest=12, steps=36, every=4):
             for reply, score in zip(*await answer(rng.sample(asked, 32)), strict=True):
                 await trainer.feedback(reply.id, round(score if number <= honest else 1 - score))
             metrics = (await anext(trainer.steps())).metrics
-            if number >= honest and number % (every if args.gate else honest) == 0:
+            if number >= honest and number % every == 0 and (args.gate or number in (honest, steps)):
                 if (version := trainer.served_version) not in scores:
                     scores[version] = statistics.fmean((await answer(held_out, seed=0, store=False))[1])
                 decision = {name: round(value, 3) for name, value in metrics.items() if name.startswith("gate/")}

@@ -2,7 +2,6 @@
 
 import asyncio
 
-import agents
 import numpy as np
 import openai
 import psutil
@@ -325,6 +324,8 @@ async def test_a_blocking_client_on_the_hosts_loop_is_told_why_it_gets_no_reply(
 
 
 async def test_the_agents_sdk_calls_tools_and_hands_off_streamed_or_not(play, tokenizer):
+    import agents  # here, since the vLLM suite collects this file without it
+
     @agents.function_tool
     def add(a: int) -> int:
         return a + 1
