@@ -23,6 +23,29 @@ SERVED_GROUP = -1  # a step's rated replies are one group, with this id, since e
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """A picture, as a file that is known to open. It stays compressed until a model needs its pixels."""
+
+    digest: bytes  # of the file
+    size: tuple[int, int]  # width and height, once it is turned upright
+    file: bytes = field(compare=False, repr=False)
+
+
+class PlacedImage(NamedTuple):
+    """An image in a sequence of tokens. `start:end` reaches from its first placeholder token to its last.
+
+    Only these placeholders stand for pixels. One that the policy has sampled is a token like any other.
+    """
+
+    image: Image
+    start: int
+    end: int
+
+
+Images = tuple[PlacedImage, ...]  # in order
+
+
+@dataclass(frozen=True, slots=True)
 class Chat:
     """What a chat template is given."""
 
@@ -46,6 +69,7 @@ class Prompt:
     chat: Chat | None = None  # if the prompt went through the chat template
     environment: str = ""  # empty in a run that lists none
     repeat: int = 0  # how often its environment had run out of prompts and started again
+    images: Images = ()  # `text` has one mark for each, which `token_ids` spells out
 
     def seed(self, run_seed: int, sample: int, turn: int | str = 0) -> int:
         """A 63-bit seed that depends on nothing but the sample's identity."""
@@ -91,6 +115,7 @@ class TokenSequence(NamedTuple):
     prompt_ids: Ints  # never empty
     response_ids: Ints
     action_mask: NDArray[np.bool_]  # per response token
+    images: Images = ()  # in the prompt and the response together
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -111,10 +136,11 @@ class Trajectory:
     temperatures: Floats | None = None  # per action, if an agent chose another than the run's
     top_ps: Floats | None = None  # likewise
     reply_mask: NDArray[np.bool_] | None = None  # like `action_mask`, but true for greedy replies too, if it has any
+    images: Images = ()  # of the last sequence
 
     @property
     def sequences(self) -> tuple[TokenSequence, ...]:
-        return *self.earlier, TokenSequence(self.prompt_ids, self.response_ids, self.action_mask)
+        return *self.earlier, TokenSequence(self.prompt_ids, self.response_ids, self.action_mask, self.images)
 
     def split(self) -> list["Trajectory"]:
         """A trajectory for each sequence, with its own part of the arrays that are per action."""
@@ -123,11 +149,14 @@ class Trajectory:
         ends = accumulate((int(sequence.action_mask.sum()) for sequence in self.sequences), initial=0)
         return [
             Trajectory(
-                *sequence,
+                sequence.prompt_ids,
+                sequence.response_ids,
+                sequence.action_mask,
                 self.log_probs[start:end],
                 self.versions[start:end],
                 temperatures=_part(self.temperatures, start, end),
                 top_ps=_part(self.top_ps, start, end),
+                images=sequence.images,
             )
             for sequence, (start, end) in zip(self.sequences, pairwise(ends), strict=True)
         ]

@@ -101,4 +101,4 @@ def episode(*sequences, version=0, **per_action):
     *earlier, last = (trajectory(*sequence).sequences[0] for sequence in sequences)
     actions = sum(int(sequence.action_mask.sum()) for sequence in (*earlier, last))
     arrays = {name: np.array(v, np.float32) for name, v in ({"log_probs": [-1.0] * actions} | per_action).items()}
-    return Trajectory(*last, versions=np.full(actions, version, np.int32), earlier=tuple(earlier), **arrays)
+    return Trajectory(*last[:3], versions=np.full(actions, version, np.int32), earlier=tuple(earlier), **arrays)

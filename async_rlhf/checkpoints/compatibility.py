@@ -27,6 +27,8 @@ def binding_options(config: Config) -> dict[str, Any]:
         flags.append("ds.value_head_prefix")
     if config.data.tokenizer_chat_template:  # it is exported with the weights
         flags.append("data.tokenizer_chat_template")
+    if config.data.max_images_per_prompt:
+        flags.append("actor.freeze_visual_encoder")
     options = {flag: attrgetter(flag)(config) for flag in flags}
     if config.has_critic and config.critic.model_name_or_path is None:  # it starts from the reward model, if any
         options["reward.model_name_or_path"] = config.reward.model_name_or_path if config.has_reward_model else None

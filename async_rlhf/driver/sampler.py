@@ -65,7 +65,7 @@ class Sampler:
             return
         room = min(self._sampling.max_new_tokens, self._inputs.max_len - len(prompt.token_ids))
         seeds = tuple(prompt.seed(self._config.train.seed, index) for index in range(self._count))
-        request = Request(prompt.token_ids, seeds, replace(self._sampling, max_new_tokens=room))
+        request = Request(prompt.token_ids, seeds, replace(self._sampling, max_new_tokens=room), images=prompt.images)
         replies, group.tokens = await self._generator.sample(request, step)
         for reply in replies:
             sample = Sample(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from async_rlhf.types import FinishReason, Floats, Ints
+from async_rlhf.types import FinishReason, Floats, Images, Ints
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +46,7 @@ class Request:
     pause: threading.Event | None = (
         None  # the engine's side adds it; once it is set, the next token is the last for now
     )
+    images: Images = ()  # in the prompt
 
 
 @dataclass(frozen=True, slots=True, eq=False)

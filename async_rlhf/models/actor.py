@@ -28,7 +28,7 @@ class Actor(TrainedRole):
         self, config: Config, device: Device, total_updates: int | None, algorithm: Algorithm | None = None
     ) -> None:
         self._algorithm = algorithm or algorithm_of(config)
-        source, ranks = Source.read(config, "actor"), Ranks(device, config.ds.tensor_parallel_size)
+        source, ranks = Source.read(config, "actor"), Ranks(device, config)
         model = load_policy(source, config, ranks, device.compute_dtype if config.uses_lora else torch.float32)
         adapter = prepare_for_training(model, config, source)
         super().__init__(

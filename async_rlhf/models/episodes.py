@@ -82,7 +82,7 @@ def share_episodes(
             direct.rows += [replace(rows[index], unit=unit) for index in sorted(piece)]
 
     def narrow(whole: Share) -> Share:
-        mine = sorted(share_of(whole.rows, ranks.data_rank, ranks.data_size))
+        mine = sorted(share_of(whole.rows, ranks.data_rank, ranks.grid.data))
         places = {index: place for place, index in enumerate(mine)}
         batches = [[places[index] for index in batch] for batch in whole.batches if batch[0] in places]
         return Share([whole.sequences[index] for index in mine], [whole.rows[index] for index in mine], batches)

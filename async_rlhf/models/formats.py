@@ -164,6 +164,14 @@ class Source:
         return kind not in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES or getattr(self.settings, "is_decoder", False)
 
     @property
+    def has_tower(self) -> bool:
+        return getattr(self.settings, "vision_config", None) is not None
+
+    def sees(self, config: Config) -> bool:
+        """Whether it is given images in this run."""
+        return self.has_tower and config.data.max_images_per_prompt > 0
+
+    @property
     def is_openrlhf(self) -> bool:
         return hasattr(self.settings, "value_head_prefix")
 

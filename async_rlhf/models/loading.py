@@ -24,6 +24,7 @@ from async_rlhf.models.names import Names
 from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.stored import stored_tensors
 from async_rlhf.models.tokenizer import first_line
+from async_rlhf.models.towers import tower_parameters
 
 
 def named_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -36,13 +37,13 @@ def named_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.
 
 
 def load_policy(source: Source, config: Config, ranks: Ranks, dtype: torch.dtype) -> PreTrainedModel:
-    return _load(policy_class(source), source, config, ranks, dtype)
+    return _load(policy_class(source, sees=source.sees(config)), source, config, ranks, dtype)
 
 
-def policy_class(source: Source) -> Any:
+def policy_class(source: Source, *, sees: bool = False) -> Any:
     """transformers' language model for this config. Some image-text models have one without their vision tower."""
     kind = type(source.settings)
-    if kind in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if kind in MODEL_FOR_CAUSAL_LM_MAPPING and not sees:
         return MODEL_FOR_CAUSAL_LM_MAPPING[kind]
     return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
 
@@ -139,7 +140,10 @@ def _load(
         remedy = "--ds.value_head_prefix names the head" if f"{head}.weight" in missing else "Name a trained model"
         names = ", ".join(sorted(missing)[:3])
         raise source.refuse(f"has no fitting weights for {names}, which would be random. {remedy}.")
-    _freeze_towers(model)
+    trains_tower = source.sees(config) and not config.actor.freeze_visual_encoder
+    # Weight decay would wear down the parts that no sample reaches.
+    for name, parameter in tower_parameters(model).items():
+        parameter.requires_grad_(trains_tower and "audio" not in name)
     return model.eval()
 
 
@@ -150,17 +154,6 @@ def _take_identity(model: PreTrainedModel, source: Source) -> None:
         for path in (source.base_path, *source.adapters):
             with suppress(OSError):  # a generation config is optional
                 model.generation_config = GenerationConfig.from_pretrained(path)
-
-
-def _freeze_towers(model: PreTrainedModel) -> None:
-    """Text never reaches the parts for images and sound. Weight decay would still wear them down."""
-    text = model.config.get_text_config()
-    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel) and part.config is text]
-    if text is model.config or not parts:
-        return
-    used = nn.ModuleList(filter(None, [*parts, model.get_input_embeddings(), model.get_output_embeddings()]))
-    for parameter in set(model.parameters()) - set(used.parameters()):
-        parameter.requires_grad_(False)
 
 
 def hidden_width(model: PreTrainedModel) -> int:

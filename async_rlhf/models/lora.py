@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from async_rlhf.config import Config
 from async_rlhf.errors import OptionsError
 from async_rlhf.models.tokenizer import first_line
+from async_rlhf.models.towers import tower_parameters
 
 _NAME = "default"
 
@@ -36,7 +37,7 @@ class Adapter:
             lora_alpha=options.alpha,
             lora_dropout=options.dropout,
             target_modules=targets if isinstance(targets, str) else list(targets),
-            exclude_modules=_unadaptable(model) or None,
+            exclude_modules=_unadaptable(model) + _held_still(model, config) or None,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
             base_model_name_or_path=str(Path(base_path).absolute()) if Path(base_path).is_dir() else base_path,
             task_type="CAUSAL_LM" if model.can_generate() else None,
@@ -151,6 +152,12 @@ def _unadaptable(model: nn.Module) -> list[str]:
         for name, module in model.named_modules()
         if type(module).__name__ == "Llama4Router" or type(module).__name__.endswith("ClippableLinear")
     ]
+
+
+def _held_still(model: PreTrainedModel, config: Config) -> list[str]:
+    if not (config.data.max_images_per_prompt and config.actor.freeze_visual_encoder):
+        return []
+    return sorted({name.rpartition(".")[0] for name in tower_parameters(model)})
 
 
 def adapted_weight(layer: Any) -> nn.Parameter:

@@ -7,19 +7,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from async_rlhf.config import Config
+from async_rlhf.config.parallelism import Parallelism
 from async_rlhf.models.device import Device
 
 
 class Ranks:
-    """The default process group as a grid. Consecutive ranks are tensor-parallel and compute the same samples."""
+    """The default process group, and this process's place in its grid."""
 
-    def __init__(self, device: Device, tensor_parallel: int, *, alone: bool = False) -> None:
+    def __init__(self, device: Device, config: Config, *, alone: bool = False) -> None:
         self.device = device
         self.rank, self.size = (
             (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() and not alone else (0, 1)
         )
-        self.tensor_size = tensor_parallel if self.size % tensor_parallel == 0 else 1
-        self.data_rank, self.data_size = self.rank // self.tensor_size, self.size // self.tensor_size
+        self.grid = Parallelism.of(config.updated({"ds.ring_attn_size": 1}), self.size)
+        self.data_rank = self.rank // self.grid.width
 
     def sum(self, values: Tensor) -> Tensor:
         if self.size > 1:

@@ -22,7 +22,7 @@ class Reference(FrozenRole):
     network: PolicyNetwork
 
     def __init__(self, config: Config, device: Device, role: str = "ref") -> None:
-        ranks = Ranks(device, config.ds.tensor_parallel_size)
+        ranks = Ranks(device, config)
         model = load_policy(Source.read(config, config.model_section(role)), config, ranks, device.compute_dtype)
         self.network = PolicyNetwork(model.requires_grad_(False), config, ranks)
         self.offloads = getattr(config, role).offload or config.ds.enable_sleep

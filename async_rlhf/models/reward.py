@@ -66,7 +66,7 @@ class RewardModel(FrozenRole):
     network: ValueNetwork | ClassifierNetwork
 
     def __init__(self, config: Config, device: Device) -> None:
-        source, ranks = Source.read(config, "reward"), Ranks(device, config.ds.tensor_parallel_size)
+        source, ranks = Source.read(config, "reward"), Ranks(device, config)
         self._label = reward_label(source, config)
         self._mean, self._std = source.normalisation(config)
         self.offloads = config.reward.offload or config.ds.enable_sleep

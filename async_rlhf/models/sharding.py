@@ -33,8 +33,8 @@ class Sharding:
         self._root, self._ranks = root, ranks
         self._shared_by_heads: list[nn.Module] = []
         device = ranks.device
-        if ranks.tensor_size > 1:
-            shape = (ranks.data_size, ranks.tensor_size)
+        if ranks.grid.tensor > 1:
+            shape = (ranks.grid.data, ranks.grid.tensor)
             self._mesh = init_device_mesh(device.torch.type, shape, mesh_dim_names=("data", "tensor"))
         else:
             self._mesh = init_device_mesh(device.torch.type, (ranks.size,), mesh_dim_names=("data",))
@@ -42,7 +42,7 @@ class Sharding:
 
         for number, (_, block) in enumerate(list(named_blocks(model))):
             self._receive(block, owner=number % ranks.size)
-            if ranks.tensor_size > 1:
+            if ranks.grid.tensor > 1:
                 self._split(block, model.config.get_text_config().base_model_tp_plan or {}, self._mesh["tensor"])
             fully_shard(
                 block, mesh=self._mesh["data"], mp_policy=precision, reshard_after_forward=reshard_after_forward

@@ -34,9 +34,24 @@ def load_tokenizer(path: str, config: Config) -> Any:
     if path not in loaded:
         base = None if find_file(path, "tokenizer_config.json") else base_of(path)
         loaded[path] = load_tokenizer(base, config) if base else _read_tokenizer(path, config)
-        if config.data.tokenizer_chat_template and path == config.actor.model_name_or_path:
-            loaded[path].chat_template = config.data.tokenizer_chat_template
+        if path == config.actor.model_name_or_path and (template := _chosen_template(path, config)):
+            loaded[path].chat_template = template
     return loaded[path]
+
+
+def _chosen_template(path: str, config: Config) -> Any:
+    """A vision model's processor may have a template that shows images, where its tokenizer's shows only text."""
+    if config.data.tokenizer_chat_template or not config.data.max_images_per_prompt:
+        return config.data.tokenizer_chat_template
+    from transformers import ProcessorMixin
+
+    return ProcessorMixin.get_processor_dict(processor_home(path))[0].get("chat_template")
+
+
+def processor_home(path: str) -> str:
+    """Where a model's processor is. An adapter that has none uses its base model's. Blocking."""
+    has_own = any(find_file(path, name) for name in ("processor_config.json", "preprocessor_config.json"))
+    return processor_home(base) if not has_own and (base := base_of(path)) else path
 
 
 def base_of(path: str) -> str | None:

@@ -188,12 +188,12 @@ class TrainedRole:
                     self._observe(idle, measure)
         if self.network.sharding and learns:
             self.network.sharding.finish_gradients()
-        values = ranks.sum(torch.stack([value.double() for value in sums.values()])) / ranks.tensor_size
+        values = ranks.sum(torch.stack([value.double() for value in sums.values()])) / ranks.grid.tensor
         return dict(zip(sums, values.tolist(), strict=True))
 
     def _learn(self, episodes: Sequence[Experience], measure: Measure) -> None:
         # FSDP averages over the data-parallel ranks, whose shares must add up instead.
-        scale = self._ranks.data_size * self._optimizer.loss_scale
+        scale = self._ranks.grid.data * self._optimizer.loss_scale
         direct, spanning = share_episodes(self.network, episodes, self._input, coupled=self._couples_actions)
         with self._dropping_out():
             for batch, output in self._outputs(direct):

@@ -13,13 +13,15 @@ OWN_ATTENTION = "_attn_implementation_internal"
 
 @contextmanager
 def using_attention(model: PreTrainedModel, name: str) -> Iterator[None]:
-    """Inside, the model and its parts use the attention function that is registered under `name`."""
-    previous = model.config._attn_implementation
-    model.config._attn_implementation = name
+    """Inside, the model's parts for text use the attention function that is registered under `name`."""
+    settings = model.config
+    parts = {"": settings} | {key: part for key in settings.sub_configs if (part := getattr(settings, key, None))}
+    previous = {key: part._attn_implementation for key, part in parts.items()}
+    settings._attn_implementation = {key: name for key in parts if key != "vision_config"}
     try:
         yield
     finally:
-        model.config._attn_implementation = previous
+        settings._attn_implementation = previous
 
 
 def uses_attention_interface(model: PreTrainedModel) -> bool:

@@ -30,7 +30,7 @@ class ValueRole(TrainedRole):
         has_head: bool,
     ) -> None:
         """Without a head of its own, the model gets one that is 0."""
-        ranks = Ranks(device, config.ds.tensor_parallel_size)
+        ranks = Ranks(device, config)
         saved_head = source.head_name(config) if has_head else None
         model = load_backbone(
             source, config, ranks, device.compute_dtype if config.uses_lora else torch.float32, saved_head

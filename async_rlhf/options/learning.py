@@ -13,7 +13,6 @@ from async_rlhf.options.base import (
     Locations,
     Range,
     Section,
-    not_built,
     option,
     without_effect,
 )
@@ -121,8 +120,11 @@ class DataOptions(Section):
     )
     disable_fast_tokenizer: bool = option(False, "Ask transformers for the slow tokenizer.")
     dataloader_num_workers: int = without_effect(0, "Prompts are read in a thread.")
-    image_key: str = without_effect("images", "Only text models are trained.")
-    max_images_per_prompt: int = not_built(0, "Training on images.")
+    image_key: str = option("images", "The column that holds a row's images.")
+    max_images_per_prompt: int = option(0, "Most images in a prompt or an episode. 0 trains on text alone.", ge=0)
+    processor_kwargs: JsonObject = option(
+        {}, 'Arguments of a vision model\'s processor, as in {"do_image_splitting": false}. They set the resolution.'
+    )
 
     @field_validator("encoding")
     @classmethod

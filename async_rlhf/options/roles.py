@@ -79,7 +79,7 @@ class ActorOptions(TrainedOptions):
     aux_loss_coef: float = option(0.0, "Weight of a mixture of experts' load-balancing loss.", ge=0)
     gradient_checkpointing_enable: bool = option(False, "Recompute activations in the backward pass to save memory.")
     gradient_checkpointing_reentrant: bool = without_effect(False, "Recomputation is always non-reentrant.")
-    freeze_visual_encoder: bool = without_effect(False, "Only text models are trained.")
+    freeze_visual_encoder: bool = option(False, "Hold the vision tower and its projector still.")
 
     @property
     def clip_range(self) -> tuple[float, float]:

@@ -45,6 +45,7 @@ class DsOptions(Section):
         "bf16", "Compute type on GPUs, over float32 master weights. fp16 scales the loss."
     )
     tensor_parallel_size: int = translated(1, "Devices that split each layer between them.", ge=1)
+    ring_attn_size: int = translated(1, "Devices that split each sequence between them.")
     adam_offload: bool = translated(False, "Keep optimizer state in host memory.")
     enable_sleep: bool = translated(False, "Keep a role in host memory while another uses its devices.")
     lora: LoraOptions = LoraOptions()
@@ -54,8 +55,7 @@ class DsOptions(Section):
     )
     attn_implementation: str | None = without_effect(None, "The attention kernel is chosen by device.")
     packing_samples: bool = without_effect(False, "Samples are always packed.")
-    ring_attn_size: int = without_effect(1, "There is no ring attention, so a whole sequence must fit on a device.")
-    ring_attn_head_stride: int = without_effect(1, "There is no ring attention.")
+    ring_attn_head_stride: int = without_effect(1, "Sequences are split by an all-to-all of heads, not by a ring.")
     use_liger_kernel: bool = without_effect(False, "The output head is always computed in chunks.")
     grad_accum_dtype: str | None = without_effect(None, "Gradients add up in float32.")
     use_universal_ckpt: bool = without_effect(False, "Every checkpoint loads on any number of devices.")

@@ -129,6 +129,7 @@ def _replies(completions: list[Completion], trajectories: list[Trajectory]) -> l
 
 def _trajectory(request: EngineRequest, completion: Completion) -> Trajectory:
     actions = np.ones(len(completion.token_ids), dtype=bool)
+    asked = request.request
     return Trajectory(
-        request.request.prompt_ids, completion.token_ids, actions, completion.log_probs, completion.versions
+        asked.prompt_ids, completion.token_ids, actions, completion.log_probs, completion.versions, images=asked.images
     )

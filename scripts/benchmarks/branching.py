@@ -32,7 +32,7 @@ def episode(rng, prompt, turns, advantage):
         sequences.append(TokenSequence(history, np.append(thought, reply), np.ones(2 * PART, bool)))
         history = np.concatenate([history, reply, observation])
     zeros = np.zeros(turns * 2 * PART, np.float32)
-    trajectory = Trajectory(*sequences[-1], zeros, zeros.astype(np.int32), earlier=tuple(sequences[:-1]))
+    trajectory = Trajectory(*sequences[-1][:3], zeros, zeros.astype(np.int32), earlier=tuple(sequences[:-1]))
     return Experience(trajectory, zeros + advantage)
 
 

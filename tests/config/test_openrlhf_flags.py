@@ -18,12 +18,12 @@ with Path(__file__).with_name("openrlhf-flags.tsv").open() as file:
     FLAGS = {row["flag"][2:]: row for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)}
 
 TRANSLATED = """ds.zero_stage ds.param_dtype ds.tensor_parallel_size ds.adam_offload ds.enable_sleep ref.offload
-    reward.offload ds.lora.rank ds.lora.alpha ds.lora.dropout ds.lora.target_modules"""
-WITHOUT_EFFECT = """actor.freeze_visual_encoder actor.gradient_checkpointing_reentrant data.dataloader_num_workers
-    data.image_key ds.attn_implementation ds.deepcompile ds.grad_accum_dtype ds.overlap_comm ds.packing_samples
-    ds.ring_attn_head_stride ds.ring_attn_size ds.use_liger_kernel ds.use_universal_ckpt ds.zpg local_rank
+    reward.offload ds.lora.rank ds.lora.alpha ds.lora.dropout ds.lora.target_modules ds.ring_attn_size"""
+WITHOUT_EFFECT = """actor.gradient_checkpointing_reentrant data.dataloader_num_workers
+    ds.attn_implementation ds.deepcompile ds.grad_accum_dtype ds.overlap_comm ds.packing_samples
+    ds.ring_attn_head_stride ds.use_liger_kernel ds.use_universal_ckpt ds.zpg local_rank
     rollout.vllm_generate_batch_size vllm.enable_sleep vllm.sync_backend vllm.sync_with_ray"""
-NOT_BUILT = "data.max_images_per_prompt ds.load_in_4bit use_ms"
+NOT_BUILT = "ds.load_in_4bit use_ms"
 # None of these affects what is learned.
 UNSET_HERE = """ckpt.path train.micro_batch_size rollout.micro_batch_size train.max_tokens_per_gpu ds.zero_stage
     ds.attn_implementation vllm.gpu_memory_utilization logger.wandb.run_name"""

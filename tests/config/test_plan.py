@@ -95,8 +95,8 @@ def test_the_plan_says_that_old_exports_are_removed():
 
 
 def test_a_flag_without_effect_is_named_once():
-    text = plan("--ds.zpg 2 --ds.ring_attn_size 2 --vllm.sync_backend nccl")
-    assert [text.count(flag) for flag in ("--ds.zpg", "--ds.ring_attn_size", "--vllm.sync_backend")] == [1, 1, 1]
+    text = plan("--ds.zpg 2 --ds.ring_attn_head_stride 2 --vllm.sync_backend nccl")
+    assert [text.count(flag) for flag in ("--ds.zpg", "--ds.ring_attn_head_stride", "--vllm.sync_backend")] == [1, 1, 1]
 
 
 def test_secrets_and_control_characters_stay_out():

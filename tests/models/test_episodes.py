@@ -227,7 +227,7 @@ def test_the_experts_loss_weighs_an_episode_as_one_sample(model_of):
 
     sequence = ([1, 9, 10, 11], list(range(20, 32)))
     other = tiny.trajectory([1, 5], [6, 7, 8])
-    once, _ = train([tiny.trajectory(*sequence), other], {})
+    once, _ = train([tiny.trajectory(*sequence[:3]), other], {})
     assert train([tiny.episode(sequence, sequence, sequence), other], {})[0] == pytest.approx(once)
 
     gspo = LOSSES["gspo"][0]

@@ -68,7 +68,7 @@ def four_ranks(tmp_path_factory):
 
 def score_on_last_rank(role, ranks):
     """The others have no sample."""
-    return role.forward(make_trajectories() if ranks.data_rank == ranks.data_size - 1 else [])
+    return role.forward(make_trajectories() if ranks.data_rank == ranks.grid.data - 1 else [])
 
 
 def train_and_report(kind, config, experiences, device=CPU):
@@ -152,7 +152,7 @@ def test_bfloat16_computes_on_sharded_float32_weights(two_ranks, model_of, optio
 
 
 def score_frozen(config):
-    ranks, actor = Ranks(CPU, config.ds.tensor_parallel_size), Actor(config.updated(LORA), CPU, 1)
+    ranks, actor = Ranks(CPU, config), Actor(config.updated(LORA), CPU, 1)
     roles = Reference(config, CPU), RewardModel(config, CPU), AdapterOffReference(actor)
     actor.train(make_experiences(), 0.0)
     for role in (*roles[:2], actor):
@@ -171,7 +171,7 @@ def test_frozen_roles_give_the_same_scores(two_ranks, model_of, tmp_path, sharde
 
 
 def measure_holdings(config):
-    model = load_policy(Source.read(config, "actor"), config, Ranks(CPU, 1), torch.float32)
+    model = load_policy(Source.read(config, "actor"), config, Ranks(CPU, config), torch.float32)
     loaded = [not next(block.parameters()).is_meta for _, block in named_blocks(model)]
     actor = Actor(config, CPU, 1)
     actor.forward(make_trajectories())

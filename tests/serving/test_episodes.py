@@ -35,7 +35,7 @@ def play(configure, tokenizer):
 def check_exact(trajectory, speaker):
     """A token's version is the number of its request. Each is trained once, after the tokens that it followed."""
     versions, seen = iter(trajectory.versions.tolist()), {}
-    for prompt, response, mask in trajectory.sequences:
+    for prompt, response, mask, _ in trajectory.sequences:
         tokens = [*prompt.tolist(), *response.tolist()]
         for place in len(prompt) + np.flatnonzero(mask):
             number = next(versions)
@@ -48,7 +48,7 @@ def check_exact(trajectory, speaker):
 
 def trained(played, tokenizer):
     """The text of each sequence's actions."""
-    return [tokenizer.decode(response[mask]) for _, response, mask in played.trajectory.sequences]
+    return [tokenizer.decode(response[mask]) for _, response, mask, _ in played.trajectory.sequences]
 
 
 def chatting(turns, **options):

@@ -20,7 +20,7 @@ def as_response(
     replies = episode.replies[::-1]
     *earlier, last = (TokenSequence(r.prompt_ids, r.response_ids, np.ones(len(r.response_ids), bool)) for r in replies)
     trajectory = Trajectory(
-        *last,
+        *last[:3],
         np.concatenate([reply.log_probs for reply in replies]),
         np.concatenate([reply.versions for reply in replies]),
         tuple(earlier),

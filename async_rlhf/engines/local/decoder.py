@@ -184,7 +184,7 @@ class BatchDecoder:
 
 def _load_model(source: Source, config: Config, device: Device) -> PreTrainedModel:
     # An engine holds every block, even in the process of one of the actor's ranks.
-    model = load_policy(source, config, Ranks(device, 1, alone=True), device.compute_dtype)
+    model = load_policy(source, config, Ranks(device, config, alone=True), device.compute_dtype)
     use_fast_kernels(model, products=not device.is_gpu)
     return torch.nn.Module.to(model.requires_grad_(False), device.torch)
 

@@ -75,7 +75,7 @@ def _trajectory(turns: Turns, sequences: Sequence[PlayedSequence]) -> tuple[Traj
         return np.repeat(np.array(values, np.float32), [len(action.log_probs) for action in trained])
 
     trajectory = Trajectory(
-        *parts[-1],
+        *parts[-1][:3],
         log_probs=np.concatenate([np.zeros(0, np.float32), *(action.log_probs for action in trained)]),
         versions=np.concatenate([np.zeros(0, np.int32), *(action.versions for action in trained)]),
         earlier=tuple(parts[:-1]),

@@ -1,0 +1,34 @@
+"""How the ranks of a role divide its work. The driver, the workers and the plan all ask here."""
+
+import math
+from typing import NamedTuple, Self
+
+from async_rlhf.options.tree import Options
+
+
+class Parallelism(NamedTuple):
+    """The ranks as a grid. The last dimension counts fastest, so the ranks that talk most are neighbours.
+
+    With `data` 2, `sequence` 2 and `tensor` 2, ranks 0 to 3 share one half of the samples. Ranks 0 and 1 have the first
+    half of each pack's tokens, and half of each layer. FSDP shards the weights over `data` and `sequence` together.
+    """
+
+    data: int = 1  # each has other samples
+    sequence: int = 1  # each has other tokens of the same pack
+    tensor: int = 1  # each has another part of every layer
+
+    @classmethod
+    def of(cls, config: Options, ranks: int) -> Self:
+        """The split of sequences changes nothing but memory, so a role takes as much of it as divides its ranks."""
+        tensor = config.ds.tensor_parallel_size if ranks % config.ds.tensor_parallel_size == 0 else 1
+        sequence = math.gcd(max(config.ds.ring_attn_size, 1), ranks // tensor)
+        return cls(ranks // (sequence * tensor), sequence, tensor)
+
+    @property
+    def width(self) -> int:
+        """How many consecutive ranks have the same samples."""
+        return self.sequence * self.tensor
+
+    @property
+    def shards(self) -> int:
+        return self.data * self.sequence
