@@ -31,6 +31,14 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """`vision_model("gemma3")` is the folder of such a model with its processor, built once for each seed."""
+    from tests import vision_models
+
+    return functools.cache(lambda kind, seed=0: vision_models.save(tmp_path_factory.mktemp(kind), kind, seed))
+
+
+@pytest.fixture(scope="session")
 def programs(tmp_path_factory):
     """A folder that comes first on the PATH of the shared Ray's nodes."""
     return tmp_path_factory.mktemp("programs")

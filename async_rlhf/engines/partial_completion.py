@@ -11,13 +11,14 @@ from transformers import PreTrainedTokenizerBase
 
 from async_rlhf.engines.engine import Completion, Listener, Request, SampledToken, Sampling
 from async_rlhf.errors import DataError, DivergedError
+from async_rlhf.models.processor import ImageProcessor
 from async_rlhf.models.text import decode_after, may_contain
-from async_rlhf.types import FinishReason
+from async_rlhf.types import FinishReason, Images
 
 
 @dataclass(slots=True, eq=False)
 class PartialCompletion:
-    """One completion in the making. Its tokens are all that is needed to rebuild its cache."""
+    """One completion in the making. Its tokens and images are all that is needed to rebuild its cache."""
 
     seed: int
     sampling: Sampling
@@ -32,6 +33,8 @@ class PartialCompletion:
     pause: threading.Event | None = None
     paused: bool = False
     listener: Listener | None = None
+    images: Images = ()
+    position_shift: int = 0  # a new token's position less its index, since an image may take fewer than its tokens
 
     @property
     def generated(self) -> int:
@@ -82,7 +85,15 @@ class PartialCompletion:
 class CompletionFactory:
     """Turns requests into rows, within what the model can do."""
 
-    def __init__(self, stop_ids: frozenset[int], vocabulary: int, context: int | None) -> None:
+    def __init__(
+        self,
+        stop_ids: frozenset[int],
+        vocabulary: int,
+        context: int | None,
+        processor: ImageProcessor | None = None,
+        max_images: int = 0,
+    ) -> None:
+        self._processor, self._max_images = processor, max_images
         self._stop_ids = stop_ids
         self._vocabulary = vocabulary
         self._context = context
@@ -92,6 +103,8 @@ class CompletionFactory:
         """One for each seed. They are finished already if the prompt leaves no room."""
         prompt, sampling = request.prompt_ids.tolist(), request.sampling
         self._check(prompt)
+        if request.images:
+            self._check_images(request)
         limit = len(prompt) + sampling.max_new_tokens
         limit = min(limit, self._context or limit)
         stop_ids = frozenset(i for i in (*self._stop_ids, *sampling.stop_token_ids) if 0 <= i < self._vocabulary)
@@ -111,6 +124,7 @@ class CompletionFactory:
                 request.live,
                 request.pause,
                 listener=request.listener,
+                images=request.images,
             )
             for seed in request.seeds
         ]
@@ -128,6 +142,26 @@ class CompletionFactory:
                 f"A prompt of {len(prompt)} tokens exceeds the context of {self._context}. "
                 "Shorten it, or change --data.max_len."
             )
+
+    def _check_images(self, request: Request) -> None:
+        if self._processor is None:
+            raise DataError(
+                "A prompt has images, and the engine takes text alone. "
+                "Name a vision model, and set --data.max_images_per_prompt."
+            )
+        if len(request.images) > self._max_images:
+            raise DataError(
+                f"A prompt has {len(request.images)} images, and --data.max_images_per_prompt is {self._max_images}."
+            )
+        border = 0
+        for number, (image, start, end) in enumerate(request.images, 1):
+            core = self._processor.expansion(image.size).core
+            if start < border or end - start != len(core) or not np.array_equal(request.prompt_ids[start:end], core):
+                raise DataError(
+                    f"Image {number} of a prompt does not lie at its tokens {start} to {end}. "
+                    "Tokenise the prompt with the policy's processor and the run's --data.processor_kwargs."
+                )
+            border = end
 
 
 def check_finite(log_probs: Iterable[float]) -> None:

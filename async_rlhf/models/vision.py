@@ -123,6 +123,22 @@ class Vision:
         with self._text.register_forward_pre_hook(merge, with_kwargs=True):
             yield
 
+    @contextmanager
+    def holding_still(self) -> Iterator[None]:
+        """Inside, the weights do not change and no gradient is needed. So a trained tower's features are kept too."""
+        frozen, self.frozen = self.frozen, True
+        try:
+            yield
+        finally:
+            self.frozen = frozen
+            if not frozen:
+                self.forget()
+
+    def forget(self) -> None:
+        """The tower has other weights."""
+        self._kept.clear()
+        self._kept_bytes = 0
+
     @property
     def _embedding(self) -> Any:
         return self._model.get_input_embeddings().weight

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from async_rlhf.engines.local.cache import Cache, transposes
+from async_rlhf.engines.local.images import Blocks
 
 IMPLEMENTATION = "async_rlhf_rollout"
 QUERY_CHUNK = 1024  # bounds the masks and scores of a long prompt
@@ -29,6 +30,7 @@ class Kernel:
     scale: float
     softcap: float | None
     sinks: Tensor | None  # per query head, a logit that takes weight and gives nothing
+    two_way: bool = False  # an image's tokens see each other
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         if self.softcap is None and self.sinks is None:
@@ -108,6 +110,7 @@ class Prefill:
     cache: Cache
     slots: slice
     prefix: Cache | None
+    blocks: Blocks = ()
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
         keys, values = (tensor[self.slots] for tensor in self.cache.layer(layer, key, value))
@@ -118,13 +121,14 @@ class Prefill:
         if self.prefix:
             keys[:, :, :start], values[:, :, :start] = self.prefix.layer(layer, key, value)
             key, value = keys[:1, :, :end], values[:1, :, :end]
-        return _attend_prompt(query, key, value, rule, kernel)
+        return _attend_prompt(query, key, value, rule, kernel, self.blocks if kernel.two_way else ())
 
 
 class DecodeStep:
     """The layout of one forward pass."""
 
-    def __init__(self, parts: list[Decode | Prefill]) -> None:
+    def __init__(self, parts: list[Decode | Prefill], two_way: frozenset[str] = frozenset()) -> None:
+        self.two_way = two_way  # types of layer
         self._parts = parts
         self._layers = 0  # counting calls also serves models that run a layer twice
 
@@ -134,7 +138,7 @@ class DecodeStep:
         return _joined([part.attend(layer, query, key, value, rule, kernel) for part in self._parts])
 
 
-def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
+def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel, blocks: Blocks) -> Tensor:
     """The queries are those of the last keys."""
     attend, length = kernel.__call__, key.shape[2]
     if key.stride(3) != 1:  # they lie in a CPU's cache, where reordering them would cost more than attending
@@ -144,8 +148,12 @@ def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, ke
     outputs, end = [], length - query.shape[2]
     for chunk in query.split(QUERY_CHUNK, dim=2):
         start, end = end, end + chunk.shape[2]
-        mask = _additive_mask(rule, torch.arange(start, end, device=query.device), end, value.dtype)
-        outputs.append(attend(chunk, key[:, :, :end], value[:, :, :end], mask)[0].transpose(0, 1))
+        touched = [(max(first, start), last) for first, last in blocks if first < end and start < last]
+        seen = max([end, *(last for _, last in touched)])
+        mask = _additive_mask(rule, torch.arange(start, end, device=query.device), seen, value.dtype)
+        for first, last in touched:
+            mask[first - start : last - start, first:last].tril_()  # it hides nothing where it is 0
+        outputs.append(attend(chunk, key[:, :, :seen], value[:, :, :seen], mask)[0].transpose(0, 1))
     return _joined(outputs)
 
 
@@ -174,7 +182,8 @@ def _attention(
     for name, argument in others.items():
         if isinstance(argument, Tensor) and name != "position_ids":
             raise NotImplementedError(f"its attention takes `{name}`")
-    kernel = Kernel(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
+    two_way = ("sliding_attention" if others.get("sliding_window") else "full_attention") in rollout_step.two_way
+    kernel = Kernel(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux, two_way)
     if query.dtype != value.dtype or key.dtype != value.dtype:  # under autocast, rotary embeddings give float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     return rollout_step.attend(query, key, value, attention_mask, kernel)[None].contiguous(), None

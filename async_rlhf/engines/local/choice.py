@@ -12,18 +12,19 @@ from async_rlhf.engines.local.switch import decoding
 from async_rlhf.engines.partial_completion import PartialCompletion
 from async_rlhf.models.device import Device
 from async_rlhf.models.transformers_private import uses_attention_interface
+from async_rlhf.models.vision import Vision
 
 logger = logging.getLogger(__name__)
 
 
-def choose_runner(model: PreTrainedModel, device: Device) -> Runner:
-    plainest = PlainRunner(model, device.torch, cached=False)
+def choose_runner(model: PreTrainedModel, device: Device, vision: Vision | None) -> Runner:
+    plainest = PlainRunner(model, device.torch, vision, cached=False)
     expected = _trial(plainest, model, device)
-    packed = PackedRunner(model, device.torch)
+    packed = PackedRunner(model, device.torch, vision)
     obstacle = _known_obstacle(model) or _disagreement(packed, model, device, expected)
     if obstacle is None:
         return packed
-    cached = PlainRunner(model, device.torch, cached=True)
+    cached = PlainRunner(model, device.torch, vision, cached=True)
     runner = plainest if _disagreement(cached, model, device, expected) else cached
     logger.warning(
         "Generation will be slow: the transformers engine runs %s one prompt at a time%s, because %s. "

@@ -12,6 +12,7 @@ from async_rlhf.config.budget import token_budget
 from async_rlhf.config.machine import free_memory
 from async_rlhf.engines.local.choice import choose_runner, vocabulary_size
 from async_rlhf.engines.local.jobs import Job, reject
+from async_rlhf.engines.local.runners import PlainRunner
 from async_rlhf.engines.local.scheduler import Scheduler
 from async_rlhf.engines.local.switch import Packed, decoding, pack_weights
 from async_rlhf.engines.partial_completion import CompletionFactory
@@ -23,6 +24,7 @@ from async_rlhf.models.loading import load_policy
 from async_rlhf.models.offloading import Offloader
 from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
+from async_rlhf.models.vision import Vision
 
 Weights = Iterable[tuple[str, Tensor]]
 Inspect = Callable[[str, Tensor], None]
@@ -49,14 +51,22 @@ class BatchDecoder:
         self._packed: Packed | None = None
         self._expects_turns = False
         self._cache_bytes = 0
-        runner = choose_runner(self._model, device)
+        self._vision = vision = Vision.of(self._model, source, config, trained=True)
+        if vision:
+            with decoding(self._model, PlainRunner.attention), torch.no_grad(), device.autocast():
+                vision.survey()
+        runner = choose_runner(self._model, device, vision)
         self._attention = runner.attention
         tokenizer = load_tokenizer(source.path, config)
         self._scheduler = Scheduler(
             runner,
             tokenizer,
             CompletionFactory(
-                stop_token_ids(source.path, tokenizer), vocabulary_size(self._model), source.context_length
+                stop_token_ids(source.path, tokenizer),
+                vocabulary_size(self._model),
+                source.context_length,
+                vision.processor if vision else None,
+                config.data.max_images_per_prompt,
             ),
             max_rows=config.rollout.max_sequences,
             max_prefill=token_budget(config, device.is_gpu, scoring=True),
@@ -131,6 +141,8 @@ class BatchDecoder:
             self._offloader.weights_changed()
             state = self._model.state_dict()
             names = list(state) if weights is None else _copy(weights, state)
+            if self._vision and weights is not None:
+                self._vision.forget()
             if inspect:
                 for name in names:
                     inspect(name, state[name])
@@ -167,6 +179,8 @@ class BatchDecoder:
                 self._packed = pack_weights(self._model) if _has_room_to_pack(self._model) else {}
             awake = ExitStack()
             awake.enter_context(decoding(self._model, self._attention, self._packed))
+            if self._vision:
+                awake.enter_context(self._vision.holding_still())
             self._awake = awake
 
     def _rest(self) -> None:

@@ -1,7 +1,7 @@
 """The cache of finished turns, kept for the turns that will continue them.
 
-Nobody says when an episode has ended, or how its next prompt will look. So a prompt is matched by its tokens, against
-the turns of all episodes, and a turn stays until it is replaced or its room is needed.
+Nobody says when an episode has ended, or how its next prompt will look. So a prompt is matched by its tokens and
+images, against the turns of all episodes, and a turn stays until it is replaced or its room is needed.
 """
 
 import bisect
@@ -23,7 +23,7 @@ _BY_KEY = attrgetter("key")
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _KeptTurn:
-    key: bytes  # its tokens
+    key: bytes  # its tokens, with an id of each image in that image's places
     prompt: int  # how many of them were its prompt
     episode: int | None
     number: int  # in order of finishing
@@ -37,16 +37,19 @@ class KeptTurns:
         self.tokens = 0
         self._turns: list[_KeptTurn] = []
         self._numbers = itertools.count()
+        self._image_ids: dict[bytes, int] = {}  # by digest; negative, so that they equal no token
 
     def match(self, row: PartialCompletion, request: Request) -> tuple[Cache, int]:
         """A cache that starts with as many of the row's tokens as any does, and how many those are."""
-        turn, shared = self._nearest(_key(row, request))
+        turn, shared = self._nearest(self._key(row, request))
+        # An image's first tokens may depend on its last, so it is computed whole.
+        shared = next((each.start for each in row.images if each.start < shared < each.end), shared)
         return turn.cache if turn else Cache(), shared
 
     def add(self, finished: Iterable[tuple[PartialCompletion, Request, Cache]], room: int, due: Episodes) -> None:
         """Copy the rows' caches, which are views of their slots. Room is made first, as by `trim`."""
         turns = [
-            _KeptTurn(_key(row, request), len(request.prompt_ids), request.episode, next(self._numbers), cache)
+            _KeptTurn(self._key(row, request), len(request.prompt_ids), request.episode, next(self._numbers), cache)
             for row, request, cache in finished
             if cache.positions <= room
         ]
@@ -68,7 +71,15 @@ class KeptTurns:
                 self._remove(order.pop())
 
     def clear(self) -> None:
-        self.tokens, self._turns = 0, []
+        self.tokens, self._turns, self._image_ids = 0, [], {}
+
+    def _key(self, row: PartialCompletion, request: Request) -> bytes:
+        """All but the row's last token. A finished row has no cache for that one, and a new row needs its logits."""
+        sampled = np.array(row.tokens[len(request.prompt_ids) :], dtype=np.int32)
+        tokens = np.concatenate([request.prompt_ids, sampled], dtype=np.int32)
+        for image, start, end in row.images:
+            tokens[start:end] = self._image_ids.setdefault(image.digest, -1 - len(self._image_ids))
+        return tokens[:-1].tobytes()
 
     def _nearest(self, key: bytes) -> tuple[_KeptTurn | None, int]:
         """The turn that shares the longest prefix with these tokens, and the length of that."""
@@ -87,12 +98,6 @@ class KeptTurns:
     def _remove(self, turn: _KeptTurn) -> None:
         del self._turns[bisect.bisect_left(self._turns, turn.key, key=_BY_KEY)]
         self.tokens -= turn.cache.positions
-
-
-def _key(row: PartialCompletion, request: Request) -> bytes:
-    """All but the row's last token. A finished row has no cache for that one, and a new row needs its logits."""
-    sampled = np.array(row.tokens[len(request.prompt_ids) :], dtype=np.int32)
-    return np.concatenate([request.prompt_ids, sampled], dtype=np.int32)[:-1].tobytes()
 
 
 def _shared(first: bytes, second: bytes) -> int:

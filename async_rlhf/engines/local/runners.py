@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, Protocol
@@ -14,9 +15,11 @@ from transformers import PreTrainedModel
 
 from async_rlhf.engines.local.attention import IMPLEMENTATION, Decode, DecodeStep, Prefill
 from async_rlhf.engines.local.cache import Cache, Footprint, LengthClass, length_class
+from async_rlhf.engines.local.images import opening_masks, position_ids, slots_from
 from async_rlhf.engines.partial_completion import PartialCompletion
+from async_rlhf.models.vision import Slots, Vision
 
-Group = list[PartialCompletion]  # rows with the same tokens
+Group = list[PartialCompletion]  # rows with the same tokens and images
 Prefixes = Mapping[PartialCompletion, Cache]  # by a group's first row: the cache of its first tokens
 
 
@@ -44,9 +47,10 @@ class PackedRunner:
 
     attention = IMPLEMENTATION
 
-    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+    def __init__(self, model: PreTrainedModel, device: torch.device, vision: Vision | None) -> None:
         self.rows: list[PartialCompletion] = []
         self.bytes_per_token = 0
+        self._vision = vision
         self._model = model
         self._device = device
         self._classes: defaultdict[LengthClass, _Slots] = defaultdict(_Slots)
@@ -65,12 +69,14 @@ class PackedRunner:
             (slots.cache, slice(*span)) for slots, span in zip(self._classes.values(), pairwise(ends), strict=True)
         ]
         last, sources = list(range(decoding)), {row: number for number, row in enumerate(self.rows)}
-        prefills = []
+        prefills, running = [], self.rows
         for group in admitted:
             prompt, slots = group[0].tokens, self._classes[length_class(group[0])]
             start = prefix.positions if (prefix := prefixes.get(group[0])) else 0
             span = slice(len(tokens), len(tokens) + len(prompt) - start)
-            prefills.append(Prefill(span, slots.cache, slice(len(slots.rows), len(slots.rows) + len(group)), prefix))
+            own = slice(len(slots.rows), len(slots.rows) + len(group))
+            blocks = self._vision.blocks(group[0].images) if self._vision else ()
+            prefills.append(Prefill(span, slots.cache, own, prefix, blocks))
             tokens += prompt[start:]
             positions += range(start, len(prompt))
             sources |= dict.fromkeys(group, len(last))
@@ -79,19 +85,22 @@ class PackedRunner:
         self.rows = [row for slots in self._classes.values() for row in slots.rows]
         self._reserve(cache_tokens)
 
-        input_ids, position_ids = torch.tensor([[tokens], [positions]], device=self._device)
+        input_ids, places = torch.tensor([[tokens], [positions]], device=self._device)
         # Always indices: given a number, Gemma 4 cuts its masks to it, and here they are rules.
         kept = torch.tensor(last, device=self._device) if admitted else torch.arange(decoding, device=self._device)
-        parts = [Decode(span, cache, position_ids[0, span], max(positions[span]) + 1) for cache, span in spans]
-        logits = self._model(
-            input_ids=input_ids,
-            position_ids=position_ids,
-            attention_mask=torch.ones_like(input_ids),  # without one, transformers adds its own rule for packing
-            use_cache=False,
-            logits_to_keep=kept,
-            rollout_step=DecodeStep([*parts, *prefills]),
-            **self._options,
-        ).logits[0]
+        parts = [Decode(span, cache, places[0, span], max(positions[span]) + 1) for cache, span in spans]
+        vision = self._vision
+        rotary, shown = self._with_images(vision, places, running, admitted, prefills) if vision else (places, [])
+        with vision.showing(shown) if vision else nullcontext():
+            logits = self._model(
+                input_ids=input_ids,
+                position_ids=rotary,
+                attention_mask=torch.ones_like(input_ids),  # without one, transformers adds its own rule for packing
+                use_cache=False,
+                logits_to_keep=kept,
+                rollout_step=DecodeStep([*parts, *prefills], vision.two_way if vision else frozenset()),
+                **self._options,
+            ).logits[0]
         self.bytes_per_token = self.bytes_per_token or next(iter(self._classes.values())).cache.bytes_per_token()
         return logits[[sources[row] for row in self.rows]] if admitted else logits
 
@@ -105,6 +114,21 @@ class PackedRunner:
             if not slots.rows:
                 del self._classes[key]
         self.rows = [row for slots in self._classes.values() for row in slots.rows]
+
+    def _with_images(
+        self, vision: Vision, places: Tensor, running: Group, admitted: Sequence[Group], prefills: list[Prefill]
+    ) -> tuple[Tensor, list[Slots]]:
+        """The step's position ids, which images may set apart from the places in the cache, and its placeholders."""
+        positions, slots = places.clone(), []
+        positions[0, : len(running)] += places.new_tensor([row.position_shift for row in running])
+        for group, prefill in zip(admitted, prefills, strict=True):
+            if group[0].images:
+                start = prefill.prefix.positions if prefill.prefix else 0
+                own = position_ids(vision, group)[:, start:]
+                positions = positions.expand(len(own), -1).contiguous()
+                positions[:, prefill.span] = places.new_tensor(own)
+                slots += slots_from(vision, group[0], start, prefill.span.start)
+        return positions if len(positions) == 1 else positions[:, None], slots
 
     def _reserve(self, cache_tokens: int) -> None:
         if not any(slots.outgrown for slots in self._classes.values()):
@@ -154,8 +178,9 @@ class PlainRunner:
 
     attention = "eager"
 
-    def __init__(self, model: PreTrainedModel, device: torch.device, *, cached: bool) -> None:
+    def __init__(self, model: PreTrainedModel, device: torch.device, vision: Vision | None, *, cached: bool) -> None:
         self.rows: list[PartialCompletion] = []
+        self._vision = vision
         config = model.config.get_text_config()
         # The model's cache is opaque, so assume plain multi-head attention in every layer.
         self.bytes_per_token = 2 * getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1) * 4
@@ -193,11 +218,26 @@ class PlainRunner:
         self.rows = [row for cohort in self._cohorts for row in cohort.rows]
 
     def _forward(self, cohort: _Cohort, rows: Group) -> Tensor:
-        length = len(rows[0].tokens)
-        start = length - 1 if cohort.caches else 0
+        if self._vision and rows[0].images and not cohort.caches:
+            return torch.cat([self._forward_images(self._vision, cohort, row) for row in rows])
+        start = len(rows[0].tokens) - 1 if cohort.caches else 0
         inputs = {"input_ids": torch.tensor([row.tokens[start:] for row in rows], device=self._device)}
         if cohort.caches and "position_ids" in self._parameters:
-            inputs["position_ids"] = torch.full_like(inputs["input_ids"], start)
+            inputs["position_ids"] = torch.full_like(inputs["input_ids"], start + rows[0].position_shift)
+        return self._call(cohort, inputs)
+
+    def _forward_images(self, vision: Vision, cohort: _Cohort, row: PartialCompletion) -> Tensor:
+        """One row from its start."""
+        inputs = {"input_ids": torch.tensor([row.tokens], device=self._device)}
+        if len(positions := position_ids(vision, cohort.rows)) > 1:
+            inputs["position_ids"] = torch.tensor(positions[:, None], device=self._device)
+        with (
+            vision.showing(slots_from(vision, row, 0, 0)),
+            opening_masks(self._model, vision.two_way, vision.blocks(row.images)),
+        ):
+            return self._call(cohort, inputs)
+
+    def _call(self, cohort: _Cohort, inputs: dict[str, Tensor]) -> Tensor:
         output = self._model(**inputs, **cohort.caches, use_cache=self._cached, **self._options)
         if self._cached:
             cohort.caches = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}

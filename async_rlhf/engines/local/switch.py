@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from async_rlhf.models.kernels import Product, prepacked
+from async_rlhf.models.towers import tower_parameters
 from async_rlhf.models.transformers_private import OWN_ATTENTION
 
 Packed = Mapping[nn.Module, Product]
@@ -15,7 +16,13 @@ Packed = Mapping[nn.Module, Product]
 
 @contextmanager
 def decoding(model: PreTrainedModel, attention: str, packed: Packed | None = None) -> Iterator[None]:
-    """No dropout, this attention implementation, and maybe packed weights. The weights must not change meanwhile."""
+    """No dropout, this attention implementation, and maybe packed weights. The weights must not change meanwhile.
+
+    The towers keep their own attention.
+    """
+    settings, text = model.config, model.config.get_text_config()
+    towers = {type(getattr(settings, key, None)) for key in settings.sub_configs} if text is not settings else set()
+    towers.discard(type(text))
     with ExitStack() as undo:
 
         def override(owner: object, name: str, value: object) -> None:
@@ -28,7 +35,7 @@ def decoding(model: PreTrainedModel, attention: str, packed: Packed | None = Non
 
         for module in model.modules():
             override(module, "training", False)
-            if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            if isinstance(config := vars(module).get("config"), PreTrainedConfig) and type(config) not in towers:
                 # The public setter also overwrites nested configs, whose own choices would be lost.
                 override(config, OWN_ATTENTION, attention)
             if packed and (forward := packed.get(module)):
@@ -37,8 +44,9 @@ def decoding(model: PreTrainedModel, attention: str, packed: Packed | None = Non
 
 
 def pack_weights(model: PreTrainedModel) -> Packed:
-    """The forwards of linear layers on prepared copies of their weights, where that is faster."""
-    return {layer: forward for layer in model.modules() if (forward := _packed_forward(layer))}
+    """The forwards of linear layers on prepared copies of their weights, where that is faster: not in a tower."""
+    towers = {model.get_submodule(name.rpartition(".")[0]) for name in tower_parameters(model)}
+    return {layer: forward for layer in model.modules() if layer not in towers and (forward := _packed_forward(layer))}
 
 
 def _packed_forward(layer: nn.Module) -> Product | None:
