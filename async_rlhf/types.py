@@ -41,6 +41,9 @@ class PlacedImage(NamedTuple):
     start: int
     end: int
 
+    def moved(self, by: int) -> "PlacedImage":
+        return PlacedImage(self.image, self.start + by, self.end + by)
+
 
 Images = tuple[PlacedImage, ...]  # in order
 
@@ -49,7 +52,7 @@ Images = tuple[PlacedImage, ...]  # in order
 class Chat:
     """What a chat template is given."""
 
-    messages: Messages  # as they were written, but without null fields
+    messages: Messages  # as they were written, but without null fields. An image is {"type": "image", "image": Image}
     tools: list[dict[str, Any]] | None = None  # JSON schemas
     arguments: Mapping[str, Any] = field(default_factory=dict)  # the template's variables, such as enable_thinking
 

@@ -33,6 +33,7 @@ ORDER = [
     ),
     *("tracking", "checkpoints", "user_files", "compat", "environments", "serving", "engines", "weight_sync", "data"),
     *("models", "processes", "config", "algorithms", "options", "recipes", "types", "tasks", "stopwatch", "errors"),
+    "tls",
 ]
 
 

@@ -1,5 +1,6 @@
 """Tiny vision models with real processors, pictures for them, and their own forward to compare with."""
 
+import base64
 import copy
 import hashlib
 import io
@@ -120,6 +121,10 @@ def picture(seed=0, size=(96, 64)):
 def png(seed=0, size=(96, 64)):
     picture(seed, size).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
+
+
+def data_url(seed=0, size=(96, 64)):
+    return f"data:image/png;base64,{base64.b64encode(png(seed, size)).decode()}"
 
 
 def image(seed=0, size=(96, 64)):

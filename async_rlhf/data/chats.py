@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from async_rlhf.data.image_reader import source_of
 from async_rlhf.data.rows import BadRow, is_blank, is_message, is_turn, quoted
 from async_rlhf.models.chat_template import function_of
 from async_rlhf.types import Chat, Messages
@@ -21,19 +22,23 @@ _SPEAKERS = {
     "system": "system",
 }
 _NEVER_NULL = ("type", "enum", "items", "properties")  # in a JSON Schema
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+IMAGES_OFF = "Images need a vision model and --data.max_images_per_prompt."
 
 
-def read_chat(prompt: Any, tools: Any, arguments: Any, system: Any, sharegpt: bool) -> tuple[Chat, list[str]]:
+def read_chat(
+    prompt: Any, tools: Any, arguments: Any, system: Any, sharegpt: bool, images: bool
+) -> tuple[Chat, list[str]]:
     """The chat of a row's columns, and remarks for the user. `system` counts only in ShareGPT's format."""
-    chat, items, remarks = _read(prompt, tools, arguments, sharegpt)
+    chat, items, remarks = _read(prompt, tools, arguments, sharegpt, images)
     if sharegpt or any(map(is_turn, items)):
         chat = replace(chat, messages=_with_system(_before_last_reply(chat.messages, remarks), system, remarks))
     return chat, remarks
 
 
-def read_whole_chat(messages: Any, tools: Any, arguments: Any, system: Any) -> tuple[Chat, list[str]]:
+def read_whole_chat(messages: Any, tools: Any, arguments: Any, system: Any, images: bool) -> tuple[Chat, list[str]]:
     """The same for a chat whose replies are to be trained."""
-    chat, items, remarks = _read(messages, tools, arguments, sharegpt=False)
+    chat, items, remarks = _read(messages, tools, arguments, sharegpt=False, images=images)
     for message, item in zip(chat.messages, items, strict=True):
         if "function_call" in message:
             raise BadRow(
@@ -44,23 +49,24 @@ def read_whole_chat(messages: Any, tools: Any, arguments: Any, system: Any) -> t
     return replace(chat, messages=_with_system(chat.messages, system, remarks)), remarks
 
 
-def _read(prompt: Any, tools: Any, arguments: Any, sharegpt: bool) -> tuple[Chat, list[Any], list[str]]:
+def _read(prompt: Any, tools: Any, arguments: Any, sharegpt: bool, images: bool) -> tuple[Chat, list[Any], list[str]]:
     remarks: list[str] = []
     from_arrays = hasattr(prompt, "tolist")  # as pandas reads a column store
     items, tools, arguments = _items(prompt), read_tools(tools, remarks), _arguments(arguments)
     if from_arrays or _is_padded(items, tools):
         items, tools, arguments = map(_without_nulls, (items, tools, arguments))
-    messages = [_read_message(_from_turn(item) if is_turn(item) else item) for item in items]
+    messages = [_read_message(_from_turn(item) if is_turn(item) else item, images) for item in items]
     if sharegpt or any(map(is_turn, items)):
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     return Chat(messages, tools or None, arguments), items, remarks
 
 
-def read_messages(messages: Any) -> Messages:
-    return [_read_message(message) for message in _items(messages)]
+def read_messages(messages: Any, images: bool) -> Messages:
+    """Image parts are allowed only with `images`. They then hold their sources."""
+    return [_read_message(message, images) for message in _items(messages)]
 
 
-def _read_message(message: Any) -> dict[str, Any]:
+def _read_message(message: Any, images: bool = False) -> dict[str, Any]:
     """A message without null fields, which templates mistake for values. Only a tool call may lack content."""
     if not is_message(message) or not isinstance(message["role"], str):
         raise BadRow("the prompt is a list, but not of chat messages, which each have a 'role' and a 'content'")
@@ -71,12 +77,22 @@ def _read_message(message: Any) -> dict[str, Any]:
         fields["tool_calls"] = _objects(calls, "a message's tool_calls")
     content = fields.get("content") if fields.get("tool_calls") else fields.setdefault("content", "")
     if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise BadRow("a message has a part that is not text, and images and audio are not supported")
-        fields["content"] = _without_nulls(content)
+        fields["content"] = [_read_part(part, images) for part in content]
     elif not isinstance(content, str | None):
         raise BadRow(f"a message's content is of type {type(content).__name__}, not text")
     return fields
+
+
+def _read_part(part: Any, images: bool) -> dict[str, Any]:
+    fields = _without_nulls(part) if isinstance(part, dict) else {}
+    is_image = fields.get("type", "image" if "image" in fields else None) in _IMAGE_TYPES
+    if is_image and images:
+        return {"type": "image", "image": source_of(fields)}
+    if isinstance(fields.get("text"), str):
+        return fields
+    if is_image:
+        raise BadRow("a message has an image, and images are off", IMAGES_OFF)
+    raise BadRow("a message has a part that is neither text nor an image, and audio and video are not supported")
 
 
 def is_absent(value: Any) -> bool:

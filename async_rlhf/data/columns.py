@@ -9,7 +9,11 @@ from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
-from async_rlhf.data.chats import is_absent, object_in, parse_cell, read_chat
+import numpy as np
+
+from async_rlhf.config import Config
+from async_rlhf.data.chats import IMAGES_OFF, is_absent, object_in, parse_cell, read_chat
+from async_rlhf.data.image_reader import source_of
 from async_rlhf.data.rows import (
     MAX_DEPTH,
     MAX_ROW_CHARS,
@@ -28,6 +32,7 @@ from async_rlhf.models.chat_template import text_of
 from async_rlhf.types import Chat, Messages
 
 DEFAULT_INPUT_KEY = "input"
+DEFAULT_IMAGE_KEY = "images"
 VERL_LABEL = "reward_model.ground_truth"
 SHAREGPT_KEY = "conversations"
 TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
@@ -36,16 +41,22 @@ USUAL_LABELS = ("answer", "label", "ground_truth", "solution", "target", "output
 _NO_TEMPLATE = (
     "the prompt is plain text, so its tools and chat_template_kwargs are not used. Set --data.apply_chat_template."
 )
+_UNSEEN_IMAGES = f"the row has images, which the model never sees. {IMAGES_OFF}"
+_LIST_OR_OBJECT = re.compile(r"""\s*(\{\s*["']|\[\s*(["'{\]]|null|None))""")
 _OBJECTS = re.compile(r"""\s*\[\s*\{\s*["'](\w+)["']\s*:""")
 
 
 class Columns:
     """Finds columns by name. An exact match wins; otherwise case, spaces and hyphens do not matter."""
 
-    def __init__(self, input_key: str, label_key: str | None, always_chat: bool = False) -> None:
-        self.input_key = input_key
-        self.label_key = label_key
-        self._always_chat = always_chat
+    def __init__(self, config: Config, input_key: str | None = None) -> None:
+        """With an `input_key` of its own, rows have no label."""
+        data = config.data
+        self.label_key = None if input_key else data.label_key
+        self.input_key = input_key = input_key or data.input_key
+        self.takes_images = data.max_images_per_prompt > 0
+        self._always_chat = data.apply_chat_template
+        self._image_keys = (data.image_key, "image") if data.image_key == DEFAULT_IMAGE_KEY else (data.image_key,)
         self._input_keys: Sequence[str] = (input_key, "prompt") if input_key == DEFAULT_INPUT_KEY else (input_key,)
         self._chat_keys: Sequence[str] = self._input_keys
         self._last: tuple[tuple[Any, ...], dict[str, list[str]]] = ((), {})
@@ -66,6 +77,7 @@ class Columns:
             raise missing_column(self.label_key, "--data.label_key", USUAL_LABELS, columns)
         source = _given(self._get(columns, "datasource")) or _given(self._get(columns, "data_source"))
         prompt, chat, remarks = self._read_prompt(prompt, written)
+        images, unseen = self._read_images(columns)
         return Row(
             prompt=prompt,
             label=_given(label),
@@ -73,7 +85,8 @@ class Columns:
             source=str(source or "").strip() or "default",
             id=_as_id(_given(self._get(columns, "id"))),
             chat=chat,
-            remarks=(*remarks, *self._doubts(prompt, written)),
+            remarks=(*remarks, *self._doubts(prompt, written), *unseen),
+            images=images,
         )
 
     def prompt_of(self, columns: Mapping[Any, Any], *, sharegpt: bool = True) -> Any:
@@ -108,11 +121,28 @@ class Columns:
             return prompt, None, () if _is_empty(tools) and _is_empty(arguments) else (_NO_TEMPLATE,)
         messages = [{"role": "user", "content": prompt}] if is_text else prompt
         try:
-            chat, remarks = read_chat(messages, tools, arguments, _given(self._get(columns, "system")), sharegpt)
+            system = _given(self._get(columns, "system"))
+            chat, remarks = read_chat(messages, tools, arguments, system, sharegpt, self.takes_images)
         except RecursionError:
             raise BadRow(f"the chat is nested more than {MAX_DEPTH} levels deep, which is the limit") from None
         self._check_size(sum(len(text_of(message.get("content"))) for message in chat.messages))
         return prompt if is_text else chat.messages, chat, remarks
+
+    def _read_images(self, columns: Mapping[Any, Any]) -> tuple[Sequence[Any], Sequence[str]]:
+        """The sources in the row's column of images, and remarks."""
+        try:
+            cells = next(filter(None, (_image_cells(self._get(columns, key)) for key in self._image_keys)), [])
+        except BadRow:
+            if self.takes_images:
+                raise
+            return (), (_UNSEEN_IMAGES,)
+        if not self.takes_images:
+            return (), (_UNSEEN_IMAGES,) if cells else ()
+        sources = list(map(source_of, cells))
+        for cell, source in zip(cells, sources, strict=True):
+            if source is None and isinstance(cell, Mapping) and not all(map(_is_empty, cell.values())):
+                raise BadRow("an image is an object without 'bytes', 'path' or 'url'")
+        return [source for source in sources if source is not None], ()
 
     def _doubts(self, prompt: str | Messages, columns: Mapping[Any, Any]) -> Iterator[str]:
         """Signs that the policy is about to read something else than the row's author meant."""
@@ -149,6 +179,16 @@ class Columns:
                 spellings.setdefault(_fold(str(name)), []).append(name)
             self._last = tuple(columns), spellings
         return spellings
+
+
+def _image_cells(cell: Any) -> list[Any]:
+    """One image or a list of them, which a table holds as text. Rows of text alone often have a list of one null."""
+    if cell is MISSING:
+        return []
+    if isinstance(cell, str) and _LIST_OR_OBJECT.match(cell):
+        cell = parse_cell(re.sub(r"'\s+'", "', '", cell), "the list of images")  # NumPy prints no commas
+    is_list = isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim in (1, 4))
+    return [each for each in (cell if is_list else [cell]) if not (is_absent(each) or is_blank(each))]
 
 
 def chat_in(text: str, sure: Sequence[str]) -> Any:

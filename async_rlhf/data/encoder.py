@@ -3,20 +3,23 @@
 import difflib
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from async_rlhf.config import Config
 from async_rlhf.data.chats import read_tools
 from async_rlhf.data.columns import Columns
+from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.data.rows import BadRow, Row, listed, quoted
 from async_rlhf.data.template import split_template
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, function_of, names_shown, parsed
+from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, function_of, images_in, names_shown, parsed
 from async_rlhf.options.tree import OPTIONS
-from async_rlhf.types import Chat, Ints, Prompt
+from async_rlhf.types import Chat, Images, Ints, Prompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,10 +27,27 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+class PromptTokens(NamedTuple):
+    ids: Ints
+    cut: bool  # it has lost its beginning
+    images: Images = ()
+
+
+class ImageCut(BadRow):
+    """A prompt cannot lose its beginning, since an image would go with it."""
+
+
 class PromptEncoder:
     """All methods block, and may be called from any thread."""
 
-    def __init__(self, config: Config, tokenizer: "PreTrainedTokenizerBase", max_prompt_tokens: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: "PreTrainedTokenizerBase",
+        max_prompt_tokens: int,
+        images: PromptImages | None = None,
+    ) -> None:
+        """`images` may be another encoder's, which saves loading the processor again."""
         if max_prompt_tokens < 1:
             raise OptionsError("No room is left for a prompt. Raise --data.max_len or lower --rollout.max_new_tokens.")
         data = config.data
@@ -37,10 +57,11 @@ class PromptEncoder:
                 "but the model's tokenizer has no chat template. "
                 "Use an instruction-tuned model, --data.tokenizer_chat_template, or --data.input_template instead."
             )
-        self.columns = Columns(data.input_key, data.label_key, data.apply_chat_template)
+        self.columns = Columns(config)
         self.max_tokens = max_prompt_tokens
         self.tokenizer = tokenizer
-        self._template = ChatTemplate(tokenizer)
+        self.images = images or PromptImages.of(config)
+        self.template = ChatTemplate(tokenizer, self.images.processor if self.images else None)
         self._arguments = dict(data.chat_template_kwargs)
         if self._arguments:
             self._check_arguments()
@@ -56,15 +77,26 @@ class PromptEncoder:
 
     def encode_row(self, row: Row, index: int) -> tuple[Prompt, bool]:
         """The prompt, and whether it lost its beginning. Each kind of remark is logged once."""
-        text = self.render(row)
-        [(ids, cut)] = self.tokenize([row], [text])
+        text = self.render(row := self.with_images(row))
+        [(ids, cut, images)] = self.tokenize([row], [text])
         if not len(ids):
             raise BadRow("the prompt has no tokens")
         for remark in self.remarks(row, text, quote=False):
             if remark not in self._said:
                 self._said.add(remark)
                 logger.warning("Prompt %d, and maybe later ones: %s", index, remark)
-        return Prompt(index, text, ids, row.label, row.columns, row.source, id=row.id, chat=self.chat(row)), cut
+        chat = self.chat(row)
+        return Prompt(index, text, ids, row.label, row.columns, row.source, id=row.id, chat=chat, images=images), cut
+
+    def with_images(self, row: Row, folder: Path | None = None) -> Row:
+        """The row with its images read, and in a chat put in their places. `folder` is that of its file."""
+        if not self.images or row.empty:
+            return row
+        if row.chat is None:
+            return replace(row, images=self.images.read(row.images, folder))
+        messages = self.images.in_chat(row.chat.messages, row.images, folder)
+        prompt = row.prompt if isinstance(row.prompt, str) else messages
+        return replace(row, prompt=prompt, chat=replace(row.chat, messages=messages), images=images_in(messages))
 
     def chat(self, row: Row) -> Chat | None:
         """The row's chat, with the arguments of the options under its own."""
@@ -85,10 +117,10 @@ class PromptEncoder:
             yield "--data.input_template is not used, since the prompt gets the chat template."
         if chat.messages[-1]["role"] == "assistant" and not chat.arguments.get("continue_final_message"):
             yield "the last message is the assistant's, so the model sees that answer in its prompt."
-        if unread := self._template.unread(chat):
+        if unread := self.template.unread(chat):
             which = listed(unread, 5) if quote else "some"
             yield f"the model's chat template does not read {which} of chat_template_kwargs, so that has no effect."
-        if chat.tools and not ("tools" in self._template.variables(chat.tools) and names_shown(chat.tools, text)):
+        if chat.tools and not ("tools" in self.template.variables(chat.tools) and names_shown(chat.tools, text)):
             yield "the model's chat template does not show the tools, so the policy does not learn of them."
         if calls := [call for message in chat.messages for call in message.get("tool_calls", ())]:
             if not names_shown(calls, text):
@@ -100,7 +132,12 @@ class PromptEncoder:
         if row.empty:
             raise BadRow("the prompt is empty")
         chat = self.chat(row)
-        text = self._render_chat(chat) if chat else f"{self._before}{row.prompt}{self._after}"
+        if chat:
+            text = self._render_chat(chat)
+        elif self.images:
+            text = self.images.in_text(str(row.prompt), len(row.images), self._before, self._after)
+        else:
+            text = f"{self._before}{row.prompt}{self._after}"
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -109,20 +146,34 @@ class PromptEncoder:
             ) from None
         return text
 
-    def tokenize(self, rows: Sequence[Row], texts: Sequence[str]) -> list[tuple[Ints, bool]]:
-        """The ids of each rendered row, and whether they lost their beginning."""
+    def tokenize(self, rows: Sequence[Row], texts: Sequence[str]) -> Iterator[PromptTokens]:
+        """The tokens of each rendered row. A row's fault is raised in its turn, and the next can still be had."""
+        batch = self.ids(["" if row.images else text[-self.max_chars :] for row, text in zip(rows, texts, strict=True)])
+        return map(self._tokens, rows, texts, batch)
+
+    def _tokens(self, row: Row, text: str, ids: list[int]) -> PromptTokens:
         start = self._start_ids
-        batch = self.ids([text[-self.max_chars :] for text in texts])
-        results = []
-        for row, text, ids in zip(rows, texts, batch, strict=True):
-            if row.chat is None:
-                ids = self.with_start(ids)
-            cut = len(ids) > self.max_tokens
-            if cut:  # many models are lost without their BOS, so it stays
-                kept = start if ids[: len(start)] == start and len(start) < self.max_tokens else []
-                ids = kept + ids[len(kept) - self.max_tokens :]
-            results.append((np.array(ids, dtype=np.int32), cut or len(text) > self.max_chars))
-        return results
+        if self.images and row.images:
+            if self.images.processor.mark in text[: -self.max_chars]:
+                raise self._image_cut()
+            [ids] = self.ids([self.images.expand(text[-self.max_chars :], row.images)])
+        if row.chat is None:
+            ids = self.with_start(ids)
+        images = self.images.place(ids, row.images) if self.images else ()
+        cut = len(ids) > self.max_tokens
+        if cut:  # many models are lost without their BOS, so it stays
+            kept = start if ids[: len(start)] == start and len(start) < self.max_tokens else []
+            lost = len(ids) - self.max_tokens
+            if self.images and images and self.images.processor.extent(images[0]).start < len(kept) + lost:
+                raise self._image_cut()
+            ids, images = kept + ids[len(kept) + lost :], tuple(each.moved(-lost) for each in images)
+        return PromptTokens(np.array(ids, dtype=np.int32), cut or len(text) > self.max_chars, images)
+
+    def _image_cut(self) -> ImageCut:
+        return ImageCut(
+            f"the prompt is longer than {self.max_tokens:,} tokens, and cutting it would lose an image",
+            "Raise --data.max_len, or lower the resolution with --data.processor_kwargs.",
+        )
 
     def with_start(self, ids: list[int]) -> list[int]:
         """Plain text gets the BOS that its tokenizer would add, and never two."""
@@ -149,15 +200,15 @@ class PromptEncoder:
                 "the prompt is a list of chat messages, but the model's tokenizer has no chat template",
                 "Use an instruction-tuned model, --data.tokenizer_chat_template, or prompts of plain text.",
             )
-        if reserved := sorted(chat.arguments.keys() & self._template.reserved):
+        if reserved := sorted(chat.arguments.keys() & self.template.reserved):
             raise BadRow(f"chat_template_kwargs cannot set {listed(reserved)}")
         try:
-            return self._template.render(chat)
+            return self.template.render(chat)
         except RefusedChat as error:
             raise BadRow("the model's chat template refuses the messages", f"It says {quoted(error, 200)}") from None
 
     def _check_arguments(self) -> None:
-        if reserved := sorted(self._arguments.keys() & self._template.reserved):
+        if reserved := sorted(self._arguments.keys() & self.template.reserved):
             raise OptionsError(f"--data.chat_template_kwargs cannot set {listed(reserved)}. Leave that out.")
         remarks: list[str] = []
         try:
@@ -166,10 +217,10 @@ class PromptEncoder:
             remarks.append(str(error))
         if remarks:
             raise OptionsError("The tools in --data.chat_template_kwargs must be a list of JSON schemas.")
-        without_tools = self._template.unread(Chat([], None, self._arguments))
-        with_tools = self._template.unread(Chat([], [], self._arguments))
+        without_tools = self.template.unread(Chat([], None, self._arguments))
+        with_tools = self.template.unread(Chat([], [], self._arguments))
         if unread := [name for name in without_tools if name in with_tools]:
-            close = difflib.get_close_matches(unread[0], self._template.variables(), n=1)
+            close = difflib.get_close_matches(unread[0], self.template.variables(), n=1)
             raise OptionsError(
                 f"The model's chat template does not read {listed(unread)} of --data.chat_template_kwargs. "
                 + (f"Did you mean {close[0]!r}?" if close else "Leave that out, since it would have no effect.")

@@ -20,7 +20,7 @@ from async_rlhf.data.columns import (
     missing_column,
 )
 from async_rlhf.data.rows import MAX_DEPTH, MISSING, BadRow, StoredRow, is_blank, is_message, is_turn, quoted
-from async_rlhf.models.chat_template import text_of
+from async_rlhf.models.chat_template import IMAGE_MARK, images_in, text_of
 from async_rlhf.types import Chat
 
 _CHAT_KEYS = ("messages", SHAREGPT_KEY)
@@ -40,6 +40,9 @@ class ExampleRow:
     start: int = 0  # the chats' first message that may be trained
     margin: float = 0.0
     remarks: Sequence[str] = ()
+    images: Sequence[
+        Any
+    ] = ()  # the sources in its column; after `ExampleEncoder.with_images`, each `Image` of its texts
 
     @property
     def shares_a_prompt(self) -> bool:
@@ -54,7 +57,7 @@ class ExampleColumns(Columns):
 
     def __init__(self, config: Config) -> None:
         self._data, self._model, self._paired = config.data, config.model, config.paired
-        super().__init__(self._data.chosen_key if self._paired else self._data.input_key, None)
+        super().__init__(config, self._data.chosen_key if self._paired else self._data.input_key)
         if not self._paired and self.input_key == DEFAULT_INPUT_KEY:
             self._input_keys = (self.input_key, "prompt", "messages", "instruction", "text")
         own = self._data.prompt_key or "prompt", self._data.rejected_key, self._data.output_key or "completion"
@@ -76,6 +79,9 @@ class ExampleColumns(Columns):
             raise BadRow("the row has no columns, and a pair needs 'chosen' and 'rejected'")
         given = self._pair_cells(columns) if self._paired else self._demonstration_cells(columns)
         cells = [_text_or_messages(cell) for cell in given if cell is not MISSING]
+        images, unseen = self._read_images(columns)
+        if images and given[0] is not MISSING and is_blank(cells[0]):  # an image is prompt enough
+            cells[0] = IMAGE_MARK * len(images)
         if any(isinstance(cell, str | list) and (is_blank(cell) or not cell) for cell in cells):
             return None
         self._check_size(sum(len(cell) for cell in cells if isinstance(cell, str)))
@@ -98,7 +104,7 @@ class ExampleColumns(Columns):
         watched = _BESIDE_A_PROMPT + (USUAL_LABELS if row.texts and prompt is None and not self._paired else ())
         unread = [f"the model never sees the column {name!r}." for name in self._unread(row, columns, watched)]
         margin = self._margin(columns) if self._model.margin_loss_enable else 0.0
-        return replace(row, margin=margin, remarks=[*row.remarks, *unread])
+        return replace(row, margin=margin, remarks=[*row.remarks, *unread, *unseen], images=images)
 
     def _pair_cells(self, columns: Mapping[Any, Any]) -> tuple[Any, Any, Any]:
         data = self._data
@@ -183,7 +189,7 @@ class ExampleColumns(Columns):
 
         def read(cell: Any, role: str, system: Any = None) -> Chat:
             messages = [{"role": role, "content": cell}] if isinstance(cell, str) else cell
-            chat, said = read_whole_chat(messages, tools, arguments, system)
+            chat, said = read_whole_chat(messages, tools, arguments, system, self.takes_images)
             remarks.update(dict.fromkeys(said))
             return chat
 
@@ -226,7 +232,7 @@ class ExampleColumns(Columns):
 
 
 def is_empty_message(message: Mapping[str, Any]) -> bool:
-    return is_blank(text_of(message.get("content"))) and not message.get("tool_calls")
+    return is_blank(text_of(message.get("content"))) and not (message.get("tool_calls") or images_in([dict(message)]))
 
 
 def _ends_with_a_reply(cell: Any) -> bool:

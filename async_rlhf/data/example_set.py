@@ -14,11 +14,12 @@ from async_rlhf.config import Config
 from async_rlhf.data import loading
 from async_rlhf.data.example_columns import ExampleColumns, ExampleRow
 from async_rlhf.data.example_encoder import DROPS, Draft, Dropped, ExampleEncoder, MarkedTokens
+from async_rlhf.data.prompt_images import reading_ahead
 from async_rlhf.data.prompt_set import PromptSet
 from async_rlhf.data.reading import Reading, Records
 from async_rlhf.data.rows import BadRow
 from async_rlhf.errors import DataError
-from async_rlhf.types import Example, Trajectory
+from async_rlhf.types import Example, Images, Trajectory
 
 _EMPTY = "the prompt or a response is empty, so the row is left out."
 _CUT = "the row is longer than --data.max_len, so it loses its end and gets no end token."
@@ -36,27 +37,28 @@ class ExampleSet(PromptSet):
 
     def __getitem__(self, row: int) -> Example:
         sequences, margin = pickle.loads(self._record(row))
-        trajectories = tuple(self._trajectory(ids, trained) for ids, trained, _ in sequences)
-        truncated = tuple(cut for _, _, cut in sequences)
+        trajectories = tuple(self._trajectory(ids, trained, images) for ids, trained, images, _ in sequences)
+        truncated = tuple(cut for *_, cut in sequences)
         return Example(
             row, "", trajectories[0].prompt_ids, trajectories=trajectories, truncated=truncated, margin=margin
         )
 
     def add(self, row: ExampleRow, sequences: Sequence[MarkedTokens]) -> None:
-        stored = [(array("i", each.ids).tobytes(), bytes(each.trained), each.truncated) for each in sequences]
+        stored = [(array("i", s.ids).tobytes(), bytes(s.trained), s.images, s.truncated) for s in sequences]
+        images = [placed.image for each in sequences for placed in each.images]
         chats = json.dumps([(chat.messages, chat.tools) for chat in row.chats], sort_keys=True, default=str)
-        self._write(pickle.dumps((stored, row.margin)), (row.prompt, row.texts, chats, row.margin))
-        digest = hashlib.blake2b(b"".join(ids + trained for ids, trained, _ in stored), digest_size=8)
+        self._write(pickle.dumps((stored, row.margin)), (row.prompt, row.texts, chats, row.margin), images)
+        digest = hashlib.blake2b(b"".join(ids + trained for ids, trained, *_ in stored), digest_size=8)
+        digest.update(b"".join(image.digest for image in images))
         self.digests.append(int.from_bytes(digest.digest()))
 
-    def _trajectory(self, stored_ids: bytes, trained: bytes) -> Trajectory:
+    def _trajectory(self, stored_ids: bytes, trained: bytes, images: Images) -> Trajectory:
         ids, start = np.frombuffer(stored_ids, np.int32).copy(), trained.index(1)
         mask = np.frombuffer(trained, np.bool_)[start:].copy()
         if self._reads_last_token:
             mask[:-1] = False
-        return Trajectory(
-            ids[:start], ids[start:], mask, np.zeros(mask.sum(), np.float32), np.zeros(mask.sum(), np.int32)
-        )
+        log_probs, versions = np.zeros(mask.sum(), np.float32), np.zeros(mask.sum(), np.int32)
+        return Trajectory(ids[:start], ids[start:], mask, log_probs, versions, images=images)
 
 
 def load_examples(
@@ -68,7 +70,8 @@ def load_examples(
 
     def store(name: str, records: Records, room: int) -> None:
         usable, before = islice(_usable(name, records, reading), room), len(examples)
-        while batch := list(islice(usable, _BATCH_ROWS)):
+        ready = reading_ahead(usable, encoder.with_images) if encoder.images else usable
+        while batch := list(islice(ready, _BATCH_ROWS)):
             _store(batch, encoder, examples, reading)
         if len(examples) == before:
             raise DataError("\n".join([f"No row of {name} can be used.", *reading.notes]))

@@ -7,11 +7,14 @@ from contextlib import closing
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from PIL.Image import DecompressionBombError
+
 from async_rlhf.config import Config
 from async_rlhf.data.columns import Columns
-from async_rlhf.data.encoder import PromptEncoder
+from async_rlhf.data.encoder import ImageCut, PromptEncoder
 from async_rlhf.data.formats.structs import Restorer
 from async_rlhf.data.ordering import mixed
+from async_rlhf.data.prompt_images import PromptImages, reading_ahead
 from async_rlhf.data.prompt_set import PromptSet
 from async_rlhf.data.reading import Notes, Reading, Records
 from async_rlhf.data.rows import BadRow, Row, is_blank
@@ -44,22 +47,26 @@ def load_prompts(
     *,
     evaluation: bool = False,
     environment: bool = False,
+    images: PromptImages | None = None,
 ) -> PromptSet:
     """Read and tokenise `rows`, or else the data set that the options name, and warn about what was changed.
 
     Environments in Python share the run's --data.label_key. So their strings and chats, which have no columns, need
     no label.
     """
-    encoder = PromptEncoder(config, tokenizer, max_prompt_tokens)
-    reading, prompts = reading_of(config, evaluation, _columns(config)), PromptSet()
+    encoder = PromptEncoder(config, tokenizer, max_prompt_tokens, images)
+    reading, prompts = reading_of(config, evaluation, Columns(config)), PromptSet()
     mixing = bool(config.data.prompt_probs) and rows is None and not evaluation
 
     def store(name: str, records: Records, room: int) -> None:
-        usable = islice(_usable(name, records, reading, environment and rows is not None), room)
-        _store(usable, encoder, prompts, reading.notes, mixing)
+        usable, before = islice(_usable(name, records, reading, environment and rows is not None), room), len(prompts)
+        ready = reading_ahead(usable, encoder.with_images) if encoder.images else usable
+        _store(ready, encoder, prompts, reading.notes, mixing)
+        if len(prompts) == before:
+            raise DataError("\n".join([f"No row of {name} can be used.", *reading.notes]))
 
     fill(prompts, config, reading, rows, store, evaluation=evaluation)
-    prompts.bad_rows = reading.notes.count(_EMPTY)
+    prompts.bad_rows += reading.notes.count(_EMPTY)
     return prompts
 
 
@@ -92,13 +99,15 @@ def fill(
     except BaseException:
         prompts.close()
         raise
+    if config.data.max_images_per_prompt and not prompts.has_images:
+        reading.notes.add("images are on, but no row has one. --data.image_key names their column.", named[0][0])
     for note in reading.notes:
         logger.warning("%s", note)
 
 
 def count_prompts(config: Config) -> int | None:
     """The prompts in an epoch, or None if they are not in files on this machine."""
-    return count_rows(config, _columns(config), _usable)
+    return count_rows(config, Columns(config), _usable)
 
 
 def count_rows(config: Config, columns: Columns, usable: Usable) -> int | None:
@@ -114,7 +123,7 @@ def count_rows(config: Config, columns: Columns, usable: Usable) -> int | None:
 
 
 def check_files(config: Config, on_absent: Callable[[str], object] | None = None) -> None:
-    check_rows(config, _columns(config), _usable, on_absent)
+    check_rows(config, Columns(config), _usable, on_absent)
 
 
 def check_rows(config: Config, columns: Columns, usable: Usable, on_absent: Callable[[str], object] | None) -> None:
@@ -139,10 +148,6 @@ def reading_of(config: Config, evaluation: bool, columns: Columns) -> Reading:
     return Reading(columns, data.encoding, data.delimiter, split, flag, Notes(), OPTIONS[name].is_changed(config))
 
 
-def _columns(config: Config) -> Columns:
-    return Columns(config.data.input_key, config.data.label_key, config.data.apply_chat_template)
-
-
 def _sources(config: Config, reading: Reading, evaluation: bool) -> tuple[list[Source], Sequence[float] | None]:
     """The sources, and their weights if they are to be mixed."""
     sources = find_sources((config.eval.dataset if evaluation else config.data.prompt_dataset) or "", reading)
@@ -163,7 +168,20 @@ def _python_records(rows: Iterable[Any], name: str, columns: Columns) -> Records
             f"`{name}` must be an iterable of rows, not a {type(rows).__name__}. A path belongs in the options, "
             "and a DataFrame gives its rows with .to_dict('records')."
         )
-    return ((f"{name}[{index}]", row) for index, row in enumerate(_as_written(rows, columns)))
+    return _numbered(_as_written(rows, columns), name, decodes=columns.takes_images and hasattr(rows, "features"))
+
+
+def _numbered(rows: Iterable[Any], name: str, decodes: bool) -> Records:
+    """A `datasets.Dataset` decodes its images as it gives their rows."""
+    index = 0
+    try:
+        for row in rows:
+            yield f"{name}[{index}]", row
+            index += 1
+    except (OSError, SyntaxError, DecompressionBombError) as error:
+        if not decodes:
+            raise
+        raise DataError(f"{name}[{index}]: the data set cannot decode an image ({type(error).__name__}).") from error
 
 
 def _as_written(rows: Iterable[Any], columns: Columns) -> Iterator[Any]:
@@ -208,14 +226,19 @@ def _store(
         "Raise --data.max_len to keep it whole."
     )
     for batch in _rendered(rows, encoder, notes):
-        places, parsed, texts = zip(*batch, strict=True)
-        for where, row, text, (ids, cut) in zip(places, parsed, texts, encoder.tokenize(parsed, texts), strict=True):
-            if cut:
-                notes.add(too_long, where if mixing else f"{where} (row {len(prompts)})")
+        _, parsed, texts = zip(*batch, strict=True)
+        tokenised = encoder.tokenize(parsed, texts)
+        for where, row, text in batch:
             try:
+                ids, cut, images = next(tokenised)
+                if cut:
+                    notes.add(too_long, where if mixing else f"{where} (row {len(prompts)})")
                 if not len(ids):
                     raise BadRow("the model's tokenizer makes no tokens of the prompt")
-                prompts.append(row, text, ids, encoder.chat(row))
+                prompts.append(row, text, ids, encoder.chat(row), images)
+            except ImageCut as error:
+                notes.add(f"{error.cause}, so the row is left out. {error.detail}", where)
+                prompts.bad_rows += 1
             except BadRow as error:
                 raise DataError(f"{where}: {error}") from None
 
@@ -233,7 +256,7 @@ def _rendered(
         for remark in encoder.remarks(row, text, quote=True):
             notes.add(remark, where)
         batch.append((where, row, text))
-        chars += len(text)
+        chars += len(text) + sum(len(image.file) for image in row.images)
         if len(batch) == _BATCH_ROWS or chars > _BATCH_CHARS:
             yield batch
             batch, chars = [], 0

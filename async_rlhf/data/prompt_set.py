@@ -6,14 +6,15 @@ import os
 import pickle
 import tempfile
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
 from async_rlhf.data.ordering import Order
 from async_rlhf.data.rows import BadRow, Row, quoted
 from async_rlhf.errors import DataError
-from async_rlhf.models.chat_template import text_of
-from async_rlhf.types import Chat, Ints, Prompt
+from async_rlhf.models.chat_template import identity_of
+from async_rlhf.types import Chat, Image, Images, Ints, Prompt
 
 
 class PromptSet:
@@ -21,6 +22,7 @@ class PromptSet:
 
     def __init__(self) -> None:
         self.bad_rows = 0  # rows that were left out
+        self.has_images = False
         try:
             # It has no name, so it goes when the process does, and nobody else can write what is unpickled.
             self._file = tempfile.TemporaryFile(prefix="async-rlhf-prompts-")  # noqa: SIM115
@@ -41,20 +43,20 @@ class PromptSet:
     def __getitem__(self, row: int) -> Prompt:
         row = range(len(self))[row]
         ids, fields = pickle.loads(self._record(row))
-        text, label, columns, source, own_id, chat = fields
+        text, label, columns, source, own_id, chat, images = fields
         token_ids = np.frombuffer(ids, dtype=np.int32).copy()
-        return Prompt(row, text, token_ids, label, columns, source, id=own_id, chat=chat)
+        return Prompt(row, text, token_ids, label, columns, source, id=own_id, chat=chat, images=images)
 
-    def append(self, row: Row, text: str, ids: Ints, chat: Chat | None) -> None:
+    def append(self, row: Row, text: str, ids: Ints, chat: Chat | None, images: Images) -> None:
         try:
-            record = pickle.dumps((ids.tobytes(), (text, row.label, row.columns, row.source, row.id, chat)))
+            record = pickle.dumps((ids.tobytes(), (text, row.label, row.columns, row.source, row.id, chat, images)))
         except Exception as error:  # an object's own __reduce__ may raise anything
             raise BadRow("a column cannot be pickled", f"Pickle says {quoted(error, 200)}") from None
         prompt: object = row.prompt
         if not isinstance(row.prompt, str):
-            prompt = [(message["role"], text_of(message.get("content"))) for message in row.prompt]
+            prompt = [(message["role"], identity_of(message.get("content"))) for message in row.prompt]
         label = row.label if isinstance(row.label, str | int | float) else None  # others may have no stable form
-        self._write(record, (prompt, label))
+        self._write(record, (prompt, label), [each.image for each in images])
 
     def _record(self, row: int) -> bytes:
         row = range(len(self))[row]
@@ -62,13 +64,14 @@ class PromptSet:
         start, end = self._offsets[stored : stored + 2]
         return os.pread(self._file.fileno(), end - start, start)
 
-    def _write(self, record: bytes, identity: object) -> None:
+    def _write(self, record: bytes, identity: object, images: Sequence[Image]) -> None:
         try:
             self._file.write(record)
         except OSError as error:
             raise _no_room(error) from None
         self._offsets.append(self._offsets[-1] + len(record))
-        self._hash.update(ascii(identity).encode())
+        self._hash.update(ascii(identity).encode() + b"".join(image.digest for image in images))
+        self.has_images |= bool(images)
 
     def finish(self, order: Order | None) -> None:
         """End the filling. With `order`, row i is the one that was appended as number `order[i]`."""

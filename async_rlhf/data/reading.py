@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from async_rlhf.data.columns import Columns
 
@@ -11,6 +12,17 @@ from async_rlhf.data.columns import Columns
 Records = Iterator[tuple[str, Any]]
 
 _EXAMPLES = 5
+
+
+class InFolder(str):
+    """Where a row stands, with the folder that the paths of its images start from."""
+
+    folder: Path
+
+    def __new__(cls, where: str, folder: Path) -> Self:
+        self = super().__new__(cls, where)
+        self.folder = folder
+        return self
 
 
 class Notes:

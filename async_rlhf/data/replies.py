@@ -20,8 +20,8 @@ _ODD_THOUGHT = (
 
 
 class ReplyWriter:
-    def __init__(self, tokenizer: Any, stop_ids: Iterable[int]) -> None:
-        self._template = ChatTemplate(tokenizer)
+    def __init__(self, tokenizer: Any, template: ChatTemplate, stop_ids: Iterable[int]) -> None:
+        self._template = template
         stops = [text for token in sorted(stop_ids) if (text := decode(tokenizer, [token], special=True).strip())]
         if not stops:
             raise OptionsError("The model has no end token, so it cannot learn to stop. Set its tokenizer's eos_token.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from async_rlhf.errors import DataError
-from async_rlhf.models.chat_template import text_of
+from async_rlhf.models.chat_template import images_in, text_of
 from async_rlhf.types import Chat, Messages
 
 MAX_ROW_CHARS = 16_000_000  # about four million tokens
@@ -45,11 +45,16 @@ class Row:
     id: str | int | None
     chat: Chat | None = None  # if the prompt gets the chat template
     remarks: Sequence[str] = ()  # for the user; they never quote the row
+    images: Sequence[
+        Any
+    ] = ()  # the sources in its column; after `PromptEncoder.with_images`, each `Image` of its prompt
 
     @property
     def empty(self) -> bool:
         if isinstance(self.prompt, str):
-            return is_blank(self.prompt)
+            return is_blank(self.prompt) and not self.images
+        if self.prompt and (self.images or images_in(self.prompt)):
+            return False
         return all(is_blank(text_of(message.get("content"))) for message in self.prompt)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from async_rlhf.data.formats import READERS, read_file, suffix_of
 from async_rlhf.data.formats.arrow import BATCH_ROWS, read_batches
-from async_rlhf.data.reading import Reading, Records
+from async_rlhf.data.reading import InFolder, Reading, Records
 from async_rlhf.data.rows import listed, quoted
 from async_rlhf.errors import DataError
 
@@ -33,7 +33,7 @@ class Files:
 
     def read(self, reading: Reading) -> Records:
         for path in self.paths:
-            yield from read_file(path, reading)
+            yield from _in_folder(read_file(path, reading), path.parent, reading)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,8 @@ class HubDataset:
                 f"{quoted(self.name, 200)} {what}: {quoted(cause, 400)}. "
                 f"NAME:CONFIG chooses a configuration, and {reading.split_flag} a split."
             ) from None
-        yield from read_batches(self.name, lambda: dataset.with_format("arrow").iter(BATCH_ROWS), reading)
+        records = read_batches(self.name, lambda: dataset.with_format("arrow").iter(BATCH_ROWS), reading)
+        yield from _in_folder(records, Path(self.name), reading) if os.path.isdir(self.name) else records
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +78,10 @@ class Absent:
 
 
 Source = Files | HubDataset | Absent
+
+
+def _in_folder(records: Records, folder: Path, reading: Reading) -> Records:
+    return ((InFolder(where, folder), row) for where, row in records) if reading.columns.takes_images else records
 
 
 def find_sources(names: str, reading: Reading) -> list[Source]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from async_rlhf.data import PromptEncoder, PromptSet
+from async_rlhf.data.rows import Row
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,9 @@ def inspect_eval_set(prompts: PromptSet, encoder: PromptEncoder, longest: int) -
     cut = 0
     for row in range(len(prompts)):
         prompt = prompts[row]
-        cut += len(prompt.token_ids) == longest < len(encoder.encode(prompt.columns, row).token_ids)
+        if len(prompt.token_ids) == longest:
+            read = Row(prompt.text, None, {}, "", None, prompt.chat, images=[each.image for each in prompt.images])
+            cut += len(next(encoder.tokenize([read], [prompt.text])).ids) > longest
     return EvalSet(prompts, cut)
 
 
@@ -40,4 +43,5 @@ def count_in_training(held_out: Sequence[PromptSet], training: Sequence[PromptSe
 
 
 def _hashes(sets: Sequence[PromptSet]) -> Iterator[int]:
-    return (hash(prompts[row].text) for prompts in sets for row in range(len(prompts)))
+    prompts = (each[row] for each in sets for row in range(len(each)))
+    return (hash((prompt.text, prompt.images)) for prompt in prompts)

@@ -13,6 +13,7 @@ from async_rlhf.config import Config
 from async_rlhf.data.example_encoder import ExampleEncoder
 from async_rlhf.data.example_set import ExampleSet, load_examples
 from async_rlhf.errors import OptionsError
+from async_rlhf.serving.prompter import Prompter
 from async_rlhf.tasks import acquire, in_thread
 
 logger = logging.getLogger(__name__)
@@ -43,9 +44,10 @@ def check_offline_inputs(config: Config, rows: Any, eval_rows: Any, others: dict
 
 
 async def open_examples(
-    stack: contextlib.AsyncExitStack, config: Config, tokenizer: Any, max_len: int, rows: Any, eval_rows: Any
+    stack: contextlib.AsyncExitStack, config: Config, prompter: Prompter, rows: Any, eval_rows: Any
 ) -> OpenExamples:
-    encoder = await in_thread(ExampleEncoder, config, tokenizer, max_len)
+    tokenizer = prompter.tokenizer
+    encoder = await in_thread(ExampleEncoder, config, tokenizer, prompter.max_len, prompter.images)
     training = await acquire(stack, partial(load_examples, config, encoder, rows), ExampleSet.close)
     if eval_rows is not None or config.eval.dataset:
         read = partial(load_examples, config, encoder, eval_rows, evaluation=True)

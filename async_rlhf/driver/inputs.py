@@ -71,9 +71,9 @@ async def open_inputs(stack: contextlib.AsyncExitStack, config: Config, given: U
     """After `check_quickly`."""
     if not config.offline:
         return await _open_environments(stack, config, given)
-    tokenizer, max_len = await in_thread(_check_models, config)
-    examples = await open_examples(stack, config, tokenizer, max_len, given.prompts, given.eval_prompts)
-    return Inputs(max_len, Prompter(config, tokenizer, max_len), SetFeed(examples.training, config), {}, 0, examples)
+    prompter = await in_thread(_check_models, config)
+    examples = await open_examples(stack, config, prompter, given.prompts, given.eval_prompts)
+    return Inputs(prompter.max_len, prompter, SetFeed(examples.training, config), {}, 0, examples)
 
 
 async def _open_environments(stack: contextlib.AsyncExitStack, config: Config, given: UserInputs) -> Inputs:
@@ -87,17 +87,17 @@ async def _open_environments(stack: contextlib.AsyncExitStack, config: Config, g
         with spec.named_in_errors():
             opening = open_sources(spec.config, spec.given.reward, spec.given.group_reward)
             sources[spec.name] = await stack.enter_async_context(opening)
-    tokenizer, max_len = await in_thread(_check_models, config)
-    prompter = await in_thread(Prompter, config, tokenizer, max_len)
+    prompter = await in_thread(_check_models, config)
     environments = {}
     for spec in specs:
         with spec.named_in_errors():
-            environments[spec.name] = await _open_environment(stack, spec, sources[spec.name], tokenizer, max_len)
+            environments[spec.name] = await _open_environment(stack, spec, sources[spec.name], prompter)
 
     feed: PromptFeed
     sets = {name: each.prompts for name, each in environments.items() if each.prompts}
     if isinstance(given.prompts, AsyncIterable):
-        feed = StreamFeed(given.prompts, PromptEncoder(config, tokenizer, environments[""].longest_prompt))
+        encoder = PromptEncoder(config, prompter.tokenizer, environments[""].longest_prompt, prompter.images)
+        feed = StreamFeed(given.prompts, encoder)
         stack.push_async_callback(feed.close)
     elif any(sets):
         feed = MixedFeed(sets, {spec.name: spec.weight for spec in specs}, config)
@@ -105,13 +105,14 @@ async def _open_environments(stack: contextlib.AsyncExitStack, config: Config, g
         feed = SetFeed(sets[""] if sets else await acquire(stack, PromptSet, PromptSet.close), config)
     held_out = [each.eval_set.prompts for each in environments.values() if each.eval_set]
     in_training = await in_thread(count_in_training, held_out, list(sets.values()))
-    return Inputs(max_len, prompter, feed, environments, in_training)
+    return Inputs(prompter.max_len, prompter, feed, environments, in_training)
 
 
 async def _open_environment(
-    stack: contextlib.AsyncExitStack, spec: EnvironmentSpec, sources: list[RewardSource], tokenizer: Any, max_len: int
+    stack: contextlib.AsyncExitStack, spec: EnvironmentSpec, sources: list[RewardSource], prompter: Prompter
 ) -> OpenEnvironment:
     config, given = spec.config, spec.given
+    tokenizer, max_len, images = prompter.tokenizer, prompter.max_len, prompter.images
     agent = await stack.enter_async_context(open_agent(config, tokenizer, max_len, given.agent))
     others = {"model": config.has_reward_model, "agent": agent is not None}
     check_weights(
@@ -122,7 +123,14 @@ async def _open_environment(
 
     async def load(rows: Any, evaluation: bool) -> PromptSet:
         read = partial(
-            load_prompts, config, tokenizer, longest, rows, evaluation=evaluation, environment=bool(spec.name)
+            load_prompts,
+            config,
+            tokenizer,
+            longest,
+            rows,
+            evaluation=evaluation,
+            environment=bool(spec.name),
+            images=images,
         )
         loaded = await acquire(stack, read, PromptSet.close)
         await in_thread(_require_labels, spec, loaded)
@@ -133,7 +141,7 @@ async def _open_environment(
         prompts = await load(given.prompts, evaluation=False)
     if spec.has_eval_prompts and not config.never_evaluates:
         held_out = await load(given.eval_prompts, evaluation=True)
-        encoder = PromptEncoder(config, tokenizer, max_len)
+        encoder = PromptEncoder(config, tokenizer, max_len, images)
         eval_set = await in_thread(inspect_eval_set, held_out, encoder, longest)
     return OpenEnvironment(spec, sources, agent, longest, prompts, eval_set)
 
@@ -148,9 +156,9 @@ def _require_labels(spec: EnvironmentSpec, prompts: PromptSet) -> None:
         )
 
 
-def _check_models(config: Config) -> tuple[Any, int]:
+def _check_models(config: Config) -> Prompter:
     with IMPORTING:
         from async_rlhf.models.checks import check_models
 
         facts = check_models(config)
-    return facts.tokenizer, min(config.data.max_len, facts.context_length or config.data.max_len)
+        return Prompter(config, facts.tokenizer, min(config.data.max_len, facts.context_length or config.data.max_len))

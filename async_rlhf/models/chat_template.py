@@ -11,10 +11,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from async_rlhf.types import Chat, Messages
 
+if TYPE_CHECKING:
+    from async_rlhf.models.processor import ImageProcessor
+
+IMAGE_MARK = "<image>"  # the place of an image in a text, whatever the model
 MARK = "\ue000mark\ue001"  # stands in for content, to find its place in a rendering
 _RESULT = "a-result-0123456789"  # likewise for a tool's result, which a template may print as ASCII
 # Parameters of apply_chat_template that shape the text. Its others would change what it returns.
@@ -30,20 +34,45 @@ class RefusedChat(Exception):
 class ChatTemplate:
     """All methods block, and may be called from any thread."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, processor: "ImageProcessor | None" = None) -> None:
+        """Without a `processor`, a chat's images are left out."""
         self._tokenizer = tokenizer
+        self._processor = processor
 
     def render(self, chat: Chat, *, prompt: bool = True) -> str:
         """A prompt ends where the assistant's reply begins. Any other chat is complete."""
+        if images_in(chat.messages):
+            return self._render_with_images(chat, prompt)
         if self._needs_parts:
-            return self._render(chat, _as_parts, prompt)
-        if parts := [part for m in chat.messages if isinstance(m.get("content"), list) for part in m["content"]]:
+            return self._render(chat, as_parts, prompt)
+        if parts := _parts_in(chat.messages):
             with suppress(RefusedChat):
-                text = self._render(chat, lambda content: content, prompt)
-                # A template that knows no parts leaves them out, or prints the list.
-                if all(part["text"].strip() in text and repr(part) not in text for part in parts):
+                if _shows_parts(text := self._render(chat, lambda content: content, prompt), parts):
                     return text
         return self._render(chat, text_of, prompt)
+
+    def _render_with_images(self, chat: Chat, prompt: bool) -> str:
+        """Where the template has no way to show an image, as in a tool's result, its mark is written as text."""
+        processor = self._processor
+
+        def spelt(message: dict[str, Any]) -> dict[str, Any]:
+            mark = processor.plain_mark if processor else ""
+            return {**message, "content": text_of(message["content"], lambda _: mark)}
+
+        def bare(content: Any) -> Any:
+            content = as_parts(content) if self._needs_parts else content
+            return [{"type": "image"} if is_image(p) else p for p in content] if isinstance(content, list) else content
+
+        for only_users in (False, True) if processor else ():
+            messages = [spelt(m) if only_users and m["role"] != "user" and images_in([m]) else m for m in chat.messages]
+            with suppress(RefusedChat):
+                text = self._render(replace(chat, messages=messages), bare, prompt)
+                complete = processor and text.count(processor.mark) == len(images_in(chat.messages))
+                if complete and _shows_parts(text, _parts_in(messages)):
+                    return text
+        return self.render(
+            replace(chat, messages=[spelt(m) if images_in([m]) else m for m in chat.messages]), prompt=prompt
+        )
 
     def render_finished(self, chat: Chat) -> str:
         """A chat that ends with a reply. If the template has no role for tools, the user speaks for them."""
@@ -133,7 +162,7 @@ class ChatTemplate:
                 return "0123456789" in self._render(Chat([{"role": "user", "content": "0123456789"}]), form, True)
             return False
 
-        return not takes(text_of) and takes(_as_parts)
+        return not takes(text_of) and takes(as_parts)
 
     def _render(self, chat: Chat, form: Callable[[Any], Any], prompt: bool) -> str:
         continues = prompt and bool(chat.arguments.get("continue_final_message"))
@@ -150,9 +179,34 @@ class ChatTemplate:
         raise RefusedChat(str(next(deliberate, errors[0])))
 
 
-def text_of(content: Any) -> str:
-    """A message's content as one text."""
-    return "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
+def text_of(content: Any, spell: Callable[[Any], str] = lambda _: "") -> str:
+    """A message's content as one text. `spell` gives what stands for an image."""
+    if not isinstance(content, list):
+        return content or ""
+    return "".join(spell(part["image"]) if is_image(part) else part["text"] for part in content)
+
+
+def identity_of(content: Any) -> str:
+    """The same, with the digest of each image in its place."""
+    return text_of(content, lambda image: f"\ue004{image.digest.hex()}")
+
+
+def is_image(part: Mapping[str, Any]) -> bool:
+    return "text" not in part
+
+
+def images_in(messages: Messages) -> list[Any]:
+    """What the image parts hold, in order. Until a chat's images have been read, that is their sources."""
+    return [part["image"] for part in _parts_in(messages) if is_image(part)]
+
+
+def _parts_in(messages: Messages) -> list[dict[str, Any]]:
+    return [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+
+
+def _shows_parts(text: str, parts: Iterable[dict[str, Any]]) -> bool:
+    """A template that knows no parts leaves them out, or prints the list."""
+    return all(is_image(part) or (part["text"].strip() in text and repr(part) not in text) for part in parts)
 
 
 def plain_messages(chat: Chat | None) -> Messages | None:
@@ -230,14 +284,14 @@ def _as_json(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
 
 
-def _as_parts(content: Any) -> Any:
+def as_parts(content: Any) -> Any:
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
 def shows(text: str, message: Mapping[str, Any]) -> bool:
     """Whether a rendering has the message's content in it, maybe as a JSON string."""
-    content = text_of(message.get("content")).strip()
-    return content in text or json.dumps(content, ensure_ascii=False)[1:-1] in text
+    pieces = map(str.strip, text_of(message.get("content"), lambda _: MARK).split(MARK))  # between its images
+    return all(piece in text or json.dumps(piece, ensure_ascii=False)[1:-1] in text for piece in pieces)
 
 
 @functools.lru_cache(maxsize=16)

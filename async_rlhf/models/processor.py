@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from async_rlhf.config import Config
 
 TRIAL_SIZE = (96, 64)
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # for some others, such as EPS, PIL starts a program
 
 
 class Expansion(NamedTuple):
@@ -61,6 +62,7 @@ class ImageProcessor:
         # Qwen's templates put these around the mark. Other processors add theirs when they expand it.
         around = [getattr(source.settings, f"vision_{end}_token_id", None) for end in ("start", "end")]
         self.plain_mark = self.mark if None in around else self.mark.join(self._tokenizer.convert_ids_to_tokens(around))
+        self.reserved = [self.placeholder, self._tokenizer.convert_tokens_to_ids(self.mark)]  # no text may hold these
         self.expansion = functools.lru_cache(maxsize=4096)(self._expand)  # by an image's size
         try:
             self.expansion(TRIAL_SIZE)
@@ -89,6 +91,12 @@ class ImageProcessor:
                 raise DataError(f"The tokens lack those of image {len(placed) + 1}, or hold only a part of them.")
             placed.append(PlacedImage(image, found, start := found + len(core)))
         return tuple(placed)
+
+    def extent(self, placed: PlacedImage) -> range:
+        """The image's tokens with those that open and close it."""
+        expansion, around = self.expansion(placed.image.size), int(self.plain_mark != self.mark)
+        start = placed.start - expansion.start
+        return range(max(start - around, 0), start + len(expansion.ids) + around)
 
     def inputs(self, image: Image) -> Mapping[str, Any]:
         """The arguments of the model's own forward for this image alone, as tensors."""
@@ -121,7 +129,7 @@ class ImageProcessor:
 
 def open_image(image: Image) -> PIL.Image.Image:
     """The picture as a person sees it: upright, in RGB, and on white where it is transparent."""
-    picture = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(image.file)))
+    picture = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(image.file), formats=FORMATS))
     if picture.mode.startswith("I;16"):  # PIL would clip it to 8 bits, and so make it white
         picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     if picture.has_transparency_data:

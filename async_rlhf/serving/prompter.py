@@ -9,7 +9,7 @@ import numpy as np
 from async_rlhf.config import Config
 from async_rlhf.data.encoder import PromptEncoder
 from async_rlhf.data.rows import BadRow, Row, listed
-from async_rlhf.models.chat_template import ChatTemplate, names_shown
+from async_rlhf.models.chat_template import names_shown
 from async_rlhf.models.replies import ReplyFormat, ReplyReader
 from async_rlhf.serving.query import Query, Refusal, too_long
 from async_rlhf.types import Chat, Ints
@@ -22,7 +22,7 @@ class Prompter:
         self.tokenizer = tokenizer
         self.max_len = max_len
         self.encoder = PromptEncoder(config, tokenizer, max_len)
-        self.template = ChatTemplate(tokenizer)
+        self.template, self.images = self.encoder.template, self.encoder.images
         self._response_template = config.data.response_template
         if self._response_template:
             _ = self._format  # a slip in the option shows at the start

@@ -40,7 +40,7 @@ def test_python_rows(load):
     [
         ({"input": "a", "lock": threading.Lock()}, "cannot be pickled"),
         (["a", "b"], "not of chat messages"),
-        (user([{"type": "image", "url": "a.png"}]), "images and audio are not supported"),
+        (user([{"type": "image", "url": "a.png"}]), "images are off.*max_images_per_prompt"),
         (b"a", "of type bytes"),
     ],
 )

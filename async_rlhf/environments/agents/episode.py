@@ -134,7 +134,7 @@ class Episode:
         reply = decode_after(tokenizer, ids[: self._reply_start], ids[self._reply_start :], special=False)
         try:
             end = special_text(tokenizer, ids[-1])
-            text, self._chat = ChatTemplate(tokenizer).continuation(self._chat, reply, read_messages(given), end)
+            text, self._chat = ChatTemplate(tokenizer).continuation(self._chat, reply, read_messages(given, False), end)
         except BadRow as error:
             raise UnusableError(f"observe() cannot use the messages. It reads them as a prompt's: {error}.") from None
         except RefusedChat as error:

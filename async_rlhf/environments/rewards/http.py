@@ -2,19 +2,17 @@
 
 import asyncio
 import json
-import os
 import random
-import ssl
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import aiohttp
-import certifi
 
 from async_rlhf.environments.rewards.outcomes import to_openrlhf
 from async_rlhf.environments.rewards.replica import Replica, Setback
 from async_rlhf.environments.rewards.source import Lanes, overdue
 from async_rlhf.tasks import gather
+from async_rlhf.tls import client_context
 from async_rlhf.types import Failure, Outcome, Sample
 
 CONNECT_TIMEOUT = 10.0
@@ -29,8 +27,7 @@ class HttpSource:
 
     def __init__(self, urls: Sequence[str], *, timeout: float, retries: int, max_concurrency: int) -> None:
         """Blocking, since it reads the certificate store."""
-        named = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")  # OpenSSL reads these itself
-        self._tls = ssl.create_default_context(cafile=None if named else certifi.where())
+        self._tls = client_context()
         self._replicas = [Replica(number, url) for number, url in enumerate(urls, 1)]
         self._timeout = timeout
         self._retries = retries
