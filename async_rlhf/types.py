@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 FinishReason = Literal["stop", "length"]
+SpanKind = Literal["work", "wait", "handover"]
 Messages = list[dict[str, Any]]
 
 SERVED_GROUP = -1  # a step's rated replies are one group, with this id, since each is alone with its prompt
@@ -252,4 +253,5 @@ class Span:
     end: float
     step: int
     rank: int = 0
-    kind: Literal["work", "wait", "handover"] = "work"
+    kind: SpanKind = "work"
+    tokens: int = 0  # that this rank passed through a model, if it was scoring or training

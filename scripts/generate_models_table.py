@@ -6,7 +6,6 @@ python -m scripts.generate_models_table
 import re
 from pathlib import Path
 
-from tests.architectures import ARCHITECTURES
 from tests.models.matrix import SUPPORTED
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
@@ -14,12 +13,10 @@ START, END = "<!-- scripts/generate_models_table.py writes this table. -->", "<!
 
 
 def table() -> str:
-    rows = [("family", "`model_type`", "vision tower", "training and scoring", "transformers engine"), ("---",) * 5]
+    rows = [("family", "`model_type`", "transformers engine"), ("---",) * 3]
     for kind, support in SUPPORTED.items():
-        tower = "kept, not trained" if "vision_config" in ARCHITECTURES[kind] else ""
-        training = "packed" if support.packs else "one sample at a time"
         decoding = "batched" if support.batches else "one prompt at a time"
-        rows.append((support.family, f"`{kind}`", tower, training, decoding))
+        rows.append((support.family, f"`{kind}`", decoding))
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -33,6 +33,7 @@ class CallResult(Generic[T]):
     error: AsyncRLHFError | None = None
     warnings: list[str] = field(default_factory=list)
     stored: RemoteValue[Any] | None = None
+    tokens: int = 0  # that its models computed meanwhile
 
 
 class Process(Protocol):
@@ -83,7 +84,10 @@ class Worker:
 
         def run() -> Any:
             reply.start = time.time()  # queueing for the thread is not work
-            return target(*args)
+            before = getattr(self.host, "computed_tokens", 0)
+            value = target(*args)
+            reply.tokens = getattr(self.host, "computed_tokens", 0) - before
+            return value
 
         try:
             target = getattr(self if method in STARTING else self.host, method)

@@ -17,6 +17,7 @@ from async_rlhf.config.groups import (
     smallest_actor,
 )
 from async_rlhf.config.machine import Machine, local_machine
+from async_rlhf.config.parallelism import Parallelism
 from async_rlhf.errors import PlacementError
 from async_rlhf.options.tree import Options
 
@@ -97,7 +98,12 @@ def _fit(config: Options, nodes: list[int]) -> tuple[GroupLayout, ...]:
         shapes.append(tuple(gpus - gpus % step for gpus in nodes if gpus >= step))  # nodes may differ
     if counted_engines(config) in shared[0] and config.vllm.num_engines:
         shapes = [shape for shape in shapes if sum(shape) == smallest[0].size]
-    for shape in sorted(filter(None, shapes), key=lambda shape: (-sum(shape), len(shape))):
+
+    def worth(shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Without the split that was asked for, a long sample may not fit on any number of devices."""
+        return -Parallelism.of(config, sum(shape)).sequence, -sum(shape), len(shape)
+
+    for shape in sorted(filter(None, shapes), key=worth):
         if fits(groups := arrange(config, shape), nodes):
             return groups
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from async_rlhf.doctor import plain, system
 from async_rlhf.doctor.checks import MismatchError
-from async_rlhf.models import attention
+from async_rlhf.models import attention_kernels, attention_trial
 from async_rlhf.models.actor import Actor
 from async_rlhf.models.device import has_flash_attention
 from async_rlhf.models.ranks import local
@@ -63,16 +63,16 @@ class DoctorWorker(ModelWorker):
         return self.device.backend
 
     def attention(self) -> str:
-        heads = attention.Heads(4, 2, plain.HEAD_WIDTH, self.device.compute_dtype, self.device.torch)
-        limit = min(attention.KERNEL_TOLERANCE, plain.tolerance(heads.dtype))
-        error = attention.attention_error(attention.attend_by_segment, heads)
+        heads = attention_trial.Heads(4, 2, plain.HEAD_WIDTH, self.device.compute_dtype, self.device.torch)
+        limit = min(attention_trial.KERNEL_TOLERANCE, plain.tolerance(heads.dtype))
+        error = attention_trial.attention_error(attention_kernels.attend_by_segment, heads)
         plain.require(error, limit, "Attention by segment is")
         state = torch.empty(heads.width, dtype=heads.dtype, device=heads.device)
-        if not has_flash_attention(state, state):
+        if not has_flash_attention(state):
             return f"by segment, as this device has no flash kernel; output and gradients within {error:.2g}"
-        if fault := attention.kernel_fault(heads):
+        if fault := attention_trial.kernel_fault(heads):
             raise MismatchError(f"Runs will do without the flash kernel, which is right but slower: {fault}.")
-        error = attention.attention_error(attention.attend_at_once, heads)
+        error = attention_trial.attention_error(attention_kernels.attend_at_once, heads)
         return f"the flash kernel; output and gradients within {error:.2g}"
 
     def exchange_files(self, folders: Mapping[str, Path], name: str) -> None:

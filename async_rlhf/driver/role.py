@@ -20,12 +20,13 @@ from async_rlhf.cluster.user_code import PackedFunctions
 from async_rlhf.cluster.worker import CallResult, OutOfMemoryError
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.config import Config
+from async_rlhf.config.parallelism import Parallelism
 from async_rlhf.driver.batch import PromptGroup, share_out
 from async_rlhf.driver.restarts import RestartBudget
 from async_rlhf.environments.rewards import as_outcome
 from async_rlhf.errors import CheckpointError, WorkerError, WorkerLostError
 from async_rlhf.plan import memory_advice
-from async_rlhf.types import Experience, Failure, Span
+from async_rlhf.types import Experience, Failure, Span, SpanKind
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.worker import WORKER_CLASS, worker
 from async_rlhf.worker.messages import Scores, Selection, StepSamples
@@ -100,9 +101,8 @@ class Role:
             cover = turn.cover if turn else asyncio.shield
             replies = await workers.call(by_rank, label=name, cover=cover)
         for rank, reply in zip(by_rank, replies, strict=True):
-            span = Span(
-                name, self.place, reply.start, reply.end, step, workers.first + rank, "work" if turn else "handover"
-            )
+            kind: SpanKind = "work" if turn else "handover"
+            span = Span(name, self.place, reply.start, reply.end, step, workers.first + rank, kind, reply.tokens)
             self.settings.timeline.spans.append(span)
         return replies
 
@@ -222,8 +222,8 @@ class ModelRole(Role):
     async def _forward(
         self, call: Callable[[Selection], Call[T]], groups: Sequence[PromptGroup], step: int
     ) -> list[CallResult[T]]:
-        """Share the groups out. Ranks that split layers between them get the same share, and one of them answers."""
-        width = self.settings.config.ds.tensor_parallel_size
+        """Share the groups out. Ranks that split layers or tokens get the same share, and one of them answers."""
+        width = Parallelism.of(self.settings.config, self.workers.size).width
         shares = share_out(groups, self.workers.size // width, chats=self.spec.output == "reward")
         by_rank = {rank: call(shares[rank // width]) for rank in range(self.workers.size)}
         while True:

@@ -17,6 +17,7 @@ from async_rlhf.models.formats import Source
 from async_rlhf.models.loading import load_policy
 from async_rlhf.models.ranks import Ranks, whole
 from async_rlhf.models.trained import TrainedRole, prepare_for_training
+from async_rlhf.models.vision import Vision
 from async_rlhf.models.weights import is_delicate, plain_weights
 from async_rlhf.types import Experience
 
@@ -32,7 +33,7 @@ class Actor(TrainedRole):
         model = load_policy(source, config, ranks, device.compute_dtype if config.uses_lora else torch.float32)
         adapter = prepare_for_training(model, config, source)
         super().__init__(
-            PolicyNetwork(model, config, ranks),
+            PolicyNetwork(model, config, ranks, Vision.of(model, source, config, trained=True)),
             adapter,
             config.actor,
             total_updates,

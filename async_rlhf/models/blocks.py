@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from async_rlhf.config import Config
 from async_rlhf.errors import OptionsError
 from async_rlhf.models.loading import named_blocks
+from async_rlhf.models.recurrence import prepare_recurrence, recurrent_layers
 from async_rlhf.models.tokenizer import first_line
 from async_rlhf.models.torch_private import compile_error
 
@@ -22,11 +23,14 @@ Forward = Callable[..., Any]
 MOST_GRAPHS = 64
 
 
-def prepare_blocks(model: nn.Module, config: Config) -> None:
+def prepare_blocks(model: PreTrainedModel, config: Config) -> None:
     """Call this before the model is sharded."""
+    mixers = {block: mixer for _, block, mixer in recurrent_layers(model) if mixer is not None}
     for _, block in named_blocks(model):
         if config.train.compile:
             block.forward = partial(_compiled_for_packs, block.forward, _compile(block.forward))
+        if block in mixers:
+            prepare_recurrence(block, mixers[block])
         # transformers' own switch needs training mode, which would turn dropout on.
         if config.actor.gradient_checkpointing_enable:
             block.forward = partial(_checkpointed, block.forward)

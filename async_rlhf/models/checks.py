@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.formats import Source, critic_source, reward_label
+from async_rlhf.models.formats import Source, critic_source, judges_images, reward_label
 from async_rlhf.models.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ def check_models(config: Config) -> ModelFacts:
     if config.ds.tensor_parallel_size > 1:
         for source in readers:
             _check_tensor_parallel(source, config.ds.tensor_parallel_size)
+    if config.data.max_images_per_prompt:
+        _check_sight(readers, judges, config)
     _say_limits(readers, judges, config)
     return ModelFacts(tokenizer, min(filter(None, (source.context_length for source in readers)), default=None))
 
@@ -93,6 +95,24 @@ def _say_limits(readers: list[Source], judges: list[Source], config: Config) -> 
                 length,
                 config.data.max_len,
                 "no prompt and its reply will be longer" if limits else "it will judge a longer text by its end",
+            )
+
+
+def _check_sight(readers: list[Source], judges: list[Source], config: Config) -> None:
+    from async_rlhf.models.processor import TRIAL_SIZE, ImageProcessor
+
+    seeing = [*readers, *(judge for judge in judges if judges_images(judge, config))]
+    actor, *others = {source.path: source for source in seeing}.values()
+    expected = ImageProcessor(config, actor).expansion(TRIAL_SIZE).ids.tolist()
+    for source in others:
+        if ImageProcessor(config, source).expansion(TRIAL_SIZE).ids.tolist() != expected:
+            raise source.refuse("makes other tokens of an image than the actor. Name a model with its processor.")
+    for judge in judges:
+        if not judges_images(judge, config):
+            logger.warning(
+                "%s judges a sample by its text, without its images. Only a vision model with the actor's tokenizer "
+                "is given them.",
+                judge.path,
             )
 
 

@@ -28,4 +28,4 @@ class Critic(ValueRole):
         return critic_loss(self.config, batch, output.values, totals=totals)
 
     def _export_layout(self) -> ExportLayout:
-        return ValueLayout(self.network.model, self._head, {"architectures": ["CriticModel"]})
+        return ValueLayout(self.network.model, self._source, self._head, {"architectures": ["CriticModel"]})

@@ -17,9 +17,12 @@ from async_rlhf.models import shortcuts
 from async_rlhf.models.attention import packed_attention
 from async_rlhf.models.head import LogitTransform, log_probs_from_hidden, log_probs_from_logits
 from async_rlhf.models.network import Network
-from async_rlhf.models.packing import ModelInput, Pack, micro_batches
+from async_rlhf.models.pack import Pack
+from async_rlhf.models.packing import ModelInput, micro_batches
 from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.tokenizer import first_line
+from async_rlhf.models.towers import reaching_tower
+from async_rlhf.models.vision import Vision
 from async_rlhf.types import Floats
 
 logger = logging.getLogger(__name__)
@@ -45,9 +48,9 @@ class Output(NamedTuple):
 class Decoder(Network):
     """Packs are used where they are right. Otherwise each sample gets the model's own computation, alone."""
 
-    def __init__(self, model: PreTrainedModel, config: Config, ranks: Ranks) -> None:
-        super().__init__(model, config, ranks)
-        self.packs = False
+    def __init__(self, model: PreTrainedModel, config: Config, ranks: Ranks, vision: Vision | None = None) -> None:
+        super().__init__(model, config, ranks, sees=vision is not None)
+        self.packs, self.vision = False, vision
         with torch.no_grad(), self.computing():
             row = shortcuts.probe_rows(model)[-1]
             try:
@@ -57,15 +60,28 @@ class Decoder(Network):
                     f"{model.name_or_path!r} gives no hidden states for text alone: {first_line(error)} "
                     "Name a causal language model."
                 ) from error
-            self._choose_shortcuts(hidden, 1e-4 if self.device.compute_dtype == torch.float32 else 0.05)
+            tolerance = 1e-4 if self.device.compute_dtype == torch.float32 else 0.05
+            self._choose_shortcuts(hidden, tolerance)
+            if vision:
+                self._check_sight(vision, tolerance)
 
     def _choose_shortcuts(self, hidden: Tensor, tolerance: float) -> None:
         fault = shortcuts.ruled_out_by_config(self.model, self.config.data.max_len)
-        fault = fault or self.run(lambda: shortcuts.packing_fault(self.model, hidden, tolerance))
+        split = self.sharding.split if self.sharding else None
+        fault = fault or self.run(lambda: shortcuts.packing_fault(self.model, hidden, tolerance, split))
         # A pack is causal by construction, so one that agrees with the model proves the model causal.
         if self.ranks.max(int(fault is not None)):
             self._check_causal(hidden, tolerance)
-        self.packs = self._accept(fault, "computes one sample at a time")
+        self.packs = self._accept(fault, "computes one sample at a time" + " and splits none" * bool(split))
+        self.split = split if self.packs else None
+
+    def _check_sight(self, vision: Vision, tolerance: float) -> None:
+        fault = self.run(lambda: shortcuts.image_fault(self.model, vision, tolerance, packs=self.packs))
+        if self.ranks.max(int(fault is not None)):
+            raise OptionsError(
+                f"{self.model.name_or_path!r} cannot be given images here: {fault or 'another rank found a fault'}. "
+                "Name another model, or leave out --data.max_images_per_prompt."
+            )
 
     def _check_causal(self, hidden: Tensor, tolerance: float) -> None:
         if self.ranks.max(int(self.run(lambda: shortcuts.looks_ahead(self.model, hidden, tolerance)))):
@@ -110,19 +126,31 @@ class Decoder(Network):
 
     def _forward(self, rows: Sequence[ModelInput], entropy: bool, imbalance: bool) -> Output:
         """Without rows, one token is computed in their place, to keep the ranks in step."""
-        pack = Pack(rows or [ModelInput.of_last_token([0])], self.device.torch)
-        inputs: dict[str, Any] = {"input_ids": pack.tokens, "use_cache": False}
-        if self.packs:
-            inputs |= {"position_ids": pack.positions, "pack": pack}
+        pack = Pack(rows or [ModelInput.of_last_token([0])], self.device.torch, self.vision, self.split)
+        self.computed += pack.computed if rows else 0
+        inputs = shortcuts.model_inputs(pack, packs=self.packs)
         if imbalance:
             inputs["output_router_logits"] = True
-        temperature = self._temperature(rows)
+        temperature = self._temperature(rows, pack)
 
         def forward() -> Output:
-            output, values, entropies = self._read(pack, inputs, temperature, entropy)
-            return Output(values, entropies, self._imbalance(output.router_logits, pack) if imbalance else None)
+            with self._showing(pack):
+                output, values, entropies = self._read(pack, inputs, temperature, entropy)
+            return Output(
+                pack.gather(values),
+                None if entropies is None else pack.gather(entropies),
+                self._imbalance(output.router_logits, pack) if imbalance else None,
+            )
 
         return self.run(forward)
+
+    @contextmanager
+    def _showing(self, pack: Pack) -> Iterator[None]:
+        if not self.vision:
+            yield
+            return
+        with self.vision.showing(pack.slots), reaching_tower(self.model):
+            yield
 
     @torch.no_grad()
     def score(self, rows: Sequence[ModelInput]) -> list[Floats]:
@@ -137,13 +165,13 @@ class Decoder(Network):
                     scores[index] = values[start : (start := start + len(rows[index].reads))]
         return scores
 
-    def _temperature(self, rows: Sequence[ModelInput]) -> float | Tensor:
+    def _temperature(self, rows: Sequence[ModelInput], pack: Pack) -> float | Tensor:
         """The run's, or a column with each read's if an agent chose another."""
         usual = self.config.rollout.temperature
         if all(row.temperatures is None for row in rows):
             return usual
         parts = [np.full(len(row.reads), usual) if row.temperatures is None else row.temperatures for row in rows]
-        return torch.from_numpy(np.concatenate(parts, dtype=np.float32)[:, None]).to(self.device.torch)
+        return pack.at_reads([part.astype(np.float32) for part in parts])[:, None]
 
     def _read(
         self, pack: Pack, inputs: dict[str, Any], temperature: float | Tensor, entropy: bool
@@ -156,9 +184,8 @@ class Decoder(Network):
         top_k = self.model.config.get_text_config().num_experts_per_tok
         probs = torch.stack([logits.flatten(0, -2).float().softmax(-1) for logits in router_logits])
         picks = torch.zeros_like(probs).scatter_(-1, probs.topk(top_k).indices, 1.0).mean(0)
-        probs = probs.mean(0)
-        rows = pack.tensor(pack.places).split([len(places) for places in pack.places])
-        return probs.shape[-1] * torch.stack([(picks[row].mean(0) * probs[row].mean(0)).sum() for row in rows])
+        picked, wanted = pack.row_means(torch.cat([picks, probs.mean(0)], dim=1)).chunk(2, dim=1)
+        return probs.shape[-1] * (picked * wanted).sum(1)
 
 
 class PolicyNetwork(Decoder):
@@ -197,8 +224,9 @@ class ValueNetwork(Decoder):
         ranks: Ranks,
         head: str,
         normalisation: tuple[float, float] = (0.0, 1.0),
+        vision: Vision | None = None,
     ) -> None:
-        super().__init__(model, config, ranks)
+        super().__init__(model, config, ranks, vision)
         self.head, (self._mean, self._std) = head, normalisation
         self._vocabulary = model.config.get_text_config().vocab_size
 

@@ -59,13 +59,12 @@ class Device:
             pause(OMP_PAUSE_SOFT)
 
 
-def has_flash_attention(query: Tensor, value: Tensor) -> bool:
-    """Whether torch's variable-length flash kernel takes these states."""
+def has_flash_attention(query: Tensor) -> bool:
+    """Whether torch's variable-length flash kernel takes states like these."""
     width = query.shape[-1]
     return (
         query.is_cuda
         and query.dtype != torch.float32
-        and width == value.shape[-1]
         and width <= 256
         and width % 8 == 0
         and torch.cuda.get_device_capability(query.device) >= (8, 0)

@@ -71,8 +71,7 @@ class ExportLayout:
         write_settings(source.settings, folder, dtype)
         # save_pretrained would refuse settings that many published models have.
         self.model.generation_config.to_json_file(folder / "generation_config.json")
-        if source.settings.get_text_config() is not source.settings:
-            _copy_processor(source, folder)
+        copy_processor(source, folder)
 
     def tokenizer(self, config: Config) -> Any:
         return load_tokenizer(config.actor.model_name_or_path, config)
@@ -134,7 +133,9 @@ def write_settings(settings: PreTrainedConfig, folder: Path, dtype: torch.dtype)
     settings.save_pretrained(folder)
 
 
-def _copy_processor(source: Source, folder: Path) -> None:
+def copy_processor(source: Source, folder: Path) -> None:
+    if source.settings.get_text_config() is source.settings:
+        return
     for path in (source.base_path, *source.adapters):
         for file in filter(None, (find_file(path, name) for name in PROCESSOR_FILES)):
             shutil.copyfile(file, folder / file.name)

@@ -72,6 +72,8 @@ def _attention(layer: Any, kind: str, seen: np.ndarray) -> float:
     if kind == "linear_attention" or not heads:
         return 0
     window = getattr(layer, "sliding_window", None) if kind == "sliding_attention" else None
+    if kind == "chunked_attention":
+        seen = (seen - 1) % layer.attention_chunk_size + 1
     width = heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
     return 12 * width * (seen.clip(max=window) if window else seen).sum()
 

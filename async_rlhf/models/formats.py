@@ -237,6 +237,13 @@ def reads_same_ids(tokenizer: Any, policy_tokenizer: Any) -> bool:
     return policy_tokenizer.get_vocab().items() <= tokenizer.get_vocab().items()
 
 
+def judges_images(reward: Source, config: Config) -> bool:
+    """Whether a reward model is given a sample's images. Their places are known only among the policy's tokens."""
+    if not reward.sees(config) or reward.head_name(config) is None:
+        return False
+    return reads_same_ids(load_tokenizer(reward.path, config), load_tokenizer(config.actor.model_name_or_path, config))
+
+
 def reward_label(source: Source, config: Config) -> int | None:
     """The output whose probability is the reward, or None if the only output itself is."""
     if not source.is_classifier and source.head_name(config) is None:
@@ -267,6 +274,7 @@ def critic_source(config: Config) -> Source:
     suits = (
         reward.head_name(config) is not None
         and reward.outputs == 1
+        and reward.sees(config) == actor.sees(config)
         and (reward.context_length or longest) >= longest
         and reads_same_ids(load_tokenizer(reward.path, config), load_tokenizer(actor.path, config))
     )

@@ -16,6 +16,7 @@ from async_rlhf.models.kernels import use_fast_kernels
 from async_rlhf.models.offloading import Offloader
 from async_rlhf.models.precision import narrowed
 from async_rlhf.models.ranks import Ranks
+from async_rlhf.models.ulysses import SequenceSplit
 
 if TYPE_CHECKING:
     from async_rlhf.models.sharding import Sharding
@@ -37,9 +38,11 @@ class _Root(nn.Module):
 class Network:
     """The model always stays in evaluation mode, so that dropout never makes two forwards disagree."""
 
-    def __init__(self, model: PreTrainedModel, config: Config, ranks: Ranks) -> None:
+    def __init__(self, model: PreTrainedModel, config: Config, ranks: Ranks, *, sees: bool = False) -> None:
         self.model, self.config, self.ranks, self.device = model, config, ranks, ranks.device
         self.sharding: Sharding | None = None
+        self.split: SequenceSplit | None = None  # the ranks that share each pack's tokens
+        self.computed = 0  # tokens so far, on this rank
         self._root = _Root(model)
         self._offloader = Offloader(self._root, self.device.torch)
         # torch.compile would make new graphs for every layer that has a forward of its own.
@@ -49,7 +52,7 @@ class Network:
             from async_rlhf.models import sharding
 
             reshard = config.ds.zero_stage in (None, 3)
-            self.sharding = sharding.Sharding(self._root, model, ranks, reshard_after_forward=reshard)
+            self.sharding = sharding.Sharding(self._root, model, ranks, reshard_after_forward=reshard, sees=sees)
         else:
             self._root.to(self.device.torch)
 
@@ -80,7 +83,9 @@ class Network:
         """The most tokens and the most samples in a micro-batch."""
         train = self.config.train
         options = train if training else self.config.rollout
-        tokens = token_budget(self.config, self.device.is_gpu, scoring=not training)
+        tokens = token_budget(self.config, self.device.is_gpu, scoring=not training) * (
+            self.split.size if self.split else 1
+        )
         return tokens, None if train.dynamic_batch_enable else options.micro_batch_size
 
     def offload(self) -> None:

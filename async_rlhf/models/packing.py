@@ -1,23 +1,20 @@
-"""Which samples a rank computes together, and how they lie in one row of tokens without padding."""
+"""Which samples a rank computes, and which of them together."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
 
 from async_rlhf.models.prefixes import PrefixTree
-from async_rlhf.types import Floats, Ints, Trajectory
+from async_rlhf.types import Floats, Image, Images, Ints, Trajectory
 
-# Attention copies a prefix's keys and values for each branch. It holds at most this many per token of the pack.
-MAX_EXPANSION = 4
 # Different prompts are kept together for a common prefix of this many tokens. Less is chance, or a template's header.
 MIN_PREFIX = 64
+FIRST_IMAGE_KEY = 2**30  # above every token id
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,18 +27,21 @@ class ModelInput:
     targets: Ints  # per read: the token whose log-probability is wanted
     unit: int | None = None  # consecutive rows with one number are never split over ranks or micro-batches
     temperatures: Floats | None = None  # per read, if they are not all the run's
+    images: Images = ()
 
     @classmethod
     def of_actions(cls, trajectory: Trajectory) -> Self:
         """Read before each action. The last action, and whatever follows it, is never fed."""
         actions = np.flatnonzero(trajectory.action_mask)
         prompt, response = trajectory.prompt_ids, trajectory.response_ids
-        return cls(prompt, response[: actions.max(initial=0)], len(prompt) - 1 + actions, response[actions])
+        rest = response[: actions.max(initial=0)]
+        images = tuple(placed for placed in trajectory.images if placed.start < len(prompt) + len(rest))
+        return cls(prompt, rest, len(prompt) - 1 + actions, response[actions], images=images)
 
     @classmethod
-    def of_last_token(cls, prompt: ArrayLike, rest: ArrayLike = ()) -> Self:
+    def of_last_token(cls, prompt: ArrayLike, rest: ArrayLike = (), images: Images = ()) -> Self:
         prompt, rest = np.asarray(prompt, np.int32), np.asarray(rest, np.int32)
-        return cls(prompt, rest, np.array([len(prompt) + len(rest) - 1]), np.zeros(1, np.int32))
+        return cls(prompt, rest, np.array([len(prompt) + len(rest) - 1]), np.zeros(1, np.int32), images=images)
 
     @property
     def tokens(self) -> Ints:
@@ -52,7 +52,13 @@ class ModelInput:
 
 
 def prefix_tree(rows: Sequence[ModelInput]) -> PrefixTree:
-    return PrefixTree.of([row.tokens for row in rows])
+    """A prefix is the same only if its images are, so each image's tokens count as a number of its own."""
+    numbers: dict[Image, int] = {}
+    sequences = [row.tokens for row in rows]
+    for row, tokens in zip(rows, sequences, strict=True):
+        for image, start, end in row.images:
+            tokens[start:end] = numbers.setdefault(image, FIRST_IMAGE_KEY + len(numbers))
+    return PrefixTree.of(sequences)
 
 
 class _Line:
@@ -127,66 +133,3 @@ def micro_batches(rows: Sequence[ModelInput], budget: int, max_units: int | None
             loads[len(batches)] = load
             batches.append(members)
     return batches
-
-
-class Segments(NamedTuple):
-    """Consecutive segments of a pack, with the keys that each attends to: those of its prefix, and then its own."""
-
-    query_lengths: list[int]
-    key_lengths: list[int]
-    key_places: Tensor
-    query_offsets: Tensor  # the lengths summed up from 0, for a variable-length kernel
-    key_offsets: Tensor
-
-
-class Pack:
-    """The prefix tree of some rows, laid end to end. A prefix that several rows have in common comes once.
-
-    A segment is what one row adds to those before it. So there is one for each leaf, however often the tree forks.
-    """
-
-    def __init__(self, rows: Sequence[ModelInput], device: torch.device) -> None:
-        self.device = device
-        self.places: list[np.ndarray] = [np.empty(0)] * len(rows)  # per row: where its tokens lie in the pack
-        self.layouts: dict[int | None, list[Segments]] = {}  # by the sliding windows that layers have asked for
-        self._segments: list[tuple[np.ndarray, int]] = []  # a row's places, and how many of the last are its own
-        tokens, positions = [], []
-        places, size = np.empty(0, np.int64), 0
-        for index, shared, added in zip(*prefix_tree(rows), strict=True):
-            self.places[index] = places = np.concatenate([places[:shared], size + np.arange(added)])
-            tokens.append(rows[index].tokens[shared:])
-            positions.append(shared + np.arange(added))
-            size += added
-            if added:
-                self._segments.append((places, int(added)))
-
-        reads = [places[row.reads] for row, places in zip(rows, self.places, strict=True)]
-        self.tokens, self.positions = self.tensor(tokens)[None], self.tensor(positions)[None]
-        self.reads, self.targets = self.tensor(reads), self.tensor([row.targets for row in rows])
-
-    def tensor(self, parts: Sequence[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(self.device)
-
-    def layout(self, window: int | None) -> list[Segments]:
-        """All segments, in as few parts as MAX_EXPANSION allows. Keys that have left the window are left out."""
-        if window in self.layouts:
-            return self.layouts[window]
-        keys = [places[-(own + window - 1) :] if window else places for places, own in self._segments]
-        parts: list[tuple[list[int], list[int]]] = []
-        room = 0
-        for (_, own), places in zip(self._segments, keys, strict=True):
-            if len(places) > room:
-                parts.append(([], []))
-                room = MAX_EXPANSION * self.tokens.shape[1]
-            parts[-1][0].append(own)
-            parts[-1][1].append(len(places))
-            room -= len(places)
-        # A copy to a GPU waits for all work before it, so the parts travel together.
-        key_places = self.tensor(keys).split([sum(key_lengths) for _, key_lengths in parts])
-        sums = [np.cumsum([0, *lengths]) for part in parts for lengths in part]
-        offsets = self.tensor(sums).int().split([len(part) for part in sums])
-        self.layouts[window] = [
-            Segments(*part, *tensors)
-            for part, *tensors in zip(parts, key_places, offsets[::2], offsets[1::2], strict=True)
-        ]
-        return self.layouts[window]

@@ -98,15 +98,15 @@ class ImageProcessor:
         start = placed.start - expansion.start
         return range(max(start - around, 0), start + len(expansion.ids) + around)
 
-    def inputs(self, image: Image) -> Mapping[str, Any]:
-        """The arguments of the model's own forward for this image alone, as tensors."""
-        return self.process(open_image(image))
+    def inputs(self, image: Image, after: str = "") -> Mapping[str, Any]:
+        """The arguments of the model's own forward for this image and the text after it, as tensors."""
+        return self.process(open_image(image), after)
 
-    def process(self, picture: PIL.Image.Image) -> Mapping[str, Any]:
+    def process(self, picture: PIL.Image.Image, after: str = "") -> Mapping[str, Any]:
         try:
             with self._lock:
                 return self._processor(
-                    text=[self.mark],
+                    text=[self.mark + after],
                     images=[[picture]],
                     add_special_tokens=False,
                     return_tensors="pt",
@@ -135,6 +135,12 @@ def open_image(image: Image) -> PIL.Image.Image:
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
+
+
+def trial_image() -> Image:
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 3, 3), np.uint8)
+    PIL.Image.fromarray(pixels).resize(TRIAL_SIZE).save(file := io.BytesIO(), "PNG")
+    return Image(b"trial", TRIAL_SIZE, file.getvalue())
 
 
 def _load(source: Source, tokenizer: Any) -> Any:

@@ -20,7 +20,7 @@ class Ranks:
         self.rank, self.size = (
             (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() and not alone else (0, 1)
         )
-        self.grid = Parallelism.of(config.updated({"ds.ring_attn_size": 1}), self.size)
+        self.grid = Parallelism.of(config, self.size)
         self.data_rank = self.rank // self.grid.width
 
     def sum(self, values: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from async_rlhf.models.loading import load_policy
 from async_rlhf.models.network import FrozenRole
 from async_rlhf.models.packing import ModelInput
 from async_rlhf.models.ranks import Ranks
+from async_rlhf.models.vision import Vision
 from async_rlhf.types import Floats, Ints, Trajectory
 
 UNKNOWN_LOG_PROB = -20.0  # as good as never, and yet finite
@@ -22,9 +23,9 @@ class Reference(FrozenRole):
     network: PolicyNetwork
 
     def __init__(self, config: Config, device: Device, role: str = "ref") -> None:
-        ranks = Ranks(device, config)
-        model = load_policy(Source.read(config, config.model_section(role)), config, ranks, device.compute_dtype)
-        self.network = PolicyNetwork(model.requires_grad_(False), config, ranks)
+        source, ranks = Source.read(config, config.model_section(role)), Ranks(device, config)
+        model = load_policy(source, config, ranks, device.compute_dtype).requires_grad_(False)
+        self.network = PolicyNetwork(model, config, ranks, Vision.of(model, source, config, trained=False))
         self.offloads = getattr(config, role).offload or config.ds.enable_sleep
         self._vocabulary = model.config.get_text_config().vocab_size
 
@@ -53,6 +54,7 @@ class AdapterOffReference:
         if actor.adapter is None:
             raise ValueError("The actor has no adapter to switch off.")
         self._actor, self._adapter = actor, actor.adapter
+        self.network = actor.network
 
     def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
         with self._adapter.switched_off():

@@ -11,13 +11,14 @@ from torch import Tensor
 from async_rlhf.config import Config
 from async_rlhf.models.decoders import ValueNetwork
 from async_rlhf.models.device import Device
-from async_rlhf.models.formats import Source, reward_label
+from async_rlhf.models.formats import Source, judges_images, reward_label
 from async_rlhf.models.loading import load_backbone, load_classifier
 from async_rlhf.models.network import FrozenRole, Network
 from async_rlhf.models.packing import ModelInput
 from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.reward_input import Input, RewardEncoder
 from async_rlhf.models.tokenizer import load_tokenizer
+from async_rlhf.models.vision import Vision
 from async_rlhf.types import Chat, Failure, Floats, Trajectory
 
 MAX_PADDING = 0.1  # the share of a classifier's batch that may be padding
@@ -53,6 +54,7 @@ class ClassifierNetwork(Network):
 
     def _logits(self, rows: Sequence[ModelInput]) -> Tensor:
         settings = self.model.config
+        self.computed += sum(map(len, rows))
         # A rank without rows computes one token. Encoder-decoders insist on an end token.
         rows = rows or [ModelInput.of_last_token([settings.eos_token_id if settings.is_encoder_decoder else 0])]
         tokens = torch.full((len(rows), len(rows[0])), _pad_id(settings) or 0)
@@ -75,7 +77,8 @@ class RewardModel(FrozenRole):
 
         if head := source.head_name(config):
             model = load_backbone(source, config, ranks, device.compute_dtype, head).requires_grad_(False)
-            self.network = ValueNetwork(model, config, ranks, head)
+            vision = Vision.of(model, source, config, trained=False) if judges_images(source, config) else None
+            self.network = ValueNetwork(model, config, ranks, head, vision=vision)
         else:
             model = load_classifier(source, config, ranks, device.compute_dtype).requires_grad_(False)
             self.network = ClassifierNetwork(model, config, ranks)
@@ -111,7 +114,7 @@ class RewardModel(FrozenRole):
         while end > 1 and item.ids[end - 1] == self._unread:
             end -= 1
         shared = min(item.shared, end) or end
-        return ModelInput.of_last_token(item.ids[:shared], item.ids[shared:end])
+        return ModelInput.of_last_token(item.ids[:shared], item.ids[shared:end], item.images)
 
     def _reward(self, output: Floats) -> float:
         logits = torch.tensor(output).flatten()

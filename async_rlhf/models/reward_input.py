@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from async_rlhf.config import Config
 from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, special_tokens, with_reply
-from async_rlhf.models.formats import Source, reads_same_ids
+from async_rlhf.models.formats import Source, judges_images, reads_same_ids
 from async_rlhf.models.text import decode, encode_after
 from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
 from async_rlhf.models.transcript import TranscriptReader
-from async_rlhf.types import Chat, Failure, Trajectory
+from async_rlhf.types import Chat, Failure, Images, Trajectory
 
 _STAND_IN = re.compile("\ue002([0-9]+)\ue003")  # for a special token that the policy has spelt out
 
@@ -24,6 +24,7 @@ class Input(NamedTuple):
     ids: list[int]
     cut: bool  # it has lost its beginning
     shared: int = 0  # how many ids it has in common with the others of its prompt
+    images: Images = ()
 
 
 class RewardEncoder:
@@ -35,6 +36,7 @@ class RewardEncoder:
         self._vocabulary = getattr(source.settings.get_text_config(), "vocab_size", None) or len(tokenizer)
         self._shares_prompts = has_linear_head
         self._reads_ids = has_linear_head and reads_same_ids(tokenizer, self._policy_tokenizer)
+        self._sees = judges_images(source, config)
         # OpenRLHF gives its reward models the sampled ids, whatever their template.
         reads_chats = bool(tokenizer.chat_template) and (source.is_classifier or not self._reads_ids)
         self._template = ChatTemplate(tokenizer) if reads_chats else None
@@ -93,6 +95,8 @@ class RewardEncoder:
         return re.compile("|".join([*map(re.escape, special_tokens(self._tokenizer)), _STAND_IN.pattern]))
 
     def _encode(self, trajectory: Trajectory, chat: Chat | None) -> Input | Failure:
+        if trajectory.images and self._sees:
+            return self._with_images(trajectory)
         if chat and self._template:
             try:
                 item = self._as_chat(trajectory, chat, self._template)
@@ -102,13 +106,24 @@ class RewardEncoder:
                     "Change the messages, or the template in the model's folder."
                 )
         else:
-            item = (self._as_sampled(trajectory) if self._reads_ids else None) or self._as_text(trajectory)
+            as_sampled = self._reads_ids and not trajectory.images  # whose placeholders would mean nothing to it
+            item = (self._as_sampled(trajectory) if as_sampled else None) or self._as_text(trajectory)
         if (largest := max(item.ids)) >= self._vocabulary:
             return Failure(
                 f"The reward model's tokenizer gives the id {largest}, but the model has only {self._vocabulary} "
                 "embeddings. Give it the tokenizer that it was trained with."
             )
         return item
+
+    def _with_images(self, trajectory: Trajectory) -> Input | Failure:
+        """No token may be left out, since that would move the images. One that the model lacks is read as id 0."""
+        if len(trajectory) > self._limit:
+            return Failure(
+                f"A sample with images has {len(trajectory)} tokens, and the reward model reads {self._limit}. "
+                "Lower --data.max_len."
+            )
+        ids = [*trajectory.prompt_ids.tolist(), *trajectory.response_ids.tolist()]
+        return Input(ids, False, len(trajectory.prompt_ids), trajectory.images)
 
     def _as_sampled(self, trajectory: Trajectory) -> Input | None:
         """None if the model lacks one of the tokens."""

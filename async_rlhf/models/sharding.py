@@ -14,7 +14,9 @@ from transformers import PreTrainedModel
 
 from async_rlhf.models.loading import named_blocks
 from async_rlhf.models.ranks import Ranks, local
+from async_rlhf.models.towers import tower_parameters
 from async_rlhf.models.transformers_private import set_weight_conversions, weight_conversions
+from async_rlhf.models.ulysses import SequenceSplit
 
 # The styles in transformers' tensor-parallel plans that are understood here.
 _LINEAR_STYLES = {
@@ -27,21 +29,32 @@ _SHARED_BY_HEADS = "replicated_with_grad_allreduce"  # each rank sees only its o
 
 
 class Sharding:
-    """Shards `model`, as it was loaded, under `root`, the module that every computation enters through."""
+    """Shards `model`, as it was loaded, under `root`, the module that every computation enters through.
 
-    def __init__(self, root: nn.Module, model: PreTrainedModel, ranks: Ranks, *, reshard_after_forward: bool) -> None:
+    If the model `sees`, its tower is gathered with the root. So a rank may encode any number of images, or none.
+    """
+
+    def __init__(
+        self, root: nn.Module, model: PreTrainedModel, ranks: Ranks, *, reshard_after_forward: bool, sees: bool
+    ) -> None:
         self._root, self._ranks = root, ranks
         self._shared_by_heads: list[nn.Module] = []
         device = ranks.device
         if ranks.grid.tensor > 1:
-            shape = (ranks.grid.data, ranks.grid.tensor)
+            shape = (ranks.grid.shards, ranks.grid.tensor)
             self._mesh = init_device_mesh(device.torch.type, shape, mesh_dim_names=("data", "tensor"))
         else:
             self._mesh = init_device_mesh(device.torch.type, (ranks.size,), mesh_dim_names=("data",))
+        self.split: SequenceSplit | None = None
+        if ranks.grid.sequence > 1:
+            self.split = SequenceSplit(init_device_mesh(device.torch.type, tuple(ranks.grid)).get_group(1))
+        tower = tower_parameters(model) if sees else {}
         precision = MixedPrecisionPolicy(device.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
-        for number, (_, block) in enumerate(list(named_blocks(model))):
+        for number, (name, block) in enumerate(list(named_blocks(model))):
             self._receive(block, owner=number % ranks.size)
+            if next(block.named_parameters(name))[0] in tower:
+                continue
             if ranks.grid.tensor > 1:
                 self._split(block, model.config.get_text_config().base_model_tp_plan or {}, self._mesh["tensor"])
             fully_shard(

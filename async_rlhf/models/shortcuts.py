@@ -1,6 +1,8 @@
 """Decide at load whether a shortcut is right for a model: by its config first, and then by trying it."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,8 +11,14 @@ from transformers import PreTrainedModel
 
 from async_rlhf.models.attention import packed_attention
 from async_rlhf.models.head import LogitTransform
-from async_rlhf.models.packing import ModelInput, Pack
-from async_rlhf.models.transformers_private import is_marked_recurrent
+from async_rlhf.models.pack import Pack
+from async_rlhf.models.packing import ModelInput
+from async_rlhf.models.processor import trial_image
+from async_rlhf.models.recurrence import recurrent_layers
+from async_rlhf.models.tokenizer import first_line
+from async_rlhf.models.transformers_private import is_marked_recurrent, uses_attention_interface
+from async_rlhf.models.ulysses import SequenceSplit
+from async_rlhf.models.vision import Vision
 
 
 def backbone(model: PreTrainedModel) -> nn.Module:
@@ -48,11 +56,14 @@ def looks_ahead(model: PreTrainedModel, hidden: Tensor, tolerance: float) -> boo
 def ruled_out_by_config(model: PreTrainedModel, max_len: int) -> str | None:
     """Why the model cannot be packed, for reasons that a short trial would miss."""
     text = model.config.get_text_config()
-    if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"it has {min(others)} layers"
-    if is_marked_recurrent(model) or getattr(text, "attention_chunk_size", None):
-        return "it has recurrent layers or chunked attention"
-    if not model.is_backend_compatible():
+    recurrent = recurrent_layers(model)
+    if unknown := [kind for kind, _, mixer in recurrent if mixer is None]:
+        return f"it has {min(unknown)} layers"
+    if is_marked_recurrent(model) and not recurrent:
+        return "it has recurrent layers"
+    # Hybrids and image-text models seldom declare it, since vLLM could not run them by their attention alone.
+    undeclared = (recurrent or text is not model.config) and uses_attention_interface(model)
+    if not (model.is_backend_compatible() or undeclared):
         return "it does not use transformers' attention interface"
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and max_len > rope.get("original_max_position_embeddings", 0):
@@ -60,22 +71,56 @@ def ruled_out_by_config(model: PreTrainedModel, max_len: int) -> str | None:
     return None
 
 
-def packing_fault(model: PreTrainedModel, expected: Tensor, tolerance: float) -> str | None:
+def model_inputs(pack: Pack, *, packs: bool) -> dict[str, Any]:
+    """Without `packs` the pack is one sample, for the model's own attention."""
+    inputs: dict[str, Any] = {"input_ids": pack.tokens, "use_cache": False}
+    if packs:
+        return inputs | {"position_ids": pack.positions, "pack": pack}
+    return inputs | {"position_ids": pack.positions} if pack.positions.dim() > 2 else inputs
+
+
+def packing_fault(
+    model: PreTrainedModel, expected: Tensor, tolerance: float, split: SequenceSplit | None = None
+) -> str | None:
     """Why a pack does not give the `expected` hidden states for the last probe row."""
-    pack = Pack(probe_rows(model), expected.device)
+    pack = Pack(probe_rows(model), expected.device, split=split)
     try:
         with packed_attention(model):
-            output = backbone(model)(input_ids=pack.tokens, position_ids=pack.positions, use_cache=False, pack=pack)
-    except (NotImplementedError, TypeError, ValueError) as error:
+            hidden = backbone(model)(**model_inputs(pack, packs=True)).last_hidden_state[0]
+    except (NotImplementedError, TypeError, ValueError, AttributeError) as error:
         return str(error)
+    # These show only faintly, or only in long samples.
     text = model.config.get_text_config()
-    window = getattr(text, "sliding_window", None)
-    slides = window and "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
-    if slides and window not in pack.layouts:
+    window, chunk = (getattr(text, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention", "chunked_attention"]
+    if window and "sliding_attention" in kinds and (window, None) not in pack.layouts:
         return "it applies its sliding window through a mask"
-    if not _close(output.last_hidden_state[0, pack.reads[-len(expected) :]], expected, tolerance):
+    if chunk and "chunked_attention" in kinds and (None, chunk) not in pack.layouts:
+        return "it applies its chunks through a mask"
+    if recurrent_layers(model) and "sequences" not in pack.layouts:
+        return "its recurrent layers are not told of the pack"
+    if not _close(pack.gather(hidden[pack.reads])[-len(expected) :], expected, tolerance):
         return "a trial pack gave other numbers than its samples alone"
     return None
+
+
+def image_fault(model: PreTrainedModel, vision: Vision, tolerance: float, *, packs: bool) -> str | None:
+    """Why an image that is put in by place does not give the hidden states of the model's own forward."""
+    processor, image = vision.processor, trial_image()
+    try:
+        vision.survey()
+        inputs = processor.inputs(image, after=" and so on")  # the text shows whether positions go on rightly
+        expected = vision.own_forward(inputs, backbone(model)).last_hidden_state[0]
+        ids = inputs["input_ids"][0].numpy()
+        row = ModelInput.of_last_token(ids, images=processor.locate(ids, [image]))
+        pack = Pack([row], expected.device, vision)
+        with vision.showing(pack.slots), packed_attention(model) if packs else nullcontext():
+            actual = backbone(model)(**model_inputs(pack, packs=packs)).last_hidden_state[0]
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+        return f"a trial raised {type(error).__name__}: {first_line(error).rstrip('.')}"
+    return None if _close(actual, expected, tolerance) else "a trial gave other numbers than its own forward"
 
 
 def head_fault(model: PreTrainedModel, hidden: Tensor, tolerance: float) -> str | None:

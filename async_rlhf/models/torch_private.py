@@ -21,6 +21,23 @@ def onednn_packed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Call
     return lambda x: linear(x, packed, bias, "none", [], "")
 
 
+def varlen_attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    output: Tensor,
+    log_sum: Tensor,
+    bounds: tuple[Tensor, Tensor, int, int],
+    scale: float,
+    window: tuple[int, int],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `varlen_attn` in q, k and v, from its output and the logarithm of its softmax's denominator."""
+    seeds = torch.zeros(2, dtype=torch.uint64, device=q.device)  # for dropout, of which there is none
+    backward = torch.ops.torch_attn._varlen_attn_backward
+    return backward(grad, q, k, v, output, log_sum, *bounds, window == (-1, 0), seeds, scale, list(window))
+
+
 def replace_tensors(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> None:
     """Pass every parameter, gradient and buffer through `replace`, as `to` does. FSDP then finds its shards again."""
     module._apply(replace)

@@ -1,5 +1,10 @@
 """Which parts of a multimodal model are for text, and which are its towers for images and sound."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -14,9 +19,25 @@ def tower_parameters(model: PreTrainedModel) -> dict[str, nn.Parameter]:
     if model.config.get_text_config() is model.config or not (parts := _text_parts(model)):
         return {}
     used = nn.ModuleList(filter(None, [*parts, model.get_input_embeddings(), model.get_output_embeddings()]))
-    heads = (child for child in model.children() if isinstance(child, nn.Linear))
-    for_text = {*used.parameters(), *nn.ModuleList(heads).parameters()}
+    for_text = set(used.parameters())
     return {name: parameter for name, parameter in model.named_parameters() if parameter not in for_text}
+
+
+@contextmanager
+def reaching_tower(model: PreTrainedModel) -> Iterator[None]:
+    """Inside, a forward gives the tower's trained weights a gradient of zero, besides any from its images.
+
+    FSDP needs every rank to have the same gradients. One rank does the same, so that its updates are equal.
+    """
+    trained = [each for each in tower_parameters(model).values() if each.requires_grad and torch.is_grad_enabled()]
+
+    def reach(_: nn.Module, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        embeddings = given["inputs_embeds"]
+        nothing = torch.cat([each.flatten()[:0].to(embeddings.dtype) for each in trained]).sum()
+        return args, given | {"inputs_embeds": embeddings + nothing}
+
+    with text_model(model).register_forward_pre_hook(reach, with_kwargs=True) if trained else nullcontext():
+        yield
 
 
 def _text_parts(model: PreTrainedModel) -> list[nn.Module]:

@@ -188,12 +188,13 @@ class TrainedRole:
                     self._observe(idle, measure)
         if self.network.sharding and learns:
             self.network.sharding.finish_gradients()
-        values = ranks.sum(torch.stack([value.double() for value in sums.values()])) / ranks.grid.tensor
+        values = ranks.sum(torch.stack([value.double() for value in sums.values()])) / ranks.grid.width
         return dict(zip(sums, values.tolist(), strict=True))
 
     def _learn(self, episodes: Sequence[Experience], measure: Measure) -> None:
-        # FSDP averages over the data-parallel ranks, whose shares must add up instead.
-        scale = self._ranks.grid.data * self._optimizer.loss_scale
+        # FSDP averages over the ranks, whose shares of the samples and of their tokens must add up instead.
+        grid = self._ranks.grid
+        scale = (grid.shards if self.network.split else grid.data) * self._optimizer.loss_scale
         direct, spanning = share_episodes(self.network, episodes, self._input, coupled=self._couples_actions)
         with self._dropping_out():
             for batch, output in self._outputs(direct):
@@ -233,7 +234,7 @@ class TrainedRole:
     def _dropping_out(self, *, spanning: bool = False) -> AbstractContextManager[None]:
         if self.adapter is None or not self.config.ds.lora.dropout:
             return nullcontext()
-        seed = hash((self.config.train.seed, self._optimizer.updates, self._ranks.data_rank))
+        seed = hash((self.config.train.seed, self._optimizer.updates, self._ranks.rank // self._ranks.grid.tensor))
         return self.adapter.dropping_out(seed + spanning, self.network.device.torch)
 
     def _input(self, trajectory: Trajectory) -> ModelInput:

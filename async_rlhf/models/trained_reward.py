@@ -29,7 +29,7 @@ class TrainedRewardModel(ValueRole):
         super().__init__(config, device, total_updates, config.actor, source, has_head=source.has_reward_head)
 
     def _input(self, trajectory: Trajectory) -> ModelInput:
-        return ModelInput.of_last_token(trajectory.prompt_ids, trajectory.response_ids)
+        return ModelInput.of_last_token(trajectory.prompt_ids, trajectory.response_ids, trajectory.images)
 
     def _loss(
         self, batch: Sequence[Experience], output: Output, totals: Totals, kl_coef: float
@@ -37,17 +37,19 @@ class TrainedRewardModel(ValueRole):
         return self._algorithm.actor_loss(batch, output.values, None, kl_coef, totals)
 
     def _export_layout(self) -> ExportLayout:
-        return RewardLayout(self.network.model, self._head, self.config)
+        return RewardLayout(self.network.model, self._source, self._head, self.config)
 
 
 class RewardLayout(ValueLayout):
     """With a head named `score`, OpenRLHF's layout is also that of transformers' sequence classifiers."""
 
-    def __init__(self, model: PreTrainedModel, head: str, config: Config) -> None:
+    def __init__(self, model: PreTrainedModel, source: Source, head: str, config: Config) -> None:
         path, kind = config.actor.model_name_or_path, model.config.model_type
         classifier = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(kind)
         fits = classifier and head == "score" and kind not in OWN_POOLING
-        super().__init__(model, head, {"architectures": [classifier if fits else "RewardModel"], "num_labels": 1})
+        super().__init__(
+            model, source, head, {"architectures": [classifier if fits else "RewardModel"], "num_labels": 1}
+        )
         for stale in ("mean", "std"):  # those of the model that it started from
             vars(self.settings).pop(stale, None)
 

@@ -11,11 +11,20 @@ from transformers import PreTrainedModel
 from async_rlhf.config import Config, TrainedOptions
 from async_rlhf.models.decoders import ValueNetwork
 from async_rlhf.models.device import Device
-from async_rlhf.models.export import ExportLayout, Weights, stored_names, unconverted, write_settings, write_weights
+from async_rlhf.models.export import (
+    ExportLayout,
+    Weights,
+    copy_processor,
+    stored_names,
+    unconverted,
+    write_settings,
+    write_weights,
+)
 from async_rlhf.models.formats import Source
 from async_rlhf.models.loading import hidden_width, load_backbone
 from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.trained import TrainedRole, prepare_for_training
+from async_rlhf.models.vision import Vision
 
 
 class ValueRole(TrainedRole):
@@ -30,7 +39,7 @@ class ValueRole(TrainedRole):
         has_head: bool,
     ) -> None:
         """Without a head of its own, the model gets one that is 0."""
-        ranks = Ranks(device, config)
+        self._source, ranks = source, Ranks(device, config)
         saved_head = source.head_name(config) if has_head else None
         model = load_backbone(
             source, config, ranks, device.compute_dtype if config.uses_lora else torch.float32, saved_head
@@ -46,17 +55,18 @@ class ValueRole(TrainedRole):
         self._head = saved_head or config.ds.value_head_prefix
         model.add_module(self._head, head)
 
-        network = ValueNetwork(model, config, ranks, self._head, source.normalisation(config))
+        vision = Vision.of(model, source, config, trained=True)
+        network = ValueNetwork(model, config, ranks, self._head, source.normalisation(config), vision)
         super().__init__(network, adapter, options, total_updates, head=head)
 
 
 class ValueLayout(ExportLayout):
     """OpenRLHF's layout: the backbone under its usual prefix, and the head beside it."""
 
-    def __init__(self, model: PreTrainedModel, head: str, settings: dict[str, Any]) -> None:
+    def __init__(self, model: PreTrainedModel, source: Source, head: str, settings: dict[str, Any]) -> None:
         """`settings` go into its config.json."""
         super().__init__(model)
-        self._head = head
+        self._source, self._head = source, head
         self.settings = deepcopy(model.config)
         self.settings.update({"value_head_prefix": head, **settings})
 
@@ -70,3 +80,5 @@ class ValueLayout(ExportLayout):
     def write(self, weights: Weights, folder: Path, config: Config, dtype: torch.dtype) -> None:
         write_weights(weights, folder)
         write_settings(self.settings, folder, dtype)
+        if self._source.sees(config):
+            copy_processor(self._source, folder)

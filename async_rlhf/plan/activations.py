@@ -3,12 +3,15 @@
 The factors count the tensors that transformers' blocks hold. tests/fake_cuda checks them against the real models.
 """
 
+import math
 from dataclasses import dataclass
 
 from async_rlhf.plan.blocks import Block
 from async_rlhf.plan.shapes import Shape
 
 FLOAT32 = 4
+MAX_KEPT = 1.5  # as in models/recurrence.py, which imports torch
+_SCORE_COPIES = 4  # the softmax is taken in float32, and kept in both types
 _NORMED_HEADS = ("qwen3", "gemma3", "gemma4", "olmo", "glm4_moe", "llama4")
 _SANDWICHED = ("gemma2", "gemma3_text", "gemma4_text", "glm4")
 
@@ -16,12 +19,14 @@ _SANDWICHED = ("gemma2", "gemma3_text", "gemma4_text", "glm4")
 @dataclass(frozen=True)
 class MicroBatch:
     shape: Shape
-    tokens: int
+    tokens: float  # on this device
     longest: int  # sample
     expansion: float  # copies of keys and values per token: each branch of a pack has its own of its prefix
     width: int  # bytes per number in the compute type
     split: int  # among how many devices the heads and the feed-forward blocks are split
     adapted: bool  # by LoRA, which adds to each product, or for experts to a copy of their weights
+    sequence: int  # among how many devices the tokens are split
+    eager: bool  # whether attention holds a score for each pair of a sample's tokens
 
     @property
     def stream(self) -> float:
@@ -35,7 +40,7 @@ class MicroBatch:
 
     def kept(self, block: Block) -> float:
         """What a block keeps for the backward pass."""
-        scores = self._score_copies * self._scores(block) * self.tokens / self.longest
+        scores = _SCORE_COPIES * self._scores(block) * self.tokens * self.sequence / self.longest
         return self._kept_by_mixer(block) + self._kept_by_feed_forward(block) + scores
 
     def backward(self, block: Block) -> float:
@@ -43,25 +48,45 @@ class MicroBatch:
         dense = 2 * self.width * block.inner_width / self.split
         routed = 2 * self.width * block.routes * max(self.shape.hidden, block.expert_width)
         feed_forward = self.tokens * max(dense, routed, 3 * FLOAT32 * self.shape.hidden)
-        attention = (self._score_copies + 1) * self._scores(block) - self._kept_by_feed_forward(block)
+        attention = (_SCORE_COPIES + 1) * self._scores(block) + self._traded(block) + self._recurring(block)
+        attention -= self._kept_by_feed_forward(block)
         return 2 * self.stream + self._masks + self._merged(block) + max(feed_forward, attention)
 
     def forward(self, block: Block) -> float:
         """What a block holds at its worst when nothing is kept."""
         hidden, width = self.shape.hidden, self.width
-        heads = width * (4 * block.query_width + (1 + self.expansion) * block.key_value_width) / self.split
-        attention = self.tokens * heads + (self._score_copies + 2) * self._scores(block)
+        heads = width * (4 * block.query_width + (1 + self.expansion) * self._keys(block)) / self.split
+        attention = self.tokens * heads + self._traded(block) + (_SCORE_COPIES + 2) * self._scores(block)
         dense = (5 if self.adapted else 3) * width * block.inner_width / self.split
         routed = width * block.routes * max(3.5 * hidden, hidden + self._expert_copies * block.expert_width)
-        recurrent = 18 * FLOAT32 * block.recurrent_width
-        widest = max(attention, self.tokens * max(dense, routed, recurrent), self.norm)
+        recurrent = 18 * FLOAT32 * block.recurrent_width * max(self.tokens, self.longest) + self._traded(block)
+        widest = max(attention, recurrent, self.tokens * max(dense, routed), self.norm)
         return 4 * self.stream + self._masks + 2 * self._merged(block) + widest
 
     def _kept_by_mixer(self, block: Block) -> float:
-        attention = self.width * (2 * block.query_width + self.expansion * block.key_value_width)
+        attention = self.width * (2 * block.query_width + self.expansion * self._keys(block))
         if self.shape.kind.startswith(_NORMED_HEADS):
             attention += (FLOAT32 + self.width) * (block.query_width + block.key_value_width / 2)
-        return self._norms + self.tokens * (attention / self.split + 24 * FLOAT32 * block.recurrent_width)
+        recurrent = MAX_KEPT * 24 * FLOAT32 * block.recurrent_width
+        gathered = self.sequence * self.stream if block.recurrent_width and self.sequence > 1 else 0
+        return self._norms + self.tokens * (attention / self.split + recurrent) + gathered
+
+    def _keys(self, block: Block) -> float:
+        """The width of the keys and values that attention gets. Ranks that share a key head each have a copy."""
+        if not block.heads or self.sequence == 1:
+            return block.key_value_width
+        groups = max(round(2 * block.query_width / block.key_value_width), 1)
+        return block.key_value_width * groups / math.gcd(math.ceil(block.heads / self.split / self.sequence), groups)
+
+    def _traded(self, block: Block) -> float:
+        """What is on its way between the ranks that split the tokens: sent, received, and put in order."""
+        if block.recurrent_width and self.sequence > 1:
+            return 3 * self.sequence * self.stream
+        return 2 * self.tokens * self.width * (block.query_width + self._keys(block)) / self.split * (self.sequence > 1)
+
+    def _recurring(self, block: Block) -> float:
+        """A recurrent layer takes a sample whole, however its tokens are split. This is the part that is not kept."""
+        return 24 * FLOAT32 * block.recurrent_width * max(self.longest - MAX_KEPT * self.tokens, 0)
 
     def _kept_by_feed_forward(self, block: Block) -> float:
         routed = block.routes * (2 * self.shape.hidden + self._expert_copies * block.expert_width)
@@ -81,14 +106,9 @@ class MicroBatch:
         """How many tensors of its width an expert keeps. gpt-oss clamps and scales its gate."""
         return 8 if self.shape.kind == "gpt_oss" else 4
 
-    @property
-    def _score_copies(self) -> int:
-        """How many attention keeps. Most take the softmax in float32, and keep it in both types."""
-        return 1 if self.shape.kind == "gpt_oss" else 4
-
     def _scores(self, block: Block) -> float:
         """A number for each head and each pair of one sample's tokens, where no fused kernel spares them."""
-        return self.width * block.heads / self.split * self.longest**2 if self.shape.eager else 0
+        return self.width * math.ceil(block.heads / self.split / self.sequence) * self.longest**2 if self.eager else 0
 
     @property
     def _masks(self) -> float:

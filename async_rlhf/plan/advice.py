@@ -88,6 +88,10 @@ def _free_remedies(role: str, config: Config, gpu: bool | None = None) -> Iterat
     else:
         budget = config.rollout.max_tokens_per_gpu or config.train.max_tokens_per_gpu
         yield Remedy("rollout.max_tokens_per_gpu", "set lower, shrinks each pass", smaller(budget))
+    if role not in ENGINE_ROLES:
+        yield Remedy(
+            "ds.ring_attn_size", "splits each sample's tokens over more devices", 2 * max(ds.ring_attn_size, 1)
+        )
 
 
 def _costly_remedies(role: str, config: Config) -> Iterator[Remedy]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from async_rlhf.config.layout import GroupLayout, Layout, Machine
+from async_rlhf.config.parallelism import Parallelism
 from async_rlhf.plan.host import node_needs
 from async_rlhf.plan.memory import MemoryModel, TurnMemory
 from async_rlhf.plan.words import count, gibibytes, listing, paragraph, table
@@ -29,6 +30,10 @@ def device_lines(model: MemoryModel, machine: Machine) -> Iterator[str]:
             engines = count(number, "vLLM engine" if layout.engine == "vllm" else "transformers engine")
             width = layout.group_of(role).size // number
             yield paragraph(f"{what} runs on {engines}" + (f" of {width} devices each." if width > 1 else "."))
+    for group in layout.groups:
+        if group.spread and (split := Parallelism.of(model.config, group.size).sequence) > 1:
+            roles = listing([role for role in group.roles if role not in group.engine_roles])
+            yield paragraph(f"For the {roles}, each sample's tokens are split over {split} devices.")
     if any(peaks):
         yield paragraph(f"Memory is estimated for samples that fill --data.max_len {model.config.data.max_len}.")
     if layout.gpu and (needs := node_needs(model, machine)):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from async_rlhf.config.budget import engine_share
 from async_rlhf.config.layout import GroupLayout, Machine, fits
+from async_rlhf.config.parallelism import Parallelism
 from async_rlhf.plan import host
 from async_rlhf.plan.advice import make_fit
 from async_rlhf.plan.memory import MemoryModel, TurnMemory
@@ -21,12 +22,27 @@ _HOST_REMEDIES = {
 
 
 def fit_warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
+    yield from _split_warnings(model)
     if model.layout.gpu:
         yield from _count_warnings(model, machine)
         yield from _gpu_warnings(model, machine)
         yield from _node_warnings(model, machine)
     else:
         yield from _cpu_warnings(model, machine)
+
+
+def _split_warnings(model: MemoryModel) -> Iterator[str]:
+    asked = model.config.ds.ring_attn_size
+    for group in (group for group in model.layout.groups if group.spread and asked > 1):
+        role, grid = group.roles[0], Parallelism.of(model.config, group.size)
+        if grid.sequence < asked:
+            split = f"split over {grid.sequence} only" if grid.sequence > 1 else "not split"
+            yield (
+                f"The {role} has {count(group.size, 'device')}, so its samples are {split}. For --ds.ring_attn_size "
+                f"{asked}, give it a multiple of {asked * grid.tensor} (--{role}.num_gpus_per_node)."
+            )
+        elif whole := [role for role in group.roles if (shape := model.shapes[role]) and not shape.packs]:
+            yield f"The {whole[0]}'s model cannot be packed, so {asked} devices each compute the same whole samples."
 
 
 def _count_warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:

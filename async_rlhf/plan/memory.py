@@ -110,7 +110,8 @@ class MemoryModel:
         if role == "rollout" and self._shares_model(group):
             return 0
         if self.layout.engine == "vllm":
-            return self._width * self._policy.text_parameters / self.config.vllm.tensor_parallel_size
+            tower = self._policy.vision.parameters if self.config.data.max_images_per_prompt else 0
+            return self._width * (self._policy.text_parameters + tower) / self.config.vllm.tensor_parallel_size
         return self._width * self._policy.parameters
 
     def idle_engine(self, group: GroupLayout, role: str = "rollout") -> float:

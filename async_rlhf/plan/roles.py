@@ -9,11 +9,12 @@ from async_rlhf.algorithms import RoleSpec, algorithm_of
 from async_rlhf.config import Config
 from async_rlhf.config.budget import token_budget
 from async_rlhf.config.environments import own_options
+from async_rlhf.config.parallelism import Parallelism
 from async_rlhf.plan.activations import FLOAT32, MicroBatch
 from async_rlhf.plan.blocks import Block
 from async_rlhf.plan.shapes import Shape
 
-# As in models/head.py, models/device.py and models/packing.py, which import torch.
+# As in models/head.py, models/device.py and models/pack.py, which import torch.
 KEPT_LOGITS = GPU_LOGIT_SLICE = 2**26
 CPU_LOGIT_SLICE = 2**21
 MAX_EXPANSION = 4
@@ -55,11 +56,11 @@ class RoleMemory:
             return 0
         if self.config.uses_lora:
             return FLOAT32 * sum(map(self._adapter, self.shape.blocks)) / self._shards
-        return FLOAT32 * self._own_parameters
+        return FLOAT32 * (self._own_parameters + self._trained_tower / self._shards)
 
     @cached_property
     def frozen_weights(self) -> float:
-        tower = self.shape.tower_parameters / self._shards
+        tower = (self.shape.tower_parameters - self._trained_tower) / self._shards
         return self.width * (self._own_parameters + tower) if self._frozen else FLOAT32 * tower
 
     @property
@@ -102,15 +103,17 @@ class RoleMemory:
         """Without the optimizer's state."""
         batch = self._micro_batch(training=False)
         work = max(self._largest(batch.forward), 3 * batch.stream + max(self._logits(batch, 4), self._gathering))
-        return self.weights + self._compute_weights + work
+        return self.weights + self._compute_weights + max(work, self._encoding(batch))
 
     def update(self) -> float:
         """The backward pass goes from the head through the blocks to the embedding. Any of them may be the worst."""
         batch, shape, sharded = self._micro_batch(training=True), self.shape, self.devices > 1
         recomputes = self.config.actor.gradient_checkpointing_enable
         kept = len(shape.blocks) * batch.stream if recomputes else sum(map(batch.kept, shape.blocks))
+        if self._sees and not self.config.actor.freeze_visual_encoder:
+            kept += shape.vision.kept(self._image_tokens(batch), self.width, recomputes=recomputes)
         # Gradients come in the compute type. FSDP holds them until their block is done, and reduces a float32 copy.
-        tables = 0 if self._frozen else self._tables
+        tables = 0 if self._frozen else self._tables + self._trained_tower
         head = 0 if self._frozen or self._spec.output != "log_probs" else self.width * shape.vocabulary * shape.hidden
         reducing = FLOAT32 * self._largest(self._trained_in) if sharded else 0
 
@@ -123,7 +126,7 @@ class RoleMemory:
         waiting = head if sharded or not shape.head_parameters else 0  # for the embedding's gradient
         at_blocks = kept + waiting + self._largest(in_block)
         at_embedding = reducing + 2 * batch.stream + self.width * tables + (0 if shape.head_parameters else 2 * head)
-        backward = self._compute_weights + max(self._gathering, at_head, at_blocks, at_embedding)
+        backward = self._compute_weights + max(self._gathering, at_head, at_blocks, at_embedding, self._encoding(batch))
         at_end = reducing + 2 * batch.stream + (self.width + FLOAT32 + FLOAT32 / self._shards) * tables * sharded
         state = self.weights + self.trained_weights + self.optimizer_on_device
         return state + max(backward, at_end, self._stepping)
@@ -148,11 +151,34 @@ class RoleMemory:
 
     @property
     def _split(self) -> int:
-        return self.config.ds.tensor_parallel_size
+        return self._grid.tensor
 
     @property
     def _shards(self) -> int:
-        return self.devices // self._split
+        return self._grid.shards
+
+    @cached_property
+    def _grid(self) -> Parallelism:
+        return Parallelism.of(self.config, self.devices)
+
+    @property
+    def _sees(self) -> bool:
+        return bool(self.config.data.max_images_per_prompt and self.shape.vision.layers)
+
+    @property
+    def _trained_tower(self) -> int:
+        trains = self._sees and not (self._frozen or self.config.actor.freeze_visual_encoder)
+        return self.shape.vision.parameters if trains else 0
+
+    def _image_tokens(self, batch: MicroBatch) -> float:
+        """Only the data knows. At worst all tokens that the policy does not sample are of images."""
+        sampled = 0 if _has_agent(self.config) or self.config.offline else self.config.rollout.max_new_tokens or 0
+        return batch.tokens * max(1 - sampled / batch.longest, 0)
+
+    def _encoding(self, batch: MicroBatch) -> float:
+        """The tower takes one image at a time."""
+        tokens = min(self._image_tokens(batch), batch.longest)
+        return 2 * batch.stream + self.shape.vision.layer(tokens, self.width) if self._sees else 0
 
     @property
     def _tables(self) -> int:
@@ -188,7 +214,8 @@ class RoleMemory:
         blocks = largest = self._largest(self._whole)
         if self.config.ds.zero_stage not in (None, 3):
             blocks = sum(map(self._whole, self.shape.blocks))
-        return self.width * (self._tables + blocks + largest)  # with the buffer of the next gather
+        tower = self.shape.tower_parameters if self._sees else 0
+        return self.width * (self._tables + tower + blocks + largest)  # with the buffer of the next gather
 
     @property
     def _gathering(self) -> float:
@@ -217,14 +244,16 @@ class RoleMemory:
         options = config.train if training else config.rollout
         group, unit = config.samples_per_row, 2 if config.paired and training else 1
         samples = config.rows_per_step * group
-        samples = math.ceil((min(samples, config.update_size) if training else samples) / self._shards)
+        samples = math.ceil((min(samples, config.update_size) if training else samples) / self._grid.data)
         if options.micro_batch_size and not config.train.dynamic_batch_enable:
             samples = min(samples, unit * options.micro_batch_size)
         # Each turn of an agent may start a sequence of its own.
         turns = config.agent.max_turns if _has_agent(config) else 1
         sequences = max(samples, unit) * turns if shape.packs else unit
         longest = min(config.data.max_len, shape.context or config.data.max_len)
-        budget = max(token_budget(config, self.gpu, scoring=not training), unit * longest)
-        tokens = min(budget, sequences * longest)
-        expansion = min(MAX_EXPANSION, sequences)
-        return MicroBatch(shape, tokens, longest, expansion, self.width, self._split, config.uses_lora and self.trains)
+        split = self._grid.sequence if shape.packs else 1
+        budget = max(split * token_budget(config, self.gpu, scoring=not training), unit * longest)
+        tokens = min(budget, sequences * longest) / split
+        expansion, adapted = min(MAX_EXPANSION, sequences), config.uses_lora and self.trains
+        eager = shape.eager or (shape.kind == "gpt_oss" and not self.gpu)  # only the flash kernel is fused for sinks
+        return MicroBatch(shape, tokens, longest, expansion, self.width, self._split, adapted, split, eager)

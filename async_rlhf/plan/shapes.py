@@ -10,11 +10,12 @@ from typing import Any
 from async_rlhf.config import Config
 from async_rlhf.config.groups import needed_roles
 from async_rlhf.plan.blocks import LEARNED_POSITIONS, Block, Sizes, read_blocks
+from async_rlhf.plan.towers import Tower
 
 logger = logging.getLogger(__name__)
 
-# Their attention does not go through transformers' interface, or has sinks. So it holds all of its scores at once.
-_EAGER = ("bloom", "codegen", "gpt_neo", "gpt_oss", "gptj", "mpt", "xglm")
+# Their attention does not go through transformers' interface. So it holds all of its scores at once.
+_EAGER = ("bloom", "codegen", "gpt_neo", "gptj", "mpt", "xglm")
 # A config.json leaves out what equals its text model's default.
 _DEFAULTS = {"gemma3_text": {"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}}
 
@@ -27,14 +28,19 @@ class Shape:
     blocks: tuple[Block, ...]
     embedding_parameters: int
     head_parameters: int  # 0 for a head that is tied to the embedding
-    tower_parameters: int  # for images and sound; they may be loaded, but are never trained
-    packs: bool  # whether a micro-batch may hold several samples
+    vision: Tower
+    audio: Tower  # it may be loaded, but is never used
+    packs: bool  # whether a micro-batch may hold several samples, and be split over ranks
     eager: bool  # whether attention holds a score for each pair of a sample's tokens
     context: int | None
 
     @property
     def block_parameters(self) -> int:
         return sum(block.parameters for block in self.blocks)
+
+    @property
+    def tower_parameters(self) -> int:
+        return self.vision.parameters + self.audio.parameters
 
     @property
     def text_parameters(self) -> int:
@@ -58,7 +64,6 @@ class Shape:
         positions = context if text.kind in LEARNED_POSITIONS else 0
         per_layer = text.size("hidden_size_per_layer_input", default=0) * len(blocks)
         per_layer *= text.size("vocab_size_per_layer_input", default=vocabulary) + text.hidden
-        recurrent = any(block.recurrent_width for block in blocks)
         return cls(
             kind=text.kind,
             hidden=text.hidden,
@@ -66,17 +71,12 @@ class Shape:
             blocks=blocks,
             embedding_parameters=text.hidden * (vocabulary + positions) + per_layer,
             head_parameters=0 if text.get("tie_word_embeddings", True) else vocabulary * text.hidden,
-            tower_parameters=sum(_tower(Sizes(model.get(name) or {})) for name in ("vision_config", "audio_config")),
-            packs=not (recurrent or text.kind in _EAGER or text.kind == "llama4_text"),
+            vision=Tower.of(Sizes(model), "vision_config"),
+            audio=Tower.of(Sizes(model), "audio_config"),
+            packs=text.kind not in _EAGER,
             eager=text.kind in _EAGER or bool(text.get("attn_logit_softcapping")),
             context=context or None,
         )
-
-
-def _tower(tower: Sizes) -> int:
-    hidden = tower.size("hidden_size", default=0)
-    layers = tower.size("num_hidden_layers", "depth", default=0)
-    return layers * hidden * (4 * hidden + 2 * tower.size("intermediate_size", default=4 * hidden))
 
 
 def role_shapes(config: Config) -> dict[str, Shape | None]:

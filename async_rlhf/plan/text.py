@@ -62,6 +62,9 @@ def _overview(config: Config, shapes: Mapping[str, Shape | None]) -> Iterator[tu
     size = f" ({parameters(shape.parameters)} parameters)" if shape else ""
     adapters = f", through LoRA of rank {config.ds.lora.rank}" if config.uses_lora else ""
     yield "model", f"{config.actor.model_name_or_path}{size}{adapters}"
+    if images := config.data.max_images_per_prompt:
+        tower = "frozen" if config.actor.freeze_visual_encoder else "trained"
+        yield "images", f"up to {images:,} in a prompt, from the column {config.data.image_key}, with a {tower} tower"
     yield from offline.overview(config) if config.offline else _rl_overview(config)
     saves = "no regular checkpoints"
     if ckpt.save_steps > 0:
@@ -183,11 +186,6 @@ def _by_reason(unused: Mapping[str, str]) -> Iterator[str]:
 def _warnings(config: Config, prompts: int | None) -> Iterator[str]:
     kl, ckpt, actor = config.algo.kl, config.ckpt, config.actor
     steps, updates = planned_steps(config, prompts), planned_updates(config, prompts)
-    if config.ds.ring_attn_size > 1:
-        yield (
-            f"Without ring attention each device holds whole sequences, so activations take up to "
-            f"{config.ds.ring_attn_size} times the memory that they would with it. Tensor parallelism also splits them."
-        )
     if config.has_reference and kl.use_loss and kl.estimator == "k1" and not kl.unbiased_gradient:
         yield "As a loss, k1 does not pull the policy towards the reference. Use --algo.kl.estimator k2 or k3."
     if config.kl_in_reward and kl.estimator != "k1":

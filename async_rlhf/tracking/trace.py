@@ -107,7 +107,7 @@ class _Tracks:
             "dur": end - start,
             "pid": pid,
             "tid": tid,
-            "args": {"group": span.group, "rank": span.rank, "step": span.step},
+            "args": {"group": span.group, "rank": span.rank, "step": span.step, "tokens": span.tokens},
         }
 
 
@@ -121,8 +121,9 @@ def merge(spans: Iterable[Span]) -> list[Span]:
         if index is None or span.start >= merged[index].end:
             latest[key] = len(merged)
             merged.append(span)
-        elif span.end > merged[index].end:
-            merged[index] = replace(merged[index], end=span.end)
+        else:
+            joined = merged[index]
+            merged[index] = replace(joined, end=max(joined.end, span.end), tokens=joined.tokens + span.tokens)
     return merged
 
 
@@ -144,6 +145,7 @@ def read_spans(path: Path) -> Iterator[Span]:
                     "cat": "work" | "handover" | "wait" as kind,
                     "ts": int(start),
                     "dur": int(length),
-                    "args": {"group": str(group), "rank": int(rank), "step": int(step)},
+                    "args": {"group": str(group), "rank": int(rank), "step": int(step), **more},
                 }:
-                    yield Span(name, group, start / 1e6, (start + length) / 1e6, step, rank, kind)
+                    tokens = count if isinstance(count := more.get("tokens"), int) else 0
+                    yield Span(name, group, start / 1e6, (start + length) / 1e6, step, rank, kind, tokens)

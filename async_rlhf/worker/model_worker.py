@@ -79,6 +79,11 @@ class ModelWorker:
     def actor(self) -> Actor:
         return self.models["actor"]
 
+    @property
+    def computed_tokens(self) -> int:
+        """So far. With LoRA two roles have one network."""
+        return sum(network.computed for network in {role.network for role in self.models.values()})
+
     # Starting and stopping
 
     def listen(self) -> tuple[str, int]:

@@ -9,6 +9,7 @@ import argparse
 import sys
 import time
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -36,8 +37,8 @@ def episode(rng, prompt, turns, advantage):
     return Experience(trajectory, zeros + advantage)
 
 
-def tree_of_the_prompt(rows):
-    order, shared, added = PrefixTree.of([row.tokens for row in rows])
+def tree_of_the_prompt(sequences):
+    order, shared, added = PrefixTree.of(sequences)
     return PrefixTree(order, shared.clip(max=PROMPT), added + (shared - PROMPT).clip(min=0))
 
 
@@ -60,7 +61,8 @@ def main():
     actor.train(experiences[:1])  # the first update also makes the optimizer's state
 
     print("| shared | micro-batches | tokens | seconds | gradient norm |\n|---|--:|--:|--:|--:|")
-    ways = {"every prefix": nullcontext(), "the prompt": mock.patch.object(packing, "prefix_tree", tree_of_the_prompt)}
+    only_prompt = mock.patch.object(packing, "PrefixTree", SimpleNamespace(of=tree_of_the_prompt))
+    ways = {"every prefix": nullcontext(), "the prompt": only_prompt}
     seconds = []
     for name, sharing in ways.items():
         fed.clear()

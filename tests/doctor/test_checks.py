@@ -19,12 +19,12 @@ from async_rlhf.doctor.worker import DoctorWorker
 from async_rlhf.driver.generator import Generator
 from async_rlhf.engines.local.engine import TransformersEngine
 from async_rlhf.errors import WorkerError
-from async_rlhf.models import attention
+from async_rlhf.models import attention_kernels, attention_trial
 from async_rlhf.models.actor import Actor
 from async_rlhf.models.network import Network
 from async_rlhf.models.optimizer import Optimizer
 from async_rlhf.models.reference import Reference
-from tests.models.flash import varlen_stand_in
+from tests.models.flash import stand_in
 
 BY_NAME = {check.name: check for check in CHECKS}
 
@@ -60,14 +60,18 @@ def shifted(by):
 
 
 def no_window(patch):
-    original = attention._attend_segment
-    patch.setattr(attention, "_attend_segment", lambda q, k, v, scale, _, cap: original(q, k, v, scale, None, cap))
+    original = attention_kernels._attend_segment
+
+    def attend(q, k, v, scoring, causal):
+        return original(q, k, v, scoring._replace(window=None), causal)
+
+    patch.setattr(attention_kernels, "_attend_segment", attend)
 
 
 def wrong_kernel(patch):
     patch.setattr("async_rlhf.doctor.worker.has_flash_attention", lambda *_: True)
-    patch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_stand_in("aligned at the start"))
-    patch.setattr(attention, "kernel_fault", attention.kernel_fault.__wrapped__)
+    stand_in(patch, "aligned at the start")
+    patch.setattr(attention_trial, "kernel_fault", attention_trial.kernel_fault.__wrapped__)
 
 
 def spoil(network, _):

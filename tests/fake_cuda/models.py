@@ -66,7 +66,17 @@ RECIPES = {
     "dapo": Case(MODELS["Qwen2.5-7B"], recipe="dapo"),
     "grpo-70b": Case(MODELS["Llama-3.3-70B"], recipe="grpo-70b", nodes=6),
 }
+
+
+def long_samples(length, split):
+    """GRPO on eight GPUs, with one sample in a micro-batch."""
+    model = MODELS["Llama-3-8B"] | {"max_position_embeddings": 131_072}
+    sizes = {"ds.ring_attn_size": split, "train.max_tokens_per_gpu": length // split, "ckpt.save_steps": -1}
+    return Case(model, tokens(length) | sizes | {"reward.overlong_buffer_len": None}, "dapo")
+
+
 FULL_SIZE = RECIPES | {
+    "128,000 tokens split over 4": long_samples(128_000, 4),
     "dapo with Qwen3-30B-A3B": Case(MODELS["Qwen3-30B-A3B"], {"vllm.gpu_memory_utilization": 0.8}, "dapo"),
     "dapo with gpt-oss-20b, 8,192 tokens": Case(MODELS["gpt-oss-20b"], tokens(8192), "dapo"),
     "dapo without recomputation, 8,192 tokens": Case(
@@ -100,6 +110,12 @@ VARIANTS = {
     "latent attention": variant("Moonlight-16B-A3B", KEEPING),
     "recurrent layers": variant(
         "Qwen3.5-9B", KEEPING | tokens(3072), layer_types=["linear_attention", "full_attention"]
+    ),
+    "split sequences": variant(QWEN, KEEPING | tokens(32768) | {"ds.ring_attn_size": 8}),
+    "split recurrent layers": variant(
+        "Qwen3.5-9B",
+        tokens(8192) | {"ds.ring_attn_size": 4, "train.max_tokens_per_gpu": 2048},
+        layer_types=["linear_attention", "full_attention"],
     ),
     "capped scores": variant("Gemma-2-9B", tokens(8192) | {"train.max_tokens_per_gpu": 8192}),
     "wide heads": variant("Gemma-4-31B", {}, layer_types=["sliding_attention", "full_attention"]),

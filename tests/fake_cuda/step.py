@@ -22,6 +22,7 @@ from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.cluster.worker import CallResult
 from async_rlhf.config.budget import engine_share, token_budget
 from async_rlhf.config.layout import plan_layout
+from async_rlhf.config.parallelism import Parallelism
 from async_rlhf.driver.batch import PromptGroup, Response
 from async_rlhf.driver.role import WorkerSettings
 from async_rlhf.driver.role_set import RoleSet
@@ -94,7 +95,8 @@ class Simulation:
     def _samples(self):
         """Groups of samples that give each rank micro-batches as large as any can be."""
         config = self.config
-        budget, packs = token_budget(config, True), self.host.actor.network.packs
+        grid = Parallelism.of(config, self.layout.groups[0].size)
+        budget, packs = grid.sequence * token_budget(config, True), self.host.actor.network.packs
         longest = config.rollout.max_new_tokens
         prompt = config.data.max_len - longest
         groups, size, length = 1, 1, longest  # per micro-batch
@@ -103,7 +105,7 @@ class Simulation:
             groups = math.ceil(budget / (prompt + most * longest))
             size = min(most, math.ceil((budget // groups - prompt) / longest))
             length = (budget // groups - prompt) // size
-        ranks = self.layout.groups[0].size // config.ds.tensor_parallel_size
+        ranks = grid.data
         forking = [[4] * fork + [3] * (length - fork) for fork in range(size)]  # a tree as deep as it can be
         made = [
             [tiny.trajectory([number + 3] * prompt, response) for response in forking]

@@ -17,3 +17,19 @@ def model_of(tiny_model, tmp_path_factory):
         return support.save_other(tmp_path_factory.mktemp(kind), kind)
 
     return build
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    from tests.models.test_ranks import group_of
+
+    with group_of(2, tmp_path_factory.mktemp("two")) as run:
+        yield run
+
+
+@pytest.fixture(scope="module")
+def four_ranks(tmp_path_factory):
+    from tests.models.test_ranks import group_of
+
+    with group_of(4, tmp_path_factory.mktemp("four")) as run:
+        yield run

@@ -4,34 +4,66 @@ import inspect
 import math
 
 import torch
-import torch.nn.functional as F
 from torch.nn.attention import varlen
 
+from async_rlhf.models import attention_kernels
 
-def varlen_stand_in(fault=None):
-    """A `varlen_attn` with the installed torch's signature."""
-    signature = inspect.signature(varlen.varlen_attn)
+SIGNATURE = inspect.signature(varlen.varlen_attn)
 
+
+def stand_in(monkeypatch, fault=None):
+    """Replace `varlen_attn`, under the installed torch's signature, and its backward pass. Returns a list of calls."""
+    calls = []
+
+    def scores_of(query, key, bounds, scale, window):
+        (cu_seq_q, cu_seq_k, max_q, max_k), (left, right) = bounds, window
+        assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max()) and right in (0, -1)
+        masks = []
+        for queries, keys in zip(cu_seq_q.diff().tolist(), cu_seq_k.diff().tolist(), strict=True):
+            shift = 0 if fault == "aligned at the start" else keys - queries
+            mask = torch.ones(queries, keys).tril(shift if right == 0 or fault == "always causal" else keys)
+            slides = left >= 0 and fault != "no window"
+            masks.append(mask.triu(shift - left - (fault == "a wider window")) if slides else mask)
+        scores = by_head(query, query) @ by_head(key, query).mT
+        scale = query.shape[-1] ** -0.5 if fault == "no scale" else scale
+        return (scores * scale).masked_fill(torch.block_diag(*masks) == 0, -math.inf)
+
+    @torch.autocast("cpu", enabled=False)
     def varlen_attn(*args, **kwargs):
-        given = signature.bind(*args, **kwargs)
+        given = SIGNATURE.bind(*args, **kwargs)
         given.apply_defaults()
-        query, key, value, cu_seq_q, cu_seq_k, max_q, max_k = given.args
-        scale, (left, right) = given.arguments["scale"], given.arguments["window_size"]
-        assert (max_q, max_k, right) == (cu_seq_q.diff().max(), cu_seq_k.diff().max(), 0)
-        if query.shape[1] != key.shape[1] and (fault == "no grouped heads" or not given.arguments.get("enable_gqa", 1)):
+        (query, key, value, *bounds), options = given.args, given.arguments
+        calls.append(query.shape)
+        if query.shape[1] != key.shape[1] and (fault == "no grouped heads" or not options.get("enable_gqa", 1)):
             raise RuntimeError("the heads differ")
+        if query.shape[2] != value.shape[2]:
+            raise RuntimeError("the widths differ")
         if fault == "no gradient for the keys":
             key = key.detach() + 0 * key
-        states = [(query, cu_seq_q), (key, cu_seq_k), (value, cu_seq_k)]
-        outputs = []
-        for q, k, v in zip(*(x.transpose(0, 1).split(cu.diff().tolist(), 1) for x, cu in states), strict=True):
-            shift = 0 if fault == "aligned at the start" else k.shape[1] - q.shape[1]
-            mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(shift)
-            if left >= 0 and fault != "no window":
-                mask = mask.triu(shift - left - (fault == "a wider window"))
-            factor = None if fault == "no scale" else scale
-            outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=factor, enable_gqa=True))
-        return torch.cat(outputs, 1).transpose(0, 1) * (math.nan if fault == "NaN" else 1)
+        scores = scores_of(query, key, bounds, options["scale"], options["window_size"])
+        output = (scores.softmax(-1) @ by_head(value, query)).transpose(0, 1).to(query.dtype)
+        output = output * (math.nan if fault == "NaN" else 1)
+        log_sum = scores.logsumexp(-1).detach() / (math.log(2) if fault == "base 2" else 1)
+        return (
+            (output, log_sum.T if fault == "a denominator by token" else log_sum) if options["return_aux"] else output
+        )
 
-    varlen_attn.__signature__ = signature
-    return varlen_attn
+    def backward(grad, query, key, value, output, log_sum, bounds, scale, window):
+        """As FlashAttention's papers give it: the weights are rebuilt from the denominator."""
+        weights = (scores_of(query, key, bounds, scale, window) - log_sum[..., None]).exp()
+        g, q, k, v, o = (by_head(each, query) for each in (grad, query, key, value, output))
+        by_score = weights * (g @ v.mT - (g * o).sum(-1, keepdim=True)) * scale
+        grads = by_score @ k, by_score.mT @ q, weights.mT @ g
+        return tuple(
+            each.unflatten(0, (like.shape[1], -1)).sum(1).transpose(0, 1).to(like.dtype)
+            for each, like in zip(grads, (query, key, value), strict=True)
+        )
+
+    varlen_attn.__signature__ = SIGNATURE
+    monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(attention_kernels, "varlen_attention_backward", backward)
+    return calls
+
+
+def by_head(states, query):
+    return states.float().transpose(0, 1).repeat_interleave(query.shape[1] // states.shape[1], dim=0)

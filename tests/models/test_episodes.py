@@ -12,7 +12,7 @@ from async_rlhf.models.actor import Actor
 from async_rlhf.models.critic import Critic
 from async_rlhf.models.decoders import Decoder
 from async_rlhf.models.head import LogitTransform, log_probs_from_hidden
-from async_rlhf.models.packing import Pack
+from async_rlhf.models.pack import Pack
 from async_rlhf.models.reference import Reference
 from tests import tiny
 from tests.models.support import (

@@ -39,8 +39,8 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(("kind", "lora"), cells("gemma4_text-full", "llama4-lora", "mistral3-full"))
 def test_the_actor_the_reference_the_engines_and_the_export(saved, kind, lora, tmp_path, caplog):
     actor, claimed = matrix.check_actor(saved(kind), tmp_path, lora), matrix.SUPPORTED[kind]
-    assert (actor.network.packs, "Generation will be slow" not in caplog.text) == (claimed.packs, claimed.batches)
-    assert actor.network.slices_head
+    assert ("Generation will be slow" not in caplog.text) == claimed.batches
+    assert actor.network.packs and actor.network.slices_head
     assert "without a cache" not in caplog.text
 
 

@@ -11,17 +11,11 @@ from tests import quantized
 from tests.models import matrix
 from tests.models.support import CPU, make_config, make_experiences, make_trajectories, plain_model
 from tests.models.test_adapters import save_adapter
-from tests.models.test_ranks import SPLIT, assert_same_as_one_rank, group_of
+from tests.models.test_ranks import SPLIT, assert_same_as_one_rank
 
 pytestmark = pytest.mark.slow
 
 HALF = Device(CPU.torch, torch.bfloat16)
-
-
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    with group_of(2, tmp_path_factory.mktemp("two")) as run:
-        yield run
 
 
 def train_and_export(config, folder, device):

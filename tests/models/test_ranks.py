@@ -54,18 +54,6 @@ def group_of(size, folder):
         yield lambda *call: [future.result() for future in [pool.submit(*call) for pool in pools]]
 
 
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    with group_of(2, tmp_path_factory.mktemp("two")) as run:
-        yield run
-
-
-@pytest.fixture(scope="module")
-def four_ranks(tmp_path_factory):
-    with group_of(4, tmp_path_factory.mktemp("four")) as run:
-        yield run
-
-
 def score_on_last_rank(role, ranks):
     """The others have no sample."""
     return role.forward(make_trajectories() if ranks.data_rank == ranks.grid.data - 1 else [])

@@ -5,12 +5,12 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from async_rlhf.models import attention, device, head, kernels, shortcuts
+from async_rlhf.models import attention, device, head, kernels, recurrence, shortcuts
 from async_rlhf.models.actor import Actor
 from async_rlhf.models.head import LogitTransform
 from async_rlhf.models.reference import Reference
 from tests import tiny
-from tests.models.flash import varlen_stand_in
+from tests.models.flash import stand_in
 from tests.models.support import (
     CPU,
     GRPO,
@@ -37,7 +37,7 @@ def assert_equals_plain(actor, path):
     assert_close(first_gradients(actor), {name: parameter.grad for name, parameter in model.named_parameters()})
 
 
-@pytest.mark.parametrize("kind", [*tiny.KINDS, "cohere", "granite", "phi"])
+@pytest.mark.parametrize("kind", [*tiny.KINDS, "cohere", "granite", "phi", "lfm2", "gpt_oss"])
 @pytest.mark.parametrize("more", [{}, {"actor.gradient_checkpointing_enable": True, "train.max_tokens_per_gpu": 16}])
 def test_shortcuts_equal_the_plain_computation(model_of, kind, more):
     actor = Actor(make_config(model_of(kind), OPTIONS | more), CPU, 1)
@@ -47,7 +47,7 @@ def test_shortcuts_equal_the_plain_computation(model_of, kind, more):
 
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("bloom", "attention interface"), ("lfm2", "conv layers"), ("gpt_oss", "sinks"), ("bert", "output head")],
+    [("bloom", "attention interface"), ("bert", "output head")],
 )
 def test_other_architectures_fall_back_and_say_why(model_of, kind, reason, caplog):
     actor = Actor(make_config(model_of(kind), OPTIONS), CPU, 1)
@@ -68,9 +68,16 @@ def test_skipping_samples_without_a_gradient_equals_the_plain_computation(model_
 
 
 def test_the_trial_finds_a_leak_that_the_config_does_not_show(model_of, monkeypatch, caplog):
-    monkeypatch.setattr(shortcuts, "ruled_out_by_config", lambda *_: None)
+    monkeypatch.setattr(recurrence, "ATTENTION_TYPES", ("full_attention", "conv"))
     assert not Reference(make_config(model_of("lfm2")), CPU).network.packs
     assert "trial pack" in caplog.text
+
+
+def test_a_recurrent_layer_of_an_unknown_build_falls_back(model_of, monkeypatch, caplog):
+    monkeypatch.setattr(recurrence, "_MIXER_NAMES", ())
+    actor = Actor(make_config(model_of("lfm2"), OPTIONS), CPU, 1)
+    assert not actor.network.packs and "conv layers" in caplog.text
+    assert_equals_plain(actor, model_of("lfm2"))
 
 
 def test_the_trial_finds_an_unknown_logit_transform(model_of, monkeypatch):
@@ -90,7 +97,7 @@ def test_packing_stops_at_the_length_where_the_rotary_embedding_changes(model_of
 @pytest.mark.parametrize("kind", ["gpt2", "qwen"])
 def test_the_layout_for_the_flash_kernel_is_right(model_of, kind, monkeypatch):
     """The kernel needs a GPU, so its definition stands in for it."""
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_stand_in())
+    stand_in(monkeypatch)
     monkeypatch.setattr(attention, "attend_by_segment", None)
     monkeypatch.setattr(attention, "has_flash_attention", lambda *_: True)
     actor = Actor(make_config(model_of(kind), OPTIONS), CPU, 1)

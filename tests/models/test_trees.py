@@ -6,16 +6,22 @@ import torch
 
 from async_rlhf.models import attention, shortcuts
 from async_rlhf.models.actor import Actor
-from async_rlhf.models.packing import MAX_EXPANSION, ModelInput, Pack
-from tests.models.flash import varlen_stand_in
+from async_rlhf.models.attention_kernels import Scoring
+from async_rlhf.models.attention_trial import attend_by_definition
+from async_rlhf.models.pack import MAX_EXPANSION, Pack
+from async_rlhf.models.packing import ModelInput
+from tests.models import matrix
+from tests.models.flash import stand_in
 from tests.models.support import CPU, assert_close, branching_rows, make_config, plain_model, random_tree
+
+UNUSUAL = ("gpt_oss", "deepseek_v3", "llama4", "qwen3_5")  # sinks, latent attention, chunks and recurrent layers
 
 
 @pytest.fixture(params=["attend_by_segment", "attend_at_once"])
 def attend(request, monkeypatch):
     """One of the two ways, which is then the only one that a model can take."""
     if request.param == "attend_at_once":
-        monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_stand_in())
+        stand_in(monkeypatch)
         monkeypatch.setattr(attention, "has_flash_attention", lambda *_: True)
         monkeypatch.setattr(attention, "attend_by_segment", None)
     return getattr(attention, request.param)
@@ -27,23 +33,30 @@ def random_states(pack):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("window", [None, 1, 7, 45])
-def test_attention_over_a_random_tree_equals_its_definition(attend, window, seed):
+@pytest.mark.parametrize(
+    "scoring",
+    [
+        *(Scoring(0.4, window) for window in (None, 1, 7, 45)),
+        *(Scoring(0.4, chunk=chunk) for chunk in (1, 8)),
+        Scoring(0.4, 7, sinks=torch.linspace(-1, 3, 4)),
+    ],
+)
+def test_attention_over_a_random_tree_equals_its_definition(attend, scoring, seed):
     pack = Pack(random_tree(np.random.default_rng(seed), 2 + 12 * seed), CPU.torch)
     states = random_states(pack)
 
     def results(function):
-        output = function(*states, pack, 0.4, window)
+        output = function(*states, pack, scoring)
         return output, torch.autograd.grad(output.sin().sum(), states)
 
-    assert_close(results(attend), results(attention._attend_by_definition), atol=1e-4)
+    assert_close(results(attend), results(attend_by_definition), atol=1e-4)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize(("seed", "kind"), [*enumerate(["gpt2", "qwen", "moe", "gemma2"])])
-def test_a_model_on_a_random_tree_equals_each_row_alone(tiny_model, attend, seed, kind, recompute):
+@pytest.mark.parametrize(("seed", "kind"), [*enumerate(["gpt2", "qwen", "moe", "gemma2", *UNUSUAL])])
+def test_a_model_on_a_random_tree_equals_each_row_alone(tiny_model, attend, seed, kind, recompute, tmp_path):
     capless = {"attn_logit_softcapping": None} if kind == "gemma2" and not attention.attend_by_segment else {}
-    path = tiny_model(kind, initializer_range=0.06, **capless)
+    path = matrix.save(tmp_path, kind) if kind in UNUSUAL else tiny_model(kind, initializer_range=0.06, **capless)
     network = Actor(make_config(path, {"actor.gradient_checkpointing_enable": recompute}), CPU, 1).network
     rows, model = random_tree(np.random.default_rng(seed), 15), plain_model(path)
     trunk = max(rows, key=len).tokens
@@ -58,7 +71,8 @@ def test_a_model_on_a_random_tree_equals_each_row_alone(tiny_model, attend, seed
         actual = network.compute(rows).values
         actual.sin().mean().backward()
     assert_close(actual, expected)
-    assert_close(*({name: p.grad for name, p in each.named_parameters()} for each in (network.model, model)))
+    gradients = ({name: p.grad for name, p in each.named_parameters()} for each in (network.model, model))
+    assert_close(*gradients, atol=1e-4 if kind in UNUSUAL else 1e-5)
 
 
 def test_a_deep_episode_keeps_no_copies_of_its_trunk_for_the_backward_pass(attend):
@@ -71,7 +85,7 @@ def test_a_deep_episode_keeps_no_copies_of_its_trunk_for_the_backward_pass(atten
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        attend(*states, pack, 0.4, None)
+        attend(*states, pack, Scoring(0.4))
     assert kept - {0} == {state.data_ptr() for state in states}
 
 

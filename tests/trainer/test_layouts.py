@@ -68,6 +68,7 @@ async def test_every_layout_overlaps_what_it_may_and_gives_the_same_update(name,
     [
         pytest.param({"actor.num_nodes": 2, "actor.num_gpus_per_node": 1}, id="a rank on each of two nodes"),
         pytest.param({"actor.num_gpus_per_node": 2, "ds.tensor_parallel_size": 2}, id="tensor parallel"),
+        pytest.param({"actor.num_gpus_per_node": 2, "ds.ring_attn_size": 2}, id="split sequences"),
     ],
 )
 async def test_two_ranks_give_the_update_of_one(sizes, ppo, ray_address):
@@ -82,3 +83,8 @@ async def test_two_ranks_give_the_update_of_one(sizes, ppo, ray_address):
     ranks = {(event["name"], event["args"]["rank"]) for event in runs.work(config)}
     assert ranks >= set(itertools.product(["actor.train", "critic.train", "rollout.generate"], [0, 1]))
     await assert_same_as_inline(config, ppo)
+    if "ds.ring_attn_size" in sizes:
+        for name in ("actor.train", "critic.train", "critic.forward", "ref.forward", "reward.forward"):
+            events = [event["args"] for event in runs.work(config) if event["name"] == name]
+            first, second = (sum(each["tokens"] for each in events if each["rank"] == rank) for rank in (0, 1))
+            assert first >= second > 0.8 * first
