@@ -254,4 +254,4 @@ class Span:
     step: int
     rank: int = 0
     kind: SpanKind = "work"
-    tokens: int = 0  # that this rank passed through a model, if it was scoring or training
+    tokens: int | None = None  # that this rank passed through a model; None for generating and waiting

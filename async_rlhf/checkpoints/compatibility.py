@@ -11,6 +11,7 @@ from async_rlhf.errors import CheckpointError
 
 _ESTIMATOR = "algo.advantage.estimator"
 _BEST_METRIC = "ckpt.best_metric_key"
+_IMAGES = "data.max_images_per_prompt"
 _LORA_TARGETS = "ds.lora.target_modules"
 
 
@@ -28,7 +29,7 @@ def binding_options(config: Config) -> dict[str, Any]:
     if config.data.tokenizer_chat_template:  # it is exported with the weights
         flags.append("data.tokenizer_chat_template")
     if config.data.max_images_per_prompt:
-        flags.append("actor.freeze_visual_encoder")
+        flags += [_IMAGES, "actor.freeze_visual_encoder", "data.processor_kwargs"]
     options = {flag: attrgetter(flag)(config) for flag in flags}
     if config.has_critic and config.critic.model_name_or_path is None:  # it starts from the reward model, if any
         options["reward.model_name_or_path"] = config.reward.model_name_or_path if config.has_reward_model else None
@@ -51,10 +52,12 @@ def check_resumable(checkpoint: Checkpoint, config: Config) -> None:
             f"Cannot resume from {checkpoint.path}: it was saved with --ckpt.disable_ds, so it holds no training "
             "state. Start a new run from an exported model, or use --ckpt.overwrite in place of --ckpt.load_enable."
         )
-    saved, given = {"algo.name": "rl"} | manifest.options, binding_options(config)
+    saved, given = {"algo.name": "rl", _IMAGES: 0} | manifest.options, {_IMAGES: 0} | binding_options(config)
     free = {flag for flag, folder in model_folders(given).items() if manifest.model_folders.get(flag) == folder}
     if ("critic.optim" in saved) == config.has_critic:  # estimators differ in state only by having a critic
         free.add(_ESTIMATOR)
+    if saved[_IMAGES] and given[_IMAGES]:  # only whether there are any decides what is trained
+        free.add(_IMAGES)
     if checkpoint.state.best_score is None:
         free.add(_BEST_METRIC)
     # An option that only one side has depends on another one, which then differs and is named.

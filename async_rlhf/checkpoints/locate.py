@@ -15,6 +15,7 @@ _MODEL = "actor.model_name_or_path"
 _SHAPING = (
     *("algo.name", "data.tokenizer_chat_template", "ds.value_head_prefix"),
     *("ds.lora.rank", "ds.lora.alpha", "ds.lora.target_modules"),
+    *("data.max_images_per_prompt", "data.processor_kwargs", "actor.freeze_visual_encoder"),
 )
 
 

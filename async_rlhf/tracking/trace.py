@@ -99,6 +99,7 @@ class _Tracks:
             yield {**thread, "name": "thread_name", "args": {"name": title}}
             yield {**thread, "name": "thread_sort_index", "args": {"sort_index": order}}
         self._busy_until[tid] = end
+        counted = {} if span.tokens is None else {"tokens": span.tokens}
         yield {
             "ph": "X",
             "name": span.name,
@@ -107,7 +108,7 @@ class _Tracks:
             "dur": end - start,
             "pid": pid,
             "tid": tid,
-            "args": {"group": span.group, "rank": span.rank, "step": span.step, "tokens": span.tokens},
+            "args": {"group": span.group, "rank": span.rank, "step": span.step} | counted,
         }
 
 
@@ -121,9 +122,8 @@ def merge(spans: Iterable[Span]) -> list[Span]:
         if index is None or span.start >= merged[index].end:
             latest[key] = len(merged)
             merged.append(span)
-        else:
-            joined = merged[index]
-            merged[index] = replace(joined, end=max(joined.end, span.end), tokens=joined.tokens + span.tokens)
+        elif span.end > merged[index].end:
+            merged[index] = replace(merged[index], end=span.end)
     return merged
 
 
@@ -147,5 +147,5 @@ def read_spans(path: Path) -> Iterator[Span]:
                     "dur": int(length),
                     "args": {"group": str(group), "rank": int(rank), "step": int(step), **more},
                 }:
-                    tokens = count if isinstance(count := more.get("tokens"), int) else 0
+                    tokens = count if isinstance(count := more.get("tokens"), int) else None
                     yield Span(name, group, start / 1e6, (start + length) / 1e6, step, rank, kind, tokens)

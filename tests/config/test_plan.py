@@ -55,7 +55,7 @@ def test_roles_and_devices():
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        ("--ds.ring_attn_size 4", "4 times the memory"),
+        ("--ds.ring_attn_size 4", "its samples are not split"),
         ("--algo.kl.use_loss", "k2 or k3"),
         ("--eval.dataset e.jsonl --eval.steps -1", "turns evaluation off"),
         ("--critic.freezing_steps 9", "still for the whole run"),

@@ -9,7 +9,7 @@ import pytest
 
 from async_rlhf.config.layout import Machine, plan_layout
 from async_rlhf.config.recipes import recipe_text
-from async_rlhf.plan import cautions, describe, host, roles
+from async_rlhf.plan import activations, cautions, describe, host, roles
 from async_rlhf.plan.memory import GIB, MARGIN, MemoryModel
 from async_rlhf.plan.shapes import Shape, find_shape, role_shapes
 from tests import architectures
@@ -87,12 +87,13 @@ def test_an_adapter_has_the_shape_of_its_base(tmp_path):
 def test_the_constants_are_those_of_the_models():
     import torch
 
-    from async_rlhf.models import head, packing
+    from async_rlhf.models import head, pack, recurrence
     from async_rlhf.models.device import Device
 
     slices = [Device(torch.device(kind), torch.float32).logit_slice for kind in ("cuda", "cpu")]
     assert slices == [roles.GPU_LOGIT_SLICE, roles.CPU_LOGIT_SLICE]
-    assert (head.KEPT_LOGITS, packing.MAX_EXPANSION) == (roles.KEPT_LOGITS, roles.MAX_EXPANSION)
+    assert (head.KEPT_LOGITS, pack.MAX_EXPANSION) == (roles.KEPT_LOGITS, roles.MAX_EXPANSION)
+    assert recurrence.MAX_KEPT == activations.MAX_KEPT
 
 
 def test_the_sync_holds_the_actor_and_the_engines_weights(using):
@@ -112,13 +113,39 @@ def test_an_engine_of_its_own_needs_room_for_the_buckets(using):
     assert re.search("weight sync will probably not fit.* a lower --vllm.gpu_memory_util", plan(f"{flags} 0.98"))
 
 
+def test_a_split_is_proposed_for_a_sample_that_will_not_fit(tmp_path):
+    folder = model_folder(tmp_path / "long", LLAMA_8B | {"max_position_embeddings": 131_072})
+    flags = f"{GRPO} --actor.model_name_or_path {folder} --data.max_len 128000 --ds.enable_sleep"
+    proposed = re.search(r"The actor will probably not fit.* It should fit with (.*?), at about", plan(flags))[1]
+    assert "--ds.ring_attn_size" in proposed
+    text = plan(f"{flags} {proposed}")
+    assert "Warnings" not in text and re.search(r"For the actor and ref, each sample's tokens are split over \d", text)
+
+
+def test_devices_are_chosen_so_that_the_split_divides_them(using):
+    six = replace(NODE, gpus_per_node=(6,))
+    assert "split over 4 devices" in plan(f"{using('Llama-3-8B')} --ds.ring_attn_size 4", six)
+    text = plan(f"{using('Llama-3-8B')} --ds.ring_attn_size 4 --actor.num_gpus_per_node 6", six)
+    assert "split over 2 only" in text and "a multiple of 4" in text
+
+
+def test_a_trained_tower_takes_more_than_a_frozen_one_and_that_more_than_text(tmp_path):
+    tower = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "spatial_merge_size": 2}
+    folder = model_folder(tmp_path / "seeing", {"text_config": MODELS["Qwen2.5-7B"], "vision_config": tower})
+    text = f"{GRPO} --actor.model_name_or_path {folder}"
+    images = f"{text} --data.max_images_per_prompt 1"
+    assert turn(images, "update") - 5 * GIB > turn(f"{images} --actor.freeze_visual_encoder", "update")
+    assert turn(f"{images} --actor.freeze_visual_encoder", "update") > turn(text, "update")
+    assert "with a trained tower" in plan(images)
+
+
 def test_attention_is_quadratic_only_without_a_fused_kernel(using):
     def growth(name):
         flags = f"{using(name)} --train.micro_batch_size 1 --data.max_len"
         short, long, longer = (turn(f"{flags} {length}", "update") for length in (8192, 12288, 16384))
         return (longer - long) / (long - short)
 
-    assert growth("gpt-oss-20b") > 1.3
+    assert growth("gpt-oss-20b") == pytest.approx(1, abs=0.01)
     assert growth("Gemma-2-9B") > 1.3
     assert growth("Llama-3-8B") == pytest.approx(1, abs=0.01)
 

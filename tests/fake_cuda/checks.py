@@ -80,3 +80,7 @@ def compare_host(plan, calls):
     needs = host.device_needs(plan, plan.layout.groups[0])
     allowance = needs[host.WORKERS] + needs.get(host.ENGINES, 0)
     return Comparison("host", max(call["host_peak"] for call in calls) + allowance, sum(needs.values()), allowance)
+
+
+def update_of(case, calls, folder):
+    return next(turn for turn in compare(plan_of(case, folder), calls) if turn.turn == "actor update")

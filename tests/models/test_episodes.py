@@ -28,7 +28,7 @@ from tests.models.support import (
     token_ids,
     without_advantage,
 )
-from tests.models.test_ranks import SPLIT, two_ranks  # noqa: F401
+from tests.models.test_ranks import SPLIT
 
 BUDGET = 20
 SPANNING = {"train.max_tokens_per_gpu": BUDGET, "actor.max_norm": 0, "critic.max_norm": 0}
@@ -241,7 +241,7 @@ def test_the_experts_loss_weighs_an_episode_as_one_sample(model_of):
     [{}, {"ds.zero_stage": 2, "actor.gradient_checkpointing_enable": True}, SPLIT],
     ids=["a rank without it", "kept weights", "tensor parallel"],
 )
-def test_a_lone_spanning_episode_keeps_the_ranks_in_step(model_of, two_ranks, sharded):  # noqa: F811
+def test_a_lone_spanning_episode_keeps_the_ranks_in_step(model_of, two_ranks, sharded):
     options = LOSSES["gspo"][0]
     assert_close(two_ranks(train_lone, model_of("llama"), options | sharded)[0], train_lone(model_of("llama"), options))
 

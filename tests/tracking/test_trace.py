@@ -1,5 +1,6 @@
 import random
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
 
 from async_rlhf.tracking import Recorder
@@ -27,6 +28,12 @@ def test_groups_are_processes_and_ranks_are_threads(tmp_path):
     }
     [event] = [event for event in events(tmp_path) if event["args"]["rank"] == 1]
     assert (event["dur"], event["args"]) == (900_000, {"group": "critic+reward", "rank": 1, "step": 1})
+
+
+def test_a_ranks_tokens_stay_in_the_trace_on_resume(tmp_path):
+    start(tmp_path).record(1, {}, [], [replace(span("actor.train", 0, 1), tokens=7), span("rollout.generate", 2, 3)])
+    start(tmp_path, resume_step=1)
+    assert [event["args"].get("tokens") for event in events(tmp_path)] == [7, None]
 
 
 def test_overlapping_requests_become_one_event(tmp_path):
