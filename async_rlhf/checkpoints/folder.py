@@ -22,6 +22,7 @@ __all__ = ["Claim", "check", "claim", "discard", "publish", "stage", "unused", "
 _LOCK = ".async_rlhf.lock"
 # Not run.log, which may be open already, nor run.yaml, which may be this run's --config and is rewritten anyway.
 _RECORDS = ("metrics.jsonl", "samples.jsonl", "evals.jsonl", "eval_samples.jsonl", "trace.json", "report.html")
+_THUMBNAILS = "sample_thumbnails"
 _JOURNAL = "journal.sqlite"
 _LIVE = (versions.FOLDER, "ratings.json", f"{_JOURNAL}-wal", f"{_JOURNAL}-shm", _JOURNAL)
 _MODELS = tuple(name for name in OPTIONS if name.endswith(".model_name_or_path"))
@@ -165,7 +166,7 @@ def _protect_earlier_work(config: Config) -> None:
 def _remove_earlier_run(config: Config) -> None:
     output = Path(config.ckpt.output_dir)
     had_run = (output / "run.yaml").exists()
-    paths = [output / name for name in _RECORDS if had_run or (output / "metrics.jsonl").exists()]
+    paths = [output / name for name in (_THUMBNAILS, *_RECORDS) if had_run or (output / "metrics.jsonl").exists()]
     if config.ckpt.overwrite:
         CheckpointStore(config).clear()
         if _was_live(output):

@@ -49,7 +49,7 @@ class MultiTurnAgentExecutor(AgentExecutorBase):
         environment = self.agent_instance_cls()
         start = await environment.reset({"observation": prompt, "label": label})
         _require(start, "reset", "observation")
-        transcript, tokens = llm_engine.encode_prompt(start["observation"])
+        transcript, tokens, shown = await llm_engine.encode_prompt(start["observation"], images)
         params = copy.deepcopy(sampling_params)
         log_probs = [0.0] * len(tokens)
         ranges = []
@@ -59,7 +59,7 @@ class MultiTurnAgentExecutor(AgentExecutorBase):
         while not step.get("done"):
             params.max_tokens = max_length - len(tokens)
             try:
-                (reply,) = (await llm_engine.generate(tokens, params)).outputs
+                (reply,) = (await llm_engine.generate(tokens, params, {"image": shown} if shown else None)).outputs
             except EpisodeOver:
                 truncated = True
                 break
@@ -68,11 +68,15 @@ class MultiTurnAgentExecutor(AgentExecutorBase):
                 {"observation_text": transcript, "action_text": reply.text, "label": label, "sampling_params": params}
             )
             _require(step, "step", "rewards", "environment_feedback", "done")
-            if step.get("environment_images"):
-                raise UnusableError("The agent's step() returned environment_images, but images are not supported.")
             reward += as_number(step["rewards"], "The 'rewards' of the agent's step()")
             feedback = step["environment_feedback"] or ""
-            feedback_ids = hf_tokenizer.encode(feedback, add_special_tokens=False)
+            new_images = await llm_engine.read_images(step.get("environment_images"))
+            feedback_ids = (
+                llm_engine.encode(feedback, new_images)
+                if new_images
+                else hf_tokenizer.encode(feedback, add_special_tokens=False)
+            )
+            shown = [*shown, *new_images]
             ranges.append((len(tokens), len(tokens) + len(reply.token_ids)))
             tokens = [*tokens, *reply.token_ids, *feedback_ids]
             log_probs += [entry[token].logprob for token, entry in zip(reply.token_ids, reply.logprobs, strict=True)]

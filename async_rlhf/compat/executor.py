@@ -7,25 +7,31 @@ there is one engine per process, and a call finds its episode through a context 
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import copy
 import inspect
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
+from async_rlhf.compat.images import ProcessorTokenizer, as_pictures, pixel_digest, sources_in
 from async_rlhf.compat.sampling import RequestOutput, SamplingParams, to_output, to_sampling
 from async_rlhf.compat.token_log import SampledTokenLog
+from async_rlhf.data.chats import IMAGES_OFF
+from async_rlhf.data.prompt_images import PromptImages
+from async_rlhf.data.rows import BadRow
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.environments.agents.assembly import assemble
 from async_rlhf.environments.agents.turns import EpisodeOver, Played, PlayedSequence, Turns, as_ids
 from async_rlhf.environments.rewards.outcomes import UnusableError, from_openrlhf
 from async_rlhf.errors import RewardError
-from async_rlhf.types import Ints
+from async_rlhf.types import Image, Images, Ints
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +47,15 @@ class _Episode:
     tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
     ranges: list[tuple[int, int]] = field(default_factory=list)
 
+    originals: dict[bytes, Image] = field(default_factory=dict)  # of the pictures that it was given, by their pixels
+
+    def pictures(self) -> list[PIL.Image.Image]:
+        """The row's images. Blocking."""
+        images = [each.image for each in self.turns.prompt.images]
+        pictures = as_pictures(images)
+        self.originals = dict(zip(map(pixel_digest, pictures), images, strict=True))
+        return pictures
+
     def extend(self, context: Ints, reply: Ints) -> None:
         if not np.array_equal(context[: len(self.tokens)], self.tokens):
             self.ranges = []
@@ -54,14 +69,16 @@ _CURRENT: contextvars.ContextVar[_Episode] = contextvars.ContextVar("executor_ep
 class ExecutorAdapter:
     """`play` is for the worker. The executor gets this object as `llm_engine`, for the other public methods."""
 
-    def __init__(self, executor: Any, tokenizer: Any) -> None:
+    def __init__(self, executor: Any, tokenizer: Any, images: PromptImages | None) -> None:
         if not callable(getattr(executor, "execute", None)):
             raise RewardError("its AgentExecutor has no method execute().")
         self._executor = executor
-        self._extras = {"images": None} if "images" in inspect.signature(executor.execute).parameters else {}
+        self._takes_images = "images" in inspect.signature(executor.execute).parameters
+        self._images = images
+        self._given_tokenizer = ProcessorTokenizer(tokenizer, images) if images else tokenizer
         self._tokenizer = tokenizer
         self._lock = threading.Lock()  # guards all below, and the episodes
-        self._token_log = SampledTokenLog()
+        self._token_log = SampledTokenLog(images.processor.reserved if images else ())
         self._running: dict[_Episode, None] = {}  # oldest first
         self._id_limit = len(tokenizer)  # a model with a padded vocabulary may sample beyond the tokenizer's
         self._warned = False
@@ -87,10 +104,9 @@ class ExecutorAdapter:
     async def generate(
         self, prompt_token_ids: Any, sampling_params: Any, multi_modal_data: Any = None
     ) -> RequestOutput:
-        if multi_modal_data:
-            raise UnusableError("The agent passed multi_modal_data, but images are not supported.")
         params = copy.copy(sampling_params)  # executors share and change theirs
         context = as_ids(prompt_token_ids, self._id_limit)
+        images = await self._placed(context, dict(multi_modal_data or {}))
         while True:
             await asyncio.sleep(0)  # an executor that retries on every error must not hold the loop when we refuse
             call: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -99,7 +115,7 @@ class ExecutorAdapter:
                 sampling = to_sampling(params, episode.turns.rules.max_len)
                 if sampling.max_new_tokens <= 0:
                     raise EpisodeOver("No token is left for another turn.")
-                request = episode.turns.request(context, sampling, getattr(params, "n", 1))
+                request = episode.turns.request(context, sampling, getattr(params, "n", 1), images)
                 if shared:
                     episode.lent.add(call)
             try:
@@ -121,22 +137,62 @@ class ExecutorAdapter:
         outputs = [to_output(i, done, request, params, self._tokenizer) for i, done in enumerate(completions)]
         return RequestOutput(context.tolist(), outputs)
 
-    def encode_prompt(self, text: str) -> tuple[str, list[int]]:
-        """An episode's first observation and its tokens, without its beginning if it leaves no room for a reply."""
+    async def read_images(self, given: Any) -> tuple[Image, ...]:
+        with _as_agents_fault():
+            if not (sources := sources_in(given)):
+                return ()
+            if not (images := self._images):
+                raise UnusableError(f"The agent gave an image, and images are off. {IMAGES_OFF}")
+            return await asyncio.to_thread(lambda: images.read(list(map(self._original, sources))))
+
+    def encode(self, text: str, images: Sequence[Image]) -> list[int]:
+        """The tokens of an observation. If it has no marks, its images come first."""
+        if self._images and images:
+            with _as_agents_fault():
+                text = self._images.expand(self._images.in_text(text, len(images)), images)
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    async def encode_prompt(self, text: str, given: Any) -> tuple[str, list[int], Sequence[Image]]:
+        """An episode's first observation, its tokens and its images, which are the row's unless others are `given`.
+
+        It loses its beginning if it leaves no room for a reply.
+        """
         turns = _CURRENT.get().turns
-        original = turns.prompt.token_ids.tolist()
-        if text == turns.prompt.text:
-            return text, original
-        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        original, own = turns.prompt.token_ids.tolist(), tuple(each.image for each in turns.prompt.images)
+        images = own if given is None else await self.read_images(given)
+        if text == turns.prompt.text and [each.size for each in images] == [each.size for each in own]:
+            return text, original, images
+        ids = self.encode(text, images)
         if original[:1] == [self._tokenizer.bos_token_id] != ids[:1]:
             ids.insert(0, original[0])
         room = turns.rules.max_len - (turns.rules.max_new_tokens or 1)
         if not 0 < room < len(ids):
-            return text, ids
+            return text, ids, images
+        if images:
+            raise UnusableError(f"The first observation has images and over {room} tokens. Raise --data.max_len.")
         if not self._warned:
             self._warned = True
             log.warning("First observations of over %d tokens lose their beginning. Raise --data.max_len.", room)
-        return self._tokenizer.decode(ids[-room:], skip_special_tokens=False), ids[-room:]
+        return self._tokenizer.decode(ids[-room:], skip_special_tokens=False), ids[-room:], ()
+
+    def _original(self, source: Any) -> Any:
+        """A row's picture that comes back unchanged is the row's image, and needs no file of its own. Blocking."""
+        if not isinstance(source, PIL.Image.Image):
+            return source
+        digest = pixel_digest(source)
+        with self._lock:
+            return next((each.originals[digest] for each in self._running if digest in each.originals), source)
+
+    async def _placed(self, context: Ints, data: dict[str, Any]) -> Images:
+        images = await self.read_images(data.pop("image", None))
+        if data:
+            raise UnusableError(f"The agent's multi_modal_data has {list(data)}, and only 'image' is supported.")
+        if not self._images:
+            return ()
+        with self._lock:
+            given = self._token_log.without_sampled(context)
+        with _as_agents_fault():
+            return self._images.place(given, images)
 
     def _payer(self) -> tuple[_Episode, bool]:
         """The episode whose turn a call takes, and whether the call is shared."""
@@ -148,16 +204,18 @@ class ExecutorAdapter:
         return min(self._running, key=lambda episode: episode.turns.taken), True
 
     async def _execute(self, episode: _Episode) -> Any:
-        turns = episode.turns
+        turns, extras = episode.turns, dict[str, Any]()
+        if self._takes_images:
+            extras["images"] = await asyncio.to_thread(episode.pictures) if turns.prompt.images else None
         try:
             return await self._executor.execute(
                 prompt=turns.prompt.text,
                 label="" if turns.prompt.label is None else turns.prompt.label,
                 sampling_params=SamplingParams.of(turns.sampling, turns.rules.max_new_tokens),
                 max_length=turns.rules.max_len,
-                hf_tokenizer=self._tokenizer,
+                hf_tokenizer=self._given_tokenizer,
                 llm_engine=self,
-                **self._extras,
+                **extras,
             )
         except EpisodeOver:
             return {"observation_tokens": episode.tokens, "action_ranges": episode.ranges, "truncated": True}
@@ -170,10 +228,27 @@ class ExecutorAdapter:
         # The two differ in evaluation only, whose samples are not trained on.
         temperatures = {turns.sampling.temperature, turns.rules.temperature}
         with self._lock:
-            actions = self._token_log.actions(
-                tokens, result["action_ranges"], owner=episode, since=episode.since, temperatures=temperatures
+            actions, images = self._token_log.actions(
+                tokens,
+                result["action_ranges"],
+                owner=episode,
+                since=episode.since,
+                temperatures=temperatures,
+                row=turns.prompt.images,
             )
         outcome = None if result.get("reward") is None else from_openrlhf(result, "reward")
-        return assemble(
-            turns, [PlayedSequence(tokens, actions, bool(result.get("truncated")))], outcome, self._tokenizer
-        )
+        if turns.prompt.images and actions and not images:
+            raise UnusableError(
+                "The row has images, and the agent gave the policy none. Take images= in execute(), and pass "
+                "multi_modal_data={'image': images} to generate()."
+            )
+        sequence = PlayedSequence(tokens, actions, bool(result.get("truncated")), images=images)
+        return assemble(turns, [sequence], outcome, self._tokenizer)
+
+
+@contextlib.contextmanager
+def _as_agents_fault() -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise UnusableError(f"The agent's images or their tokens cannot be used: {error}") from None

@@ -19,6 +19,16 @@ def provide_openrlhf() -> None:
     _provide("openrlhf.utils.math_utils", maths)
     _provide("openrlhf.utils.logging_utils", {"init_logger": _init_logger})
     _provide("openrlhf.utils.agent", {cls.__name__: cls for cls in agents})
+    _provide("openrlhf.utils.vlm_utils", {"__getattr__": _image_helper})
+
+
+def _image_helper(name: str) -> object:
+    """On first use, since the data package would double the start of every reward process."""
+    if name not in ("load_images", "process_prompt_with_images", "accumulate_mm_inputs"):
+        raise AttributeError(name)
+    from async_rlhf.compat import images
+
+    return getattr(images, name)
 
 
 def _provide(name: str, members: Mapping[str, object]) -> None:

@@ -62,6 +62,10 @@ def is_data_url(source: Any) -> bool:
     return isinstance(source, str) and source[:5].lower() == "data:"
 
 
+def is_address(source: Any) -> bool:
+    return isinstance(source, str) and source[:8].lower().startswith(("http://", "https://"))
+
+
 def data_url(image: Image) -> str:
     kind = PIL.Image.open(io.BytesIO(image.file), formats=FORMATS).get_format_mimetype()
     return f"data:{kind};base64,{base64.b64encode(image.file).decode()}"
@@ -95,11 +99,11 @@ class ImageReader:
     def _named(self, text: str, folder: Path | None) -> bytes:
         if is_data_url(text):
             return _from_base64(text.partition(",")[2])
-        scheme, has_scheme, _ = text[:16].lower().partition("://")
-        if has_scheme and scheme in ("http", "https"):
+        if is_address(text):
             from async_rlhf.data.downloads import download
 
             return download(text, MAX_BYTES, self._tls)
+        scheme, has_scheme, _ = text[:16].lower().partition("://")
         if has_scheme and scheme != "file":
             raise BadRow("an image's URL is not one of http, https, file or data")
         return _from_disk(unquote(urlsplit(text).path) if has_scheme else text, folder)

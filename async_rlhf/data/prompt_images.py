@@ -100,6 +100,15 @@ class PromptImages:
             raise BadRow("there is a placeholder token of an image, but no image for it")
         return tuple(each.moved(offset) for each in placed)
 
+    def fit(self, ids: Ints, images: Images) -> bool:
+        """Whether tokens that an earlier run has stored spell out their images as this one does."""
+        try:
+            return all(
+                np.array_equal(ids[start:end], self.processor.expansion(i.size).core) for i, start, end in images
+            )
+        except DataError:
+            return False
+
     def _split(self, message: dict[str, Any]) -> dict[str, Any]:
         """Marks become parts. As in OpenRLHF, the white space around them goes."""
         parts = as_parts(message.get("content") or [])

@@ -113,7 +113,7 @@ async def _open_environment(
 ) -> OpenEnvironment:
     config, given = spec.config, spec.given
     tokenizer, max_len, images = prompter.tokenizer, prompter.max_len, prompter.images
-    agent = await stack.enter_async_context(open_agent(config, tokenizer, max_len, given.agent))
+    agent = await stack.enter_async_context(open_agent(config, tokenizer, max_len, given.agent, images))
     others = {"model": config.has_reward_model, "agent": agent is not None}
     check_weights(
         config.reward.weights, [source.name for source in sources] + [name for name in others if others[name]]

@@ -12,10 +12,12 @@ from typing import Any
 
 from async_rlhf.config import RolloutOptions
 from async_rlhf.data.chats import read_tools
+from async_rlhf.data.image_reader import is_address
 from async_rlhf.driver.live.service import LiveService
 from async_rlhf.driver.live_queue import LiveQueue
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.errors import DataError, OptionsError
+from async_rlhf.models.chat_template import images_in
 from async_rlhf.serving.choice import Choice, Chunk, recorded
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.serving.query import Query, new_id, real_number
@@ -129,9 +131,10 @@ class LivePolicy:
         return await on_loop(self._loop, collect())
 
     def _open(self, query: Query) -> list[Choice]:
-        ids = self._prompter.prompt_ids(query)
+        ids, images = self._prompter.tokens(query := self._prompter.with_images(query))
         sampling, prompt = query.sampling(self._default, self._prompter.max_len - len(ids)), Prompt(0, "", ids)
-        requests = (Request(ids, (_seed(prompt, query.seed, index),), sampling) for index in range(query.count))
+        seeds = (_seed(prompt, query.seed, index) for index in range(query.count))
+        requests = (Request(ids, (seed,), sampling, images=images) for seed in seeds)
         return [self._answer(query, index, request) for index, request in enumerate(requests, query.first_index)]
 
     async def _complete(self, request: Request) -> Completion:
@@ -164,6 +167,10 @@ class LivePolicy:
         if isinstance(given, Mapping) and "role" in given:
             raise DataError(_ONE_PROMPT)
         row = encoder.columns.read(given, need_label=False)
+        if encoder.images and any(map(is_address, [*row.images, *images_in(row.chat.messages if row.chat else [])])):
+            raise DataError(
+                f"Prompt {index} names an image by its URL. Fetch it first, since other callers would wait."
+            )
         if settings.tools:
             if not (tools := read_tools(settings.tools, [])):
                 raise OptionsError("tools must be a list of JSON schemas, or of functions with docstrings.")
@@ -175,7 +182,7 @@ class LivePolicy:
         if (room := max_len - len(prompt.token_ids)) < 1:
             raise DataError(f"Prompt {index} leaves no room for a reply within {max_len} tokens.")
         sampling = replace(settings.sampling, max_new_tokens=min(settings.sampling.max_new_tokens, room))
-        return Request(prompt.token_ids, (_seed(prompt, settings.seed, 0),), sampling), prompt
+        return Request(prompt.token_ids, (_seed(prompt, settings.seed, 0),), sampling, images=prompt.images), prompt
 
 
 def _seed(prompt: Prompt, given: int | None, sample: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from async_rlhf.config import Config
 from async_rlhf.driver.batch import Response, SampleRef, Scored, select
 from async_rlhf.driver.inputs import Inputs
-from async_rlhf.models.text import decode, decode_after
+from async_rlhf.models.text import decode, decode_after, readable_ids
 from async_rlhf.tracking.replies import reply_metrics
 from async_rlhf.types import Reward, Trajectory
 from async_rlhf.worker.messages import TrajectoryStats
@@ -139,7 +139,7 @@ def records_of(
 
 def text_fields(tokenizer: Any, sequence: Trajectory, *, special: bool) -> dict[str, str]:
     """The prompt always has its special tokens, and the response if `special`."""
-    prompt, response = sequence.prompt_ids.tolist(), sequence.response_ids.tolist()
+    prompt, response = readable_ids(sequence)
     return {
         "prompt": decode(tokenizer, prompt, special=True),
         "response": decode_after(tokenizer, prompt, response, special=special),
@@ -147,7 +147,10 @@ def text_fields(tokenizer: Any, sequence: Trajectory, *, special: bool) -> dict[
 
 
 def token_fields(sequence: Trajectory) -> dict[str, Any]:
+    """The recorder writes an image's digest in its place."""
     fields = {"prompt_ids": sequence.prompt_ids.tolist(), "response_ids": sequence.response_ids.tolist()}
+    if sequence.images:
+        fields["images"] = [each.image for each in sequence.images]
     if not sequence.action_mask.all():
         fields["action_mask"] = sequence.action_mask.astype(int).tolist()
     for name, values in (("temperatures", sequence.temperatures), ("top_ps", sequence.top_ps)):

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from async_rlhf.types import Chat, Messages
+from async_rlhf.types import Chat, Image, Messages
 
 if TYPE_CHECKING:
     from async_rlhf.models.processor import ImageProcessor
@@ -188,7 +188,11 @@ def text_of(content: Any, spell: Callable[[Any], str] = lambda _: "") -> str:
 
 def identity_of(content: Any) -> str:
     """The same, with the digest of each image in its place."""
-    return text_of(content, lambda image: f"\ue004{image.digest.hex()}")
+    return text_of(content, tag_of)
+
+
+def tag_of(image: Image) -> str:
+    return f"\ue004{image.digest.hex()}"
 
 
 def is_image(part: Mapping[str, Any]) -> bool:

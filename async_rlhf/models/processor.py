@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 TRIAL_SIZE = (96, 64)
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # for some others, such as EPS, PIL starts a program
+# Tokens do not depend on the pixels' values, and these take most of a processor's time.
+_QUICK: dict[str, Any] = {"do_rescale": False, "do_normalize": False, "resample": PIL.Image.Resampling.NEAREST}
 
 
 class Expansion(NamedTuple):
@@ -55,6 +57,7 @@ class ImageProcessor:
             raise source.refuse("has no vision tower. Name a vision model, or leave out --data.max_images_per_prompt.")
         self._tokenizer = load_tokenizer(source.path, config)
         self._processor = _load(source, self._tokenizer)
+        self.image_processor = self._processor.image_processor
         self.arguments = _checked(config.data.processor_kwargs, self._processor)
         self._lock = threading.Lock()  # a processor changes its tokenizer's state
         self.placeholder: int = source.settings.image_token_id
@@ -102,7 +105,7 @@ class ImageProcessor:
         """The arguments of the model's own forward for this image and the text after it, as tensors."""
         return self.process(open_image(image), after)
 
-    def process(self, picture: PIL.Image.Image, after: str = "") -> Mapping[str, Any]:
+    def process(self, picture: PIL.Image.Image, after: str = "", **changes: Any) -> Mapping[str, Any]:
         try:
             with self._lock:
                 return self._processor(
@@ -110,7 +113,7 @@ class ImageProcessor:
                     images=[[picture]],
                     add_special_tokens=False,
                     return_tensors="pt",
-                    **deepcopy(self.arguments),
+                    **deepcopy(self.arguments) | changes,
                 )
         except Exception as error:  # each processor has its own ways to refuse
             width, height = picture.size
@@ -119,7 +122,8 @@ class ImageProcessor:
             ) from error
 
     def _expand(self, size: tuple[int, int]) -> Expansion:
-        inputs = self.process(PIL.Image.new("RGB", size))
+        known = self.image_processor.valid_kwargs.__annotations__
+        inputs = self.process(PIL.Image.new("RGB", size), **{name: _QUICK[name] for name in _QUICK.keys() & known})
         ids = inputs["input_ids"][0].numpy().astype(np.int32)
         if not len(slots := np.flatnonzero(ids == self.placeholder)):
             raise DataError(f"The processor makes no tokens of an image of {size[0]} x {size[1]} pixels.")

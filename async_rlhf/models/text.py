@@ -7,6 +7,8 @@ lie on both sides of the border.
 from collections.abc import Sequence
 from typing import Any
 
+from async_rlhf.types import Trajectory
+
 BROKEN = "\ufffd"  # what bytes that make no character decode to
 CHARACTER_TOKENS = 4  # the most that one character can span
 _CONTEXT_TOKENS = 64  # the most that are looked at to find where a character begins
@@ -38,6 +40,15 @@ def decode_after(tokenizer: Any, context: Sequence[int], ids: Sequence[int], *, 
         if known := [len(head) for head in (head.rstrip(BROKEN) for head in heads) if whole.startswith(head)]:
             return whole[max(known) :]
     return decode(tokenizer, ids, special=special)
+
+
+def readable_ids(sequence: Trajectory) -> tuple[list[int], list[int]]:
+    """The prompt's and the response's ids, with one placeholder for each image, so that their text stays short."""
+    prompt, response = sequence.prompt_ids.tolist(), sequence.response_ids.tolist()
+    for _, start, end in reversed(sequence.images):
+        ids, first = (prompt, 0) if start < len(sequence.prompt_ids) else (response, len(sequence.prompt_ids))
+        del ids[start + 1 - first : end - first]
+    return prompt, response
 
 
 def special_text(tokenizer: Any, token: int) -> str:

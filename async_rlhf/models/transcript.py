@@ -29,8 +29,11 @@ class TranscriptReader:
         mask = trajectory.action_mask if trajectory.reply_mask is None else trajectory.reply_mask
         borders = [start, *(start + 1 + np.flatnonzero(mask[1:] != mask[:-1])).tolist(), len(ids)]
 
+        pixels = {place for each in trajectory.images for place in range(each.start, each.end)}
+
         def text(begin: int, end: int, special: bool = False) -> str:
-            return decode_after(self._tokenizer, ids[:begin], ids[begin:end], special=special)
+            words = [ids[place] for place in range(begin, end) if place not in pixels] if pixels else ids[begin:end]
+            return decode_after(self._tokenizer, ids[:begin], words, special=special)
 
         messages: Messages = []
         reply_start = start

@@ -33,9 +33,17 @@ Authorise = Callable[[Request, str], Policy]
 
 
 def openai_app(
-    authorise: Authorise, *, max_open: int | None, prefix: str = "", others: Sequence[BaseRoute] = ()
+    authorise: Authorise,
+    *,
+    max_open: int | None,
+    prefix: str = "",
+    others: Sequence[BaseRoute] = (),
+    extra_bytes: int = 0,
 ) -> Starlette:
-    """`max_open` bounds the replies that wait or are being generated. Past it, a request gets a 429."""
+    """`max_open` bounds the replies that wait or are being generated. Past it, a request gets a 429.
+
+    A body may have `extra_bytes` beyond the usual limit.
+    """
     admission = Admission(max_open)
 
     async def models(request: Request) -> Response:
@@ -44,8 +52,9 @@ def openai_app(
         model = {"id": name or "policy", "object": "model", "created": 0, "owned_by": "async_rlhf"}
         return json_response(model if name else {"object": "list", "data": [model]})
 
+    chats = CompletionRoute(ChatParameters, authorise, admission, extra_bytes)
     routes = [
-        Route(f"{prefix}/v1/chat/completions", CompletionRoute(ChatParameters, authorise, admission), methods=["POST"]),
+        Route(f"{prefix}/v1/chat/completions", chats, methods=["POST"]),
         Route(f"{prefix}/v1/completions", CompletionRoute(TextParameters, authorise, admission), methods=["POST"]),
         Route(f"{prefix}/v1/models", models),
         Route(prefix + "/v1/models/{model:path}", models),
@@ -78,13 +87,14 @@ class CompletionRoute:
     parameters: type[Parameters]
     authorise: Authorise
     admission: Admission
+    extra_bytes: int = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, events = Request(scope, receive), EventStream(send)
         try:
             policy = self.authorise(request, key_of(request))
             with self.admission.holding(1):
-                body = await read_body(request)
+                body = await read_body(request, self.extra_bytes)
                 response = await _while_connected(receive, self._answer(policy, request, body, events))
         except ClientDisconnect:
             return
@@ -187,14 +197,14 @@ def key_of(request: Request) -> str:
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
+async def read_body(request: Request, extra_bytes: int = 0) -> bytes:
+    body, limit = bytearray(), MAX_BODY_BYTES + extra_bytes
     try:
         async with asyncio.timeout(BODY_TIMEOUT):
             async for part in request.stream():
                 body += part
-                if len(body) > MAX_BODY_BYTES:
-                    raise Refusal(f"The body is over {MAX_BODY_BYTES >> 20} MiB, which is the limit.", status=413)
+                if len(body) > limit:
+                    raise Refusal(f"The body is over {limit >> 20} MiB, which is the limit.", status=413)
     except TimeoutError:
         raise Refusal(f"The body did not arrive within {BODY_TIMEOUT:g} s.", status=408) from None
     return bytes(body)

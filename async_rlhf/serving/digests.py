@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from async_rlhf.models.chat_template import function_of, parsed, text_of
+from async_rlhf.models.chat_template import function_of, identity_of, parsed
 from async_rlhf.types import Chat
 
 
@@ -22,7 +22,7 @@ def essence(message: Mapping[str, Any]) -> bytes:
     """What stays of a message on that way."""
     functions = map(function_of, message.get("tool_calls") or ())
     calls = [(function.get("name"), parsed(function.get("arguments"))) for function in functions]
-    text = text_of(message.get("content"))
+    text = identity_of(message.get("content"))
     if message["role"] == "assistant":
         return _json([text.strip(), calls])
     return _json([message["role"], text, message.get("name"), message.get("tool_call_id")])

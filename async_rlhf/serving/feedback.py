@@ -108,7 +108,7 @@ class Feedback:
         ids, log_probs, versions = zip(*given.tokens, strict=True)
         sampling, truncated = request.sampling, given.finish_reason != "stop"
         arrays = request.prompt_ids, np.array(ids, np.int32), np.array(log_probs, np.float32), np.array(versions)
-        reply = ServedReply(reply_id, index, sampling.temperature, sampling.top_p, truncated, *arrays)
+        reply = ServedReply(reply_id, index, sampling.temperature, sampling.top_p, truncated, *arrays, request.images)
         try:
             self._journal.record(reply, *(_links(chat, given) if chat else ()))
         except sqlite3.Error as error:

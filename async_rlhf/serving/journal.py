@@ -7,10 +7,11 @@ Invariants:
 """
 
 import contextlib
+import functools
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -19,14 +20,12 @@ import numpy as np
 
 from async_rlhf.errors import CheckpointError
 from async_rlhf.options.live import LiveOptions
-from async_rlhf.types import Floats, Ints
+from async_rlhf.types import Floats, Image, Images, Ints, PlacedImage
 
-FORMAT = 1
 ROWS_AT_ONCE = 64  # in a sweep, so that feedback never waits long behind one
 
 # The arrays come last, so that reading the other columns leaves their pages alone.
-_SCHEMA = f"""
-BEGIN;
+_FORMAT_1 = """
 CREATE TABLE replies (
     row INTEGER PRIMARY KEY AUTOINCREMENT, created REAL NOT NULL, version INTEGER NOT NULL, parent INTEGER, digest BLOB,
     id TEXT NOT NULL, choice INTEGER NOT NULL, temperature REAL NOT NULL, top_p REAL NOT NULL,
@@ -44,9 +43,21 @@ CREATE TABLE totals (
 );
 CREATE TABLE positions (last_place INTEGER NOT NULL, last_swept_row INTEGER NOT NULL);
 INSERT INTO positions VALUES (0, 0);
-PRAGMA user_version = {FORMAT};
-COMMIT;
 """
+# Every turn of a chat brings its images again, so each is stored once, for as long as a reply shows it.
+_FORMAT_2 = """
+CREATE TABLE images (digest BLOB NOT NULL UNIQUE, width INTEGER NOT NULL, height INTEGER NOT NULL, file BLOB NOT NULL);
+CREATE TABLE placed_images (
+    reply INTEGER NOT NULL REFERENCES replies ON DELETE CASCADE, start INTEGER NOT NULL, stop INTEGER NOT NULL,
+    digest BLOB NOT NULL, PRIMARY KEY (reply, start)
+);
+CREATE INDEX by_image ON placed_images (digest);
+CREATE TRIGGER unused_image AFTER DELETE ON placed_images
+WHEN NOT EXISTS (SELECT 1 FROM placed_images WHERE digest = old.digest)
+BEGIN DELETE FROM images WHERE digest = old.digest; END;
+"""
+_UPGRADES = _FORMAT_1, _FORMAT_2
+FORMAT = len(_UPGRADES)
 _REPLY = "id, choice, temperature, top_p, truncated, prompt_ids, response_ids, log_probs, versions"
 _DTYPES = ("<i4", "<i4", "<f4", "<i4")
 
@@ -62,6 +73,7 @@ class ServedReply:
     response_ids: Ints
     log_probs: Floats
     versions: Ints
+    images: Images = ()  # in the prompt
 
     @property
     def version(self) -> int:
@@ -102,8 +114,8 @@ class Journal:
                 raise CheckpointError(f"The journal {path} has format {found}, which is too new. Upgrade async_rlhf.")
             for setting in ("journal_mode = WAL", "foreign_keys = ON", "secure_delete = ON"):
                 db.execute(f"PRAGMA {setting}")
-            if not found:
-                db.executescript(_SCHEMA)
+            if found < FORMAT:
+                db.executescript(f"BEGIN; {''.join(_UPGRADES[found:])} PRAGMA user_version = {FORMAT}; COMMIT;")
             # If the journal was lost, or is an older copy, new ratings must not pass for trained ones.
             db.execute("UPDATE positions SET last_place = ?1 WHERE last_place < ?1", [trained_up_to])
         except BaseException:
@@ -119,11 +131,15 @@ class Journal:
         blobs = [array.astype(dtype).tobytes() for array, dtype in zip(arrays, _DTYPES, strict=True)]
         fields = reply.id, reply.choice, reply.temperature, reply.top_p, reply.truncated, *blobs
         with self._transaction(flush=False):
-            self._db.execute(
+            row = self._db.execute(
                 f"INSERT INTO replies (created, version, parent, digest, {_REPLY}) "
                 f"VALUES (?, ?, (SELECT max(row) FROM replies WHERE digest = ?), ?{', ?' * len(fields)})",
                 (time.time(), reply.version, continues, digest, *fields),
-            )
+            ).lastrowid
+            for image, start, end in reply.images:
+                stored = image.digest, *image.size, image.file
+                self._db.execute("INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?)", stored)
+                self._db.execute("INSERT INTO placed_images VALUES (?, ?, ?, ?)", (row, start, end, image.digest))
             self._add_to_totals(reply.version, 1, 0, 0)
 
     def rate(self, reply_id: str, choice: int, reward: float, conversation: bool) -> bool:
@@ -160,11 +176,12 @@ class Journal:
 
     def episodes(self, places: Sequence[int], most_turns: int) -> list[RatedEpisode]:
         """Without those that are gone by now. A conversation goes back to a reply that has a rating of its own."""
-        rated = f"SELECT reward, conversation, parent, {_REPLY} FROM ratings JOIN replies ON row = reply"
+        rated = f"SELECT reward, conversation, parent, row, {_REPLY} FROM ratings JOIN replies ON row = reply"
         unrated = (
-            f"SELECT parent, {_REPLY} FROM replies LEFT JOIN ratings ON reply = row WHERE row = ? AND place IS NULL"
+            f"SELECT parent, row, {_REPLY} FROM replies LEFT JOIN ratings ON reply = row "
+            "WHERE row = ? AND place IS NULL"
         )
-        episodes = []
+        episodes, image = [], functools.cache(self._image)
         for place in places:
             found = self._db.execute(f"{rated} WHERE place = ? AND created >= ?", (place, self._oldest_time()))
             for reward, conversation, *turn in found.fetchall():
@@ -173,7 +190,8 @@ class Journal:
                     if not (earlier := self._db.execute(unrated, turns[-1][:1]).fetchone()):
                         break
                     turns.append(earlier)
-                episodes.append(RatedEpisode(place, reward, [_reply(*each[1:]) for each in turns]))
+                replies = [_reply(self._placed(row, image), *fields) for _, row, *fields in turns]
+                episodes.append(RatedEpisode(place, reward, replies))
         return episodes
 
     def totals(self, versions: int) -> tuple[VersionTotals, list[VersionTotals]]:
@@ -209,6 +227,15 @@ class Journal:
                 self._db.execute("UPDATE positions SET last_swept_row = ?", due[-1][:1])
         return bool(due)
 
+    def _placed(self, row: int, image: Callable[[bytes], Image]) -> Images:
+        found = self._db.execute("SELECT digest, start, stop FROM placed_images WHERE reply = ? ORDER BY start", [row])
+        return tuple(PlacedImage(image(digest), start, end) for digest, start, end in found.fetchall())
+
+    def _image(self, digest: bytes) -> Image:
+        query = "SELECT width, height, file FROM images WHERE digest = ?"
+        width, height, file = self._db.execute(query, [digest]).fetchone()
+        return Image(digest, (width, height), file)
+
     def _add_rating(self, row: int, reward: float, conversation: bool, *, by_default: bool) -> None:
         self._db.execute("UPDATE positions SET last_place = last_place + 1")
         fields = row, time.time(), reward, conversation, by_default
@@ -235,6 +262,10 @@ class Journal:
             yield
 
 
-def _reply(reply_id: str, choice: int, temperature: float, top_p: float, truncated: int, *blobs: bytes) -> ServedReply:
+def _reply(
+    images: Images, reply_id: str, choice: int, temperature: float, top_p: float, truncated: int, *blobs: bytes
+) -> ServedReply:
     prompt, response, log_probs, versions = map(np.frombuffer, blobs, _DTYPES)
-    return ServedReply(reply_id, choice, temperature, top_p, bool(truncated), prompt, response, log_probs, versions)
+    return ServedReply(
+        reply_id, choice, temperature, top_p, bool(truncated), prompt, response, log_probs, versions, images
+    )

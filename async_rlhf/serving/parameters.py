@@ -144,7 +144,7 @@ class ChatParameters(Parameters):
         if calls_tools and not self.parallel_tool_calls:
             raise Refusal("parallel_tool_calls cannot be false: nothing keeps the model to one.", "parallel_tool_calls")
         try:
-            messages = read_messages([_as_templates_expect(message) for message in self.messages], images=False)
+            messages = read_messages([_as_templates_expect(message) for message in self.messages], images=True)
         except BadRow as error:
             raise Refusal(f"The messages cannot be used: {error}", "messages") from None
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}

@@ -1,27 +1,32 @@
 """Turns a query into the text and the tokens of its prompt, and makes the readers of its replies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from async_rlhf.config import Config
+from async_rlhf.data.chats import IMAGES_OFF
 from async_rlhf.data.encoder import PromptEncoder
+from async_rlhf.data.image_reader import is_data_url
+from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.data.rows import BadRow, Row, listed
-from async_rlhf.models.chat_template import names_shown
+from async_rlhf.models.chat_template import images_in, names_shown
 from async_rlhf.models.replies import ReplyFormat, ReplyReader
 from async_rlhf.serving.query import Query, Refusal, too_long
-from async_rlhf.types import Chat, Ints
+from async_rlhf.types import Chat, Image, Images, Ints
 
 
 class Prompter:
     """All methods block, and may be called from any thread."""
 
-    def __init__(self, config: Config, tokenizer: Any, max_len: int) -> None:
+    def __init__(self, config: Config, tokenizer: Any, max_len: int, images: PromptImages | None = None) -> None:
         self.tokenizer = tokenizer
         self.max_len = max_len
-        self.encoder = PromptEncoder(config, tokenizer, max_len)
+        self.encoder = PromptEncoder(config, tokenizer, max_len, images)
         self.template, self.images = self.encoder.template, self.encoder.images
         self._response_template = config.data.response_template
         if self._response_template:
@@ -31,10 +36,33 @@ class Prompter:
     def _format(self) -> ReplyFormat:
         return ReplyFormat(self.tokenizer, self._response_template)
 
-    def prompt_ids(self, query: Query) -> Ints:
+    def with_images(self, query: Query) -> Query:
+        """The query with its images decoded. A client can name no file and no address for the server to open."""
+        if not (isinstance(chat := query.prompt, Chat) and (sources := images_in(chat.messages))):
+            return query
+        with _refusing(query):
+            if not self.images:
+                raise BadRow("a message has an image, and images are off", IMAGES_OFF)
+            if not all(map(is_data_url, sources)):
+                raise BadRow("an image is not a data URL", "Send it like data:image/png;base64,iVBOR...")
+            return replace(query, prompt=replace(chat, messages=self.images.filled(chat.messages, sources)))
+
+    def tokens(self, query: Query) -> tuple[Ints, Images]:
+        """After `with_images`."""
+        images = images_in(query.prompt.messages) if isinstance(query.prompt, Chat) else []
         if isinstance(query.prompt, list):
-            return self.checked(query, query.prompt)
-        return self.checked(query, self.encode(query, self.text(query)))
+            ids = self.checked(query, query.prompt)
+        else:
+            ids = self.checked(query, self.encode(query, self.expand(query, self.text(query), images)))
+        return ids, self.place(query, ids, images)
+
+    def expand(self, query: Query, text: str, images: Sequence[Image]) -> str:
+        with _refusing(query):
+            return self.images.expand(text, images) if self.images else text
+
+    def place(self, query: Query, ids: Sequence[int] | Ints, images: Sequence[Image]) -> Images:
+        with _refusing(query):
+            return self.images.place(ids, images) if self.images else ()
 
     def text(self, query: Query) -> str:
         """Text is taken as it is, and a chat goes through the template."""
@@ -88,6 +116,15 @@ class Prompter:
             raise Refusal(f"The model's chat template does not read {listed(unread)}. Leave that out.", name)
         self.check_tools(chat, text)
         return text
+
+
+@contextmanager
+def _refusing(query: Query) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        name = "messages" if isinstance(query.prompt, Chat) else "prompt"
+        raise Refusal(f"The {name} cannot be used: {error}", name) from None
 
 
 def _row(chat: Chat) -> Row:

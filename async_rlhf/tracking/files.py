@@ -16,12 +16,14 @@ METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 EVALS = "evals.jsonl"
 EVAL_SAMPLES = "eval_samples.jsonl"
+THUMBNAILS = "sample_thumbnails"
 TRACE = "trace.json"
 REPORT = "report.html"
 JOURNAL = "journal.sqlite"
 RATINGS = "ratings.json"
 
 _MAX_DEPTH = 64
+_MOST_BYTES = 64  # more are a file, such as a label that is an image
 _STEP = re.compile(rb'\{"step": (\d+)[,}]')
 # JSON allows these raw, but terminals obey some, str.splitlines splits at others, and UTF-8 has no surrogates.
 _AWKWARD = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -49,6 +51,8 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else None
+    if isinstance(value, bytes) and len(value) > _MOST_BYTES:
+        return f"<{len(value):,} bytes>"
     if id(value) in parents or len(parents) > _MAX_DEPTH:
         return "..."
     parents = (*parents, id(value))

@@ -12,7 +12,7 @@ import yaml
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError
 from async_rlhf.options.tree import OPTIONS
-from async_rlhf.tracking import files
+from async_rlhf.tracking import files, thumbnails
 from async_rlhf.tracking.dashboards import Dashboards
 from async_rlhf.tracking.trace import TraceFile
 from async_rlhf.types import Span
@@ -50,7 +50,7 @@ class Recorder:
         with self._writing():
             self._trace.append(spans, step)
             if samples:
-                self._append(files.SAMPLES, step, samples)
+                self._append(files.SAMPLES, step, self._with_digests(samples))
             self._append(files.METRICS, step, [metrics])
             self._step = step
             self._dashboards.log(step, metrics)
@@ -59,7 +59,7 @@ class Recorder:
         """Add a part of an evaluation. It counts only once `record_evaluation` has followed."""
         with self._writing():
             if samples:
-                self._append(files.EVAL_SAMPLES, step, samples)
+                self._append(files.EVAL_SAMPLES, step, self._with_digests(samples))
 
     def record_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         """Complete an evaluation. If its step has been recorded already, that step's line gains the metrics."""
@@ -88,6 +88,9 @@ class Recorder:
                     self._trace.append(spans, self._step)
             finally:
                 self._dashboards.close()
+
+    def _with_digests(self, samples: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+        return (thumbnails.with_digests(self._folder, sample) for sample in samples)
 
     def _append(self, name: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         path = self._folder / name

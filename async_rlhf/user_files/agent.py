@@ -24,6 +24,7 @@ from typing import Any
 
 from async_rlhf.compat.executor import ExecutorAdapter
 from async_rlhf.compat.imports import provide_openrlhf
+from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.engines.engine import Completion, Listener, Request
 from async_rlhf.environments.agents.endpoint import Endpoint
 from async_rlhf.environments.agents.episode import play
@@ -145,10 +146,11 @@ def _load(path: str, setup: bytes) -> Callable[..., Awaitable[Played]]:
     provide_openrlhf()
     module = load_file(path)
     config, tokenizer, max_len = pickle.loads(setup)
+    images = PromptImages.of(config)
     if hasattr(module, "AgentExecutor"):
-        return ExecutorAdapter(module.AgentExecutor(), tokenizer).play
+        return ExecutorAdapter(module.AgentExecutor(), tokenizer, images).play
     if callable(getattr(module, "agent", None)):
         check_defined(module.agent, "agent", "episode")
-        endpoint = Endpoint(config, tokenizer, max_len)
+        endpoint = Endpoint(config, tokenizer, max_len, images)
         return lambda turns, generate: play(module.agent, turns, generate, tokenizer, endpoint, generate)
     raise RewardError("it must define `async def agent(episode)` or OpenRLHF's class AgentExecutor.")

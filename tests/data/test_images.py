@@ -375,6 +375,15 @@ def test_sft_trains_replies_after_their_images(see):
         see.examples("sft", [row(png()) | {"completion": "<image>"}])
 
 
+def test_turns_that_extend_each_other_are_one_sequence_with_all_images(see, vision_model):
+    template = see.tokenizer.chat_template.replace("\n", "</s>")
+    see = Loader(vision_model("idefics3"), **{"data.tokenizer_chat_template": template})
+    [example] = see.examples("sft", [{"messages": TURNS, "images": [png(0), png(1)]}], multiturn=True)
+    [trajectory] = example.trajectories
+    assert (seen(trajectory), trained(see, trajectory)) == ([image(0), image(1)], "b</s>d</s>")
+    check_places(see, trajectory)
+
+
 def test_an_example_is_left_out_and_counted_if_max_len_would_lose_an_image(see):
     one = len(see([row(png())])[0].token_ids)
     short = {"prompt": "a", "completion": "b"}

@@ -114,8 +114,8 @@ async def test_a_journal_that_is_too_new_or_no_database_is_refused(configure):
     path = Path(config.ckpt.output_dir, "journal.sqlite")
     path.parent.mkdir()
     with contextlib.closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(CheckpointError, match="format 2"):
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(CheckpointError, match="format 3"):
         await Trainer(config).__aenter__()
     path.write_text("x" * 5000)
     with pytest.raises(CheckpointError, match="not a database"):

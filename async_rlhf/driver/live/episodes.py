@@ -18,7 +18,9 @@ def as_response(
 ) -> tuple[Response, Trajectory]:
     """Staleness is counted from `version`. Blocking."""
     replies = episode.replies[::-1]
-    *earlier, last = (TokenSequence(r.prompt_ids, r.response_ids, np.ones(len(r.response_ids), bool)) for r in replies)
+    *earlier, last = (
+        TokenSequence(r.prompt_ids, r.response_ids, np.ones(len(r.response_ids), bool), r.images) for r in replies
+    )
     trajectory = Trajectory(
         *last[:3],
         np.concatenate([reply.log_probs for reply in replies]),
@@ -26,6 +28,7 @@ def as_response(
         tuple(earlier),
         _per_action(replies, [reply.temperature for reply in replies], options.temperature),
         _per_action(replies, [reply.top_p for reply in replies], options.top_p),
+        images=last.images,
     )
     text = text_fields(tokenizer, trajectory, special=False)
     sample = Sample(text["prompt"], text["response"], truncated=replies[-1].truncated)

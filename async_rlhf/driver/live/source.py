@@ -38,6 +38,7 @@ _WHY_DROPPED = {
     "stale": "its reply's version is more than --train.max_staleness steps old",
     "greedy": "its reply was sampled at temperature 0, and so has no probabilities to learn from",
     "expired": "its reply has left the journal, by --live.max_age_days or --live.max_gib or by being forgotten",
+    "images": "its prompt has an image, and images have been turned off or --data.processor_kwargs has changed",
 }
 
 
@@ -201,11 +202,23 @@ class LiveSource:
                     await asyncio.wait_for(feedback.changes.until(lambda: feedback.ratings != heard), left)  # noqa: B023
                 continue
             episodes = await feedback.run(lambda journal: journal.episodes([each.place for each in waiting], turns))
-            if len(episodes) == len(waiting):
-                return episodes
+            has_images = any(reply.images for episode in episodes for reply in episode.replies)
+            usable = await in_thread(self._with_usable_images, episodes) if has_images else episodes
+            if len(usable) == len(waiting):
+                return usable
             self._drop(reading, "expired", len(waiting) - len(episodes))
-            present = {episode.place for episode in episodes}
+            self._drop(reading, "images", len(episodes) - len(usable))
+            present = {episode.place for episode in usable}
             waiting[:] = [rating for rating in waiting if rating.place in present]
+
+    def _with_usable_images(self, episodes: list[RatedEpisode]) -> list[RatedEpisode]:
+        """Without the replies that were served under other options for images. Blocking."""
+        images = self._run.inputs.prompter.images
+
+        def fits(reply: ServedReply) -> bool:
+            return images.fit(reply.prompt_ids, reply.images) if images else not reply.images
+
+        return [each._replace(replies=list(filter(fits, each.replies))) for each in episodes if fits(each.replies[0])]
 
     def _fault(self, reply: Rating | ServedReply, step: int) -> str | None:
         if not reply.temperature:

@@ -10,7 +10,7 @@ from async_rlhf.engines.engine import Sampling
 from async_rlhf.environments.agents.turns import Action, Played, PlayedSequence, Turns
 from async_rlhf.environments.rewards.outcomes import UnusableError
 from async_rlhf.models.chat_template import plain_messages
-from async_rlhf.models.text import decode, decode_after
+from async_rlhf.models.text import decode, decode_after, readable_ids
 from async_rlhf.types import Floats, Outcome, Sample, TokenSequence, Trajectory
 
 
@@ -23,7 +23,7 @@ def assemble(turns: Turns, sequences: Sequence[PlayedSequence], outcome: Outcome
         )
     prompt, chat = turns.prompt, sequences[-1].chat
     trajectory, greedy_turns = _trajectory(turns, sequences)
-    context, response = trajectory.prompt_ids.tolist(), trajectory.response_ids.tolist()
+    context, response = readable_ids(trajectory)
     raw_response = decode_after(tokenizer, context, response, special=True)
     if np.array_equal(trajectory.prompt_ids, prompt.token_ids):
         text = prompt.text
@@ -66,7 +66,8 @@ def _trajectory(turns: Turns, sequences: Sequence[PlayedSequence]) -> tuple[Traj
             span = slice(action.start - start, action.end - start)
             mask[span], replies[span] = not is_greedy(action), True
         trained += itertools.filterfalse(is_greedy, sequence.actions)
-        parts.append(TokenSequence(sequence.tokens[:start], sequence.tokens[start:end], mask))
+        images = tuple(each for each in sequence.images if each.end <= end)
+        parts.append(TokenSequence(sequence.tokens[:start], sequence.tokens[start:end], mask, images))
 
     def per_action(name: str) -> Floats | None:
         values = [getattr(settings(action), name) for action in trained]
@@ -82,5 +83,6 @@ def _trajectory(turns: Turns, sequences: Sequence[PlayedSequence]) -> tuple[Traj
         temperatures=per_action("temperature"),
         top_ps=per_action("top_p"),
         reply_mask=None if np.array_equal(replies, mask) else replies,  # of the last sequence
+        images=parts[-1].images,
     )
     return trajectory, sum(len(sequence.actions) for sequence in sequences) - len(trained)

@@ -62,6 +62,7 @@ class Conversation:
 
     def _open(self, query: Query) -> list[Choice]:
         prompter, history = self._opened = self._opened or self._open_history()
+        query = prompter.with_images(query)
         turns, attempts = self._turns, self._attempts[query.fingerprint]
         # A request that is sent again has had its turn. Equal requests that are meant as two both count from 0.
         is_new = attempts[query.attempt] >= max(attempts.values(), default=0)
@@ -79,11 +80,11 @@ class Conversation:
             query = replace(query, prompt=replace(query.prompt, arguments=arguments))
 
         prompt = history.prompt(query)
-        ids = prompter.checked(query, prompt.tokens())
+        ids, images = prompter.checked(query, prompt.tokens()), prompt.placed()
         sampling = query.sampling(turns.sampling, turns.rules.max_len - len(ids))
         choices = [
-            Choice(Request(ids, (seed,), sampling), prompter.reader(query, ids), self._complete)
-            for seed in self._seeds(query, ids.tobytes())
+            Choice(Request(ids, (seed,), sampling, images=images), prompter.reader(query, ids), self._complete)
+            for seed in self._seeds(query, ids.tobytes() + b"".join(each.image.digest for each in images))
         ]
         replies = history.add_replies(query, prompt, [choice.delivery for choice in choices])
         begins = isinstance(query.prompt, Chat) and not any(piece.reply for piece in prompt.path())
@@ -133,7 +134,7 @@ class Conversation:
                     actions.append(_action(length, call.sampling, reply))
                 parts.append(ids)
                 length += len(ids)
-            sequences.append(PlayedSequence(np.concatenate(parts), actions, truncated, chat))
+            sequences.append(PlayedSequence(np.concatenate(parts), actions, truncated, chat, last.placed()))
         return sequences[::-1]
 
     def _arrived(self) -> list[ApiCall]:

@@ -12,6 +12,8 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from async_rlhf.config import Config
+from async_rlhf.data.image_reader import MAX_BYTES
+from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.environments.agents.conversation import Conversation, episode_ended
 from async_rlhf.environments.agents.history import History
 from async_rlhf.environments.agents.turns import Generate, Turns
@@ -27,9 +29,10 @@ if TYPE_CHECKING:
 class Endpoint:
     """One for all episodes that a process plays of an environment."""
 
-    def __init__(self, config: Config, tokenizer: Any, max_len: int) -> None:
+    def __init__(self, config: Config, tokenizer: Any, max_len: int, images: PromptImages | None) -> None:
+        self.images = images
         self._config = config
-        self._prompter = functools.cache(lambda: Prompter(config, tokenizer, max_len))
+        self._prompter = functools.cache(lambda: Prompter(config, tokenizer, max_len, images))
         self._sessions: dict[str, Session] = {}  # by the name in their address
         self._starting = threading.Lock()
         self._port: int | None = None
@@ -75,7 +78,8 @@ class Endpoint:
             from async_rlhf.serving.app import openai_app
             from async_rlhf.serving.server import GuestServer
 
-            app = openai_app(self._authorise, max_open=None, prefix="/{episode}")
+            as_base64 = self._config.data.max_images_per_prompt * MAX_BYTES * 4 // 3  # any row's images must fit
+            app = openai_app(self._authorise, max_open=None, prefix="/{episode}", extra_bytes=as_base64)
             # Agents make a client for each episode and seldom close it, so open connections would pile up.
             self._server = GuestServer(app, grace=1, keep_alive=False)
             if not self._closed:

@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 
 from async_rlhf.data.chats import read_messages
+from async_rlhf.data.image_reader import data_url
+from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.data.rows import BadRow
 from async_rlhf.engines.engine import Completion
 from async_rlhf.environments.agents.assembly import assemble
 from async_rlhf.environments.agents.endpoint import Endpoint, Session
 from async_rlhf.environments.agents.turns import Action, EpisodeOver, Generate, Played, PlayedSequence, Turns, as_ids
 from async_rlhf.environments.rewards.outcomes import UnusableError, as_outcome
-from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, plain_messages
+from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, images_in, is_image, plain_messages
 from async_rlhf.models.text import decode_after, encode_after, special_text
 from async_rlhf.serving.query import CONTEXT_LENGTH_EXCEEDED
-from async_rlhf.types import Ints, Messages
+from async_rlhf.types import Chat, Image, Ints, Messages
 
 Agent = Callable[["Episode"], Awaitable[Any]]
 
@@ -49,11 +51,11 @@ class Episode:
 
     _session: Session  # `play` gives it
 
-    def __init__(self, turns: Turns, generate: Generate, tokenizer: Any) -> None:
+    def __init__(self, turns: Turns, generate: Generate, tokenizer: Any, images: PromptImages | None = None) -> None:
         self.prompt: str = turns.prompt.text
         self.label: Any = turns.prompt.label
         self.columns: Mapping[str, Any] = turns.prompt.columns
-        self.messages = plain_messages(turns.prompt.chat)  # the prompt's, if it is a chat
+        self.messages = _as_openai_messages(turns.prompt.chat)  # the prompt's, if it is a chat
         self.tools = turns.prompt.chat.tools if turns.prompt.chat else None
         self.tokenizer = tokenizer
         self._chat = turns.prompt.chat  # up to the latest messages that were observed
@@ -61,6 +63,8 @@ class Episode:
         self._turns = turns
         self._generate = generate
         self._tokens = turns.prompt.token_ids
+        self._images = images
+        self._placed = turns.prompt.images
         self._actions: list[Action] = []
         self._cut_off = False
         self._busy = False
@@ -103,7 +107,7 @@ class Episode:
         )
         with self._alone():
             self._cut_off = self._cut_off or self.over
-            (reply,) = await self._generate(self._turns.request(self._tokens, sampling))
+            (reply,) = await self._generate(self._turns.request(self._tokens, sampling, images=self._placed))
             self._cut_off = reply.finish_reason == "length"
             self._actions.append(Action(len(self._tokens), reply.log_probs.copy(), reply.versions.copy()))
             self._tokens = np.concatenate([self._tokens, reply.token_ids])
@@ -114,16 +118,22 @@ class Episode:
         """Add text, token ids or chat messages that the policy reads but is not trained on.
 
         No special token is added to text. Messages follow a reply, and get the chat template with the row's tools and
-        arguments, up to where the next reply begins.
+        arguments, up to where the next reply begins. They may have image parts.
         """
         with self._alone():
+            images: Sequence[Image] = ()
             if isinstance(content, str):
                 content = await asyncio.to_thread(encode_after, self.tokenizer, content)
             elif isinstance(content, list | tuple) and any(isinstance(item, Mapping) for item in content):
-                content = await asyncio.to_thread(self._encode_messages, content)
-            self._tokens = np.concatenate([self._tokens, as_ids(content, self._turns.rules.vocabulary)])
+                content, images = await asyncio.to_thread(self._encode_messages, content)
+            ids = as_ids(content, self._turns.rules.vocabulary)
+            try:
+                self._placed += self._images.place(ids, images, len(self._tokens)) if self._images else ()
+            except BadRow as error:
+                raise UnusableError(f"observe() takes an image only as a part of a message: {error}.") from None
+            self._tokens = np.concatenate([self._tokens, ids])
 
-    def _encode_messages(self, given: Sequence[Any]) -> list[int]:
+    def _encode_messages(self, given: Sequence[Any]) -> tuple[list[int], list[Image]]:
         if self._chat is None:
             raise UnusableError(
                 "observe() takes messages only if the prompt is a chat. Set --data.apply_chat_template."
@@ -134,14 +144,19 @@ class Episode:
         reply = decode_after(tokenizer, ids[: self._reply_start], ids[self._reply_start :], special=False)
         try:
             end = special_text(tokenizer, ids[-1])
-            text, self._chat = ChatTemplate(tokenizer).continuation(self._chat, reply, read_messages(given, False), end)
+            later = read_messages(given, images=bool(images := self._images))
+            if images and images_in(later):
+                later = images.in_chat(later, ())
+            template = ChatTemplate(tokenizer, images.processor if images else None)
+            text, chat = template.continuation(self._chat, reply, later, end)
+            text = images.expand(text, images_in(later)) if images else text
         except BadRow as error:
             raise UnusableError(f"observe() cannot use the messages. It reads them as a prompt's: {error}.") from None
         except RefusedChat as error:
             raise UnusableError(f"The model's chat template refuses the messages of observe(): {error}") from None
         encoded = encode_after(tokenizer, text)
-        self._reply_start = len(ids) + len(encoded)
-        return encoded
+        self._chat, self._reply_start = chat, len(ids) + len(encoded)
+        return encoded, images_in(later)
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
@@ -157,7 +172,7 @@ class Episode:
         """That of the last reply comes last. The agent `gave_up` if it let a call's refusal pass. Blocking."""
         tokens, actions, conversation = self._tokens, list(self._actions), self._session.conversation
         unanswered = self.over and bool(actions) and actions[-1].end < len(tokens)
-        own = [PlayedSequence(tokens, actions, self._cut_off or unanswered)] if actions else []
+        own = [PlayedSequence(tokens, actions, self._cut_off or unanswered, images=self._placed)] if actions else []
         called = conversation.sequences()
         sequences = called + own if self._calls_before == self._turns.calls else own + called
         if sequences and (gave_up or conversation.cut_off):
@@ -169,7 +184,8 @@ async def play(
     agent: Agent, turns: Turns, generate: Generate, tokenizer: Any, endpoint: Endpoint, from_endpoint: Generate
 ) -> Played:
     """`from_endpoint` is `generate` for a call on another thread's loop."""
-    episode, value, gave_up = Episode(turns, generate, tokenizer), None, False
+    arguments, value, gave_up = (turns, generate, tokenizer, endpoint.images), None, False
+    episode = await asyncio.to_thread(Episode, *arguments) if turns.prompt.images else Episode(*arguments)
     session = episode._session = endpoint.session(turns, from_endpoint)
     try:
         playing = agent(episode)
@@ -184,6 +200,22 @@ async def play(
         endpoint.end(session)
     outcome = None if value is None else as_outcome(value)
     return await asyncio.to_thread(lambda: assemble(turns, episode._sequences(gave_up), outcome, tokenizer))
+
+
+def _as_openai_messages(chat: Chat | None) -> Messages | None:
+    """Content is text, but a message with images has parts, with data URLs."""
+    if chat is None:
+        return None
+    return [
+        {**plain, "content": list(map(_as_openai_part, given["content"]))} if images_in([given]) else plain
+        for plain, given in zip(plain_messages(chat) or (), chat.messages, strict=True)
+    ]
+
+
+def _as_openai_part(part: dict[str, Any]) -> dict[str, Any]:
+    if is_image(part):
+        return {"type": "image_url", "image_url": {"url": data_url(part["image"])}}
+    return {"type": "text", "text": part["text"]}
 
 
 def _is_out_of_room(error: BaseException) -> bool:

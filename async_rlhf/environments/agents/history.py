@@ -3,24 +3,29 @@
 They are kept as a tree of pieces: prompt text that was tokenised once, and replies as they were sampled. A call's
 prompt follows the tree as far as its text agrees, and only the rest is tokenised. So a history that comes back as it
 was sent continues the sampled tokens, and any other leaves the tree where it differs.
+
+In the tree's text, an image's digest stands before its mark. So the same words with another image differ there.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from async_rlhf.models.chat_template import RefusedChat
+from async_rlhf.models.chat_template import RefusedChat, images_in, tag_of
 from async_rlhf.models.text import decode, decode_after, encode_after, special_text
 from async_rlhf.serving.choice import Delivery
 from async_rlhf.serving.digests import digests, essence
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.serving.query import Query
-from async_rlhf.types import Chat, Ints
+from async_rlhf.types import Chat, Image, Images, Ints
+
+_TAG = re.compile("\ue004[0-9a-f]{32}")
 
 
 @dataclass(slots=True, eq=False)
@@ -32,9 +37,10 @@ class Piece:
     ids: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
     reply: Delivery | None = None
     children: list["Piece"] = field(default_factory=list)
+    images: Images = ()  # in its own ids
 
-    def add(self, text: str, ids: Any, reply: Delivery | None = None) -> "Piece":
-        self.children.append(Piece(self, text, np.asarray(ids, np.int32), reply))
+    def add(self, text: str, ids: Any, reply: Delivery | None = None, images: Images = ()) -> "Piece":
+        self.children.append(Piece(self, text, np.asarray(ids, np.int32), reply, images=images))
         return self.children[-1]
 
     def path(self) -> list["Piece"]:
@@ -46,6 +52,12 @@ class Piece:
 
     def tokens(self) -> Ints:
         return np.concatenate([piece.ids for piece in self.path()])
+
+    def placed(self) -> Images:
+        """The images in `tokens`."""
+        path = self.path()
+        starts = accumulate((len(piece.ids) for piece in path), initial=0)
+        return tuple(each.moved(start) for piece, start in zip(path, starts, strict=False) for each in piece.images)
 
 
 class History:
@@ -62,12 +74,14 @@ class History:
     def prompt(self, query: Query) -> Piece:
         """The piece with which the query's prompt ends."""
         if isinstance(query.prompt, list):
-            return self._of_ids(self._prompter.checked(query, query.prompt))
+            return self._of_ids(query, self._prompter.checked(query, query.prompt))
         text, chat = self._prompter.text(query), query.prompt
         returned = dict(self._returned(chat)) if isinstance(chat, Chat) else {}
         if self._keeps and returned and isinstance(chat, Chat):
             with suppress(RefusedChat):
                 return self._after_last_reply(query, chat, returned)
+        images = images_in(chat.messages) if isinstance(chat, Chat) else []
+        text = self._with_digests(query, text, images)
 
         def follow(piece: Piece, start: int) -> int | None:
             if text.startswith(piece.text, start):
@@ -78,7 +92,7 @@ class History:
             return bool(piece.reply) or end == len(text) or int(piece.ids[-1]) in self._special
 
         piece, end = self._deepest(follow, may_end)
-        return self._extend(query, piece, text[end:])
+        return self._extend(query, piece, text[end:], images[len(piece.placed()) :])
 
     def add_replies(self, query: Query, prompt: Piece, deliveries: list[Delivery]) -> list[Piece]:
         pieces = [prompt.add("", (), delivery) for delivery in deliveries]
@@ -87,13 +101,23 @@ class History:
             self._replies[digest] += pieces
         return pieces
 
-    def _of_ids(self, ids: Ints) -> Piece:
+    def _with_digests(self, query: Query, text: str, images: Sequence[Image]) -> str:
+        if not self._prompter.images:
+            return text
+        self._prompter.expand(query, text, images)  # it refuses a mark that has no image
+        first, *rest = text.split(mark := self._prompter.images.processor.mark)
+        return first + "".join(tag_of(image) + mark + after for image, after in zip(images, rest, strict=True))
+
+    def _of_ids(self, query: Query, ids: Ints) -> Piece:
+        """Ids do not say which image they stand for, so they can bring none."""
+
         def follow(piece: Piece, start: int) -> int | None:
             end = start + len(piece.ids)
-            return end if np.array_equal(ids[start:end], piece.ids) else None
+            return end if np.array_equal(ids[start:end], piece.ids) and not piece.images else None
 
         piece, end = self._deepest(follow, lambda *_: True)
         before, rest = ids[:end].tolist(), ids[end:].tolist()
+        self._prompter.place(query, rest, ())
         return piece.add(decode_after(self._tokenizer, before, rest, special=True), rest) if rest else piece
 
     def _deepest(
@@ -147,18 +171,21 @@ class History:
         end = special_text(self._tokenizer, int(piece.ids[-1])) if piece.reply.finish_reason == "stop" else ""
         later, calls = chat.messages[place + 1 :], chat.messages[place].get("tool_calls", ())
         text, _ = self._prompter.template.continuation(asked, piece.reply.text, later, end, calls)
-        return self._extend(query, piece, text)
+        images = images_in(later)
+        return self._extend(query, piece, self._with_digests(query, text, images), images)
 
-    def _extend(self, query: Query, piece: Piece, text: str) -> Piece:
+    def _extend(self, query: Query, piece: Piece, text: str, images: Sequence[Image]) -> Piece:
         """Add new text. It is cut after its last special token, where a later prompt may leave it."""
-        if not (ids := self._encode(query, piece, text) if text else []):
+        spelt = self._prompter.expand(query, _TAG.sub("", text) if images else text, images)
+        if not (ids := self._encode(query, piece, spelt) if text else []):
             return piece
+        placed = self._prompter.place(query, ids, images)
         last = next((place for place in reversed(range(len(ids) - 1)) if ids[place] in self._special), None)
         if last is not None and ids[-1] not in self._special:
             before, token, after = text.rpartition(self._special[ids[last]])
-            if token:
-                piece, text, ids = piece.add(before + token, ids[: last + 1]), after, ids[last + 1 :]
-        return piece.add(text, ids)
+            if token and not _TAG.search(after) and all(each.end <= last + 1 for each in placed):
+                return piece.add(before + token, ids[: last + 1], images=placed).add(after, ids[last + 1 :])
+        return piece.add(text, ids, images=placed)
 
     def _encode(self, query: Query, piece: Piece, text: str) -> list[int]:
         """The tokens that the text would have as a part of the whole."""

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
 from async_rlhf.config import Config
+from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.environments.agents.endpoint import Endpoint
 from async_rlhf.environments.agents.episode import Agent, play
@@ -34,7 +35,7 @@ class AgentRunner(Protocol):
 
 @contextlib.asynccontextmanager
 async def open_agent(
-    config: Config, tokenizer: Any, max_len: int, agent: Agent | None = None
+    config: Config, tokenizer: Any, max_len: int, agent: Agent | None = None, images: PromptImages | None = None
 ) -> AsyncIterator[AgentRunner | None]:
     """The runner of `agent` or of the agent file, checked and started, or None if there is neither."""
     path = config.train.agent_func_path
@@ -50,10 +51,11 @@ async def open_agent(
         max_new_tokens=config.rollout.max_new_tokens,
         temperature=config.rollout.temperature,
         vocabulary=await in_thread(len, tokenizer),
+        max_images=config.data.max_images_per_prompt,
     )
     if agent is not None:
         check_callable(agent, "agent", "episode")
-        endpoint = Endpoint(config, tokenizer, max_len)
+        endpoint = Endpoint(config, tokenizer, max_len, images or await in_thread(PromptImages.of, config))
         try:
             yield NativeRunner(agent, rules, tokenizer, endpoint, config.agent.timeout)
         finally:

@@ -8,7 +8,7 @@ import numpy as np
 
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.environments.rewards.outcomes import UnusableError
-from async_rlhf.types import Chat, Floats, Ints, Outcome, Prompt, Sample, Trajectory
+from async_rlhf.types import Chat, Floats, Images, Ints, Outcome, Prompt, Sample, Trajectory
 
 Generate = Callable[[Request], Awaitable[list[Completion]]]
 
@@ -36,6 +36,7 @@ class Rules:
     max_new_tokens: int | None
     temperature: float  # the one that the trainer scores tokens at
     vocabulary: int
+    max_images: int = 0  # in a sequence
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -60,6 +61,7 @@ class PlayedSequence:
     actions: Sequence[Action]
     truncated: bool = False
     chat: Chat | None = None  # what the tokens before the first action were rendered from
+    images: Images = ()
 
 
 class Turns:
@@ -85,7 +87,7 @@ class Turns:
     def seed(self, turn: int | str) -> int:
         return self.prompt.seed(self.rules.seed, self._sample_index, turn)
 
-    def request(self, context: Ints, sampling: Sampling, count: int = 1) -> Request:
+    def request(self, context: Ints, sampling: Sampling, count: int = 1, images: Images = ()) -> Request:
         """The next turn's request, cut to what remains of max_len."""
         if self.exhausted(len(context)):
             raise EpisodeOver(
@@ -98,6 +100,10 @@ class Turns:
             raise UnusableError(f"The agent asked for {count} completions with {sampling}, which is not valid.")
         if not len(context):
             raise UnusableError("The agent asked to continue an empty text.")
+        if len(images) > self.rules.max_images:
+            raise UnusableError(
+                f"There are {len(images)} images, and --data.max_images_per_prompt allows {self.rules.max_images}."
+            )
         stop_ids = as_ids(sampling.stop_token_ids, self.rules.vocabulary).tolist()
         budget = min(sampling.max_new_tokens, self.rules.max_len - len(context))
         seeds = tuple(self.seed(self._seeds + i) for i in range(count))
@@ -105,7 +111,7 @@ class Turns:
         self.taken += 1
         least = min(max(sampling.min_new_tokens, 0), budget)
         sampling = replace(sampling, max_new_tokens=budget, min_new_tokens=least, stop_token_ids=tuple(stop_ids))
-        return Request(context, seeds, sampling)
+        return Request(context, seeds, sampling, images=images)
 
 
 def as_ids(values: Any, limit: int) -> Ints:

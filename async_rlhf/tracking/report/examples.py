@@ -39,7 +39,7 @@ def pick_examples(folder: Path, comparison: Comparison) -> dict[str, list[ShownP
         if judged and (
             key not in typical or abs(sample["reward"] - means[key]) < abs((typical[key].reward or 0) - means[key])
         ):
-            typical[key] = excerpt(sample)
+            typical[key] = excerpt(folder, sample)
 
     def example(row: int) -> ShownPrompt:
         shown = [each for each in comparison.evaluations if (each.step, row) in typical]

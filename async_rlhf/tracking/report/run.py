@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.tracking import files, trace
+from async_rlhf.tracking import files, thumbnails, trace
 from async_rlhf.tracking.series import Series
 
 _POINTS = 240
@@ -31,6 +31,7 @@ class Excerpt:
     response: str
     label: str
     truncated: bool
+    thumbnails: tuple[str, ...]  # data URLs
 
 
 @dataclass
@@ -122,13 +123,14 @@ def _pick_samples(folder: Path) -> dict[str, list[Excerpt]]:
     bottom = [sample for *_, sample in sorted(worst, reverse=True) if not any(sample is other for other in top)]
     picked = {"Best": top, "Worst": bottom, "Latest": list(latest)[::-1] if count > 2 * _SAMPLES_SHOWN else []}
     picked["As they were trained"] = list(unrated)
-    return {heading: [excerpt(sample) for sample in samples] for heading, samples in picked.items() if samples}
+    return {heading: [excerpt(folder, sample) for sample in samples] for heading, samples in picked.items() if samples}
 
 
-def excerpt(sample: Mapping[str, Any]) -> Excerpt:
+def excerpt(folder: Path, sample: Mapping[str, Any]) -> Excerpt:
     prompt, response = shorten(sample.get("prompt"), 800), shorten(sample.get("response"), 3000)
     label = shorten(sample.get("label"), 200)
-    return Excerpt(sample["step"], sample.get("reward"), prompt, response, label, bool(sample.get("truncated")))
+    truncated, images = bool(sample.get("truncated")), tuple(thumbnails.data_urls(folder, sample))
+    return Excerpt(sample["step"], sample.get("reward"), prompt, response, label, truncated, images)
 
 
 def shorten(value: Any, most: int) -> str:

@@ -1,0 +1,92 @@
+"""A rated reply is trained with its image, which stays in the journal just as long as the reply."""
+
+import contextlib
+import shutil
+import sqlite3
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from async_rlhf import Trainer
+from async_rlhf.options.live import LiveOptions
+from async_rlhf.serving import journal as module
+from async_rlhf.serving.journal import Journal
+from async_rlhf.types import PlacedImage
+from tests import runs
+from tests.live.support import rated, step
+from tests.live.test_journal import reply
+from tests.vision_models import image, png
+
+
+def about(name, *seeds):
+    return replace(reply(name), images=tuple(PlacedImage(image(seed), at, at + 1) for at, seed in enumerate(seeds)))
+
+
+def copies(folder, seed):
+    return sum(path.read_bytes().count(png(seed)) for path in folder.glob("journal*"))
+
+
+def test_an_image_is_stored_once_and_goes_with_its_last_reply(tmp_path, monkeypatch):
+    journal = Journal(tmp_path / "journal", LiveOptions(max_age_days=1))
+    for each in (about("a", 0), about("b", 1, 0), about("c", 2)):
+        journal.record(each)
+    journal.forget("a")
+    journal.rate("b", 0, 1.0, True)
+    [[kept]] = (episode.replies for episode in journal.episodes([1], 5))
+    assert [(each, each.image.file) for each in kept.images] == list(
+        zip(about("b", 1, 0).images, (png(1), png(0)), strict=True)
+    )
+    assert [copies(tmp_path, seed) for seed in range(3)] == [1, 1, 1]
+    journal.forget("b")
+    assert [copies(tmp_path, seed) for seed in range(3)] == [0, 0, 1]
+    monkeypatch.setattr(time, "time", lambda now=time.time(): now + 2 * 86400)  # noqa: B008
+    assert journal.expire()
+    journal.close()
+    assert copies(tmp_path, 2) == 0
+
+
+def test_a_journal_of_format_1_keeps_its_ratings_and_takes_images(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "journal")) as db:
+        db.executescript(f"{module._FORMAT_1} PRAGMA user_version = 1;")
+        with db:
+            fields = time.time(), *[bytes(4)] * 4
+            db.execute("INSERT INTO replies VALUES (1, ?, 0, NULL, NULL, 'old', 0, 1, 1, 0, ?, ?, ?, ?)", fields)
+    journal = Journal(tmp_path / "journal", LiveOptions())
+    journal.record(about("new", 0))
+    assert journal.rate("old", 0, 1.0, True) and journal.rate("new", 0, 0.0, True)
+    assert [len(episode.replies[0].images) for episode in journal.episodes([1, 2], 5)] == [0, 1]
+    journal.close()
+
+
+@pytest.fixture
+def configure(configure, vision_model):
+    base = {"actor.model_name_or_path": vision_model("idefics3"), "data.max_images_per_prompt": 1}
+    return lambda changes=(): configure(base | dict(changes))
+
+
+async def rate_pictures(trainer):
+    replies = await trainer.generate([{"prompt": "q", "images": png(seed)} for seed in range(4)])
+    for seed, each in enumerate(replies):
+        await trainer.feedback(each.id, seed % 2)
+
+
+async def test_a_rated_reply_is_trained_with_its_image_after_a_restart(configure):
+    async with Trainer(config := configure()) as trainer:
+        await rate_pictures(trainer)
+    async with Trainer(config) as trainer:
+        assert (await step(trainer)).metrics["logprob_gap"] < 1e-5
+    lines = runs.lines(config, "samples")
+    assert [line["images"] for line in lines] == [[image(seed).digest.hex()] for seed in range(4)]
+    assert lines[0]["prompt"].count("<image>") == 1
+
+
+async def test_a_reply_that_was_served_at_another_resolution_is_dropped(configure):
+    async with Trainer(config := configure()) as trainer:
+        await rate_pictures(trainer)
+    for name in ("checkpoints", "served"):  # a checkpoint refuses the change, but the journal outlasts it
+        shutil.rmtree(Path(config.ckpt.output_dir, name), ignore_errors=True)
+    async with Trainer(configure({"data.processor_kwargs": {"do_image_splitting": False}})) as trainer:
+        await rated(trainer, (0, 1, 0, 1))
+        assert (await step(trainer)).metrics["dropped/images"] == 4
