@@ -74,7 +74,9 @@ MODELS = {
         ARCHITECTURES["gemma4"]
         | {"image_token_id": 64, "video_token_id": 70, "audio_token_id": 67}
         | {"vision_config": ARCHITECTURES["gemma4"]["vision_config"] | {"position_embedding_size": 128}},
-        GEMMA_TOKENS | {"audio_token": "<audio>", "boa_token": "<start_of_audio>", "eoa_token": "<end_of_audio>"},
+        GEMMA_TOKENS
+        | {"audio_token": "<audio>", "boa_token": "<start_of_audio>", "eoa_token": "<end_of_audio>"}
+        | {"video_token": "<|video|>"},
         "<image_soft_token>",
         {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 14, "max_soft_tokens": 70},
         {},

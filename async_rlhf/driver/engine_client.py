@@ -16,6 +16,7 @@ from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.tasks import Changes, cancel, spawn
 from async_rlhf.types import Span
 from async_rlhf.worker import worker
+from async_rlhf.worker.images import SentImages
 from async_rlhf.worker.messages import EngineRequest, TrajectoryRef
 
 Results = tuple[list[Any], TrajectoryRef]
@@ -50,6 +51,7 @@ class EngineClient:
         self.loaded = False
         self.load = 0  # sequences in flight
         self.episodes = 0  # whose turns come here
+        self.images = SentImages()
         self._numbers = itertools.count()
         self._open: dict[int, tuple[int, asyncio.Future[Results]]] = {}  # each request's step, and its results
         self._unsent: dict[int, EngineRequest] = {}
@@ -128,7 +130,8 @@ class EngineClient:
         """One call at a time, so that a cancellation never overtakes its request."""
         try:
             while self._unsent or self._cancelled or self._paused:
-                call = Call.of(worker.submit, self._unsent, self._cancelled, self._paused)
+                requests = {number: self.images.strip(request) for number, request in self._unsent.items()}
+                call = Call.of(worker.submit, requests, self._cancelled, self._paused)
                 self._unsent, self._cancelled, self._paused = {}, [], []
                 await self.workers.call({self.rank: call}, label=self._name)
         except Exception as error:
@@ -160,6 +163,7 @@ class EngineClient:
             self._collecting = False
 
     def _fail(self, error: Exception) -> None:
+        self.images.clear()  # the last of them may not have arrived
         for _, waiting in self._open.values():
             waiting.set_exception(error)
         self._open, self._unsent, self._cancelled, self._paused = {}, {}, [], []

@@ -62,6 +62,7 @@ class Generator(Role):
         engines = [e for e in self.engines if (e.workers.lost or not e.loaded) and e.workers is not self._actor.workers]
         for engine in engines:
             engine.loaded = False
+            engine.images.clear()
         await gather(*(self.settings.start(engine.workers) for engine in engines))
         await self.load(engines if load else [])
 
@@ -196,18 +197,28 @@ class Generator(Role):
             for engine in self.engines:
                 stack.enter_context(engine.syncing())
             try:
+                keep_tower = await self._keep_tower(ours)
                 if not self._linked:
                     await self._link(ours, theirs)
                 version = actor.version
                 sent, *received = await self._together(
-                    self._ask_actor(theirs, Call.of(worker.send_weights, version)),
-                    [self._ask(ours, engine, Call.of(worker.receive_weights, version)) for engine in self.engines],
+                    self._ask_actor(theirs, Call.of(worker.send_weights, version, keep_tower)),
+                    [
+                        self._ask(ours, engine, Call.of(worker.receive_weights, version, keep_tower))
+                        for engine in self.engines
+                    ],
                 )
                 confirm(sent, received)
             except BaseException:
                 self.version, self._linked = None, False
                 raise
             self.version = version
+
+    async def _keep_tower(self, turn: Turn) -> bool:
+        """Whether a frozen tower can be left out, because every engine still has it from an earlier sync."""
+        if not (self.settings.config.freezes_tower and self._linked) or self._transport == "shared":
+            return False
+        return all(await gather(*(self._ask(turn, engine, Call.of(worker.can_keep_tower)) for engine in self.engines)))
 
     async def _link(self, ours: Turn, theirs: Turn) -> None:
         link = await self._ask_actor(theirs, Call.of(worker.open_link, self._transport, len(self.engines)))

@@ -191,9 +191,9 @@ class ModelRole(Role):
             )
         await self._run("export", self.workers.each(Call.of(worker.export, self.name, folder)), self.version)
 
-    async def save_version(self, folder: Path, vllm: bool) -> WeightChecksum:
+    async def save_version(self, folder: Path, vllm: bool, last: Path | None) -> WeightChecksum:
         """The weights as an engine takes them."""
-        every = self.workers.each(Call.of(worker.save_version, folder, self.version, vllm))
+        every = self.workers.each(Call.of(worker.save_version, folder, self.version, vllm, last))
         return (await self._run("publish", every, self.version))[0].value
 
     async def start_saving(self, folder: Path) -> None:

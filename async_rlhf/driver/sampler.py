@@ -16,6 +16,7 @@ from async_rlhf.environments.rewards import FailureWatch, combine
 from async_rlhf.models.chat_template import plain_messages
 from async_rlhf.tasks import gather
 from async_rlhf.types import Failure, Outcome, Reward, Sample
+from async_rlhf.worker.images import sharing_images
 from async_rlhf.worker.messages import TrajectoryRef, TrajectoryStats
 
 logger = logging.getLogger(__name__)
@@ -91,7 +92,8 @@ class Sampler:
         episodes = await gather(*map(play, range(self._count)))
         self.note(group, [episode for episode in episodes if isinstance(episode, Failure)])
         played = [episode for episode in episodes if not isinstance(episode, Failure)]
-        group.tokens = TrajectoryRef(await self._backend.store({0: [episode.trajectory for episode in played]}), 0)
+        trajectories = sharing_images([episode.trajectory for episode in played])
+        group.tokens = TrajectoryRef(await self._backend.store({0: trajectories}), 0)
         for episode in played:
             sample = replace(episode.sample, evaluating=True) if self._evaluating else episode.sample
             outcomes = {"agent": episode.outcome} if episode.outcome else {}

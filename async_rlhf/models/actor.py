@@ -18,7 +18,7 @@ from async_rlhf.models.loading import load_policy
 from async_rlhf.models.ranks import Ranks, whole
 from async_rlhf.models.trained import TrainedRole, prepare_for_training
 from async_rlhf.models.vision import Vision
-from async_rlhf.models.weights import is_delicate, plain_weights
+from async_rlhf.models.weights import Part, in_part, is_delicate, plain_weights
 from async_rlhf.types import Experience
 
 
@@ -41,7 +41,9 @@ class Actor(TrainedRole):
             ema_beta=config.train.ema_beta if config.train.enable_ema else None,
         )
 
-    def weights(self, dtype: torch.dtype, *, checkpoint_names: bool) -> Iterator[tuple[str, Tensor]]:
+    def weights(
+        self, dtype: torch.dtype, *, checkpoint_names: bool, part: Part = "all"
+    ) -> Iterator[tuple[str, Tensor]]:
         """Collective: what a generator needs, as whole tensors. They may be the live ones, so do not change them.
 
         `checkpoint_names` is for vLLM. It gets what it may hold in float32 unrounded, and narrows the rest itself.
@@ -57,7 +59,7 @@ class Actor(TrainedRole):
             narrow = self.adapter is None and isinstance(tensor, nn.Parameter) and id(tensor) not in exact_ids
             return whole(tensor.detach().to(dtype) if narrow else tensor)
 
-        weights = plain_weights(model, self.adapter, dtype, read, exact)
+        weights = plain_weights(model, self.adapter, dtype, read, exact, in_part(model, part))
         return with_checkpoint_names(model, weights) if checkpoint_names else weights
 
     def shared_model(self) -> PreTrainedModel | None:

@@ -91,7 +91,7 @@ class Adapter:
         return {name.replace(".base_layer", ""): p for name, p in self._model.named_parameters() if id(p) in ids}
 
     def merged(
-        self, read: Callable[[Tensor], Tensor], dtype: torch.dtype, exact: Container[str] = ()
+        self, read: Callable[[Tensor], Tensor], dtype: torch.dtype, exact: Container[str], wanted: Callable[[str], bool]
     ) -> Iterator[tuple[str, Tensor]]:
         """The state of the model without LoRA layers that computes the same. `read` gives a tensor's whole value.
 
@@ -99,7 +99,7 @@ class Adapter:
         """
         layers = {id(adapted_weight(layer)): layer for layer in self._layers}
         for name, tensor in self._model.state_dict(keep_vars=True).items():
-            if ".lora_" not in name:
+            if ".lora_" not in name and wanted(name):
                 plain_name, value = name.replace(".base_layer", ""), read(tensor)
                 if layer := layers.get(id(tensor)):
                     value = value.float() + _delta(layer, read)
@@ -155,7 +155,7 @@ def _unadaptable(model: nn.Module) -> list[str]:
 
 
 def _held_still(model: PreTrainedModel, config: Config) -> list[str]:
-    if not (config.data.max_images_per_prompt and config.actor.freeze_visual_encoder):
+    if not config.freezes_tower:
         return []
     return sorted({name.rpartition(".")[0] for name in tower_parameters(model)})
 

@@ -2,13 +2,18 @@
 
 import re
 from collections.abc import Callable, Container, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from async_rlhf.models.towers import tower_parameters
 
 if TYPE_CHECKING:
     from async_rlhf.models.lora import Adapter
+
+Part = Literal["all", "text", "tower"]
 
 _ROUTER = re.compile(r"\.(gate|router)\.")
 
@@ -21,18 +26,29 @@ def is_delicate(name: str, tensor: Tensor) -> bool:
     return tensor.dim() < 2 or bool(_ROUTER.search(name))
 
 
+def in_part(model: PreTrainedModel, part: Part) -> Callable[[str], bool]:
+    """Tells the names of a part's tensors. The tower is whole modules, buffers included, which an engine can spare."""
+    if part == "all":
+        return lambda _: True
+    tower = set(tower_parameters(model).values())
+    owned = ((name, set(module.parameters())) for name, module in model.named_modules())
+    prefixes = tuple(f"{name}." for name, parameters in owned if parameters and parameters <= tower)
+    return lambda name: name.startswith(prefixes) == (part == "tower")
+
+
 def plain_weights(
     model: nn.Module,
     adapter: "Adapter | None",
     dtype: torch.dtype,
     read: Callable[[Tensor], Tensor],
     exact: Container[str] = (),
+    wanted: Callable[[str], bool] = lambda _: True,
 ) -> Iterator[tuple[str, Tensor]]:
     """Collective: the state, with LoRA merged. `read` gives a tensor's whole value.
 
     Buffers, and the parameters named in `exact`, keep their dtype.
     """
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    plain = ((name, read(tensor)) for name, tensor in model.state_dict(keep_vars=True).items())
-    for name, tensor in adapter.merged(read, dtype, exact) if adapter else plain:
+    plain = ((name, read(tensor)) for name, tensor in model.state_dict(keep_vars=True).items() if wanted(name))
+    for name, tensor in adapter.merged(read, dtype, exact, wanted) if adapter else plain:
         yield name, tensor if name in buffers or name in exact else tensor.to(dtype)

@@ -124,6 +124,10 @@ class Options(Section):
         return self.ds.lora.rank > 0
 
     @property
+    def freezes_tower(self) -> bool:
+        return self.data.max_images_per_prompt > 0 and self.actor.freeze_visual_encoder
+
+    @property
     def reference_is_adapter_off(self) -> bool:
         """With LoRA the actor can stand in for its own reference."""
         return self.uses_lora and not self.ref.model_name_or_path

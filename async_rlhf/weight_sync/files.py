@@ -1,5 +1,10 @@
-"""A weight sync through the disk: the tensors that a link would carry, as safetensors files in a folder."""
+"""A weight sync through the disk: the tensors that a link would carry, as safetensors files in a folder.
 
+A frozen tower has files of its own, which are named after their checksum. Later folders link to them.
+"""
+
+import os
+import shutil
 from collections import deque
 from pathlib import Path
 
@@ -12,13 +17,13 @@ from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.weight_sync.hasher import WeightHasher, Weights
 
 
-def write_weights(weights: Weights, folder: Path, limit: int) -> None:
+def write_weights(weights: Weights, folder: Path, limit: int, stem: str = "weights") -> None:
     """In files of about `limit` bytes, which bounds the memory that writing takes."""
     shard: dict[str, Tensor] = {}
     size = count = 0
 
     def flush() -> None:
-        (folder / f"weights-{count:05}.safetensors").write_bytes(safetensors.torch.save(shard))
+        (folder / f"{stem}-{count:05}.safetensors").write_bytes(safetensors.torch.save(shard))
         shard.clear()
 
     for name, tensor in weights:
@@ -30,9 +35,34 @@ def write_weights(weights: Weights, folder: Path, limit: int) -> None:
     flush()
 
 
-def read_weights(folder: Path) -> Weights:
+def write_tower(weights: Weights, folder: Path, limit: int) -> None:
+    hasher = WeightHasher()
+    write_weights(hasher.passing(weights), folder, limit, "tower")
+    digest = hasher.checksum(0).digest
+    for name in tower_files(folder):
+        (folder / name).rename(folder / name.replace("tower", f"tower-{digest}"))
+
+
+def link_tower(source: Path, folder: Path) -> None:
+    """Either folder can then be removed without harm to the other."""
+    if not (names := tower_files(source)):
+        raise CheckpointError(f"The vision tower's weights in {source} are gone. Restart the run to write them again.")
+    for name in names:
+        try:
+            os.link(source / name, folder / name)
+        except OSError:  # not every file system has hard links
+            shutil.copyfile(source / name, folder / name)
+
+
+def tower_files(folder: Path) -> list[str]:
+    """Two folders with the same names hold the same tower."""
+    return sorted(path.name for path in folder.glob("tower-*.safetensors"))
+
+
+def read_weights(folder: Path, *, tower: bool = True) -> Weights:
     """In the order of writing, file by file, so that an engine gets a layer's tensors together."""
-    for path in sorted(folder.glob("weights-*.safetensors")):
+    towers = [folder / name for name in tower_files(folder) if tower]
+    for path in [*towers, *sorted(folder.glob("weights-*.safetensors"))]:
         yield from safetensors.torch.load_file(path).items()
 
 

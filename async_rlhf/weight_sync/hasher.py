@@ -15,7 +15,7 @@ PENDING_BYTES = 16 * 2**20  # of sums that wait on the device, so that the host 
 
 
 class WeightHasher:
-    """Builds a checksum from named tensors, in any order."""
+    """Builds a checksum from named tensors, in any order. A tensor replaces an earlier one of its name."""
 
     def __init__(self) -> None:
         self._digests: dict[str, bytes] = {}

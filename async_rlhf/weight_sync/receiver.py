@@ -18,13 +18,20 @@ T = TypeVar("T")
 class Receiver(Protocol):
     """An engine raises for its own faults, such as an unknown name. A peer's failure is reported as text."""
 
+    @property
+    def can_keep_tower(self) -> bool:
+        """Whether the engine still holds the tower of the last load, and could take the other weights alone."""
+
     async def connect(self, link: Link, index: int) -> str | None:
         """Join the link as engine `index`, in place of any earlier one. Returns the cause if a peer failed."""
 
-    async def receive(self, version: int) -> WeightChecksum:
-        """Load the next weights. Generation that is in flight pauses, and goes on under them."""
+    async def receive(self, version: int, keep_tower: bool = False) -> WeightChecksum:
+        """Load the next weights. Generation that is in flight pauses, and goes on under them.
 
-    async def load(self, folder: Path, version: int) -> WeightChecksum:
+        With `keep_tower` they come without the tower, and the checksum counts that as it was last loaded.
+        """
+
+    async def load(self, folder: Path, version: int, keep_tower: bool = False) -> WeightChecksum:
         """The same, from the files that `write_weights` has left there."""
 
 

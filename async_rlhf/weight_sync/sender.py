@@ -46,6 +46,7 @@ class WeightSender:
         self._handover = Handover.of(local_engine) if transport in ("shared", "local") else None
         engine = config.rollout.engine
         self._to_vllm = not self._handover and (engine == "vllm" or (engine == "auto" and device.is_gpu))
+        self._hasher = WeightHasher()
         self._offer: Offer | None = None
         self._connection: LinkEnd | None = None
 
@@ -71,13 +72,15 @@ class WeightSender:
             return str(error)
         return None
 
-    def send(self, version: int) -> WeightChecksum:
+    def send(self, version: int, keep_tower: bool = False) -> WeightChecksum:
+        """`keep_tower` leaves a frozen tower out. The checksum then counts it as it was last sent."""
         if self._transport == "shared":
             assert self._handover
             self._handover.put(version, Offer(None))
             return WeightChecksum(version)
-        weights = self._actor.weights(self._device.compute_dtype, checkpoint_names=self._to_vllm)
-        hasher = WeightHasher()
+        dtype = self._device.compute_dtype
+        weights = self._actor.weights(dtype, checkpoint_names=self._to_vllm, part="text" if keep_tower else "all")
+        hasher = self._hasher = self._hasher if keep_tower else WeightHasher()
         counted = hasher.passing(weights) if self._rank == 0 or self._handover else weights
         try:
             if self._handover:

@@ -19,6 +19,7 @@ from async_rlhf.engines.engine import Completion, Engine, SampledToken
 from async_rlhf.errors import WorkerLostError
 from async_rlhf.tasks import Changes, cancel
 from async_rlhf.types import Trajectory
+from async_rlhf.worker.images import HeldImages
 from async_rlhf.worker.messages import EngineNews, EngineRequest, EngineResult, SampledReply, TrajectoryStats
 
 LINGER = 0.005  # a result waits for company for this share of the time that it took, unless it is the last
@@ -28,6 +29,7 @@ STREAM_INTERVAL = 0.025  # seconds; a fast engine's streamed tokens go out sever
 class EngineServer:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._images = HeldImages()
         self._running: dict[int, asyncio.Task[list[Completion]]] = {}
         self._pauses: dict[int, threading.Event] = {}
         self._results: dict[int, EngineResult] = {}
@@ -44,7 +46,8 @@ class EngineServer:
     ) -> None:
         """Each request gets one result, also if it fails, is cancelled or is paused."""
         self._loop = asyncio.get_running_loop()
-        for number, request in requests.items():
+        for number, sent in requests.items():
+            request = self._images.restore(sent)
             asked = request.request
             if request.streamed:
                 asked = replace(asked, listener=partial(self._hear, number))

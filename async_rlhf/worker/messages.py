@@ -28,6 +28,7 @@ class EngineRequest(NamedTuple):
     request: Request
     for_training: bool  # the results are `SampledReply`, and not whole `Completion`s
     streamed: bool = False  # its tokens are also sent as they are sampled
+    forgotten: tuple[bytes, ...] = ()  # digests of the images whose files the engine need hold no longer
 
 
 class EngineResult(NamedTuple):
@@ -65,11 +66,17 @@ class TrajectoryStats(NamedTuple):
 
 def _distinct_tokens(sequences: Sequence[TokenSequence]) -> int:
     """A prefix that sequences share counts once, as it is computed once."""
-    ordered = sorted(
-        (np.concatenate([each.prompt_ids, each.response_ids]) for each in sequences), key=np.ndarray.tobytes
-    )
+    ordered = sorted(map(_content, sequences), key=np.ndarray.tobytes)
     shared = (np.cumprod(a[: len(b)] == b[: len(a)]).sum() for a, b in pairwise(ordered))
     return int(sum(map(len, ordered)) - sum(shared))
+
+
+def _content(sequence: TokenSequence) -> np.ndarray:
+    """Its tokens, with a number for each image in that image's places."""
+    content = np.concatenate([sequence.prompt_ids, sequence.response_ids], dtype=np.int64)
+    for image, start, end in sequence.images:
+        content[start:end] = -1 - int.from_bytes(image.digest[:7])
+    return content
 
 
 class SampledReply(NamedTuple):

@@ -5,7 +5,8 @@ import socket
 from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -36,7 +37,7 @@ from async_rlhf.processes.signals import keep_mask_for_children
 from async_rlhf.tasks import in_thread
 from async_rlhf.types import Experience, Failure, Floats, Trajectory
 from async_rlhf.weight_sync.checksum import WeightChecksum
-from async_rlhf.weight_sync.files import check_weights, write_weights
+from async_rlhf.weight_sync.files import check_weights, link_tower, tower_files, write_tower, write_weights
 from async_rlhf.weight_sync.hasher import WeightHasher
 from async_rlhf.weight_sync.link import Link, Transport
 from async_rlhf.weight_sync.receiver import Receiver
@@ -70,6 +71,8 @@ class ModelWorker:
         self._store: dist.TCPStore | None = None
         self._savers: dict[str, Any] = {}
         self._tokenizers: dict[str, Any] = {}
+        self._version_hasher = WeightHasher()
+        self._loaded_tower: list[str] = []  # its files' names
 
     @cached_property
     def algorithm(self) -> Algorithm:
@@ -221,9 +224,9 @@ class ModelWorker:
         assert self.sender
         return self.sender.connect(link)
 
-    def send_weights(self, version: int) -> WeightChecksum:
+    def send_weights(self, version: int, keep_tower: bool) -> WeightChecksum:
         assert self.sender
-        return self.sender.send(version)
+        return self.sender.send(version, keep_tower)
 
     async def abort_sync(self) -> None:
         """Async, because the thread for blocking methods is the one that is stuck in the sync."""
@@ -233,27 +236,40 @@ class ModelWorker:
     async def connect_receiver(self, link: Link, index: int) -> str | None:
         return await self.receiver.connect(link, index)
 
-    async def receive_weights(self, version: int) -> WeightChecksum:
-        return await self.receiver.receive(version)
+    async def can_keep_tower(self) -> bool:
+        return self.receiver.can_keep_tower
+
+    async def receive_weights(self, version: int, keep_tower: bool) -> WeightChecksum:
+        return await self.receiver.receive(version, keep_tower)
 
     # A live run's versions: the actor writes them, and the serving engines read them
 
-    def save_version(self, folder: Path, version: int, vllm: bool) -> WeightChecksum:
+    def save_version(self, folder: Path, version: int, vllm: bool, last: Path | None) -> WeightChecksum:
+        """`last` is where the last version that this process wrote now lies. A frozen tower is taken from there."""
         self.actor.check_sound()
-        weights, hasher = self.actor.weights(self.device.compute_dtype, checkpoint_names=vllm), WeightHasher()
+        frozen, limit = self.config.freezes_tower, self.config.rollout.sync_bucket_mb * 2**20
+        part = partial(self.actor.weights, self.device.compute_dtype, checkpoint_names=vllm)
+        tower, weights = part(part="tower") if frozen and not last else iter(()), part(part="text" if frozen else "all")
+        hasher = self._version_hasher
         try:
             if not dist.is_initialized() or dist.get_rank() == 0:
                 with disk.writing(folder.parent):
-                    write_weights(hasher.passing(weights), folder, self.config.rollout.sync_bucket_mb * 2**20)
+                    if frozen and last:
+                        link_tower(last, folder)
+                    elif frozen:
+                        write_tower(hasher.passing(tower), folder, limit)
+                    write_weights(hasher.passing(weights), folder, limit)
         finally:
-            deque(weights, maxlen=0)  # gathering a tensor is a collective
+            deque(chain(tower, weights), maxlen=0)  # gathering a tensor is a collective
         return hasher.checksum(version)
 
     async def check_version(self, folder: Path, checksum: WeightChecksum) -> None:
         await in_thread(check_weights, folder, checksum)
 
     async def load_version(self, folder: Path, version: int) -> WeightChecksum:
-        return await self.receiver.load(folder, version)
+        held, self._loaded_tower = self._loaded_tower, await in_thread(tower_files, folder)
+        keep_tower = bool(held) and held == self._loaded_tower and self.receiver.can_keep_tower
+        return await self.receiver.load(folder, version, keep_tower)
 
     # Checkpoints. Their library is slow to import, and many runs never need it.
 

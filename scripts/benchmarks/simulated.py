@@ -114,16 +114,16 @@ class SleepingHost:
         await self.work(f"{role}.train", sum(map(len, trajectories)) * self.durations.train)
         return {}
 
-    async def send_weights(self, version):
+    async def send_weights(self, version, keep_tower=False):
         await self.work("send", self.durations.sync)
         return WeightChecksum(version)
 
-    async def receive_weights(self, version):
+    async def receive_weights(self, version, keep_tower=False):
         await self.work("receive", self.durations.sync)
         self.versions.append((time.monotonic(), version))
         return WeightChecksum(version)
 
-    async def save_version(self, folder, version, vllm):
+    async def save_version(self, folder, version, vllm, last):
         return await self.send_weights(version)
 
     async def load_version(self, folder, version):

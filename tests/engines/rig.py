@@ -98,15 +98,15 @@ class Rig:
         assert not any(await asyncio.gather(asyncio.to_thread(self.sender.connect, link), *joining))
         return link
 
-    async def transfer(self):
+    async def transfer(self, keep_tower=False):
         """The sender's checksum, then each receiver's. An error stands in for the checksum of a side that raised."""
         self.version += 1
-        receiving = [receiver.receive(self.version) for receiver in self.receivers]
-        sending = asyncio.to_thread(self.sender.send, self.version)
+        receiving = [receiver.receive(self.version, keep_tower) for receiver in self.receivers]
+        sending = asyncio.to_thread(self.sender.send, self.version, keep_tower)
         return await asyncio.gather(sending, *receiving, return_exceptions=True)
 
-    async def sync(self):
-        sent, *received = checksums = await self.transfer()
+    async def sync(self, keep_tower=False):
+        sent, *received = checksums = await self.transfer(keep_tower)
         for checksum in checksums:
             if isinstance(checksum, BaseException):
                 raise checksum

@@ -1,23 +1,21 @@
 """With images, the transformers engine gives what the model's own forward gives, and encodes none of them twice."""
 
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 
-from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.engines.local import attention, cache, decoder, runners, scheduler
 from async_rlhf.engines.local.jobs import Job
 from async_rlhf.errors import DataError
 from async_rlhf.models.processor import ImageProcessor
 from async_rlhf.models.towers import text_model
 from tests import vision_models
-from tests.engines.images import own_log_probs
+from tests.engines.images import BLUE, RED, SIGHTED, TALL, own_log_probs, prompt, request
 from tests.engines.test_live_rows import finish
 from tests.models.support import CPU, make_config
-from tests.vision_models import image
 
-RED, BLUE, TALL = image(0), image(1), image(2, (64, 128))
 RUNNERS = {
     "packed": runners.PackedRunner,
     "cached": lambda *args: runners.PlainRunner(*args, cached=True),
@@ -29,9 +27,10 @@ class Bench:
     """A decoder that the test steps by hand. It notes the images that are encoded, and the tokens of each forward."""
 
     def __init__(self, path, options):
-        self.config = make_config(path, {"data.max_images_per_prompt": 2, "data.max_len": 512} | options)
+        self.config = make_config(path, SIGHTED | options)
         self.engine = decoder.BatchDecoder(self.config, CPU, None)
         self.own, self.processor = vision_models.own_model(path), ImageProcessor(self.config)
+        self.prompt = partial(prompt, self.processor)
         self.encoded, self.sizes = [], []
         self.runner = self.engine._scheduler._runner
         text_model(self.engine._model).register_forward_hook(lambda _, args, out: self.sizes.append(out[0].shape[1]))
@@ -39,13 +38,8 @@ class Bench:
             inputs = vision.processor.inputs
             vision.processor.inputs = lambda each: (self.encoded.append(each), inputs(each))[1]
 
-    def prompt(self, *images, before=(), text="what?"):
-        marks = " and ".join([self.processor.plain_mark] * len(images))
-        ids = [*before, *self.processor.encode(f"hi\n{marks}\n{text}", images)[0]]
-        return ids, self.processor.locate(ids, images, len(before))
-
-    def ask(self, ids, images, seeds=(0,), tokens=4, **fields):
-        self.engine.add(job := Job(Request(np.int32(ids), seeds, Sampling(tokens), images=images, **fields)))
+    def ask(self, *args, **fields):
+        self.engine.add(job := Job(request(*args, **fields)))
         return job
 
     def check(self, *jobs, skip=0):

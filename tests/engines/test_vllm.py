@@ -65,6 +65,16 @@ def test_options_become_arguments(tiny_model):
     assert chosen["distributed_executor_backend"] == "mp"
 
 
+def test_images_become_arguments_only_in_a_run_that_has_them(vision_model):
+    path = vision_model("qwen3_vl")
+    blind = engine_arguments(make_config(path, "vllm"), gpu=True, colocated=False)
+    assert blind["language_model_only"] and "limit_mm_per_prompt" not in blind
+    options = {"data.max_images_per_prompt": 2, "data.processor_kwargs": {"max_pixels": 4096}}
+    sighted = engine_arguments(make_config(path, "vllm", **options), gpu=True, colocated=False)
+    assert not sighted["language_model_only"] and sighted["mm_processor_kwargs"] == {"max_pixels": 4096}
+    assert sighted["limit_mm_per_prompt"] == {"image": 2, "video": 0, "audio": 0}
+
+
 async def test_a_missing_vllm_names_both_remedies(tiny_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm.config", None)
     environment = dict(os.environ)

@@ -9,14 +9,19 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoTokenizer
 
 from async_rlhf.models.actor import Actor
 from async_rlhf.models.device import Device
+from async_rlhf.models.formats import Source
+from async_rlhf.models.vision import Vision
 from async_rlhf.weight_sync.sender import WeightSender
-from tests import architectures, quantized
+from tests import architectures, quantized, vision_models
+from tests.engines import images
 from tests.engines import vllm_worker as worker
 from tests.engines.rig import LORA, Rig, make_config
 
@@ -66,16 +71,22 @@ def checkpoints(folder, case, **options):
     return [make_config(str(path), "vllm", **options) for path in (first, second)]
 
 
-def sync(actor, engine, fault=None):
-    """The faults that the engine's workers report. Without any, their checksums must be the actor's."""
+def sync(actor, engine, fault=None, then=None):
+    """The faults that the engine's workers report. Without any, their checksums must be the actor's.
+
+    `then` changes the actor, for a second sync that leaves the tower out.
+    """
     sender = WeightSender(actor.config, BF16, actor, "broadcast")
     try:
         link = sender.listen("127.0.0.1", 1)
         engine.submit(worker.connect, link)
         assert sender.connect(link) is None
-        receiving = engine.submit(worker.receive, 1, fault)
-        sent = sender.send(1)
-        outcomes = [future.result() for future in receiving]
+        for keep_tower in (False, True) if then else (False,):
+            if keep_tower:
+                then()
+            receiving = engine.submit(worker.receive, 1, fault, keep_tower)
+            sent = sender.send(1, keep_tower)
+            outcomes = [future.result() for future in receiving]
     finally:
         sender.close()
     faults = [outcome["fault"] for outcome in outcomes if "fault" in outcome]
@@ -196,3 +207,64 @@ def test_a_kernels_padding_is_no_fault_and_hides_no_missing_expert(engines, tmp_
     assert sync(actor, engine) == []
     [found] = sync(actor, engine, partial(worker.lying, "1.mlp.experts.2."))
     assert "1.mlp.experts" in found
+
+
+@pytest.fixture
+def published(vision_model, tmp_path):
+    """The tiny models, with what vLLM needs of Google's checkpoints and transformers does not."""
+
+    def build(kind, seed=0):
+        folder = Path(shutil.copytree(vision_model(kind, seed), tmp_path / str(seed)))
+        if kind == "gemma3":
+            tensors = load_file(file := folder / "model.safetensors")
+            named = {name.replace("tower.", "tower.vision_model."): each for name, each in tensors.items()}
+            save_file(named, file, {"format": "pt"})
+            tokenizer = AutoTokenizer.from_pretrained(folder)
+            tokenizer.add_tokens(["\n" * count for count in (2, 3, 4)])
+            tokenizer.save_pretrained(folder)
+        if kind == "gemma4":
+            settings = AutoConfig.from_pretrained(folder)
+            settings.vision_config.default_output_length = 70
+            settings.save_pretrained(folder)
+        return str(folder)
+
+    return build
+
+
+@makers_build
+@pytest.mark.parametrize("kind", vision_models.MODELS)
+def test_a_tower_is_loaded_by_one_sync_and_left_alone_by_the_next(engines, published, tmp_path, kind):
+    engine = engines()
+    start, trained = (make_config(published(kind, seed), "vllm", **images.FROZEN) for seed in (0, 1))
+    for mode in MODES:
+        actor = actor_of(trained)
+        engine.run(worker.load, start, mode)
+        layout, before = engine.run(worker.layout), engine.run(worker.held)
+        assert sync(actor, engine, then=partial(images.nudge, actor)) == [], mode
+        actor.export(tmp_path / mode)
+        expected = engine.run(worker.freshly_loaded, make_config(str(tmp_path / mode), "vllm", **images.FROZEN))
+        assert any("vis" in name for name in differing(before, expected))
+        assert differing(engine.run(worker.held), expected) == [], mode
+        assert engine.run(worker.layout) == layout, mode
+        assert sync(actor, engine) == [], mode
+
+
+@makers_build
+@pytest.mark.parametrize("kind", vision_models.MODELS)
+def test_vllm_gets_our_tokens_with_each_image_at_its_place(engines, published, kind):
+    engine, path = engines(), published(kind)
+    comparable = {"vllm.engine_kwargs": {"mm_device_do_normalize": False}}  # or the pixels would be raw bytes
+    config = make_config(path, "vllm", **images.SIGHTED | comparable)
+    vision = Vision.of(vision_models.own_model(path), Source.read(config, "actor"), config, trained=False)
+    sampled = [5, vision.processor.placeholder]
+    ids, placed = images.prompt(vision.processor, images.RED, images.TALL, before=sampled)
+    engine.run(worker.load, config, "layerwise")
+    [made] = engine.run(worker.core_request, config, images.request([*ids, *sampled], placed))
+    assert made.tokens == [*ids, *sampled]
+    assert made.places == [vision.slots(each).places.tolist() for each in placed]
+    assert len(set(made.identifiers)) == 2
+    for pixels, each in zip(made.pixels, placed, strict=True):
+        own = vision.processor.inputs(each.image)["pixel_values"]
+        np.testing.assert_allclose(pixels.ravel(), own.numpy().ravel(), atol=0.01)  # they are in bf16
+    if "qwen" in kind:
+        np.testing.assert_array_equal(made.positions, vision.positions(len(made.tokens), placed))

@@ -3,6 +3,7 @@
 The models, their loaders and both ways of reloading are vLLM's. A forward pass is not possible.
 """
 
+import asyncio
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -149,17 +150,41 @@ def connect(link):
     state.transfer.init_transfer_engine(Join(asdict(link), link.senders))
 
 
-def receive(version, fault=None):
+def receive(version, fault=None, keep_tower=False):
     """The outcome of one sync. `fault` is a context manager for the model."""
     from vllm.config import set_current_vllm_config
 
     from async_rlhf.engines.vllm.transfer import Update, WorkerExtension
 
+    state.transfer.keeps_tower = keep_tower
     with set_current_vllm_config(state.settings), fault(state.model) if fault else mock.MagicMock():
         state.transfer.start_weight_update()
         state.transfer.receive_weights(Update(version))
         state.transfer.finish_weight_update()
     return WorkerExtension.transfer_outcome(SimpleNamespace(weight_transfer_engine=state.transfer))
+
+
+def core_request(config, request):
+    """The tokens, placeholders and M-RoPE positions that vLLM's core would compute for a request, with its pixels."""
+    from vllm.renderers import renderer_from_config
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    from async_rlhf.engines.vllm.sequences import Sequences, sampling_params
+
+    renderer = renderer_from_config(state.settings)
+    [row], prompts = asyncio.run(Sequences(config).prepare(SimpleNamespace(renderer=renderer), request))
+    inputs = InputProcessor(state.settings, renderer)
+    made = inputs.process_inputs("0", next(prompts.attempts(row.tokens)), sampling_params(row), ("generate",))
+    tokens, features = list(made.prompt_token_ids), made.mm_features
+    stretches = [each.mm_position.extract_embeds_range() for each in features]
+    rotary = state.settings.model_config.uses_mrope
+    return SimpleNamespace(
+        tokens=tokens,
+        places=[[place for first, last in own for place in range(first, last + 1)] for own in stretches],
+        identifiers=[each.identifier for each in features],
+        pixels=[each.data["pixel_values"].data.float().numpy() for each in features],
+        positions=state.model.get_mrope_input_positions(tokens, features)[0].numpy() if rotary else None,
+    )
 
 
 def lying(about, model):

@@ -38,9 +38,9 @@ class WatchedHost(SleepingHost):
         await self.work("load_engine", 0)
         self.loaded = True
 
-    async def receive_weights(self, version):
+    async def receive_weights(self, version, keep_tower):
         assert self.loaded, "weights for an engine that has not been loaded"
-        return await super().receive_weights(version)
+        return await super().receive_weights(version, keep_tower)
 
     async def start_saving(self, role, folder):
         folder.mkdir()

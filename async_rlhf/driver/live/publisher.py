@@ -44,6 +44,7 @@ class Publisher:
         self._gated = run.inputs.can_gate
         self._publishes = self._returns = False  # what `decide` has left for `act`
         self._asked_again = False  # for the best version's scores
+        self._last: Path | None = None  # the folder of the last version that these workers wrote
 
     async def start(self, step: int) -> None:
         """See to it that there is a checkpoint to go back to, and a version to serve."""
@@ -142,8 +143,11 @@ class Publisher:
         return newest is not None and self._gate.age(newest, step) > self._config.staleness
 
     async def _publish(self) -> None:
-        write = functools.partial(self._roles.actor.save_version, vllm=self._run.layout.engine == "vllm")
+        vllm, versions = self._run.layout.engine == "vllm", self._service.versions
+        last, self._last = self._last, None
+        write = functools.partial(self._roles.actor.save_version, vllm=vllm, last=last)
         await self._service.publish(write, self._gate.best)
+        self._last = versions.kept[max(versions.kept)].folder
 
     async def _return(self, step: int) -> None:
         """The journal's place stays, so the ratings that led astray are not learnt again."""

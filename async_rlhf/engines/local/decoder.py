@@ -25,6 +25,7 @@ from async_rlhf.models.offloading import Offloader
 from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
 from async_rlhf.models.vision import Vision
+from async_rlhf.models.weights import in_part
 
 Weights = Iterable[tuple[str, Tensor]]
 Inspect = Callable[[str, Tensor], None]
@@ -135,13 +136,14 @@ class BatchDecoder:
         for job, error in failures.items():
             reject(job.future, error)
 
-    def load(self, weights: Weights | None, version: int, inspect: Inspect | None) -> None:
+    def load(self, weights: Weights | None, version: int, inspect: Inspect | None, keep_tower: bool = False) -> None:
         self._release()
         try:
             self._offloader.weights_changed()
-            state = self._model.state_dict()
+            wanted = in_part(self._model, "text" if keep_tower else "all")
+            state = {name: tensor for name, tensor in self._model.state_dict().items() if wanted(name)}
             names = list(state) if weights is None else _copy(weights, state)
-            if self._vision and weights is not None:
+            if self._vision and weights is not None and not keep_tower:
                 self._vision.forget()
             if inspect:
                 for name in names:

@@ -60,14 +60,16 @@ class TransformersEngine:
             raise
         return answer.result()
 
-    async def load(self, weights: Weights | None, version: int, inspect: Inspect | None = None) -> None:
+    async def load(
+        self, weights: Weights | None, version: int, inspect: Inspect | None = None, keep_tower: bool = False
+    ) -> None:
         """Take new weights between two decoding steps. Sequences in flight go on, with their cache rebuilt.
 
         `weights` may block, and is read on the engine's thread. None means that the shared model was updated in
         place. `inspect` is then called with each tensor as the model holds it. After a failure, the engine refuses
-        to generate until a load succeeds.
+        to generate until a load succeeds. With `keep_tower`, the weights come without the tower.
         """
-        await self._call(lambda: self._decoder.load(weights, version, inspect))
+        await self._call(lambda: self._decoder.load(weights, version, inspect, keep_tower))
 
     async def vacate(self) -> None:
         await self._call(self._decoder.vacate)

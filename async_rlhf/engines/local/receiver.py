@@ -29,6 +29,11 @@ class TransformersReceiver:
         self._engine, self._device, self._timeout = engine, device, timeout
         self._handover = Handover.of(engine)
         self._connection: LinkEnd | None = None
+        self._hasher: WeightHasher | None = None  # of the weights that the engine holds, if they all came by a load
+
+    @property
+    def can_keep_tower(self) -> bool:
+        return self._hasher is not None
 
     async def connect(self, link: Link, index: int) -> str | None:
         if self._connection:
@@ -41,25 +46,25 @@ class TransformersReceiver:
             return str(error)
         return None
 
-    async def receive(self, version: int) -> WeightChecksum:
+    async def receive(self, version: int, keep_tower: bool = False) -> WeightChecksum:
         try:
             if connection := self._connection:
-                return await fail_link_on_error(connection.channel, self._from_link(connection, version))
-            return await self._from_handover(version)
+                return await fail_link_on_error(connection.channel, self._from_link(connection, version, keep_tower))
+            return await self._from_handover(version, keep_tower)
         except LinkError as error:
             return WeightChecksum(version, error=str(error))
 
-    async def load(self, folder: Path, version: int) -> WeightChecksum:
-        return await self._load(read_weights(folder), version)
+    async def load(self, folder: Path, version: int, keep_tower: bool = False) -> WeightChecksum:
+        return await self._load(read_weights(folder, tower=not keep_tower), version, keep_tower)
 
-    async def _from_link(self, connection: LinkEnd, version: int) -> WeightChecksum:
+    async def _from_link(self, connection: LinkEnd, version: int, keep_tower: bool) -> WeightChecksum:
         try:
-            return await self._load(connection.read(), version)
+            return await self._load(connection.read(), version, keep_tower)
         except Exception as error:
             await in_thread(connection.fail, error)
             raise
 
-    async def _from_handover(self, version: int) -> WeightChecksum:
+    async def _from_handover(self, version: int, keep_tower: bool) -> WeightChecksum:
         try:
             offer = await asyncio.wait_for(self._handover.take(version), self._timeout)
         except TimeoutError:
@@ -67,15 +72,16 @@ class TransformersReceiver:
         if not offer.taken.set_running_or_notify_cancel():
             raise LinkError("the actor called the sync off")
         try:
-            return await finish(self._load(offer.weights, version))
+            return await finish(self._load(offer.weights, version, keep_tower))
         finally:
             offer.taken.set_result(None)
 
-    async def _load(self, weights: Weights | None, version: int) -> WeightChecksum:
+    async def _load(self, weights: Weights | None, version: int, keep_tower: bool) -> WeightChecksum:
         if weights is None:
             await self._engine.load(None, version)
             return WeightChecksum(self._engine.version)
-        hasher = WeightHasher()
+        earlier, self._hasher = self._hasher if keep_tower else None, None
+        hasher = earlier or WeightHasher()
         dtypes: dict[str, torch.dtype] = {}
 
         def noting_dtypes() -> Weights:
@@ -83,6 +89,10 @@ class TransformersReceiver:
                 dtypes[name] = tensor.dtype
                 yield name, tensor
 
-        # A model may keep some tensors in float32. Narrowing them again gives back the bits that were sent.
-        await self._engine.load(noting_dtypes(), version, lambda name, held: hasher.add(name, held.to(dtypes[name])))
+        def count(name: str, held: torch.Tensor) -> None:
+            # A model may keep some tensors in float32. Narrowing them again gives back the bits that were sent.
+            hasher.add(name, held.to(dtypes[name]))
+
+        await self._engine.load(noting_dtypes(), version, count, keep_tower=earlier is not None)
+        self._hasher = hasher
         return hasher.checksum(self._engine.version)

@@ -70,8 +70,12 @@ class VllmEngine:
             raise
         return engine
 
+    @property
+    def has_weights(self) -> bool:
+        return self._damage is None
+
     async def generate(self, request: Request) -> list[Completion]:
-        rows, salt = self._sequences.rows(request), self._sequences.cache_salt(request)
+        rows, prompts = await self._sequences.prepare(self.llm, request)
         async with self._lock:
             self._check_usable()
             await finish(self._wake(ALL_MEMORY))
@@ -80,7 +84,7 @@ class VllmEngine:
         try:
             # vLLM's own `n` would number the seeds itself.
             pairs = zip(names, rows, strict=True)
-            return await gather(*(self._sequences.complete(self.llm, name, row, salt) for name, row in pairs))
+            return await gather(*(self._sequences.complete(self.llm, name, row, prompts) for name, row in pairs))
         except BaseException as error:
             await finish(self._let_go(names))
             if isinstance(error, Exception):

@@ -77,6 +77,13 @@ def engine_arguments(config: Config, gpu: bool, colocated: bool) -> dict[str, An
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
+    if source.sees(config):
+        arguments |= {
+            "language_model_only": False,
+            "skip_tokenizer_init": False,  # its processor needs one
+            "limit_mm_per_prompt": {"image": config.data.max_images_per_prompt, "video": 0, "audio": 0},
+            "mm_processor_kwargs": deepcopy(config.data.processor_kwargs),
+        }
     if not source.is_as_stored:  # an adapter or a quantised checkpoint, whose plain weights only the actor has
         arguments |= {"load_format": "dummy", "hf_overrides": without_quantization}
     if gpu:

@@ -17,6 +17,11 @@ class VllmReceiver:
     def __init__(self, engine: VllmEngine, workers: int) -> None:
         self._engine, self._workers = engine, workers
         self._channel: Channel | None = None  # only for breaking the link, when the workers cannot
+        self._found_tower = False  # the last load says whether the workers can leave it out of the next
+
+    @property
+    def can_keep_tower(self) -> bool:
+        return self._found_tower and self._engine.has_weights
 
     async def connect(self, link: Link, index: int) -> str | None:
         try:
@@ -26,16 +31,16 @@ class VllmReceiver:
             return str(error)
         return None
 
-    async def receive(self, version: int) -> WeightChecksum:
+    async def receive(self, version: int, keep_tower: bool = False) -> WeightChecksum:
         if self._channel is None:
             return WeightChecksum(version, error="the engine is not connected")
         try:
-            return await fail_link_on_error(self._channel, self._update(version))
+            return await fail_link_on_error(self._channel, self._update(version, keep_tower))
         except LinkError as error:
             return WeightChecksum(version, error=str(error))
 
-    async def load(self, folder: Path, version: int) -> WeightChecksum:
-        return await self._update(version, str(folder))
+    async def load(self, folder: Path, version: int, keep_tower: bool = False) -> WeightChecksum:
+        return await self._update(version, keep_tower, str(folder))
 
     async def _join(self, link: Link, first_member: int) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
@@ -44,16 +49,20 @@ class VllmReceiver:
         await self._engine.call(self._engine.llm.init_weight_transfer_engine(request))
         await self._outcomes()
 
-    async def _update(self, version: int, folder: str | None = None) -> WeightChecksum:
+    async def _update(self, version: int, keep_tower: bool, folder: str | None = None) -> WeightChecksum:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
         engine, llm = self._engine, self._engine.llm
         async with engine.changing_weights():
+            if keep_tower and self.can_keep_tower:  # or else the workers will find that the tower was not written
+                await engine.call(llm.collective_rpc("keep_tower"))
             await engine.call(llm.start_weight_update())
             await engine.call(llm.update_weights(WeightTransferUpdateRequest({"version": version, "folder": folder})))
             # Also after a failed transfer, since that puts the model back in shape for the next one.
             await engine.call(llm.finish_weight_update(str(version)))
-            checksums = [outcome["checksum"] for outcome in await self._outcomes()]
+            outcomes = await self._outcomes()
+            checksums = [outcome["checksum"] for outcome in outcomes]
+            self._found_tower = all(outcome["has_tower"] for outcome in outcomes)
             if any(checksum != checksums[0] for checksum in checksums):
                 raise WorkerError(
                     f"The tensor-parallel workers of an engine got different weights of version {version}."

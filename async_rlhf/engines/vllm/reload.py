@@ -4,6 +4,8 @@ The parameters are filled with NaN before the weights arrive, and none may be le
 over the weights where they lie, and one wait for the device. All that is used of vLLM's reload internals is here.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -52,6 +54,37 @@ class Reload:
         # A maximum passes NaN on, and needs no copy of the tensor.
         marked = torch.stack([tensor.amax().isnan() for _, tensor in tensors]).tolist()
         return sorted({name for (name, _), mark in zip(tensors, marked, strict=True) if mark})
+
+
+def tower_names(model: Any) -> list[str]:
+    """The outermost modules of the towers and their projectors. Neither of vLLM's lists is whole for every model."""
+    names = set(getattr(model, "_tower_model_names", ()))
+    if names and hasattr(model, "get_mm_mapping"):
+        mapping = model.get_mm_mapping()
+        names |= {name.rstrip(".") for name in (*mapping.tower_model, *mapping.connector)}
+    present = {name for name, module in model.named_modules() if name in names and list(module.parameters())}
+    return sorted(name for name in present if not any(name.startswith(f"{other}.") for other in present))
+
+
+@contextmanager
+def without_tower(model: nn.Module) -> Iterator[None]:
+    """Inside, a reload neither touches the tower nor misses it."""
+    modules, attributes = {name: model.get_submodule(name) for name in tower_names(model)}, vars(model)
+    prefixes = tuple(f"{name}." for name in modules)
+    # The direct mode's records of the parameters that must arrive, and of the modules to prepare for their kernels.
+    records = {key: attributes[key] for key in ("_required_params", "_ckpt_modules") if attributes.get(key)}
+    if required := records.get("_required_params"):
+        attributes["_required_params"] = {name for name in required if not name.startswith(prefixes)}
+    if known := records.get("_ckpt_modules"):
+        attributes["_ckpt_modules"] = [(name, each) for name, each in known if not f"{name}.".startswith(prefixes)]
+    for name in modules:
+        model.set_submodule(name, nn.Identity())
+    try:
+        yield
+    finally:
+        attributes.update(records)
+        for name, module in modules.items():
+            model.set_submodule(name, module)
 
 
 def repack_cpu_experts(model: nn.Module) -> None:

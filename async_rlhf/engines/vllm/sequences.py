@@ -7,9 +7,12 @@ from async_rlhf.config import Config
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.engines.partial_completion import CompletionFactory, PartialCompletion, check_finite
 from async_rlhf.engines.vllm.launch import max_model_len
+from async_rlhf.engines.vllm.prompts import ProcessedImages, RequestPrompts
 from async_rlhf.errors import WorkerError
 from async_rlhf.models.formats import Source
+from async_rlhf.models.processor import ImageProcessor
 from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
+from async_rlhf.tasks import in_thread
 
 
 class Sequences:
@@ -17,9 +20,24 @@ class Sequences:
         """Blocking."""
         path = config.actor.model_name_or_path
         self._tokenizer = load_tokenizer(path, config)
-        vocabulary = Source.read(config, "actor").settings.get_text_config().vocab_size
-        self.rows = CompletionFactory(stop_token_ids(path, self._tokenizer), vocabulary, max_model_len(config)).rows
+        source = Source.read(config, "actor")
+        processor = ImageProcessor(config, source) if source.sees(config) else None
+        self._images = processor and ProcessedImages(processor, self._tokenizer)
+        self._rows = CompletionFactory(
+            stop_token_ids(path, self._tokenizer),
+            source.settings.get_text_config().vocab_size,
+            max_model_len(config),
+            processor,
+            config.data.max_images_per_prompt,
+        ).rows
         self._shares_prefixes = config.vllm.enable_prefix_caching
+
+    async def prepare(self, llm: Any, request: Request) -> tuple[list[PartialCompletion], RequestPrompts]:
+        if not (request.images and self._images):
+            return self._rows(request), RequestPrompts(self.cache_salt(request))
+        rows = await in_thread(self._rows, request)  # checking an image of a new size runs the processor
+        images = [(placed, await self._images.get(llm.renderer, placed.image)) for placed in request.images]
+        return rows, RequestPrompts(self.cache_salt(request), images)
 
     def cache_salt(self, request: Request) -> str | None:
         """vLLM shares cached blocks only between equal salts: within one prompt's group, and among agents' turns."""
@@ -27,18 +45,19 @@ class Sequences:
             return None
         return hashlib.blake2b(request.prompt_ids.tobytes()).hexdigest()[:32]
 
-    async def complete(self, llm: Any, name: str, row: PartialCompletion, salt: str | None) -> Completion:
-        from vllm.inputs import tokens_input
-
+    async def complete(self, llm: Any, name: str, row: PartialCompletion, prompts: RequestPrompts) -> Completion:
         if row.finish_reason:
             return row.completion(self._tokenizer)
-        prompt, earlier = tokens_input(list(row.tokens), cache_salt=salt), list(row.versions)
-        async for output in llm.generate(prompt, sampling_params(row), name, priority=-int(row.live)):
-            reply = output.outputs[0]
-            if row.finish_reason is None:
-                self._extend(row, reply)
-                if row.finish_reason and not output.finished:  # a stop string or a pause, which vLLM does not know of
-                    await llm.abort(name)
+        earlier = list(row.versions)
+        for prompt in prompts.attempts(row.tokens):
+            async for output in llm.generate(prompt, sampling_params(row), name, priority=-int(row.live)):
+                reply = output.outputs[0]
+                if row.finish_reason is None:
+                    self._extend(row, reply)
+                    if row.finish_reason and not output.finished:  # vLLM knows of no stop string, and of no pause
+                        await llm.abort(name)
+            if reply.finish_reason != "error" or row.generated > len(earlier):
+                break
         if row.finish_reason is None:
             raise WorkerError(f"vLLM ended a response early, with the reason {reply.finish_reason!r}.")
         # The core labels the tokens of each step itself, so a label is never that of weights that came later.

@@ -7,7 +7,7 @@ the answers to its next call. So an outcome is stored, and the receiver asks for
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,13 @@ from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine
 from vllm.utils.nccl import unpinned_nccl_env
 
 from async_rlhf.engines.vllm.launch import TRANSFER_BACKEND
-from async_rlhf.engines.vllm.reload import Reload, discards_parameters_alone, repack_cpu_experts
+from async_rlhf.engines.vllm.reload import (
+    Reload,
+    discards_parameters_alone,
+    repack_cpu_experts,
+    tower_names,
+    without_tower,
+)
 from async_rlhf.errors import WorkerError
 from async_rlhf.weight_sync.channel import Channel
 from async_rlhf.weight_sync.checksum import listing
@@ -56,6 +62,9 @@ class LinkTransfer(IPCWeightTransferEngine):
         self.outcome: dict[str, Any] = {}
         self._connection: LinkEnd | None = None
         self._reload: Reload | None = None
+        self.keeps_tower = False  # in the next update alone
+        self._tower_aside = ExitStack()
+        self._hasher = WeightHasher()
 
     def init_transfer_engine(self, init_info: Join) -> None:
         with self._recording(), unpinned_nccl_env():
@@ -66,6 +75,10 @@ class LinkTransfer(IPCWeightTransferEngine):
 
     def start_weight_update(self) -> None:
         with self._recording():
+            if self.keeps_tower:
+                self._tower_aside.enter_context(without_tower(self.model))
+            else:
+                self._hasher = WeightHasher()
             reload = Reload(self.model)
             super().start_weight_update()
             self._reload = reload
@@ -73,18 +86,18 @@ class LinkTransfer(IPCWeightTransferEngine):
 
     def receive_weights(self, update_info: Update) -> None:
         with self._recording():
-            hasher = WeightHasher()
-            weights = hasher.passing(self._source(update_info.folder))
+            weights = self._hasher.passing(self._source(update_info.folder))
             self.model.load_weights(weights)
             if unread := [name for name, _ in weights]:
                 raise WorkerError(f"vLLM did not take {listing(unread)}")
-            self.outcome = {"checksum": asdict(hasher.checksum(update_info.version))}
+            has_tower = self.keeps_tower or bool(tower_names(self.model))
+            self.outcome = {"checksum": asdict(self._hasher.checksum(update_info.version)), "has_tower": has_tower}
 
     def finish_weight_update(self) -> None:
-        reload, self._reload = self._reload, None
-        if reload is None:  # it failed to start
-            return
-        with self._recording():
+        reload, self._reload, self.keeps_tower = self._reload, None, False
+        with self._recording(), self._tower_aside:
+            if reload is None:  # it failed to start
+                return
             reload.loaded()
             super().finish_weight_update()
             if self.device.type == "cpu":
@@ -101,7 +114,8 @@ class LinkTransfer(IPCWeightTransferEngine):
 
     def _source(self, folder: str | None) -> Weights:
         if folder:
-            return ((name, tensor.to(self.device)) for name, tensor in read_weights(Path(folder)))
+            stored = read_weights(Path(folder), tower=not self.keeps_tower)
+            return ((name, tensor.to(self.device)) for name, tensor in stored)
         if self._connection is None:
             raise LinkError("the engine is not connected")
         return self._connection.read()
@@ -111,7 +125,7 @@ class LinkTransfer(IPCWeightTransferEngine):
         try:
             yield
         except Exception as error:
-            if self.outcome.keys() - {"checksum"}:
+            if self.outcome.keys() & {"fault", "link_error"}:
                 return  # this follows from an earlier failure, which is the one to report
             if isinstance(error, LinkError):
                 self.outcome = {"link_error": str(error)}
@@ -132,6 +146,10 @@ class WorkerExtension:
         engine = self.weight_transfer_engine
         outcome, engine.outcome = engine.outcome, {}
         return outcome
+
+    def keep_tower(self) -> None:
+        """vLLM's call that starts an update takes no arguments."""
+        self.weight_transfer_engine.keeps_tower = True
 
     def process_id(self) -> int:
         return os.getpid()
