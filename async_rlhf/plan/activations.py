@@ -58,7 +58,8 @@ class MicroBatch:
         heads = width * (4 * block.query_width + (1 + self.expansion) * self._keys(block)) / self.split
         attention = self.tokens * heads + self._traded(block) + (_SCORE_COPIES + 2) * self._scores(block)
         dense = (5 if self.adapted else 3) * width * block.inner_width / self.split
-        routed = width * block.routes * max(3.5 * hidden, hidden + self._expert_copies * block.expert_width)
+        copies = self._expert_copies + (self.shape.kind == "gpt_oss")  # its experts' biases, gathered by token
+        routed = width * block.routes * max(3.5 * hidden, hidden + copies * block.expert_width)
         recurrent = 18 * FLOAT32 * block.recurrent_width * max(self.tokens, self.longest) + self._traded(block)
         widest = max(attention, recurrent, self.tokens * max(dense, routed), self.norm)
         return 4 * self.stream + self._masks + 2 * self._merged(block) + widest

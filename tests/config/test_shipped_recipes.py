@@ -1,5 +1,7 @@
 """The recipes as a user meets them: by name, from any folder, and out of a wheel."""
 
+import base64
+import io
 import json
 import os
 import re
@@ -13,6 +15,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from PIL import Image
 
 from async_rlhf import Config, OptionsError, cli
 from async_rlhf.config import recipes
@@ -71,6 +74,17 @@ def test_the_addition_data_is_current_and_no_held_out_sum_is_trained_on():
     terms = [tuple(sorted(map(int, re.findall(r"\d+", row["input"])))) for row in rows]
     assert len(set(terms)) == len(rows) == 600
     assert list(map(sum, terms)) == [row["label"] for row in rows]
+
+
+def test_the_counting_data_is_current_and_no_held_out_picture_is_trained_on():
+    made = runpy.run_path(str(ROOT / "scripts" / "generate_counting_data.py"))["rows"]()
+    seen = []
+    for name, rows in made.items():
+        lines = (recipes.FOLDER / "data" / name).read_text().splitlines()
+        for row, (question, answer, picture) in zip(map(json.loads, lines), rows, strict=True):
+            seen.append(Image.open(io.BytesIO(base64.b64decode(row["images"]))).tobytes())  # zlib's bytes may vary
+            assert (row["input"], row["label"], seen[-1]) == (question, answer, picture.tobytes())
+    assert len(set(seen)) == len(seen) > 0
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ from async_rlhf.driver.role import WorkerSettings
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.models.packing import ModelInput, micro_batches
 from async_rlhf.models.ranks import Ranks
+from async_rlhf.models.ulysses import SequenceSplit
 from async_rlhf.types import Experience, Prompt, Sample
 from async_rlhf.worker.messages import TrajectoryRef, TrajectoryStats
 from async_rlhf.worker.model_worker import ModelWorker
@@ -192,6 +193,9 @@ def simulate(config, machine, fault=contextlib.nullcontext):
         real_max(ranks, value)
         return value
 
+    def on_the_last_stretch(split, group):  # whose recurrent layers take a sample whole
+        split.group, split.rank, split.size = group, group.size() - 1, group.size()
+
     def hold(saver, state, folder, outcome):  # all roles' copies wait for the disk together
         copies.append(state)
         outcome.set_result(None)
@@ -199,6 +203,7 @@ def simulate(config, machine, fault=contextlib.nullcontext):
     with (
         fake_gpu(machine.gpu_memory) as gpu,
         mock.patch.object(Ranks, "max", same_on_all_ranks),
+        mock.patch.object(SequenceSplit, "__init__", on_the_last_stretch),
         mock.patch.object(Saver, "_write", hold),
         mock.patch.object(dist, "new_group"),
         mock.patch("async_rlhf.weight_sync.connection.open_wire", lambda *_: Discard()),

@@ -3,14 +3,17 @@
 import pytest
 
 from tests.fake_cuda import checks
-from tests.fake_cuda.models import FULL_SIZE, RECIPES, VARIANTS
+from tests.fake_cuda.cases import H100
+from tests.fake_cuda.models import FULL_SIZE, RECIPES, VARIANTS, long_samples
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+UNSPLIT = {"short": long_samples(2048, 1), "long": long_samples(128_000, 1)}
 
 
 @pytest.fixture(scope="module")
 def calls(simulate):
-    return simulate(FULL_SIZE | VARIANTS).of
+    return simulate(FULL_SIZE | VARIANTS | UNSPLIT).of
 
 
 @pytest.mark.parametrize("name", FULL_SIZE | VARIANTS)
@@ -29,8 +32,16 @@ def test_no_turn_is_overestimated_by_a_fifth(calls, name, tmp_path):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_update_of_a_variant_is_not_overestimated_by_a_third(calls, name, tmp_path):
-    turns = checks.compare(checks.plan_of(VARIANTS[name], tmp_path), calls(name))
-    assert next(turn for turn in turns if turn.turn == "actor update").ratio < 4 / 3
+    assert checks.update_of(VARIANTS[name], calls(name), tmp_path).ratio < 4 / 3
+
+
+def test_samples_of_128000_tokens_fit_eight_gpus_only_when_they_are_split(calls, tmp_path):
+    short, whole, split = (
+        checks.update_of((FULL_SIZE | UNSPLIT)[name], calls(name), tmp_path).simulated
+        for name in ("short", "long", "128,000 tokens split over 4")
+    )
+    assert split < H100 < whole
+    assert whole - short >= 3.5 * (split - short) > 0
 
 
 @pytest.mark.parametrize("name", RECIPES)

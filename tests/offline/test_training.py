@@ -58,7 +58,7 @@ async def test_seven_rows_on_several_ranks(name, ranks, offline, with_a_gradient
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 async def test_pairs_in_a_model_that_cannot_be_packed(ranks, offline, tmp_path, request):
-    options = {"model.model_name_or_path": save_other(tmp_path / "model", "lfm2")}
+    options = {"model.model_name_or_path": save_other(tmp_path / "model", "bloom")}
     if ranks > 1:
         options |= {"cluster.address": request.getfixturevalue("ray_address"), "actor.num_gpus_per_node": ranks}
         options |= {"train.colocate_all": True}

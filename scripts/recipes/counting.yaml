@@ -1,0 +1,1 @@
+../../async_rlhf/recipes/counting.yaml
