@@ -15,10 +15,9 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import PIL.Image
-import PIL.ImageOps
 
 from async_rlhf.data.rows import BadRow, quoted
-from async_rlhf.models.processor import FORMATS, open_image
+from async_rlhf.models.processor import FORMATS, open_image, upright_in_8_bits
 from async_rlhf.tls import client_context
 from async_rlhf.types import Image
 
@@ -28,7 +27,8 @@ _AT_ONCE = 4  # images that are being decoded, of which each may take half a gig
 _REMEMBERED = 4096
 _SHORTEST_BASE64 = 44  # characters; no image is smaller
 _FIELDS = ("bytes", "image", "image_url", "url", "path", "base64")
-_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
+_TO_8_BITS = "Scale it to whole numbers from 0 to 255, as uint8."
 _UNKNOWN_FORMAT = f"an image is not a file of one of the formats {', '.join(FORMATS)}"
 
 
@@ -41,6 +41,8 @@ def source_of(value: Any) -> Any:
         found = (source_of(value[name]) for name in _FIELDS if name in value)
         return next((source for source in found if source is not None), None)
     if isinstance(value, PIL.Image.Image | np.ndarray):
+        if isinstance(value, np.ndarray) and value.dtype not in (np.uint8, np.uint16, np.bool_):
+            raise BadRow(f"an image is an array of {value.dtype}, in which no number is known to be white", _TO_8_BITS)
         with _decoding():
             picture = PIL.Image.fromarray(value) if isinstance(value, np.ndarray) else value
             if getattr(picture, "tile", None) and picture.format not in (*FORMATS, "MPO"):  # it is yet to be decoded
@@ -142,7 +144,7 @@ def _from_base64(text: str) -> bytes:
 
 def _as_png(picture: PIL.Image.Image) -> bytes:
     with _decoding():
-        picture = PIL.ImageOps.exif_transpose(picture)
+        picture = upright_in_8_bits(picture)
         if picture.mode not in _PNG_MODES:
             picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
         picture.save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
@@ -152,6 +154,8 @@ def _as_png(picture: PIL.Image.Image) -> bytes:
 def _check_pixels(picture: PIL.Image.Image) -> None:
     if picture.width * picture.height > MAX_PIXELS:
         raise PIL.Image.DecompressionBombError
+    if picture.mode in ("F", "I"):
+        raise BadRow("an image has floats or 32-bit numbers, of which none is known to be white", _TO_8_BITS)
 
 
 @contextmanager

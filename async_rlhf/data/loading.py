@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 _BATCH_ROWS = 64
 _BATCH_CHARS = 100_000
 _CHECKED_ROWS = 100
+NO_IMAGES = "images are on, but no row has one. --data.image_key names their column."
 _EMPTY = "the prompt is empty, so the row is left out."
 
 # Gives the rows of a named source that are not empty, each with its place.
@@ -65,7 +66,7 @@ def load_prompts(
         if len(prompts) == before:
             raise DataError("\n".join([f"No row of {name} can be used.", *reading.notes]))
 
-    fill(prompts, config, reading, rows, store, evaluation=evaluation)
+    fill(prompts, config, reading, rows, store, evaluation=evaluation, environment=environment)
     prompts.bad_rows += reading.notes.count(_EMPTY)
     return prompts
 
@@ -78,6 +79,7 @@ def fill(
     store: Callable[[str, Records, int], None],
     *,
     evaluation: bool,
+    environment: bool = False,
 ) -> None:
     """Have `store` add up to so many of each source's rows, and then mix them. A failure closes the set."""
     limit, weights = config.data.max_samples, None
@@ -99,8 +101,8 @@ def fill(
     except BaseException:
         prompts.close()
         raise
-    if config.data.max_images_per_prompt and not prompts.has_images:
-        reading.notes.add("images are on, but no row has one. --data.image_key names their column.", named[0][0])
+    if config.data.max_images_per_prompt and not prompts.has_images and not environment:  # another may have them
+        reading.notes.add(NO_IMAGES, named[0][0])
     for note in reading.notes:
         logger.warning("%s", note)
 

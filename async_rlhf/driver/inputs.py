@@ -11,6 +11,7 @@ from async_rlhf.checkpoints import folder
 from async_rlhf.config import Config
 from async_rlhf.data import PromptEncoder, PromptFeed, PromptSet, SetFeed, StreamFeed, check_files, load_prompts
 from async_rlhf.data.example_set import check_example_files
+from async_rlhf.data.loading import NO_IMAGES
 from async_rlhf.data.mixing import MixedFeed
 from async_rlhf.driver.eval_set import EvalSet, count_in_training, inspect_eval_set
 from async_rlhf.driver.examples import OpenExamples, open_examples
@@ -103,6 +104,8 @@ async def _open_environments(stack: contextlib.AsyncExitStack, config: Config, g
         feed = MixedFeed(sets, {spec.name: spec.weight for spec in specs}, config)
     else:
         feed = SetFeed(sets[""] if sets else await acquire(stack, PromptSet, PromptSet.close), config)
+    if config.data.max_images_per_prompt and any(sets) and not any(each.has_images for each in sets.values()):
+        logger.warning("In every environment: %s", NO_IMAGES)
     held_out = [each.eval_set.prompts for each in environments.values() if each.eval_set]
     in_training = await in_thread(count_in_training, held_out, list(sets.values()))
     return Inputs(prompter.max_len, prompter, feed, environments, in_training)

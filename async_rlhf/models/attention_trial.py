@@ -32,7 +32,7 @@ class Heads(NamedTuple):
 
 @functools.cache
 def kernel_fault(heads: Heads) -> str | None:
-    """Why the flash kernel must not be used. It is tried once, in the trial forward with which a model is loaded."""
+    """Why the flash kernel must not be used. It is tried once, in the first forward that has such heads."""
     try:
         error = attention_error(attend_at_once, heads)
         fault = None if error < KERNEL_TOLERANCE else f"it is off by {error:.0%} in a trial"
@@ -71,7 +71,9 @@ def attention_error(attention: Callable[..., Tensor], heads: Heads) -> float:
         return [result.detach().float().cpu() for result in (output, *gradients)]
 
     errors = []
-    with torch.enable_grad(), torch.autocast(heads.device.type, enabled=False):
+    # A block that is recomputed around this must not count the trial's tensors among its own.
+    apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with apart, torch.enable_grad(), torch.autocast(heads.device.type, enabled=False):
         for window in (None, 5):
             actual = results(attention, window, heads.device)
             expected = results(attend_by_definition, window, torch.float32)

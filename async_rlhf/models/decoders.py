@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +23,13 @@ from async_rlhf.models.packing import ModelInput, micro_batches
 from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.tokenizer import first_line
 from async_rlhf.models.towers import reaching_tower
+from async_rlhf.models.ulysses import SequenceSplit
 from async_rlhf.models.vision import Vision
 from async_rlhf.types import Floats
 
 logger = logging.getLogger(__name__)
+
+EXPERT_TRIALS = 3
 
 
 class Output(NamedTuple):
@@ -68,12 +72,24 @@ class Decoder(Network):
     def _choose_shortcuts(self, hidden: Tensor, tolerance: float) -> None:
         fault = shortcuts.ruled_out_by_config(self.model, self.config.data.max_len)
         split = self.sharding.split if self.sharding else None
-        fault = fault or self.run(lambda: shortcuts.packing_fault(self.model, hidden, tolerance, split))
+        fault = fault or self._try_packs(hidden, tolerance, split)
         # A pack is causal by construction, so one that agrees with the model proves the model causal.
         if self.ranks.max(int(fault is not None)):
             self._check_causal(hidden, tolerance)
         self.packs = self._accept(fault, "computes one sample at a time" + " and splits none" * bool(split))
         self.split = split if self.packs else None
+
+    def _try_packs(self, hidden: Tensor, tolerance: float, split: SequenceSplit | None) -> str | None:
+        """A leak shows with any tokens. A token that goes to another expert is chance, so experts get more trials."""
+        by_chance = self.device.compute_dtype != torch.float32 and shortcuts.has_experts(self.model)
+        for seed in range(EXPERT_TRIALS if by_chance else 1):
+            if seed:
+                row = shortcuts.probe_rows(self.model, seed)[-1]
+                hidden = self.run(partial(shortcuts.plain_hidden, self.model, row, self.device.torch))
+            fault = self.run(partial(shortcuts.packing_fault, self.model, hidden, tolerance, split, seed))
+            if not self.ranks.max(int(fault is not None)):
+                break
+        return fault
 
     def _check_sight(self, vision: Vision, tolerance: float) -> None:
         fault = self.run(lambda: shortcuts.image_fault(self.model, vision, tolerance, packs=self.packs))
@@ -128,7 +144,7 @@ class Decoder(Network):
         """Without rows, one token is computed in their place, to keep the ranks in step."""
         pack = Pack(rows or [ModelInput.of_last_token([0])], self.device.torch, self.vision, self.split)
         self.computed += pack.computed if rows else 0
-        inputs = shortcuts.model_inputs(pack, packs=self.packs)
+        inputs = shortcuts.model_inputs(pack, self.vision, packs=self.packs)
         if imbalance:
             inputs["output_router_logits"] = True
         temperature = self._temperature(rows, pack)

@@ -5,6 +5,7 @@ parallelism, and offloaded state visits the device only for the moment of its up
 """
 
 import math
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -18,6 +19,8 @@ from async_rlhf.models.ranks import Ranks, count_parts, local, spread_like, whol
 
 FIRST_LOSS_SCALE = 2.0**14
 UPDATES_PER_DOUBLING = 1000
+_NOT_HIDDEN = (nn.Embedding, nn.Conv2d, nn.Conv3d)  # a tower's convolution embeds its patches
+_TABLE = re.compile(r"pos\w*_embed\w*$")  # a tower may keep its positions in a bare parameter
 
 
 class Optimizer:
@@ -41,12 +44,12 @@ class Optimizer:
         self.applied = 0  # without those that were skipped
 
         # Muon takes the hidden matrices. Embeddings, heads and vectors stay with AdamW.
-        tables = [*heads, *(module for module in model.modules() if isinstance(module, nn.Embedding))]
+        tables = [*heads, *(module for module in model.modules() if isinstance(module, _NOT_HIDDEN))]
         not_hidden = {id(parameter) for module in tables for parameter in module.parameters()}
         self._state: dict[str, dict[str, Tensor]] = {}
         for name, parameter in self.parameters().items():
-            muon = options.optim == "muon" and parameter.dim() >= 2 and id(parameter) not in not_hidden
-            kinds = ["momentum"] if muon else ["exp_avg", "exp_avg_sq"]
+            hidden = parameter.dim() >= 2 and id(parameter) not in not_hidden and not _TABLE.search(name)
+            kinds = ["momentum"] if options.optim == "muon" and hidden else ["exp_avg", "exp_avg_sq"]
             if total_updates == 0:  # the model is only evaluated or exported
                 kinds = []
             self._state[name] = {kind: torch.zeros_like(parameter).to(self._home) for kind in kinds}

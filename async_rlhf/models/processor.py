@@ -11,6 +11,7 @@ import inspect
 import io
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -133,12 +134,19 @@ class ImageProcessor:
 
 def open_image(image: Image) -> PIL.Image.Image:
     """The picture as a person sees it: upright, in RGB, and on white where it is transparent."""
-    picture = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(image.file), formats=FORMATS))
-    if picture.mode.startswith("I;16"):  # PIL would clip it to 8 bits, and so make it white
-        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    picture = upright_in_8_bits(PIL.Image.open(io.BytesIO(image.file), formats=FORMATS))
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
+
+
+def upright_in_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
+    picture.load()
+    with suppress(Exception):  # the pixels are whole, and a viewer would show them despite a damaged EXIF block
+        picture = PIL.ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I;16"):  # PIL would clip it to 8 bits, and so make it white
+        return PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    return picture
 
 
 def trial_image() -> Image:

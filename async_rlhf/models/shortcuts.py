@@ -33,20 +33,24 @@ def plain_hidden(model: PreTrainedModel, row: ModelInput, device: torch.device) 
     return backbone(model)(input_ids=pack.tokens, use_cache=False).last_hidden_state[0, pack.reads]
 
 
-def probe_rows(model: PreTrainedModel) -> list[ModelInput]:
+def probe_rows(model: PreTrainedModel, seed: int = 0) -> list[ModelInput]:
     """A lone row, then a tree of three. Every way in which a pack can leak shows in the last, a branch of a branch."""
     vocabulary = model.config.get_text_config().vocab_size
-    drawn = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, (6, 4)).tolist()
+    drawn = np.random.default_rng(seed).integers(vocabulary // 8, vocabulary // 2, (6, 4)).tolist()
     lone, prompt, first, fork, second, third = sorted(drawn)  # as a pack orders them
     pairs = [(lone, first[:1]), (prompt, first), (prompt, fork[:2] + second[:2]), (prompt, fork[:2] + third[:2])]
     rows = [ModelInput.of_last_token(*pair) for pair in pairs]
     return [replace(row, reads=np.arange(len(row)), targets=row.tokens) for row in rows]
 
 
+def has_experts(model: PreTrainedModel) -> bool:
+    """An expert rounds otherwise when it gets other tokens, which in 16 bits can send a token to another expert."""
+    return any("experts" in name for name, _ in model.named_modules())
+
+
 def looks_ahead(model: PreTrainedModel, hidden: Tensor, tolerance: float) -> bool:
     """Whether the states of the last probe row's prompt, which `hidden` starts with, change with what follows."""
-    # An expert rounds otherwise when it gets other tokens, which in 16 bits can send a token to another expert.
-    if any("experts" in name for name, _ in model.named_modules()):
+    if has_experts(model):
         return False
     row = probe_rows(model)[-1]
     other = plain_hidden(model, replace(row, rest=row.rest + 1), hidden.device)[: len(row.prompt)]
@@ -71,19 +75,24 @@ def ruled_out_by_config(model: PreTrainedModel, max_len: int) -> str | None:
     return None
 
 
-def model_inputs(pack: Pack, *, packs: bool) -> dict[str, Any]:
+def model_inputs(pack: Pack, vision: Vision | None = None, *, packs: bool) -> dict[str, Any]:
     """Without `packs` the pack is one sample, for the model's own attention."""
     inputs: dict[str, Any] = {"input_ids": pack.tokens, "use_cache": False}
     if packs:
         return inputs | {"position_ids": pack.positions, "pack": pack}
+    if vision and pack.blocks:
+        types = torch.zeros_like(pack.tokens)
+        for seen, own in pack.blocks:
+            types[0, seen[-own:]] = 1
+        inputs |= dict.fromkeys(vision.type_inputs, types)
     return inputs | {"position_ids": pack.positions} if pack.positions.dim() > 2 else inputs
 
 
 def packing_fault(
-    model: PreTrainedModel, expected: Tensor, tolerance: float, split: SequenceSplit | None = None
+    model: PreTrainedModel, expected: Tensor, tolerance: float, split: SequenceSplit | None = None, seed: int = 0
 ) -> str | None:
     """Why a pack does not give the `expected` hidden states for the last probe row."""
-    pack = Pack(probe_rows(model), expected.device, split=split)
+    pack = Pack(probe_rows(model, seed), expected.device, split=split)
     try:
         with packed_attention(model):
             hidden = backbone(model)(**model_inputs(pack, packs=True)).last_hidden_state[0]
@@ -115,7 +124,7 @@ def image_fault(model: PreTrainedModel, vision: Vision, tolerance: float, *, pac
         row = ModelInput.of_last_token(ids, images=processor.locate(ids, [image]))
         pack = Pack([row], expected.device, vision)
         with vision.showing(pack.slots), packed_attention(model) if packs else nullcontext():
-            actual = backbone(model)(**model_inputs(pack, packs=packs)).last_hidden_state[0]
+            actual = backbone(model)(**model_inputs(pack, vision, packs=packs)).last_hidden_state[0]
     except torch.OutOfMemoryError:
         raise
     except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:

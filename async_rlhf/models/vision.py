@@ -51,6 +51,7 @@ class Vision:
     def __init__(self, model: PreTrainedModel, processor: ImageProcessor, *, frozen: bool) -> None:
         self.processor, self.frozen = processor, frozen
         self.two_way: frozenset[str] = frozenset()  # the types of layer in which an image's tokens all see each other
+        self.type_inputs: frozenset[str] = frozenset()  # the arguments that tell the model which tokens those are
         self._model, self._text = model, text_model(model)
         self._rotary = next((part for part in model.modules() if hasattr(part, "get_rope_index")), None)
         self._grids: dict[tuple[int, int], np.ndarray] = {}
@@ -72,6 +73,7 @@ class Vision:
         by_type: Mapping[str, Any] = masks if isinstance(masks, Mapping) else {"full_attention": masks}
         ahead = {kind: mask[0, 0, first, first + 1] for kind, mask in by_type.items() if _is_dense(mask)}
         self.two_way = frozenset(kind for kind, at in ahead.items() if (at if at.dtype == torch.bool else at == 0))
+        self.type_inputs = frozenset(name for name in inputs if name.endswith("token_type_ids"))
 
     def slots(self, placed: PlacedImage) -> Slots:
         """In a forward of the image's whole sequence."""

@@ -8,6 +8,7 @@ from async_rlhf.config import Config
 from async_rlhf.config.budget import token_budget
 from async_rlhf.config.groups import ENGINE_ROLES, share_devices
 from async_rlhf.config.layout import GroupLayout
+from async_rlhf.config.parallelism import Parallelism
 from async_rlhf.plan.memory import GIB, MemoryModel, TurnMemory
 
 
@@ -44,7 +45,7 @@ def make_fit(model: MemoryModel, group: GroupLayout, available: float) -> tuple[
     worthwhile = 0.01 * min(max(turn.bytes for turn in model.turns(group)), max(available, GIB))
     while before := excess(model):
         roles = dict.fromkeys(turn.role for turn in model.turns(group) if turn.bytes > available)
-        for remedy in (remedy for role in roles for remedy in _free_remedies(role, model.config, model.layout.gpu)):
+        for remedy in (r for role in roles for r in _free_remedies(role, model.config, model.layout.gpu, group.size)):
             if remedy.value is None:
                 continue
             trial = replace(model, config=model.config.updated({remedy.option: remedy.value}))
@@ -56,8 +57,8 @@ def make_fit(model: MemoryModel, group: GroupLayout, available: float) -> tuple[
     return list(chosen.values()), model, max(model.turns(group), key=lambda turn: turn.bytes)
 
 
-def _free_remedies(role: str, config: Config, gpu: bool | None = None) -> Iterator[Remedy]:
-    """These cost some speed at most. Where the device type is not known, no token budget is proposed."""
+def _free_remedies(role: str, config: Config, gpu: bool | None = None, ranks: int = 1) -> Iterator[Remedy]:
+    """These cost some speed at most. A token budget is proposed only for a known device, and a split for its ranks."""
     ds = config.ds
     others = [other for roles in share_devices(config) if role in roles for other in roles if other != role]
     may_offload = config.cluster.device != "cpu" and not ds.enable_sleep
@@ -89,9 +90,9 @@ def _free_remedies(role: str, config: Config, gpu: bool | None = None) -> Iterat
         budget = config.rollout.max_tokens_per_gpu or config.train.max_tokens_per_gpu
         yield Remedy("rollout.max_tokens_per_gpu", "set lower, shrinks each pass", smaller(budget))
     if role not in ENGINE_ROLES:
-        yield Remedy(
-            "ds.ring_attn_size", "splits each sample's tokens over more devices", 2 * max(ds.ring_attn_size, 1)
-        )
+        grid = Parallelism.of(config, ranks)
+        wider = next((size for size in range(grid.sequence + 1, grid.shards + 1) if grid.shards % size == 0), None)
+        yield Remedy("ds.ring_attn_size", "set higher, splits each sample's tokens over more of its devices", wider)
 
 
 def _costly_remedies(role: str, config: Config) -> Iterator[Remedy]:

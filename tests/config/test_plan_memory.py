@@ -122,6 +122,29 @@ def test_a_split_is_proposed_for_a_sample_that_will_not_fit(tmp_path):
     assert "Warnings" not in text and re.search(r"For the actor and ref, each sample's tokens are split over \d", text)
 
 
+def test_the_proposed_split_divides_the_devices(tmp_path):
+    folder = model_folder(tmp_path / "long", LLAMA_8B | {"max_position_embeddings": 131_072})
+    flags = f"{GRPO} --actor.model_name_or_path {folder} --data.max_len 128000 --ds.enable_sleep"
+    assert "--ds.ring_attn_size 7" in plan(f"{flags} --actor.num_gpus_per_node 7")
+    assert "--ds.ring_attn_size" not in plan(f"{flags} --actor.num_gpus_per_node 1")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "falcon"},
+        {"model_type": "phimoe"},
+        {"original_max_position_embeddings": 4096, "rope_scaling": {"type": "longrope"}},
+        {"rope_parameters": {"rope_type": "longrope", "original_max_position_embeddings": 4096}},
+    ],
+    ids=str,
+)
+def test_no_split_is_counted_on_for_a_model_that_is_not_packed(tmp_path, changes):
+    flags = f"{GRPO} --actor.model_name_or_path {model_folder(tmp_path, LLAMA_8B | changes)} --ds.ring_attn_size 4"
+    assert "cannot be packed" in plan(f"{flags} --data.max_len 4097")
+    assert ("cannot be packed" in plan(f"{flags} --data.max_len 4096")) == ("model_type" in changes)
+
+
 def test_devices_are_chosen_so_that_the_split_divides_them(using):
     six = replace(NODE, gpus_per_node=(6,))
     assert "split over 4 devices" in plan(f"{using('Llama-3-8B')} --ds.ring_attn_size 4", six)

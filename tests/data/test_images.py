@@ -131,6 +131,21 @@ def test_a_photo_is_turned_upright(see):
         assert (seen(prompt)[0].size, pixels(prompt)) == ((96, 64), [picture().tobytes()])
 
 
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+def test_a_damaged_exif_block_is_passed_over(kind, see):
+    file = saved(picture(), kind, exif=b"Exif\0\0damaged", lossless=True)
+    for prompt in see([row(file), row(PIL.Image.open(io.BytesIO(file)))]):
+        assert pixels(prompt) == [picture().tobytes()]
+
+
+def test_16_bits_give_the_pixels_of_8(see):
+    grey = picture().convert("L")
+    deep = np.asarray(grey).astype(np.uint16) * 257
+    pictures = [PIL.Image.frombytes(mode, grey.size, deep.tobytes()) for mode in ("I;16", "I;16B")]
+    cells = [deep, *pictures, saved(pictures[0], "PNG"), saved(pictures[1], "TIFF")]
+    assert [pixels(prompt) for prompt in see(map(row, cells))] == [[grey.convert("RGB").tobytes()]] * len(cells)
+
+
 def test_a_picture_is_read_before_its_owner_draws_on_it(see):
     def rows():
         canvas = picture()
@@ -156,6 +171,9 @@ BAD_ROWS = {
     "EPS picture": (row(PIL.Image.open(io.BytesIO(saved(picture(), "EPS")))), "not a file of one of the formats"),
     "many pixels": (row(claiming(9000, 9000)), "more than 64,000,000 pixels"),
     "very many pixels": (row(claiming(90000, 90000)), "more than 64,000,000 pixels"),
+    "floats": (row(np.asarray(picture()) / 255), "array of float64.*0 to 255"),
+    "float TIFF": (row(saved(picture().convert("F"), "TIFF")), "floats or 32-bit.*0 to 255"),
+    "32-bit picture": (row(picture().convert("I")), "floats or 32-bit.*0 to 255"),
     "number": (row(7), "of type int"),
     "object": (row({"file": "a.png"}), "without 'bytes'"),
     "base64": (row("data:image/png;base64,@@"), "valid base64"),

@@ -73,6 +73,14 @@ def test_the_trial_finds_a_leak_that_the_config_does_not_show(model_of, monkeypa
     assert "trial pack" in caplog.text
 
 
+@pytest.mark.parametrize(("dtype", "packs"), [(torch.bfloat16, True), (torch.float32, False)])
+def test_experts_in_16_bits_may_miss_one_trial(model_of, dtype, packs, monkeypatch):
+    """Rounding can send a token to another expert."""
+    trial = shortcuts.packing_fault
+    monkeypatch.setattr(shortcuts, "packing_fault", lambda *given: trial(*given) if given[-1] else "other numbers")
+    assert Reference(make_config(model_of("gpt_oss")), device.Device(CPU.torch, dtype)).network.packs == packs
+
+
 def test_a_recurrent_layer_of_an_unknown_build_falls_back(model_of, monkeypatch, caplog):
     monkeypatch.setattr(recurrence, "_MIXER_NAMES", ())
     actor = Actor(make_config(model_of("lfm2"), OPTIONS), CPU, 1)

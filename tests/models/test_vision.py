@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.models import attention, vision
+from async_rlhf.models import attention, shortcuts, vision
 from async_rlhf.models.actor import Actor
+from async_rlhf.models.attention_trial import kernel_fault
 from async_rlhf.models.checks import check_models
 from async_rlhf.models.critic import Critic
 from async_rlhf.models.device import Device
@@ -85,12 +86,12 @@ def encoded_images(network, monkeypatch):
     return encoded
 
 
-def assert_equals_own_forward(path, options):
+def assert_equals_own_forward(path, options, packs=True):
     actor, own = Actor(make_config(path, IMAGES | options), CPU, 1), own_model(path)
     processor = actor.network.vision.processor
     trajectories = samples(processor)
     expected = own_scores(own, processor, trajectories)
-    assert actor.network.packs and (expected[0] - expected[1]).abs().max() > 1e-3  # the image matters
+    assert actor.network.packs == packs and (expected[0] - expected[1]).abs().max() > 1e-3  # the image matters
     matrix.same(actor.forward(trajectories), as_arrays(expected))
 
     experiences = [replace(each, old_log_probs=None) for each in make_experiences(trajectories)]
@@ -118,6 +119,30 @@ def test_the_flash_kernel_lets_an_images_tokens_see_each_other(saved, monkeypatc
     monkeypatch.setattr(attention, "has_flash_attention", lambda *_: True)
     monkeypatch.setattr(attention, "attend_by_segment", None)
     assert assert_equals_own_forward(saved("gemma3"), {}).network.vision.two_way
+
+
+def test_the_kernel_may_get_its_trial_inside_a_block_that_is_recomputed(saved, monkeypatch):
+    """With a split, an update is the first forward that has so few heads and an image."""
+    stand_in(monkeypatch)
+    monkeypatch.setattr(attention, "has_flash_attention", lambda *_: True)
+    actor = Actor(make_config(saved("gemma3"), IMAGES | {"actor.gradient_checkpointing_enable": True}), CPU, 1)
+    experiences = make_experiences(samples(actor.network.vision.processor))
+    kernel_fault.cache_clear()
+    assert actor.train(experiences)["actor_grad_norm"] > 0
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4", "qwen3_vl"])
+def test_a_model_that_cannot_be_packed_sees_all_the_same(saved, kind, monkeypatch):
+    monkeypatch.setattr(shortcuts, "packing_fault", lambda *_: "it is on trial")
+    assert_equals_own_forward(saved(kind), {}, packs=False)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", "gemma4"])
+def test_muon_leaves_a_towers_patches_and_positions_to_adamw(saved, kind):
+    actor = Actor(make_config(saved(kind), IMAGES | {"actor.optim": "muon"}), CPU, 1)
+    tower, state = tower_parameters(actor.network.model), actor._optimizer.state_dict()["state"]
+    taken = [name for name in tower if "momentum" in state[name]]
+    assert taken and not [name for name in taken if tower[name].dim() > 3 or "pos" in name]
 
 
 def test_a_groups_image_is_encoded_once_and_another_image_shares_no_prefix(saved, monkeypatch):
@@ -186,9 +211,11 @@ def test_two_ranks_give_the_update_of_one_though_one_has_no_image(two_ranks, sav
         assert_same_as_one_rank(two_ranks, Actor, saved(kind), gentle, sharded, experiences)
 
 
-def test_in_bfloat16_the_actor_starts_as_its_reference(saved):
-    config, half = make_config(saved("qwen3_vl"), IMAGES), Device(CPU.torch, torch.bfloat16)
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma4"])
+def test_in_bfloat16_the_actor_starts_as_its_reference(saved, kind):
+    config, half = make_config(saved(kind), IMAGES), Device(CPU.torch, torch.bfloat16)
     actor = Actor(config, half, 1)
+    assert actor.network.packs
     trajectories = samples(actor.network.vision.processor)
     assert_close(actor.forward(trajectories), Reference(config, half).forward(trajectories), 0, 0)
     assert actor.train(make_experiences(trajectories))["actor_grad_norm"] > 0

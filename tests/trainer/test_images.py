@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+from contextlib import AsyncExitStack
 
 import pytest
 
-from async_rlhf import CheckpointError, train
+from async_rlhf import CheckpointError, Environment, train
+from async_rlhf.driver.given import UserInputs
+from async_rlhf.driver.inputs import check_quickly, open_inputs
 from tests import runs
 from tests.engines.images import SIGHTED
 from tests.trainer.test_commands import LORA, command, records
@@ -65,3 +68,11 @@ async def test_ppo_on_two_ranks_and_an_engine_apart_gives_the_update_of_one_proc
     assert runs.lines(spread, "samples") == runs.lines(plain, "samples")
     assert max(line["logprob_gap"] for line in runs.lines(spread, "metrics")) < 1e-4
     assert tower_change(plain) > 1e-4 and runs.distance(plain.ckpt.output_dir, spread.ckpt.output_dir) < 1e-5
+
+
+@pytest.mark.parametrize(("rows", "warns"), [(ROWS, False), (ROWS[-1:], True)], ids=["some", "none"])
+async def test_an_environment_of_text_is_pointed_out_only_if_no_other_has_images(sighted, rows, warns, caplog):
+    environments = [Environment("text", prompts=["a", "b"]), Environment("other", prompts=rows)]
+    async with AsyncExitStack() as stack:
+        await open_inputs(stack, *check_quickly(sighted(), UserInputs(reward=runs.letters, environments=environments)))
+    assert ("no row has one" in caplog.text) == warns
