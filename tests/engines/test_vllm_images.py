@@ -55,13 +55,14 @@ async def test_the_same_text_with_another_image_shares_no_cache(rig, processor):
 
 
 async def test_a_trained_tower_reaches_new_replies_and_those_in_flight(rig, processor):
-    asked = request(*prompt(processor, RED))
+    ids, images = prompt(processor, RED)
+    asked = request([*ids, *LONG_PROMPT], images)  # so that the one in flight finds all of its image in the cache
     assert await gap(rig, processor, asked) < 1e-3
     nudge(rig.actor, only_tower=True)
     assert await gap(rig, processor, asked) > 0.01
 
     begun = asyncio.Event()
-    long = request(asked.prompt_ids, asked.images, tokens=300, temperature=0, listener=lambda _: begun.set())
+    long = request(asked.prompt_ids, asked.images, tokens=200, temperature=0, listener=lambda _: begun.set())
     flight = asyncio.create_task(rig.engine.generate(long))
     await begun.wait()
     await rig.sync()

@@ -70,6 +70,12 @@ def test_the_transfer_back_end_fits_its_base_and_the_sleep_tags_exist():
     assert set(SLEEP_TAGS) == ALL_MEMORY
 
 
+def test_the_scheduler_strips_pixels_through_the_name_that_is_replaced():
+    from vllm.v1.core.sched.output import NewRequestData
+
+    assert "mm_features=strip_covered_mm_data(" in inspect.getsource(NewRequestData.from_request)
+
+
 def test_the_releases_that_discard_parameters_alone_are_recognised():
     import vllm
     from vllm.v1.worker.gpu_worker import Worker

@@ -76,3 +76,9 @@ async def test_an_environment_of_text_is_pointed_out_only_if_no_other_has_images
     async with AsyncExitStack() as stack:
         await open_inputs(stack, *check_quickly(sighted(), UserInputs(reward=runs.letters, environments=environments)))
     assert ("no row has one" in caplog.text) == warns
+
+
+async def test_a_teacher_sees_what_the_actor_saw(sighted, vision_model):
+    config = sighted({"teacher.model_name_or_path": vision_model("qwen3_5"), "train.max_steps": 1})
+    result = await train(config, prompts=ROWS, reward=runs.letters)
+    assert abs(result.metrics["teacher_kl"]) < 1e-5

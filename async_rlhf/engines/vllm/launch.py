@@ -6,6 +6,7 @@ from typing import Any
 from async_rlhf.config import Config
 from async_rlhf.config.budget import engine_share
 from async_rlhf.engines.vllm.environment import borrowed_environment, child_environment
+from async_rlhf.engines.vllm.kept_pixels import KeptPixels
 from async_rlhf.engines.vllm.parent_watchdog import ParentWatchdog
 from async_rlhf.errors import OptionsError, WorkerError
 from async_rlhf.models.device import Device
@@ -35,7 +36,7 @@ def launch(config: Config, gpu: bool, colocated: bool) -> Any:
                 "Install a build for them, or pass --rollout.engine transformers."
             )
         transfer = WeightTransferConfig(backend=TRANSFER_BACKEND)
-        vars(transfer)["parent_watchdog"] = ParentWatchdog()
+        vars(transfer).update(parent_watchdog=ParentWatchdog(), kept_pixels=KeptPixels())
         try:
             settings = AsyncEngineArgs(**arguments, weight_transfer_config=transfer)
             if settings.enable_prefix_caching is None:
