@@ -97,7 +97,7 @@ async def test_a_run_sends_a_frozen_tower_first_and_to_an_engine_that_restarts(
 
     monkeypatch.setattr(Generator, "_ask_actor", noting)
     options = {"actor.model_name_or_path": vision_model("qwen3_vl"), "cluster.address": ray_address}
-    config = configure(FROZEN | options | {"actor.adam.lr": 0.02, "train.colocate_all": False})
+    config = configure(FROZEN | options | {"actor.adam.lr": 0.02, "vllm.num_engines": 1})
     async with Trainer(config, prompts=PICTURES, reward=runs.letters) as trainer:
         async for step in trainer.steps():
             if step.number == 2:
