@@ -22,6 +22,7 @@ from async_rlhf.models.export import (
 )
 from async_rlhf.models.formats import Source
 from async_rlhf.models.loading import hidden_width, load_backbone
+from async_rlhf.models.names import Names
 from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.trained import TrainedRole, prepare_for_training
 from async_rlhf.models.vision import Vision
@@ -72,7 +73,10 @@ class ValueLayout(ExportLayout):
 
     def named(self, state: Weights) -> Weights:
         prefix, tied = self.model.base_model_prefix + ".", self.model.all_tied_weights_keys
-        for name, tensor in unconverted(self.model, (item for item in state if item[0] not in tied)):
+        own = Names(name for name, _ in self.model.named_parameters())
+        for stored, tensor in unconverted(self.model, (item for item in state if item[0] not in tied)):
+            # Under the prefix, transformers 5.17 no longer knows the old spelling of Gemma 3's and LLaVA's text.
+            name = own.spell(stored) if stored.startswith("language_model.model.") else stored
             # Qwen2-VL has its tower outside the prefix, and takes all that is under it for text.
             is_outside = name.startswith("visual.") and name in stored_names(self.model)
             yield name if is_outside or name.startswith((prefix, f"{self._head}.")) else prefix + name, tensor

@@ -221,14 +221,15 @@ def test_in_bfloat16_the_actor_starts_as_its_reference(saved, kind):
     assert actor.train(make_experiences(trajectories))["actor_grad_norm"] > 0
 
 
-def test_a_critic_sees_and_so_does_its_export_as_a_reward_model(saved, tmp_path):
-    critic = Critic(make_config(saved("gemma3"), IMAGES), CPU, 1)
+@pytest.mark.parametrize("kind", ["gemma3", "qwen2_5_vl"])  # whose checkpoints spell the names in older ways
+def test_a_critic_sees_and_so_does_its_export_as_a_reward_model(saved, kind, tmp_path):
+    critic = Critic(make_config(saved(kind), IMAGES), CPU, 1)
     trajectories = samples(critic.network.vision.processor)
     critic.train(make_experiences(trajectories))
     values = critic.forward(trajectories)
     assert abs(values[0] - values[1]).min() > 1e-5
     critic.export(tmp_path)
-    config = make_config(saved("gemma3"), IMAGES | {"reward.model_name_or_path": str(tmp_path)})
+    config = make_config(saved(kind), IMAGES | {"reward.model_name_or_path": str(tmp_path)})
     check_models(config)
     shortened = [replace(each, response_ids=each.response_ids[:-1]) for each in trajectories]
     matrix.same([reward for reward, _ in RewardModel(config, CPU).forward(shortened)], [float(v[-1]) for v in values])
