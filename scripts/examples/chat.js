@@ -1,86 +1,151 @@
 // Text reaches the page through textContent alone, so that no reply can become markup.
-const [connect, say, list, statusLine, thumbs] = ["connect", "say", "messages", "status", "thumbs"].map((id) =>
-  document.getElementById(id),
-);
+const ids = ["connect", "say", "recipe", "anew", "messages", "status", "thumbs"];
+const [connect, say, recipe, anew, list, statusLine, thumbs] = ids.map((id) => document.getElementById(id));
+const NOT_TRAINING = "Training has failed, and the service's log says why. Replies and ratings go on.";
+let token = "";
 let messages = [];
 
-async function ask(path, body) {
-  const response = await fetch(path, {
-    method: body ? "POST" : "GET",
-    headers: { authorization: `Bearer ${connect.token.value.trim()}`, "content-type": "application/json" },
-    body: JSON.stringify(body),
-  });
-  const answer = response.status === 204 ? null : await response.json();
-  if (!response.ok) throw new Error(answer.detail[0]?.msg ?? answer.detail);
-  return answer;
+// An error in words for the person at the page.
+class Problem extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
 }
 
+function tell(text, isError = false) {
+  const atEnd = list.scrollHeight - list.scrollTop - list.clientHeight < 8;
+  statusLine.textContent = text;
+  statusLine.className = isError ? "error" : "";
+  if (atEnd) list.scrollTop = list.scrollHeight;
+}
+
+function wrongToken() {
+  connect.hidden = false;
+  connect.token.focus();
+  connect.token.select();
+  return new Problem("The service does not accept this token. Enter the one that it was started with.");
+}
+
+async function ask(path, body) {
+  if (!/^[ -~]+$/.test(token)) throw wrongToken(); // no other token can be sent
+  const response = await fetch(path, {
+    method: body ? "POST" : "GET",
+    headers: { authorization: `Bearer ${token}`, "content-type": "application/json" },
+    body: JSON.stringify(body),
+  }).catch(() => {
+    throw new Problem("The service does not answer. Try again once it is back.");
+  });
+  if (response.status === 401) throw wrongToken();
+  if (response.status === 204) return null;
+  const answer = await response.json().catch(() => null);
+  if (response.ok && answer) return answer;
+  const detail = answer?.detail?.[0]?.msg ?? answer?.detail;
+  throw new Problem(detail ?? "The service could not do that. Its log says why.", response.status);
+}
+
+// `work` may give a note to show afterwards.
 function showingErrors(work) {
   return async (event) => {
     event.preventDefault();
     try {
-      await work();
-      statusLine.textContent = "";
+      tell((await work()) ?? "");
     } catch (error) {
-      statusLine.textContent = error.message;
+      tell(error.message, true);
     }
   };
+}
+
+// Starts the recipe's run if the service has none, as after a restart.
+async function runningRun(name) {
+  for (;;) {
+    const path = `runs/${encodeURIComponent((await ask("runs", { recipe: name })).id)}`;
+    let run;
+    while (["starting", "stopping"].includes((run = await ask(path)).state)) {
+      tell("The model is starting.");
+      await new Promise((resolve) => setTimeout(resolve, 500));
+    }
+    if (run.state === "failed") throw new Problem("The model could not start. The service's log says why.");
+    if (["training", "serving"].includes(run.state)) return { path, note: run.error ? NOT_TRAINING : "" };
+  }
 }
 
 function show(role, content) {
   const item = list.appendChild(document.createElement("li"));
   item.className = role;
   item.appendChild(document.createElement("p")).textContent = content;
-  messages.push({ role, content });
+  list.scrollTop = list.scrollHeight;
   return item;
 }
 
-function showReply(run, reply) {
+function showReply(name, reply) {
   const item = show("assistant", reply.text);
   item.append(thumbs.content.cloneNode(true));
   item.querySelector("small").textContent = `version ${reply.policy_version}`;
+  list.scrollTop = list.scrollHeight;
   const buttons = item.querySelectorAll("button");
+  let rating = Promise.resolve(); // one at a time, so that the last click is the one that counts
   for (const button of buttons) {
-    button.onclick = showingErrors(async () => {
-      await ask(`${run}/feedback`, { id: reply.id, reward: Number(button.value) });
+    const rate = async () => {
+      const run = await runningRun(name);
+      await ask(`${run.path}/feedback`, { id: reply.id, reward: Number(button.value) }).catch((error) => {
+        throw error.status === 422 ? new Problem("The service no longer has this reply, so it cannot be rated.") : error;
+      });
       for (const other of buttons) other.ariaPressed = other === button; // only once it is on disk
-    });
+      return run.note;
+    };
+    button.onclick = showingErrors(() => (rating = rating.then(rate, rate)));
   }
 }
 
-async function runningRun() {
-  const run = `runs/${encodeURIComponent((await ask("runs", { recipe: say.recipe.value })).id)}`;
-  while ((await ask(run)).state === "starting") {
-    statusLine.textContent = "The model is starting.";
-    await new Promise((resolve) => setTimeout(resolve, 500));
-  }
-  return run;
+function explainRefusal(error) {
+  if (error.status !== 422 || !/tokens|at most/.test(error.message)) return error;
+  if (!messages.length) return new Problem("This message is too long for the model. Shorten it.");
+  return new Problem("This chat is full. Press New chat, or shorten your message.");
+}
+
+function startAnew() {
+  messages = [];
+  list.replaceChildren();
+  tell("");
 }
 
 connect.onsubmit = showingErrors(async () => {
-  const recipes = await ask("live");
-  if (!recipes.length) throw new Error("None of the service's recipes has live.enable.");
-  say.recipe.replaceChildren(...recipes.map((name) => new Option(name)));
-  [connect.hidden, say.hidden] = [true, false];
+  token = connect.token.value.trim();
+  const names = await ask("live");
+  if (!names.length) throw new Problem("The service has no recipe to chat with. Give it one with live.enable.");
+  const chosen = recipe.value;
+  recipe.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  connect.hidden = true;
+  say.hidden = recipe.hidden = anew.hidden = false;
   say.text.focus();
 });
 
-say.recipe.onchange = () => {
-  messages = [];
-  list.replaceChildren();
+recipe.onchange = startAnew;
+anew.onclick = () => {
+  startAnew();
+  say.text.focus();
 };
 
 say.onsubmit = showingErrors(async () => {
-  const content = say.text.value;
-  say.send.disabled = say.recipe.disabled = true;
+  const name = recipe.value;
+  const message = { role: "user", content: say.text.value };
+  const item = show("user", message.content);
+  say.text.value = ""; // now, since whatever is typed during the wait is the next message
+  say.text.focus();
+  say.send.disabled = recipe.disabled = anew.disabled = true;
   try {
-    const run = await runningRun();
-    const reply = await ask(`${run}/chat`, { messages: [...messages, { role: "user", content }] });
-    show("user", content);
-    showReply(run, reply);
-    say.text.value = "";
-    say.scrollIntoView({ block: "nearest" });
+    const run = await runningRun(name);
+    tell("The model is writing.");
+    const reply = await ask(`${run.path}/chat`, { messages: [...messages, message] });
+    messages.push(message, { role: "assistant", content: reply.text });
+    showReply(name, reply);
+    return run.note;
+  } catch (error) {
+    item.remove();
+    say.text.value = [message.content, say.text.value].filter(Boolean).join(" ");
+    throw explainRefusal(error);
   } finally {
-    say.send.disabled = say.recipe.disabled = false;
+    say.send.disabled = recipe.disabled = anew.disabled = false;
   }
 });

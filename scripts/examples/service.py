@@ -66,42 +66,70 @@ class Feedback(BaseModel):
 
 
 class Run:
+    """It is "starting", "training", "serving" or "stopping", and in the end "finished", "cancelled" or "failed"."""
+
     def __init__(self, config: Config, cluster: Cluster) -> None:
         self.state = "starting"
         self.error: str | None = None
         self.trainer = Trainer(config, cluster=cluster)
         self._steps: deque[Step] = deque(maxlen=1000)
         self._changed = asyncio.Event()
-        self.task = asyncio.create_task(self._train())
+        self._stop = asyncio.Event()
+        self._cancelled = False
+        self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(self._ended)
 
-    async def _train(self) -> None:
-        async with self.trainer:
+    async def _run(self) -> None:
+        async with self.trainer, asyncio.TaskGroup() as tasks:
             self.state = "training"
-            try:
-                async for step in self.trainer.steps():
-                    self._steps.append(step)
-                    self._notify()
-                await self.trainer.save()
-            finally:
-                self.state = "stopping"
+            training = tasks.create_task(self._train())
+            await self._stop.wait()
+            unfinished, self.state = not training.done(), "stopping"
+            if unfinished:
+                try:
+                    logger.warning("A run was stopped, and saved as %s.", await self.trainer.stop())
+                except AsyncRLHFError as error:
+                    self._failed("A run's last checkpoint could not be saved.", error)
+
+    async def _train(self) -> None:
+        """Whatever becomes of it, a live run goes on answering and taking ratings."""
+        try:
+            await self.trainer.run(self._record)
+        except Exception as error:
+            self._failed("A run's training failed.", error)
+        if self.state == "training":
+            self.state = "serving"
+        if not self.trainer.config.live.enable:
+            self._stop.set()
+        self._notify()
+
+    def _record(self, step: Step) -> None:
+        self._steps.append(step)
+        self._notify()
+
+    def _failed(self, what: str, error: BaseException) -> None:
+        logger.error("%s", what, exc_info=error)
+        self.error = type(error).__name__  # the message may name the server's files
 
     def _ended(self, task: asyncio.Task[None]) -> None:
-        self.state = "cancelled" if task.cancelled() else "failed" if task.exception() else "finished"
-        if self.state == "failed":
-            logger.error("A run failed.", exc_info=task.exception())
-            self.error = type(task.exception()).__name__  # the message may name the server's files
+        if not task.cancelled() and (error := task.exception()):
+            self._failed("A run failed.", error)
+        self.state = "failed" if self.error else "cancelled" if self._cancelled else "finished"
         self._notify()
+
+    @property
+    def _only_serves(self) -> bool:
+        return self.state == "serving" and not self._stop.is_set()
 
     def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def follow(self) -> AsyncIterator[str]:
-        """A JSON line for each step, until the run ends."""
+        """A JSON line for each step, until training ends."""
         last = None
         while True:
-            changed, ended, steps = self._changed, self.task.done(), list(self._steps)
+            changed, ended, steps = self._changed, self.task.done() or self._only_serves, list(self._steps)
             for last in steps[steps.index(last) + 1 if last in steps else 0 :]:  # noqa: B020
                 metrics = {name: value if math.isfinite(value) else None for name, value in last.metrics.items()}
                 yield json.dumps({"step": last.number, **metrics}) + "\n"
@@ -112,7 +140,7 @@ class Run:
     @contextlib.contextmanager
     def asking(self) -> Iterator[Trainer]:
         """Turns the trainer's errors into HTTP's."""
-        if self.state != "training":
+        if self.state not in ("training", "serving"):
             raise HTTPException(409, f"The run is {self.state}.")
         try:
             yield self.trainer
@@ -124,7 +152,11 @@ class Run:
             raise HTTPException(409, "The run ended, or is recovering.") from None
 
     async def cancel(self) -> None:
-        self.task.cancel()
+        """With a checkpoint, unless it is still starting."""
+        self._cancelled = True
+        self._stop.set()
+        if self.state == "starting":
+            self.task.cancel()
         await asyncio.wait([self.task])
 
 
@@ -216,8 +248,8 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8000)
     args = parser.parse_args()
     # Taken out of the environment, which workers and reward files inherit.
-    if len(token := os.environ.pop("SERVICE_TOKEN", "")) < 16:
-        parser.error("set SERVICE_TOKEN to a secret of at least 16 characters")
+    if len(token := os.environ.pop("SERVICE_TOKEN", "").strip()) < 16 or not (token.isascii() and token.isprintable()):
+        parser.error("set SERVICE_TOKEN to a secret of at least 16 ASCII characters")
     if not (recipes := {path.stem: Config.from_file(path) for path in sorted(args.recipes.glob("*.yaml"))}):
         parser.error(f"{args.recipes} holds no .yaml file")
     # Without the timeout, an open metrics stream would hold up the shutdown for as long as its run lasts.
