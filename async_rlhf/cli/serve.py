@@ -25,7 +25,7 @@ from async_rlhf.driver.standalone import WITHOUT_TRAINING
 from async_rlhf.errors import AsyncRLHFError, OptionsError
 from async_rlhf.options.live import live_defaults
 from async_rlhf.serving.public import KEY_VARIABLE, public_app, read_key
-from async_rlhf.serving.server import GuestServer
+from async_rlhf.serving.server import GuestServer, address_of, listen
 from async_rlhf.tasks import finish
 from async_rlhf.tracking.terminal import Messages
 from async_rlhf.trainer import Trainer
@@ -58,7 +58,8 @@ def main(argv: Sequence[str]) -> int:
     config, key = Config(**options) if trains else _alone(options), read_key()
     if trains:
         check_quickly(config, UserInputs())
-    with _listen(config) as listener:
+    # Before the model loads, so that a port in use shows at once.
+    with listen(config.serve.host, config.serve.port, "--serve.host or --serve.port") as listener:
         code = run_session(config, functools.partial(_beside_training if trains else _serve, config, key, listener))
     return code if trains else 0  # a signal is how a server ends
 
@@ -68,16 +69,6 @@ def _alone(options: dict[str, object]) -> Config:
     config = Config(**options | WITHOUT_TRAINING | NO_PROMPTS | NO_REWARDS | unused)
     output = str(folder.unused(Path(config.ckpt.output_dir), "serve"))
     return config.updated({"ckpt.output_dir": output, "ckpt.path": output})
-
-
-def _listen(config: Config) -> socket.socket:
-    """Before the model loads, so that a port in use shows at once."""
-    host, port = config.serve.host, config.serve.port
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
-    except OSError as error:
-        raise OptionsError(f"Cannot listen: {error}. Choose another --serve.host or --serve.port.") from None
 
 
 async def _beside_training(
@@ -130,5 +121,4 @@ async def _answering(app: ASGIApp, listener: socket.socket, stop: asyncio.Future
 
 
 def _announcement(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"Serving http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    return f"Serving {address_of(listener)}/v1"

@@ -1,6 +1,7 @@
 """How long a row may be, and what the user is told when rows are longer."""
 
 import math
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 
 from async_rlhf.config import Config
@@ -8,6 +9,8 @@ from async_rlhf.data.rows import BadRow, Dropped
 from async_rlhf.errors import DataError
 
 _REPLY_SHARE, _MOST_REPLY_ROOM = 8, 256
+_PIECE = 16_384  # characters
+_TOKENS_PER_CUT = 16  # more than cutting a text in two adds to its tokens
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,19 @@ def longest_prompt(config: Config, max_len: int, *, agent: bool) -> int:
 def estimated_length(tokens: int, characters: int, read: int) -> int:
     """Of a text that is so long that only `read` of its characters were tokenised."""
     return tokens if characters <= read else math.ceil(tokens * characters / read)
+
+
+def overflowing_end(text: str, limit: int, encode: Callable[[str], Sized]) -> int | None:
+    """The length of an end of the text that is sure to have more than `limit` tokens, or None if the text may fit.
+
+    Tokenising takes hundreds of bytes per character, so this goes piece by piece and stops early. Blocking.
+    """
+    tokens = 0
+    for end in range(len(text), 0, -_PIECE):
+        start = max(end - _PIECE, 0)
+        if (tokens := tokens + len(encode(text[start:end])) - _TOKENS_PER_CUT) > limit:
+            return len(text) - start
+    return None
 
 
 @dataclass

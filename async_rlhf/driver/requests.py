@@ -131,6 +131,7 @@ class LivePolicy:
         return await on_loop(self._loop, collect())
 
     def _open(self, query: Query) -> list[Choice]:
+        self._prompter.check_size(query)
         ids, images = self._prompter.tokens(query := self._prompter.with_images(query))
         sampling, prompt = query.sampling(self._default, self._prompter.max_len - len(ids)), Prompt(0, "", ids)
         seeds = (_seed(prompt, query.seed, index) for index in range(query.count))

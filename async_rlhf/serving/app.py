@@ -17,16 +17,20 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Receive, Scope, Send
 
 from async_rlhf.errors import AsyncRLHFError, DataError, JournalError
+from async_rlhf.models.chat_template import images_in
+from async_rlhf.serving.body import Bodies
 from async_rlhf.serving.choice import Choice, Policy, recorded
 from async_rlhf.serving.parameters import ChatParameters, Parameters, TextParameters
-from async_rlhf.serving.query import Refusal
+from async_rlhf.serving.query import Query, Refusal
 from async_rlhf.serving.responses import Json, ResponseWriter
 from async_rlhf.tasks import cancel, gather, in_thread
+from async_rlhf.types import Chat
 
 logger = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 16 * 2**20
-BODY_TIMEOUT = 60.0
+LARGE_BODY = 2**15  # bytes
+LONG_ANSWER = 2**11  # tokens
+LARGE_AT_ONCE = 2  # of each kind; together they must leave some of the loop's default threads, which are 5 or more
 
 # It gets the request and its key, and raises a `Refusal` unless they lead to a policy.
 Authorise = Callable[[Request, str], Policy]
@@ -64,9 +68,19 @@ def openai_app(
 
 
 class Admission:
+    """Bounds an endpoint's open replies and their bodies. Large requests take turns, which leaves threads free."""
+
     def __init__(self, limit: int | None) -> None:
+        self.bodies = Bodies()
         self._limit = limit
         self._open = 0
+        self._texts, self._images = asyncio.Semaphore(LARGE_AT_ONCE), asyncio.Semaphore(LARGE_AT_ONCE)
+
+    def turn(self, large: bool, query: Query | None = None) -> contextlib.AbstractAsyncContextManager[None]:
+        """Surrounds work in a thread. A few bytes can hold a huge image, so any image counts as large."""
+        if query and isinstance(query.prompt, Chat) and images_in(query.prompt.messages):
+            return self._images
+        return self._texts if large else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def holding(self, replies: int) -> Iterator[None]:
@@ -94,8 +108,8 @@ class CompletionRoute:
         try:
             policy = self.authorise(request, key_of(request))
             with self.admission.holding(1):
-                body = await read_body(request, self.extra_bytes)
-                response = await _while_connected(receive, self._answer(policy, request, body, events))
+                async with self.admission.bodies.holding(request, self.extra_bytes) as body:
+                    response = await while_connected(receive, self._answer(policy, request, body, events))
         except ClientDisconnect:
             return
         except Exception as error:
@@ -109,26 +123,36 @@ class CompletionRoute:
         else:
             await events.end()
 
-    async def _answer(self, policy: Policy, request: Request, body: bytes, events: "EventStream") -> Response | None:
+    async def _answer(
+        self, policy: Policy, request: Request, body: bytearray, events: "EventStream"
+    ) -> Response | None:
         """None if the answer has been streamed."""
         retries = request.headers.get("x-stainless-retry-count", "")  # OpenAI's clients count their own
         attempt = int(retries[:9]) if retries.isdecimal() else 0
-        parameters, queries = await in_thread(self.parameters.read, body, attempt)
+        large = len(body) > LARGE_BODY
+        async with self.admission.turn(large):
+            parameters, queries = await in_thread(self.parameters.read, body, attempt)
         with self.admission.holding(len(queries) * parameters.n - 1):
-            choices = [choice for query in queries for choice in await policy.open(query)]
+            choices = []
+            for query in queries:
+                async with self.admission.turn(large, query):
+                    choices += await policy.open(query)
             writer = ResponseWriter(parameters, choices, policy.tokenizer, queries[0].id)
             if not parameters.stream:
-                return await _whole(writer, choices)
+                return await _whole(writer, choices, self.admission)
             await gather(*map(partial(_stream, writer, events), range(len(choices)), choices))
             if parameters.stream_options.include_usage:
                 await events.send(writer.usage_event())
             return None
 
 
-async def _whole(writer: ResponseWriter, choices: Sequence[Choice]) -> Response:
+async def _whole(writer: ResponseWriter, choices: Sequence[Choice], admission: Admission) -> Response:
     completions = await gather(*(choice.complete() for choice in choices))
     try:
-        response = await in_thread(lambda: json_response(writer.whole(list(map(Choice.finish, choices, completions)))))
+        async with admission.turn(sum(len(each.token_ids) for each in completions) > LONG_ANSWER):
+            response = await in_thread(
+                lambda: json_response(writer.whole(list(map(Choice.finish, choices, completions))))
+            )
     except BaseException:
         for choice in choices:
             choice.withdraw()
@@ -177,7 +201,7 @@ class EventStream:
             raise ClientDisconnect from None
 
 
-async def _while_connected(receive: Receive, work: Awaitable[Response | None]) -> Response | None:
+async def while_connected(receive: Receive, work: Awaitable[Response | None]) -> Response | None:
     async def until_gone() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -195,19 +219,6 @@ async def _while_connected(receive: Receive, work: Awaitable[Response | None]) -
 def key_of(request: Request) -> str:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     return key.strip() if scheme.lower() == "bearer" else ""
-
-
-async def read_body(request: Request, extra_bytes: int = 0) -> bytes:
-    body, limit = bytearray(), MAX_BODY_BYTES + extra_bytes
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT):
-            async for part in request.stream():
-                body += part
-                if len(body) > limit:
-                    raise Refusal(f"The body is over {limit >> 20} MiB, which is the limit.", status=413)
-    except TimeoutError:
-        raise Refusal(f"The body did not arrive within {BODY_TIMEOUT:g} s.", status=408) from None
-    return bytes(body)
 
 
 def json_response(content: Json, status: int = 200) -> Response:

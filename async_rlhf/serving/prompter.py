@@ -12,13 +12,15 @@ from async_rlhf.config import Config
 from async_rlhf.data.chats import IMAGES_OFF
 from async_rlhf.data.encoder import PromptEncoder
 from async_rlhf.data.image_reader import is_data_url
-from async_rlhf.data.lengths import ModelLimits
+from async_rlhf.data.lengths import ModelLimits, overflowing_end
 from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.data.rows import BadRow, Row, listed
-from async_rlhf.models.chat_template import images_in, names_shown
+from async_rlhf.models.chat_template import function_of, images_in, names_shown, parsed, text_of
 from async_rlhf.models.replies import ReplyFormat, ReplyReader
 from async_rlhf.serving.query import Query, Refusal, too_long
 from async_rlhf.types import Chat, Image, Images, Ints
+
+TOKENISED_WHOLE = 100_000  # characters; a longer text is first measured in pieces
 
 
 class Prompter:
@@ -45,6 +47,27 @@ class Prompter:
     @cached_property
     def _format(self) -> ReplyFormat:
         return ReplyFormat(self.tokenizer, self._response_template)
+
+    def check_size(self, query: Query) -> None:
+        """Refuse a chat that is sure not to fit, before its images are decoded and its template is run."""
+        if isinstance(chat := query.prompt, Chat):
+            calls = (function_of(call) for each in chat.messages for call in each.get("tool_calls", ()))
+            printed = [
+                *({**each, "content": text_of(each.get("content"))} for each in chat.messages),
+                *(parsed(call.get("arguments")) for call in calls),
+            ]
+            if _characters([printed, chat.tools, dict(chat.arguments)]) > self.encoder.max_chars:
+                raise too_long(query, self.max_len)
+            # Templates may drop the thoughts in an assistant's content.
+            shown = (text_of(each.get("content")) for each in chat.messages if each["role"] != "assistant")
+            self._check_length(query, "".join(shown))
+
+    def _check_length(self, query: Query, text: str) -> None:
+        if len(text) > self.encoder.max_chars or (
+            len(text) > TOKENISED_WHOLE
+            and overflowing_end(text, self.max_len, lambda piece: self.encoder.ids([piece])[0])
+        ):
+            raise too_long(query, self.max_len)
 
     def with_images(self, query: Query) -> Query:
         """The query with its images decoded. A client can name no file and no address for the server to open."""
@@ -78,8 +101,7 @@ class Prompter:
         """Text is taken as it is, and a chat goes through the template."""
         text = self._render(query.prompt) if isinstance(query.prompt, Chat) else query.prompt
         assert isinstance(text, str)
-        if len(text) > self.encoder.max_chars:  # tokenising it would take much memory, and tell nothing new
-            raise too_long(query, self.max_len)
+        self._check_length(query, text)
         return text
 
     def encode(self, query: Query, text: str) -> list[int]:
@@ -139,6 +161,15 @@ def _refusing(query: Query) -> Iterator[None]:
     except BadRow as error:
         name = "messages" if isinstance(query.prompt, Chat) else "prompt"
         raise Refusal(f"The {name} cannot be used: {error}", name) from None
+
+
+def _characters(value: Any, indent: int = 0) -> int:
+    """About how long a value is once a template has printed it as indented JSON."""
+    if isinstance(value, dict):
+        return sum(len(key) + _characters(item, indent + 2) for key, item in value.items()) + indent
+    if isinstance(value, list):
+        return sum(_characters(item, indent + 2) for item in value) + indent
+    return indent + (len(value) if isinstance(value, str) else 1)
 
 
 def _row(chat: Chat) -> Row:

@@ -11,7 +11,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.serving.app import json_response, key_of, openai_app, read_body
+from async_rlhf.serving.app import json_response, key_of, openai_app
+from async_rlhf.serving.body import Bodies
 from async_rlhf.serving.choice import Policy
 from async_rlhf.serving.feedback import Feedback, unknown_reply
 from async_rlhf.serving.parameters import FeedbackParameters
@@ -45,6 +46,8 @@ def read_key(given: str | None = None) -> str:
 def public_app(api_key: str, policy: Callable[[], PublicPolicy | None]) -> Starlette:
     """`policy` gives None while there is none to answer."""
 
+    ratings = Bodies()
+
     def ready() -> PublicPolicy:
         if not (running := policy()):
             raise Refusal("The policy is not running.", status=503)
@@ -71,7 +74,8 @@ def public_app(api_key: str, policy: Callable[[], PublicPolicy | None]) -> Starl
     async def feedback(request: Request) -> Response:
         recording = journal(request)
         try:
-            given = await in_thread(FeedbackParameters.read, await read_body(request))
+            async with ratings.holding(request) as body:
+                given = await in_thread(FeedbackParameters.read, body)
         except ClientDisconnect:
             return Response(status_code=400)
         await recording.rate(given.id, given.reward, given.index, given.conversation)

@@ -62,6 +62,7 @@ class Conversation:
 
     def _open(self, query: Query) -> list[Choice]:
         prompter, history = self._opened = self._opened or self._open_history()
+        prompter.check_size(query)
         query = prompter.with_images(query)
         turns, attempts = self._turns, self._attempts[query.fingerprint]
         # A request that is sent again has had its turn. Equal requests that are meant as two both count from 0.
