@@ -15,6 +15,7 @@ from async_rlhf.driver.role import ModelRole
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.run import RunResources
 from async_rlhf.driver.source import OpenSource
+from async_rlhf.errors import WorkerError
 from async_rlhf.experience import make_experience
 from async_rlhf.tasks import cancel, gather, observe
 
@@ -29,6 +30,7 @@ class Loop:
         self.source = open_source(run, self.roles, self._checkpoint.state if self._checkpoint else None)
         self.progress = Progress(run, self.roles, self.source)
         self._scoring: asyncio.Task[Scored | None] | None = None
+        self._failed_sync: WorkerError | None = None
 
     async def run_step(self) -> dict[str, float] | None:
         """Train on one more batch. Returns its metrics, or None when the run is complete."""
@@ -43,7 +45,7 @@ class Loop:
         async with self.progress.updating():
             results = await gather(*(self._train(role, scored) for role in self.roles.trained))
             self.source.retire(scored.batch)
-            return await self.progress.complete_step(scored, results)  # evaluation, records and checkpoints
+            return await self.progress.complete_step(scored, results, self._failed_sync)  # evaluation, records, saving
 
     def _score(self, step: int) -> asyncio.Task[Scored | None]:
         """Gather the scoring roles over the batch as it streams in, and have the algorithm make the targets."""
@@ -56,7 +58,10 @@ class Loop:
         """Each role awaits only its own device group. The engines need not wait for the critic."""
         metrics = await role.train(scored.experiences, scored.batch.step, self.progress.kl_coef)
         if role is self.roles.actor:
-            await self.source.weights_changed()  # the engines get them
+            try:
+                await self.source.weights_changed()  # the engines get them
+            except WorkerError as error:
+                self._failed_sync = error  # the update is sound, so the step is still completed
         return metrics
 
     async def start(self) -> None:

@@ -1,8 +1,7 @@
-"""`Trainer` and `train`: a run's lifetime, and its recovery. The steps themselves are in `loop`."""
+"""`Trainer` and `train`: a run's lifetime and its public calls. The steps themselves are in `loop`."""
 
 import asyncio
 import contextlib
-import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from async_rlhf.algorithms import UserFunctions
 from async_rlhf.algorithms.plugin import UserFunction
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
-from async_rlhf.data.stream import StreamFeed
 from async_rlhf.driver.dataset import DatasetSource
 from async_rlhf.driver.given import UserInputs
 from async_rlhf.driver.live.service import LiveService
@@ -24,36 +22,24 @@ from async_rlhf.driver.requests import LivePolicy, Reply
 from async_rlhf.driver.rollouts import RolloutSource
 from async_rlhf.driver.run import RunResources, open_run
 from async_rlhf.driver.source import OpenSource
+from async_rlhf.driver.training import NOT_RUNNING, Step, Training, join
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.environments.agents import Agent
 from async_rlhf.environments.environment import Environment
 from async_rlhf.environments.rewards import GroupRewardFunction, RewardFunction
 from async_rlhf.errors import (
-    AsyncRLHFError,
-    DataError,
-    DivergedError,
     OptionsError,
-    RewardError,
-    WorkerError,
     WorkerLostError,
 )
 from async_rlhf.loop import Loop
 from async_rlhf.serving.choice import Chunk
-from async_rlhf.tasks import cancel, finish, gather, in_thread, spawn
+from async_rlhf.tasks import finish, spawn
 from async_rlhf.worker import WORKER_CLASS
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Step:
-    number: int  # from 1; after a rollback, numbers come again
-    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -107,17 +93,10 @@ class Trainer:
         self._cluster = cluster or Cluster(config.cluster.address)
         self._stack: contextlib.AsyncExitStack | None = None
         self._run: RunResources
-        self._loop: Loop
+        self._training: Training
         self._queue: LiveQueue
         self._policy: LivePolicy
         self._pacer: Pacer
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._starting: asyncio.Task[None] | None = None  # of training, behind a restarted service
-        self._stepping: asyncio.Task[Step | None] | None = None
-        self._consuming = asyncio.Lock()
-        self._recovering = asyncio.Lock()
-        self._diverged: DivergedError | None = None
-        self._stopping: asyncio.Task[Path] | None = None
 
     async def __aenter__(self) -> Self:
         if hasattr(self, "_run"):
@@ -127,7 +106,7 @@ class Trainer:
         stack = contextlib.AsyncExitStack()
         try:
             self._run = await open_run(stack, self.config, self._given, self._cluster, self._host)
-            self._loop = Loop(self._run, self._source)
+            self._training = Training(self._run, self._source)
             layout, live = self._run.layout, self._run.live
             # Engines that train too keep half of their room for the rollouts.
             room = self.config.rollout.max_sequences * (layout.serving_engines or layout.engines / 2)
@@ -137,7 +116,7 @@ class Trainer:
             stack.push_async_callback(self._close)
             if live and live.served:
                 await live.engines.until_up()
-                self._starting = spawn(self._tasks, self._start_behind_service())
+                self._training.start_in_background()
             else:
                 await self._loop.start()
         except BaseException:
@@ -150,14 +129,19 @@ class Trainer:
         assert self._stack
         stack, self._stack = self._stack, None
         try:
-            # A checkpoint that is being written is worth waiting for, unless the caller is in a hurry.
-            if kind is None and not self._diverged:
+            # A checkpoint is worth waiting for, unless the caller is in a hurry.
+            if kind is None and not self._training.diverged:
                 await self._loop.progress.settle_checkpoints()
             elif kind is None or issubclass(kind, Exception):
+                await self._training.keep_progress(halt=True)
                 with contextlib.suppress(Exception):
                     await self._run.checkpointer.wait()
         finally:
             await finish(stack.aclose())
+
+    @property
+    def _loop(self) -> Loop:
+        return self._training.loop
 
     @property
     def completed_steps(self) -> int:
@@ -185,18 +169,8 @@ class Trainer:
 
         If the caller is cancelled, the step in progress is finished all the same, and the next call yields it.
         """
-        while True:
-            async with self._consuming:
-                if self._stopping and not self._stepping:
-                    return
-                self._stepping = self._stepping or self._own(self._step)
-                await asyncio.wait([self._stepping])
-                if self._stopping and self._stepping.cancelled():
-                    return
-                step = await self._join(self._stepping)  # a failed step stays, so that the run stays failed
-                self._stepping = None
-            if not step:
-                return
+        self._check_open()
+        async for step in self._training.steps():
             yield step
 
     async def generate(
@@ -255,7 +229,8 @@ class Trainer:
 
     async def pin(self, version: int | None) -> None:
         """Serve one of a live run's kept versions, also after a restart. None goes back to the newest that passed."""
-        await self._join(spawn(self._tasks, self._service().pin(version)))
+        service = self._service()
+        await join(spawn(self._training.tasks, service.pin(version)))
 
     def asgi(self, *, api_key: str | None = None) -> "ASGIApp":
         """OpenAI's API for the live policy, as an app to mount. The key defaults to ASYNC_RLHF_API_KEY.
@@ -269,116 +244,55 @@ class Trainer:
 
     async def checkpoint(self) -> Path:
         """Save all that is needed to resume, as of the last whole step. Returns the folder, once it is on disk."""
-        return await self._join(self._own(lambda loop: loop.progress.checkpoint()))
+        return await join(self._own(lambda loop: loop.progress.checkpoint()))
 
     async def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Export the policy and its tokenizer for `from_pretrained`, by default to the output folder."""
         path = Path(self.config.ckpt.output_dir if folder is None else folder)
-        await self._join(self._own(lambda loop: loop.progress.export(path)))
+        await join(self._own(lambda loop: loop.progress.export(path)))
         return path
 
     async def run(self, on_step: Callable[[Step], object] = lambda step: None) -> Result:
         """Train to the end, and export the model. After `stop` it returns early, and exports nothing."""
+        self._check_open()
         metrics: dict[str, float] = {}
-        while True:
-            try:
+        try:
+            while True:
                 async for step in self.steps():
                     metrics = step.metrics
                     on_step(step)
-            except (RewardError, DataError, OptionsError) as error:  # the last is from a user's advantage or loss
-                if not self._is_from_stream(error):  # the step has seen to that
-                    await self._keep_progress(self.stop)
-                raise
-            if self._stopping:
-                return Result(Path(self.config.ckpt.output_dir), self.completed_steps, metrics)
-            try:
-                return Result(await self.save(), self.completed_steps, metrics | self._loop.progress.closing_metrics)
-            except WorkerLostError as error:
-                await self._roll_back(error)
+                if self._training.stopping:
+                    return Result(Path(self.config.ckpt.output_dir), self.completed_steps, metrics)
+                try:
+                    folder = await self.save()
+                except WorkerLostError as error:
+                    await self._training.roll_back(error)
+                    continue
+                await self._run.checkpointer.drop_rolling()
+                return Result(folder, self.completed_steps, metrics | self._loop.progress.closing_metrics)
+        except Exception:
+            if self._stack:  # the caller may catch the error, and leave as if all were well
+                await self._training.keep_progress()
+            raise
 
     async def stop(self) -> Path:
         """End training as soon as possible, and save a checkpoint to go on from. Returns its folder.
 
         An update in progress is finished, and generation is dropped. `steps` and `run` then end, in whichever task.
         """
-
-        async def last_checkpoint(loop: Loop) -> Path:
-            async def halt() -> None:
-                await gather(cancel([self._stepping] if self._stepping else []), loop.halt())
-
-            await loop.source.close()  # first, since the step in progress may be waiting for it with its sync
-            return await loop.progress.checkpoint(before=halt)
-
-        self._stopping = self._stopping or self._own(last_checkpoint)
-        return await self._join(self._stopping)
-
-    async def _step(self, _: Loop) -> Step | None:
-        while True:
-            try:
-                metrics = await self._loop.run_step()
-                return Step(self._loop.progress.step, metrics) if metrics else None
-            except Exception as error:
-                if isinstance(error, WorkerLostError) and not self._is_from_stream(error):
-                    if self._stopping:  # which reports the death
-                        return None
-                    await self._roll_back(error)
-                    continue
-                await self._loop.halt()  # a failed run leaves the devices to others, and can still be saved
-                if self._is_from_stream(error):
-                    await self._keep_progress(self._loop.progress.checkpoint)
-                raise
-
-    def _is_from_stream(self, error: Exception) -> bool:
-        feed = self._run.inputs.feed
-        return isinstance(feed, StreamFeed) and error is feed.error
-
-    async def _keep_progress(self, checkpoint: Callable[[], Awaitable[Path]]) -> None:
-        """For a failure that leaves the models sound. The caller may have no later chance to keep them."""
-        try:
-            if self.completed_steps:
-                logger.warning("Saved %s. --ckpt.load_enable goes on from it.", await checkpoint())
-        except AsyncRLHFError as error:
-            logger.warning("No last checkpoint could be saved. %s", error)
-
-    async def _start_behind_service(self) -> None:
-        try:
-            await self._loop.start()
-        except WorkerLostError as error:
-            await self._roll_back(error)
+        self._check_open()
+        return await self._training.stop()
 
     def _serve(self, request: Request) -> asyncio.Task[Completion]:
         if live := self._run.live:  # whatever becomes of training
             self._check_open()
-            return spawn(self._tasks, live.engines.serve(request))
+            return spawn(self._training.tasks, live.engines.serve(request))
 
         async def serve(loop: Loop) -> Completion:
             assert loop.roles.generator
             return await loop.roles.generator.serve(request, loop.progress.step)
 
         return self._own(serve, may_end_run=False)  # a caller's odd prompt proves nothing about the weights
-
-    async def _roll_back(self, cause: WorkerLostError) -> None:
-        """A trained role has died, and its state with it. Start all workers again, from the last checkpoint."""
-        run = self._run
-        async with self._recovering:
-            while True:
-                await self._loop.halt()  # its workers stay for now, so that a surviving actor can still be saved
-                with contextlib.suppress(WorkerError):
-                    await run.checkpointer.wait()  # it may have been written before the death
-                if not (checkpoint := run.checkpointer.latest):
-                    raise WorkerError(
-                        f"{cause}\nThere is no checkpoint to roll back to. With --ckpt.save_steps the run would go on."
-                    ) from cause
-                run.settings.count_restart(f"Rolling back to step {checkpoint.state.step}.", cause, rollback=True)
-                await self._loop.close()
-                self._loop.source.rewind(checkpoint.state)
-                run.settings.timeline.spans.clear()
-                await in_thread(run.recorder.rewind, checkpoint.state.step)
-                self._loop = Loop(run, self._source)
-                try:
-                    return await self._loop.start()
-                except WorkerLostError as error:
-                    cause = error
 
     def _live_policy(self) -> LivePolicy:
         self._check_open()
@@ -397,46 +311,15 @@ class Trainer:
 
     def _check_open(self) -> None:
         if self._stack is None:
-            raise RuntimeError("The Trainer is not running. Use it inside `async with Trainer(...) as trainer:`.")
+            raise RuntimeError(NOT_RUNNING)
 
     def _own(self, work: Callable[[Loop], Awaitable[T]], *, may_end_run: bool = True) -> asyncio.Task[T]:
-        """Run `work` in a task of the Trainer's, so that a caller's cancellation cannot leave it half done."""
         self._check_open()
-
-        async def after_recovery() -> T:
-            if self._starting:
-                await self._join(self._starting)
-            async with self._recovering:
-                loop = self._loop
-            if self._diverged:
-                raise self._diverged
-            try:
-                return await work(loop)
-            except DivergedError as error:
-                if not may_end_run:
-                    raise
-                raise await self._give_up(error) from error
-
-        return spawn(self._tasks, after_recovery())
-
-    async def _give_up(self, cause: DivergedError) -> DivergedError:
-        """From now on the run trains, saves and serves nothing. Gives the error that says so."""
-        with contextlib.suppress(AsyncRLHFError):
-            await self._run.checkpointer.wait()
-        self._diverged = DivergedError(f"{cause}\nNo model is exported. {self._run.checkpointer.way_back()}")
-        return self._diverged
-
-    async def _join(self, task: asyncio.Task[T]) -> T:
-        await asyncio.wait([task])
-        if task.cancelled():
-            raise WorkerError("The run has ended.")
-        return task.result()
+        return self._training.own(work, may_end_run=may_end_run)
 
     async def _close(self) -> None:
         await self._queue.close()
-        await cancel(self._tasks)
-        await self._run.checkpointer.abandon()
-        await self._loop.close()
+        await self._training.close()
 
 
 async def train(

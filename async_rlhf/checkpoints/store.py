@@ -10,6 +10,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,17 +85,15 @@ class CheckpointStore:
             self._open.add(staging)
         return staging
 
-    def commit(self, staging: Path, state: RunState, spare: int | None = None) -> Checkpoint:
+    def commit(self, staging: Path, state: RunState, spare: int | None = None, *, rolling: bool = False) -> Checkpoint:
         """Make a staging folder the checkpoint of its step, and then prune all but the step `spare`."""
         path = self.path_of(state.step)
         options = binding_options(self._config)
         try:
             with self._lock, disk.writing(self._folder):
                 files = disk.file_sizes(staging)
-                folders = model_folders(options)
-                Manifest(state=state, options=options, model_folders=folders, files=files, **self._choices).write(
-                    staging
-                )
+                fields: dict[str, Any] = self._choices | {"model_folders": model_folders(options), "rolling": rolling}
+                Manifest(state=state, options=options, files=files, **fields).write(staging)
                 disk.sync_tree(staging)
                 if path.exists():
                     # No portable call swaps two folders. Under this name the old one still counts as a checkpoint.
@@ -126,30 +125,39 @@ class CheckpointStore:
                 self._discard(path)
             self._remove_stale_staging()
 
+    def drop_rolling(self) -> None:
+        """Remove the rolling checkpoints, once the final model is on disk."""
+        with self._lock, suppress(OSError, CheckpointError):  # they only take room
+            for path, manifest in self._whole().values():
+                if manifest.rolling:
+                    self._discard(path)
+
+    def _whole(self) -> dict[int, tuple[Path, Manifest]]:
+        """By step, newest first."""
+        whole: dict[int, tuple[Path, Manifest]] = {}
+        for path in self.checkpoints():
+            try:
+                whole.setdefault(_step_of(path), (path, read_manifest(path)))
+            except DamagedCheckpointError:
+                refuse_deepspeed(path)
+        return whole
+
     def _prune(self, state: RunState, spare: int | None) -> None:
-        whole: dict[int, Path] = {}
+        whole = self._whole()
+        steps = self._steps_to_keep({step: manifest for step, (_, manifest) in whole.items()}, state)
+        kept = {whole[step][0] for step in steps | (whole.keys() & {spare, *self.protected})}
         for path in self.checkpoints():
-            if _step_of(path) not in whole and _is_whole(path):
-                whole[_step_of(path)] = path
-        kept = self._steps_to_keep(whole, state) | (whole.keys() & {spare, *self.protected})
-        for path in self.checkpoints():
-            step = _step_of(path)
-            if step not in kept and step != state.best_step:
-                self._discard(self.export_path(step))
-            if step not in kept or path != whole[step]:
+            if path not in kept:
                 self._discard(path)
 
-    def _steps_to_keep(self, whole: dict[int, Path], state: RunState) -> set[int]:
+    def _steps_to_keep(self, whole: dict[int, Manifest], state: RunState) -> set[int]:
         """The new step and the best one always, and of the last `max_num` as many as fit in `max_mem`."""
-
-        def size(step: int) -> int:
-            return sum(sum(disk.file_sizes(folder).values()) for folder in (whole[step], self.export_path(step)))
-
+        sizes = {step: sum(manifest.files.values()) for step, manifest in whole.items()}
         kept = {step for step in whole if step in (state.step, state.best_step)}
-        room = self._config.ckpt.max_mem * 2**30 - sum(map(size, kept))
-        for step in sorted(whole, reverse=True)[: self._config.ckpt.max_num]:
+        room = self._config.ckpt.max_mem * 2**30 - sum(sizes[step] for step in kept)
+        for step in [step for step in whole if not whole[step].rolling][: self._config.ckpt.max_num]:
             if step not in kept:
-                room -= size(step)
+                room -= sizes[step]
                 if room >= 0:
                     kept.add(step)
         return kept
@@ -177,12 +185,3 @@ def refuse_deepspeed(folder: Path) -> None:
 
 def _step_of(checkpoint: Path) -> int:
     return int(re.findall(r"\d+", checkpoint.name)[0])
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    try:
-        read_manifest(checkpoint)
-    except DamagedCheckpointError:
-        refuse_deepspeed(checkpoint)
-        return False
-    return True

@@ -18,6 +18,7 @@ from async_rlhf.checkpoints.disk import write_error
 from async_rlhf.checkpoints.storage import Reader, Writer
 from async_rlhf.errors import CheckpointError
 from async_rlhf.models.names import TOKEN_ROW
+from async_rlhf.models.ranks import local
 
 
 class Saver:
@@ -53,6 +54,15 @@ class Saver:
             failure = str(write_error(folder, _first_cause(error)))  # as text: a traceback would keep the copy alive
         state.clear()
         outcome.set_result(failure)
+
+
+def sizes(state: Mapping[str, Any]) -> tuple[int, int]:
+    """The bytes of this rank's share, and those of the whole state. This call is not collective."""
+    own = whole = 0
+    for value in state.values():
+        part = sizes(value) if isinstance(value, Mapping) else (local(value).nbytes, value.numel() * value.itemsize)
+        own, whole = own + part[0], whole + part[1]
+    return own, whole
 
 
 def load(state_dict: dict[str, Any], folder: str | Path) -> None:

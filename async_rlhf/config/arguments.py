@@ -85,7 +85,8 @@ def default_text(option: Option, algorithm: str = "rl") -> str:
     default = option.default(algorithm)
     if option.field.is_required():
         return "required"
-    if default is None or default is False or default == {} or (option.name == "data.max_len" and algorithm != "rl"):
+    left_open = option.name == "ckpt.save_steps" or (option.name == "data.max_len" and algorithm != "rl")
+    if default is None or default is False or default == {} or left_open:
         return ""
     return "true" if default is True else typed(default)
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from pathlib import Path
 
 from async_rlhf.algorithms.kl_control import next_kl_coef
+from async_rlhf.checkpoints import automatic
 from async_rlhf.checkpoints.store import RunState
 from async_rlhf.driver.batch import Scored
 from async_rlhf.driver.dataset_evaluation import LossEvaluator
@@ -19,7 +20,7 @@ from async_rlhf.driver.run import RunResources
 from async_rlhf.driver.saving import Best, all_updates_skipped, export
 from async_rlhf.driver.source import BatchSource
 from async_rlhf.driver.summary import throughput
-from async_rlhf.errors import CheckpointError, DataError, RewardError, WorkerError
+from async_rlhf.errors import AsyncRLHFError, CheckpointError, DivergedError, WorkerError, WorkerLostError
 from async_rlhf.tasks import Changes, in_thread
 from async_rlhf.tracking.health import Health
 from async_rlhf.tracking.text import evaluation_line
@@ -59,12 +60,15 @@ class Progress:
         self._started = 0.0  # when the step in progress began
         self._unreported = 0.0  # seconds that the previous step took after its own record
         self._restored = False  # the workers hold the state of `step`
+        self._kept = self.step  # the last step that a failure has tried to save
         run.settings.budget.reached(self.step)
 
     async def start(self) -> None:
         self._restored = True
         if self._publisher:
             await self._publisher.start(self.step)
+        if self._run.machine.nodes > 1:
+            await self._run.checkpointer.look_ahead(self._roles)
         self._timeline.take_metrics()  # loading is in the trace, but is no part of a step
         await in_thread(self._health.recall, Path(self._config.ckpt.output_dir), self.step)
 
@@ -91,8 +95,13 @@ class Progress:
             self._consistent = False
             yield
 
-    async def complete_step(self, scored: Scored, by_role: Sequence[dict[str, float]]) -> dict[str, float]:
-        """After the updates, whose metrics are `by_role`. Returns all of the step's metrics."""
+    async def complete_step(
+        self, scored: Scored, by_role: Sequence[dict[str, float]], failure: Exception | None = None
+    ) -> dict[str, float]:
+        """After the updates, whose metrics are `by_role`. Returns all of the step's metrics.
+
+        A `failure` of the weight sync is raised once the step is recorded, so that its update can be saved.
+        """
         step = scored.batch.step
         results = scored.metrics | {"kl_coef": self.kl_coef} | {k: v for each in by_role for k, v in each.items()}
         if "kl" in results:
@@ -104,8 +113,12 @@ class Progress:
         self._trained = step
         self._changes.notify()
         try:
+            if failure:
+                raise failure
             evaluation = await self._evaluator.evaluate_if_due(step, last=step == self._run.planned_steps)
-        except (RewardError, DataError):
+        except (WorkerLostError, DivergedError):
+            raise
+        except Exception:
             await self._record(scored, results)  # the update is sound, and can be saved
             raise
         decision = await self._publisher.decide(step, self._sound) if self._publisher else {}
@@ -140,6 +153,28 @@ class Progress:
             writing = await self._start_checkpoint()
         await self._run.checkpointer.wait()
         return await writing
+
+    async def keep(self, before: Callable[[], Awaitable[None]] | None = None) -> None:
+        """After a failure: save a checkpoint if the weights are sound, and there is room. It only warns."""
+        checkpointer = self._run.checkpointer
+        if self._kept == self._trained or not automatic.saves_on_failure(self._config):
+            return
+        try:
+            async with self._update_lock:
+                if before:
+                    await before()
+                with contextlib.suppress(CheckpointError):  # this one may yet succeed
+                    await checkpointer.wait()
+                if self._kept == self.step or not (self._sound and self._consistent and self._restored):
+                    return
+                self._kept = self.step
+                if not checkpointer.has(self.step):
+                    if cause := await checkpointer.obstacle(self._roles, exports=False):
+                        raise CheckpointError(cause)
+                    await self._finished_checkpoint()
+            logger.warning("Saved %s. --ckpt.load_enable goes on from it.", checkpointer.path_of(self.step))
+        except AsyncRLHFError as error:
+            logger.warning("No last checkpoint could be saved: %s", error)
 
     async def export(self, folder: Path) -> None:
         async with self._update_lock:
@@ -190,6 +225,8 @@ class Progress:
         every = self._config.ckpt.save_steps
         if best or (every > 0 and self.step % every == 0):
             await self._start_checkpoint()
+        elif self.step != self._run.planned_steps:  # the final model follows
+            await self._run.checkpointer.roll(self._roles, self._state)
 
     async def _finished_checkpoint(self) -> Path:
         writing = await self._start_checkpoint()
@@ -200,9 +237,11 @@ class Progress:
         self._check_restored()
         if not self._consistent:
             raise CheckpointError(f"Step {self.step + 1} failed halfway, so there is no consistent state to save.")
+        return await self._run.checkpointer.start(self._roles, self._state(), self._export)
+
+    def _state(self) -> RunState:
         best = self._best
         data, counters = self._source.state()
         if self._reward_range:
             data = data | {"reward_range": self._reward_range}
-        state = RunState(self.step, self.kl_coef, best.score, best.step, data, counters, best.metric)
-        return await self._run.checkpointer.start(self._roles, state, self._export)
+        return RunState(self.step, self.kl_coef, best.score, best.step, data, counters, best.metric)

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from async_rlhf.algorithms import algorithm_of
+from async_rlhf.checkpoints.automatic import RankNeeds
 from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.device_group import Resident, Turn
@@ -199,6 +200,10 @@ class ModelRole(Role):
         """The weights as an engine takes them."""
         every = self.workers.each(Call.of(worker.save_version, folder, self.version, vllm, last))
         return (await self._run("publish", every, self.version))[0].value
+
+    async def checkpoint_needs(self, folder: Path) -> list[RankNeeds]:
+        every = self.workers.each(Call.of(worker.checkpoint_needs, self.name, folder))
+        return [reply.value for reply in await self._run("checkpoint", every, self.version)]
 
     async def start_saving(self, folder: Path) -> None:
         every = self.workers.each(Call.of(worker.start_saving, self.name, folder / self.name))

@@ -107,7 +107,8 @@ async def open_run(
         lambda: Recorder(recorded, resume_step=resumed.state.step if resumed else 0, total_steps=steps),
         lambda recorder: recorder.close(settings.timeline.take_spans()),
     )
-    checkpointer = Checkpointer(config, store, resumed)
+    lack_of_memory = await in_thread(plan.lack_of_memory_to_save, config, layout, machine)
+    checkpointer = Checkpointer(config, store, resumed, lack_of_memory)
     live = None
     if engines := _serving_engines(settings, layout, machine, devices):
         if not inputs.can_gate:

@@ -2,20 +2,26 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Set
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Set
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from async_rlhf.checkpoints import automatic
 from async_rlhf.checkpoints import folder as folders
 from async_rlhf.checkpoints.export import add_settings, add_template
 from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore, RunState
 from async_rlhf.config import Config
 from async_rlhf.driver.role_set import RoleSet
+from async_rlhf.errors import AsyncRLHFError, CheckpointError, DivergedError, WorkerLostError
 from async_rlhf.models.trained_template import Template
 from async_rlhf.tasks import cancel, gather, in_thread, observe
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 async def export(
@@ -42,7 +48,10 @@ class Checkpointer:
     been trained on, and until then the last sound one is kept too.
     """
 
-    def __init__(self, config: Config, store: CheckpointStore, resumed: Checkpoint | None) -> None:
+    def __init__(
+        self, config: Config, store: CheckpointStore, resumed: Checkpoint | None, lack_of_memory: str | None = None
+    ) -> None:
+        """`lack_of_memory` is the plan's reason to skip the rolling checkpoint."""
         self.latest = resumed  # the one to roll back to
         self._config = config
         self._store = store
@@ -50,6 +59,13 @@ class Checkpointer:
         self._newest = resumed  # like `latest`, but also with --ckpt.disable_ds
         self._spared: Checkpoint | None = None
         self._sound_step = -1
+        self._rolls = automatic.rolls(config) and not lack_of_memory
+        self._timer = automatic.Timer()
+        self._guess = 0.0  # the seconds that the first checkpoint will take
+        self._skipping = False
+
+    def has(self, step: int) -> bool:
+        return bool(self._newest and self._newest.state.step == step)
 
     async def start(
         self, roles: RoleSet, state: RunState, export: Callable[[Path], Awaitable[None]]
@@ -57,6 +73,68 @@ class Checkpointer:
         await self.wait()
         if self._config.ckpt.save_hf:
             await export(self._store.export_path(state.step))
+        return self._in_background(await self._copy(roles, state, rolling=False))
+
+    async def roll(self, roles: RoleSet, state: Callable[[], RunState]) -> None:
+        """Start the rolling checkpoint if it is due. One that cannot be saved is skipped."""
+        if not (self._rolls and self._timer.is_due(self._guess)) or (self._writing and not self._writing.done()):
+            return
+        await self.wait()
+        try:
+            cause = await self.obstacle(roles, exports=True)
+            if not cause and self._timer.is_due(self._guess):
+                self._in_background(self._or_skip(await self._copy(roles, state(), rolling=True)))
+        except (WorkerLostError, DivergedError):
+            raise  # the next step would meet these too
+        except AsyncRLHFError as error:
+            cause = str(error)
+        if cause:
+            self._skip(cause)
+
+    async def obstacle(self, roles: RoleSet, *, exports: bool) -> str | None:
+        """Why a checkpoint cannot be saved now. With `exports`, the final model must still fit after it."""
+        if self._config.ckpt.disable_ds:  # it holds no tensors
+            return None
+        folder = self._config.checkpoint_dir.absolute()
+        by_role = await gather(*(role.checkpoint_needs(folder) for role in roles.trained))
+        ranks = [rank for needs in by_role for rank in needs]
+        self._guess = automatic.guessed_cost(sum(rank.share for rank in ranks), len({rank.node for rank in ranks}))
+        try:
+            return await in_thread(partial(automatic.obstacle, folder, ranks, exports=exports))
+        except OSError as error:
+            return f"{error}."
+
+    async def look_ahead(self, roles: RoleSet) -> None:
+        """Say before the first step that the rolling checkpoint will be skipped, where only the workers can tell."""
+        if self._rolls and (cause := await self.obstacle(roles, exports=True)):
+            self._skip(cause)
+
+    async def drop_rolling(self) -> None:
+        await in_thread(self._store.drop_rolling)
+        if self.latest and not await in_thread(self.latest.path.exists):
+            self.latest = self._newest = self._spared = None
+
+    async def _or_skip(self, commit: Awaitable[Path]) -> None:
+        try:
+            await commit
+            self._skipping = False
+        except CheckpointError as error:
+            self._skip(str(error))
+
+    def _skip(self, cause: str) -> None:
+        if not self._skipping:
+            logger.warning("The rolling checkpoint is skipped, and training goes on: %s", cause)
+        self._skipping = True
+        self._timer.restart()
+
+    def _in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._writing = task = asyncio.create_task(work)
+        task.add_done_callback(observe)
+        return task
+
+    async def _copy(self, roles: RoleSet, state: RunState, *, rolling: bool) -> Coroutine[Any, Any, Path]:
+        """Have the workers copy their state. Gives the rest of the work, beside which training may go on."""
+        began = time.monotonic()
         staging = await in_thread(self._store.begin, state.step)
         try:
             if not self._config.ckpt.disable_ds:
@@ -64,18 +142,18 @@ class Checkpointer:
         except BaseException:
             await in_thread(self._store.abort, staging)
             raise
-        self._writing = asyncio.create_task(self._commit(roles, staging, state))
-        self._writing.add_done_callback(observe)
-        return self._writing
+        return self._commit(roles, staging, state, rolling, began)
 
-    async def _commit(self, roles: RoleSet, staging: Path, state: RunState) -> Path:
+    async def _commit(self, roles: RoleSet, staging: Path, state: RunState, rolling: bool, began: float) -> Path:
         try:
             if not self._config.ckpt.disable_ds:
                 await gather(*(role.finish_saving() for role in roles.trained))
             if self._newest and (self._is_sound(self._newest) or not self._spared):
                 self._spared = self._newest
-            checkpoint = await in_thread(self._store.commit, staging, state, self._spared and self._spared.state.step)
+            spare = self._spared.state.step if self._spared else None
+            checkpoint = await in_thread(partial(self._store.commit, staging, state, spare, rolling=rolling))
         finally:
+            self._timer.restart(time.monotonic() - began)
             await in_thread(self._store.abort, staging)
         if not self._config.ckpt.disable_ds:
             self.latest = checkpoint
@@ -95,8 +173,7 @@ class Checkpointer:
         self._sound_step = step
         await self.check()
         if self._spared and not self._writing:
-            self._writing = asyncio.create_task(self._prune())
-            self._writing.add_done_callback(observe)
+            self._in_background(self._prune())
 
     def _is_sound(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.state.step <= self._sound_step
@@ -109,7 +186,7 @@ class Checkpointer:
     def way_back(self) -> str:
         """What to tell the user of a run that has diverged."""
         if not self.latest:
-            return "There is no checkpoint to go back to. --ckpt.save_steps saves them."
+            return "There is no checkpoint to go back to. --ckpt.save_steps N saves one every N steps."
         text = f"Go back to {self.latest.path} with --ckpt.load_enable and a lower learning rate."
         if self._spared and self._spared.path != self.latest.path:
             text += f" If that diverges at once, remove it to go back to {self._spared.path}."

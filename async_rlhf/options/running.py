@@ -115,12 +115,16 @@ class CkptOptions(Section):
 
     output_dir: Location = option("./ckpt", "Folder for the final model, metrics, samples and trace.")
     path: Location | None = option(None, "Folder for checkpoints. Left out: checkpoints/ in the output folder.")
-    save_steps: Interval = option(-1, "Save a checkpoint every N steps. -1 is never.")
+    save_steps: Interval = option(
+        -1,
+        "Save a checkpoint every N steps. Left out: a rolling one, by time. "
+        "-1 saves neither, and none when the run fails.",
+    )
     load_enable: bool = option(False, "Resume from the last checkpoint, or start afresh if there is none.")
-    overwrite: bool = option(False, "Allow a fresh run in a folder that holds another.")
-    max_num: int = option(3, "Checkpoints to keep, besides the best. Their exported models go with them.", ge=1)
+    overwrite: bool = option(False, "Allow the run to replace another run, or a model or files that it did not write.")
+    max_num: int = option(3, "Checkpoints to keep, besides the best and the rolling one.", ge=1)
     max_mem: Limit = option(math.inf, "Remove old checkpoints once they take more than this many GiB.", gt=0)
-    save_hf: bool = option(False, "Export a model that from_pretrained loads with each checkpoint.")
+    save_hf: bool = option(False, "Export a model with each checkpoint but the rolling one. All are kept.")
     disable_ds: bool = option(False, "Leave out the training state, so that checkpoints cannot be resumed.")
     best_metric_key: str = option(
         "",

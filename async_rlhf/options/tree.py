@@ -224,7 +224,7 @@ class Option:
 
     def is_left_open(self, options: Options) -> bool:
         """Whether the run decides it as it starts, from its model, its data or its rewards."""
-        names = ["data.input_template", "data.apply_chat_template"]
+        names = ["data.input_template", "data.apply_chat_template", "ckpt.save_steps"]
         names += ["data.max_len"] * options.offline
         names += ["algo.kl.init_coef", "eval.temperature"] * bool(options.teacher.model_name_or_path)
         return self.name in names and not self.is_given(options)

@@ -3,6 +3,6 @@
 from async_rlhf.plan.advice import memory_advice
 from async_rlhf.plan.fitting import longest_in_memory
 from async_rlhf.plan.shapes import models_at_hand
-from async_rlhf.plan.text import cautions, describe
+from async_rlhf.plan.text import cautions, describe, lack_of_memory_to_save
 
-__all__ = ["cautions", "describe", "longest_in_memory", "memory_advice", "models_at_hand"]
+__all__ = ["cautions", "describe", "lack_of_memory_to_save", "longest_in_memory", "memory_advice", "models_at_hand"]

@@ -18,13 +18,16 @@ VLLM_PROCESSES = 5 * GIB  # its front end and its core
 Needs = dict[str, float]
 
 
-def node_needs(model: MemoryModel, machine: Machine) -> Needs | None:
-    """Bytes by cause, largest first. None when the shape of a model is unknown."""
+def node_needs(model: MemoryModel, machine: Machine, *, saving: bool = False) -> Needs | None:
+    """Bytes by cause, largest first. None when the shape of a model is unknown.
+
+    A checkpoint that can be skipped counts only with `saving`.
+    """
     groups = model.layout.groups
     if not all(model.peak(group) for group in groups):
         return None
     # Ray chooses the nodes, so the hungriest devices that can share one are taken to do so.
-    devices = [needs for group in groups for needs in [device_needs(model, group)] * per_node(model, group)]
+    devices = [needs for group in groups for needs in [device_needs(model, group, saving)] * per_node(model, group)]
     devices.sort(key=lambda needs: -sum(needs.values()))
     if model.layout.gpu:
         devices = devices[: max(*machine.gpus_per_node, *(max(group.bundles) for group in groups), 1)]
@@ -34,11 +37,11 @@ def node_needs(model: MemoryModel, machine: Machine) -> Needs | None:
     return {cause: size for cause, size in total.most_common() if size}
 
 
-def device_needs(model: MemoryModel, group: GroupLayout) -> Needs:
+def device_needs(model: MemoryModel, group: GroupLayout, saving: bool = False) -> Needs:
     """For one device of a group whose shapes are known."""
     needs = dict(_beside_gpu(model, group) if model.layout.gpu else _on_cpu(model, group))
     config, models = model.config, model.models(group)
-    saves = (config.ckpt.save_steps > 0 or config.eval.interval > 0) and not config.ckpt.disable_ds
+    saves = (saving or config.ckpt.save_steps > 0 or config.eval.interval > 0) and not config.ckpt.disable_ds
     copy = MARGIN * sum(role.trained_weights + role.optimizer for role in models) if saves else 0
     # On a CPU, what is loaded becomes the model.
     loading = MARGIN * max((role.loading for role in models), default=0) if model.layout.gpu else 0

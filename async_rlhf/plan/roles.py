@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from async_rlhf.algorithms import RoleSpec, algorithm_of
@@ -76,6 +76,12 @@ class RoleMemory:
         if getattr(self.config, self.role).optim == "muon" and not self.config.uses_lora:
             states = self.trained_weights + FLOAT32 * self._tables / self._shards  # the tables stay with AdamW
         return states + (self.trained_weights if self.role == "actor" and self.config.train.enable_ema else 0)
+
+    @property
+    def checkpoint(self) -> float:
+        """On disk, for all of its devices together."""
+        whole = replace(self, devices=1)
+        return whole.trained_weights + whole.optimizer
 
     @property
     def optimizer_on_device(self) -> float:

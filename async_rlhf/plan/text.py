@@ -13,12 +13,12 @@ from async_rlhf.config.root import listed_environments
 from async_rlhf.options.base import redact
 from async_rlhf.options.offline import respelt
 from async_rlhf.options.tree import OPTIONS
-from async_rlhf.plan import live, offline
+from async_rlhf.plan import checkpoints, live, offline
 from async_rlhf.plan.devices import device_lines, unchecked
 from async_rlhf.plan.fitting import fit_warnings
 from async_rlhf.plan.memory import MemoryModel
 from async_rlhf.plan.shapes import Shape, role_shapes
-from async_rlhf.plan.words import count, listing, paragraph, parameters, table
+from async_rlhf.plan.words import count, every, listing, paragraph, parameters, table
 
 _ALGORITHMS = {
     "gae": "PPO",
@@ -39,13 +39,13 @@ def describe(config: Config, layout: Layout, machine: Machine, prompts: int | No
     shapes = role_shapes(config)
     memory = MemoryModel(config, layout, shapes, machine.gpu_memory)
     sections = [
-        ["Plan", *table(list(_overview(config, shapes)))],
+        ["Plan", *table([*_overview(config, shapes), ("checkpoints", checkpoints.summary(memory, machine))])],
         ["Batches", *map(paragraph, _batches(config, prompts))],
         list(device_lines(memory, machine)),
     ]
     if unused := unused_options(config, layout):
         sections.append(["Without effect in this run", *_by_reason(unused)])
-    if warnings := [*fit_warnings(memory, machine), *_warnings(config, prompts)]:
+    if warnings := _all_warnings(memory, machine, prompts):
         sections.append(["Warnings", *(paragraph(warning, "  ! ") for warning in warnings)])
     return respelt(config.algo.name, "\n\n".join("\n".join(section) for section in sections))
 
@@ -55,11 +55,20 @@ def cautions(config: Config, layout: Layout, machine: Machine, prompts: int | No
     memory = MemoryModel(config, layout, role_shapes(config), machine.gpu_memory)
     unused = [f"--{name} has no effect in this run. {why}" for name, why in unused_options(config, layout).items()]
     unknown = unchecked(memory, machine) if layout.gpu else ()
-    return [*unused, *unknown, *fit_warnings(memory, machine), *_warnings(config, prompts)]
+    return [*unused, *unknown, *_all_warnings(memory, machine, prompts)]
+
+
+def lack_of_memory_to_save(config: Config, layout: Layout, machine: Machine) -> str | None:
+    """Why the plan has said that the rolling checkpoint will be skipped, if that is for host memory. Blocking."""
+    return checkpoints.lack_of_memory(MemoryModel(config, layout, role_shapes(config), machine.gpu_memory), machine)
+
+
+def _all_warnings(memory: MemoryModel, machine: Machine, prompts: int | None) -> list[str]:
+    return [*fit_warnings(memory, machine), *checkpoints.warnings(memory, machine), *_warnings(memory.config, prompts)]
 
 
 def _overview(config: Config, shapes: Mapping[str, Shape | None]) -> Iterator[tuple[str, str]]:
-    shape, ckpt = shapes["actor"], config.ckpt
+    shape = shapes["actor"]
     size = f" ({parameters(shape.parameters)} parameters)" if shape else ""
     adapters = f", through LoRA of rank {config.ds.lora.rank}" if config.uses_lora else ""
     yield "model", f"{config.actor.model_name_or_path}{size}{adapters}"
@@ -67,11 +76,7 @@ def _overview(config: Config, shapes: Mapping[str, Shape | None]) -> Iterator[tu
         tower = "frozen" if config.actor.freeze_visual_encoder else "trained"
         yield "images", f"up to {images:,} in a prompt, from the column {config.data.image_key}, with a {tower} tower"
     yield from offline.overview(config) if config.offline else _rl_overview(config)
-    saves = "no regular checkpoints"
-    if ckpt.save_steps > 0:
-        exports = ", and removes the exported models of the others" if ckpt.save_hf else ""
-        saves = f"a checkpoint {_every(ckpt.save_steps)}. --ckpt.max_num keeps the last {ckpt.max_num}{exports}."
-    yield "output", f"{ckpt.output_dir}, with {saves}"
+    yield "output", config.ckpt.output_dir
 
 
 def _rl_overview(config: Config) -> Iterator[tuple[str, str]]:
@@ -97,13 +102,9 @@ def _rl_overview(config: Config) -> Iterator[tuple[str, str]]:
         weights = ", ".join(f"{name} x {weight:g}" for name, weight in config.reward.weights.items())
         yield "reward", listing(sources) + (f" ({weights})" if weights else "")
     if config.eval.interval > 0 or (config.eval.dataset and not config.never_evaluates):
-        between = f", and {_every(config.eval.interval)}," if config.eval.interval > 0 else ""
+        between = f", and {every(config.eval.interval)}," if config.eval.interval > 0 else ""
         data = f" on {redact(config.eval.dataset)}" if config.eval.dataset else ""
         yield "evaluation", f"before and after training{between}{data}".rstrip(",")
-
-
-def _every(steps: int) -> str:
-    return "every step" if steps == 1 else f"every {steps:,} steps"
 
 
 def _reward_sources(config: Config) -> Iterator[str]:

@@ -14,6 +14,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def every(steps: int) -> str:
+    return "every step" if steps == 1 else f"every {steps:,} steps"
+
+
 def gibibytes(size: float) -> str:
     gib = size / (1 << 30)
     return f"{gib:.1f} GiB" if gib < 10 else f"{gib:,.0f} GiB"

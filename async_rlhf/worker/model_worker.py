@@ -17,9 +17,11 @@ from async_rlhf.algorithms import Algorithm, RoleSpec, algorithm_of
 from async_rlhf.algorithms.algorithm import ScoredSamples
 from async_rlhf.algorithms.user_loss import try_loss
 from async_rlhf.checkpoints import disk
+from async_rlhf.checkpoints.automatic import RankNeeds
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.cluster.user_code import PackedFunctions
 from async_rlhf.config import Config
+from async_rlhf.config.machine import free_memory
 from async_rlhf.engines.engine import Engine
 from async_rlhf.engines.local.engine import TransformersEngine
 from async_rlhf.engines.local.receiver import TransformersReceiver
@@ -296,6 +298,15 @@ class ModelWorker:
         return await self.receiver.load(folder, version, keep_tower)
 
     # Checkpoints. Their library is slow to import, and many runs never need it.
+
+    def checkpoint_needs(self, role: str, folder: Path) -> RankNeeds:
+        from async_rlhf.checkpoints.tensors import sizes
+
+        model, ranks = self.models[role], dist.get_world_size() if dist.is_initialized() else 1
+        own, whole = sizes(model.state_dict())
+        parameters = sum(parameter.numel() for parameter in model.network.model.parameters())
+        export = parameters * self.device.compute_dtype.itemsize
+        return RankNeeds(socket.gethostname(), folder.is_dir(), free_memory(), own, whole / ranks, export / ranks)
 
     def start_saving(self, role: str, folder: Path) -> None:
         from async_rlhf.checkpoints.tensors import Saver

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from async_rlhf import Trainer
+from async_rlhf.checkpoints.automatic import RankNeeds
 from async_rlhf.cluster.remote_value import fetch
 from async_rlhf.engines.engine import Completion
 from async_rlhf.weight_sync.checksum import WeightChecksum
@@ -133,6 +134,9 @@ class SleepingHost:
         checksum = await self.receive_weights(version)
         self.resumed.set()
         return checksum
+
+    def checkpoint_needs(self, role, folder):
+        return RankNeeds("simulated", True, 2**40, 0, 0, 0)
 
     def start_saving(self, role, folder):
         folder.mkdir()

@@ -30,24 +30,34 @@ def test_an_infinite_best_score_survives(tmp_path):
     assert store.latest().state == state
 
 
-def test_the_last_and_the_best_are_kept_with_their_exports(tmp_path):
+def test_the_last_and_the_best_are_kept_and_every_export(tmp_path):
     config = make_config(tmp_path, {"ckpt.max_num": 2})
     write(config.checkpoint_dir, {"notes.txt": "mine"})
     for step in range(1, 6):
         write(CheckpointStore(config).export_path(step), {"model.safetensors": "model"})
         save(config, step, best_step=min(step, 2))
-    assert names(config) == ["2", "2_hf", "4", "4_hf", "5", "5_hf", "notes.txt"]
+    assert names(config) == ["1_hf", "2", "2_hf", "3_hf", "4", "4_hf", "5", "5_hf", "notes.txt"]
     CheckpointStore(config).clear()
     assert names(config) == ["notes.txt"]
 
 
-@pytest.mark.parametrize(("limit", "kept"), [(1, "15"), (70_000, "145"), (90_000, "1345")])
-def test_max_mem_counts_exports_and_spares_the_newest_and_the_best(tmp_path, limit, kept):
+@pytest.mark.parametrize(("limit", "kept"), [(1, "15"), (35_000, "145"), (45_000, "1345")])
+def test_max_mem_spares_the_newest_the_best_and_the_exports(tmp_path, limit, kept):
     config = make_config(tmp_path, {"ckpt.max_num": 9, "ckpt.max_mem": limit / 2**30})
     for step in range(1, 6):
         write(CheckpointStore(config).export_path(step), {"model.safetensors": "x" * 10_000})
         save(config, step, best_step=1, content="x" * 10_000)
-    assert names(config) == [step + suffix for step in kept for suffix in ("", "_hf")]
+    assert names(config) == sorted([*kept, *(f"{step}_hf" for step in range(1, 6))])
+
+
+def test_a_rolling_checkpoint_displaces_only_another_rolling_one(tmp_path):
+    config = make_config(tmp_path, {"ckpt.max_num": 2})
+    store = CheckpointStore(config)
+    for step in range(1, 6):
+        store.commit(store.begin(step), run_state(step), rolling=step > 2)
+    assert names(config) == ["1", "2", "5"]
+    store.drop_rolling()
+    assert names(config) == ["1", "2"]
 
 
 @pytest.mark.parametrize("step", [1, 2], ids=["same step", "next step"])

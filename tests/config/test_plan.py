@@ -1,4 +1,7 @@
+import functools
 import re
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,6 +21,13 @@ def plan(flags, machine=LAPTOP, prompts=None):
     """The plan on one line."""
     config = parse(flags)
     return " ".join(describe(config, plan_layout(config, machine), machine, prompts).split())
+
+
+@pytest.fixture(autouse=True)
+def disk(monkeypatch):
+    usage = SimpleNamespace(free=10**15)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    return usage
 
 
 @pytest.fixture
@@ -89,8 +99,23 @@ def test_the_plan_says_when_it_evaluates():
     assert "before and after" not in plan("--eval.dataset e.jsonl --eval.steps -1")
 
 
-def test_the_plan_says_that_old_exports_are_removed():
-    assert "keeps the last 3, and removes the exported models" in plan("--ckpt.save_steps 5 --ckpt.save_hf")
+def test_the_plan_gives_the_rolling_checkpoints_size_and_says_why_it_will_be_skipped(tmp_path, disk):
+    flags = f"--actor.model_name_or_path {model_folder(tmp_path, LLAMA_70B)} --algo.advantage.estimator reinforce"
+    flags += " --actor.num_nodes 4 --actor.num_gpus_per_node 8 --train.colocate_all --vllm.tensor_parallel_size 8"
+    nodes = functools.partial(Machine, (8,) * 4, cores=64, gpu_memory=GPU_80_GB, nodes=4)
+    text = plan(flags, nodes(memory=2000 * GIB))
+    assert "a rolling one of 847 GB, about every 88 minutes" in text
+    assert "unless all nodes see" in text and "will be skipped" not in text
+    assert "will be skipped: with its copy a node needs" in plan(flags, nodes(memory=200 * GIB))
+    disk.free = 1500 * 10**9
+    assert "Only the first rolling checkpoint" in plan(flags, nodes())
+    disk.free = 900 * 10**9
+    assert "will be skipped: the run needs 988 GB" in plan(flags, nodes())
+    assert "rolling" not in plan(f"{flags} --ckpt.save_steps -1", nodes())
+
+
+def test_the_plan_says_that_exports_stay():
+    assert "keeps the last 3, and all exported models stay" in plan("--ckpt.save_steps 5 --ckpt.save_hf")
 
 
 def test_a_flag_without_effect_is_named_once():
