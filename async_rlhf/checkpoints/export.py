@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from async_rlhf.checkpoints import disk
-from async_rlhf.models.formats import ADAPTER_SETTINGS
+from async_rlhf.models.formats import ADAPTER_SETTINGS, TRAINED_ENDS
 from async_rlhf.models.trained_template import Template, write_template
 
 _STAGING = "export"
@@ -35,9 +35,10 @@ def add_settings(staging: Path, settings: Mapping[str, float]) -> None:
     """Add to a staged model's config.json. Its adapter has no such file, and keeps them in one of its own."""
     with disk.writing(staging):
         file = staging / "config.json"
-        file.write_text(json.dumps(json.loads(file.read_bytes()) | dict(settings), indent=2) + "\n")
+        file.write_text(json.dumps(config := json.loads(file.read_bytes()) | dict(settings), indent=2) + "\n")
         if (staging / "adapter").is_dir():
-            (staging / "adapter" / ADAPTER_SETTINGS).write_text(json.dumps({"format": 1, **settings}) + "\n")
+            own = {"format": 1, **settings, TRAINED_ENDS: config.get(TRAINED_ENDS, [])}
+            (staging / "adapter" / ADAPTER_SETTINGS).write_text(json.dumps(own) + "\n")
 
 
 def add_template(staging: Path, template: Template) -> None:

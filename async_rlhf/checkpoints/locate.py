@@ -1,6 +1,6 @@
 """Finds the weights in a folder that a user names, for the commands that read a run without resuming it. Blocking."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class SavedPolicy:
     options: dict[str, Any]  # that build the same actor from `base`
     averaged: bool  # its run exports a moving average
     template: dict[str, Any]  # how its prompts were written
+    scale: dict[str, float] = field(default_factory=dict)  # a reward model's mean and std
 
     def __str__(self) -> str:
         return f"{'the moving average in ' * self.averaged}{self.path}, trained from {self.base}"
@@ -50,7 +51,8 @@ def find_policy(folder: Path, base: str | None = None) -> SavedPolicy | None:
     saved = manifest.options
     base = base or _find_base(path, saved[_MODEL], manifest.model_folders.get(_MODEL))
     options = {_MODEL: base} | {flag: saved[flag] for flag in _SHAPING if flag in saved}
-    return SavedPolicy(path, base, options, saved["train.enable_ema"], manifest.template)
+    scale = manifest.state.data.get("reward_scale", {})
+    return SavedPolicy(path, base, options, saved["train.enable_ema"], manifest.template, scale)
 
 
 def _newest(folder: Path) -> Path | None:

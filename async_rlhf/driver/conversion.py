@@ -42,15 +42,21 @@ def convert(model: SavedPolicy | str, folder: Path, dtype: Dtype | None = None) 
         _load_weights(actor, saved)
     staging = export.stage(folder)
     try:
-        actor.export(staging)
+        actor.export(staging, rounds=dtype is not None)
         export.add_template(staging, saved.template if saved else {})
-        if not saved and role is TrainedRewardModel and hasattr(source.settings, "std"):
-            export.add_settings(staging, {name: getattr(source.settings, name) for name in ("mean", "std")})
-        elif role is TrainedRewardModel:
-            logger.warning("This reward model has no mean and std, so --reward.normalize_enable will not scale it.")
+        if role is TrainedRewardModel:
+            export.add_settings(staging, _scale(saved, source))
         export.publish(staging, folder)
     finally:
         export.discard(staging)
+
+
+def _scale(saved: SavedPolicy | None, source: Source) -> dict[str, float]:
+    """A reward model's mean and std. Those of the model that a checkpoint started from are not the checkpoint's."""
+    own = {name: value for name in ("mean", "std") if (value := getattr(source.settings, name, None)) is not None}
+    if not (scale := saved.scale if saved else own):
+        logger.warning("This reward model has no mean and std, so --reward.normalize_enable will refuse it.")
+    return scale
 
 
 def _load_weights(actor: TrainedRole, saved: SavedPolicy) -> None:

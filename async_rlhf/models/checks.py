@@ -35,9 +35,11 @@ def check_models(config: Config, *, weights: bool = True) -> ModelFacts:
     if config.has_reward_model:
         judges.append(reward := Source.read(config, "reward"))
         reward_label(reward, config)
+        reward.normalisation(config)
         load_tokenizer(reward.path, config)
     if config.has_critic:
         readers.append(critic := critic_source(config))
+        critic.normalisation(config)
         if config.critic.model_name_or_path and critic.path != actor.path:
             _check_critic(critic, actor, tokenizer, config)
     for role, spec in algorithm_of(config).roles.items():

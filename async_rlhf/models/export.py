@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from itertools import groupby
 from pathlib import Path
@@ -18,6 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError
+from async_rlhf.models.export_precision import ExportPrecision, Weights
 from async_rlhf.models.files import find_file
 from async_rlhf.models.formats import Source
 from async_rlhf.models.loading import load_towers
@@ -28,7 +29,7 @@ from async_rlhf.models.stored import stored_tensors
 from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids, stored_tokenizer
 from async_rlhf.models.towers import tower_parameters
 from async_rlhf.models.transformers_private import weight_conversions
-from async_rlhf.models.weights import is_delicate, plain_weights
+from async_rlhf.models.weights import plain_weights
 
 if TYPE_CHECKING:
     from async_rlhf.models.lora import Adapter
@@ -45,14 +46,12 @@ PROCESSOR_FILES = (
     "tekken.json",
 )
 
-Weights = Iterator[tuple[str, Tensor]]
-
 
 class ExportLayout:
     """How a policy is written: like the model that it started from, so that it can stand in for that."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
+    def __init__(self, model: PreTrainedModel, source: Source) -> None:
+        self.model, self.source = model, source
 
     def named(self, state: Weights) -> Weights:
         """The model's state under the names that it is written with."""
@@ -67,22 +66,42 @@ class ExportLayout:
 
         return with_checkpoint_names(self.model, as_in_the_original())
 
-    def write(self, weights: Weights, folder: Path, config: Config, dtype: torch.dtype) -> None:
-        source = Source.read(config, "actor")
-        write_weights(_completed(weights, source, dtype, self._adapted_towers(source, config, dtype)), folder)
-        write_settings(source.settings, folder, dtype)
-        copy_processor(source, folder, config)
+    def adapter_name(self, name: str) -> str:
+        """A tensor's name in the model that peft loads the adapter into."""
+        return name
 
-    def _adapted_towers(self, source: Source, config: Config, dtype: torch.dtype) -> Weights:
-        """If the model was loaded without its towers, those with the adapters that it started from merged in."""
-        if source.adapters and source.has_tower and not tower_parameters(self.model):
-            model = load_towers(source, config, dtype)
-            yield from with_checkpoint_names(model, ((n, p.detach()) for n, p in tower_parameters(model).items()))
+    def completed(self, weights: Weights, towers: PreTrainedModel | None, dtype: torch.dtype) -> Weights:
+        """The weights, and then those of the original that were never loaded: a vision tower, or layers that draft."""
+        stored, written = stored_tensors(self.source, dtype), []
+        for name, tensor in weights:
+            written.append(name)
+            yield name, tensor
+        if towers:
+            stored |= with_checkpoint_names(towers, ((n, p.detach()) for n, p in tower_parameters(towers).items()))
+        # Where the original spells a trained weight in another way, only other parts are sure not to be stale copies.
+        names, same_spelling = Names(written), all(name in stored for name in written)
+        for name, tensor in stored.items():
+            if name not in names and (same_spelling or not names.has_part(name)):
+                yield name, tensor[...].clone()  # those of a .bin file may share memory, which safetensors refuses
+
+    def adapted_towers(self, config: Config, dtype: torch.dtype) -> PreTrainedModel | None:
+        """If the model was loaded without its towers, one that has them, with the starting adapters merged in."""
+        source = self.source
+        left_out = source.adapters and source.has_tower and not tower_parameters(self.model)
+        return load_towers(source, config, dtype) if left_out else None
+
+    def write_settings(self, folder: Path, dtype: torch.dtype) -> None:
+        write_settings(self.source.settings, folder, dtype)
+
+    def has_processor(self, config: Config) -> bool:
+        return self.source.settings.get_text_config() is not self.source.settings
 
     def write_companions(self, folder: Path, config: Config) -> None:
-        """What both a model and its adapter carry: the tokenizer with its template, and where generation stops."""
+        """What both a model and its adapter carry: the tokenizer and the processor, and where generation stops."""
         tokenizer = self.tokenizer(config)
         tokenizer.save_pretrained(folder)
+        if self.has_processor(config):
+            _copy_processor(self.source, folder, config)
         if not self.model.can_generate():
             return
         settings = deepcopy(self.model.generation_config)
@@ -104,6 +123,7 @@ def export_model(
     averages: Mapping[int, Tensor],
     folder: Path,
     layout: ExportLayout,
+    rounds: bool,
 ) -> None:
     """Collective. `averages` stand in for the parameters with those ids."""
     network.restore()
@@ -112,17 +132,21 @@ def export_model(
     def read(tensor: Tensor) -> Tensor:
         return whole(averages.get(id(tensor), tensor).to(device.torch))
 
-    factors = adapter.tensors(read) if adapter else {}
-    # A merged router is not rounded for vLLM, so neither is it here: the export is the policy that generated.
-    routers = {name for name, weight in adapter.adapted().items() if is_delicate(name, weight)} if adapter else set()
-    weights = layout.named(plain_weights(model, adapter, device.compute_dtype, read, routers))
+    writes = network.ranks.rank == 0
+    gathered = adapter and adapter.gather(read, "cpu" if writes else "meta")
+    precision = ExportPrecision(model, adapter, layout.named, device.compute_dtype, rounds=rounds)
+    weights = layout.named(plain_weights(model, adapter, precision.dtype, read, precision.exact))
     try:
-        if network.ranks.rank == 0:
+        if writes:
             folder.mkdir(parents=True, exist_ok=True)
-            layout.write(weights, folder, config, device.compute_dtype)
+            towers = layout.adapted_towers(config, precision.dtype)
+            write_weights(precision.apply(layout.completed(weights, towers, precision.dtype), layout.source), folder)
+            layout.write_settings(folder, precision.dtype)
             layout.write_companions(folder, config)
-            if adapter:
-                adapter.save(factors, folder / "adapter")
+            if layout.has_processor(config) and not any((folder / name).exists() for name in PROCESSOR_FILES):
+                logger.warning("No processor's files were found in %s, so the export has none.", layout.source.path)
+            if adapter and gathered:
+                adapter.save(gathered, folder / "adapter", layout.adapter_name, _changed_in(towers))
                 layout.write_companions(folder / "adapter", config)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(
@@ -133,20 +157,14 @@ def export_model(
             pass
 
 
-def _completed(weights: Weights, source: Source, dtype: torch.dtype, changed: Weights) -> Weights:
-    """The weights, and then those of the original that were never loaded: a vision tower, or layers that draft.
+def _changed_in(towers: PreTrainedModel | None) -> dict[str, Tensor]:
+    """The towers' weights that the starting adapters have changed."""
+    from async_rlhf.models.stacking import starting_changes  # peft takes a while to import
 
-    The `changed` ones stand in for the original's.
-    """
-    stored, written = stored_tensors(source, dtype), []
-    for name, tensor in weights:
-        written.append(name)
-        yield name, tensor
-    # Where the original spells a trained weight in another way, only other parts are sure not to be stale copies.
-    names, same_spelling = Names(written), all(name in stored for name in written)
-    for name, tensor in (stored | dict(changed)).items():
-        if name not in names and (same_spelling or not names.has_part(name)):
-            yield name, tensor[...].clone()  # those of a .bin file may share memory, which safetensors refuses
+    if not towers:
+        return {}
+    changed = (changes := starting_changes(towers)).whole | changes.factors.keys()
+    return {name: parameter.detach() for name, parameter in tower_parameters(towers).items() if name in changed}
 
 
 def write_settings(settings: PreTrainedConfig, folder: Path, dtype: torch.dtype) -> None:
@@ -157,21 +175,29 @@ def write_settings(settings: PreTrainedConfig, folder: Path, dtype: torch.dtype)
     settings.save_pretrained(folder)
 
 
-def copy_processor(source: Source, folder: Path, config: Config) -> None:
-    if source.settings.get_text_config() is source.settings:
-        return
+def _copy_processor(source: Source, folder: Path, config: Config) -> None:
     for path in (source.base_path, *source.adapters):
         for file in filter(None, (find_file(path, name) for name in PROCESSOR_FILES)):
             shutil.copyfile(file, folder / file.name)
-    if not any((folder / name).exists() for name in PROCESSOR_FILES):
-        logger.warning("No processor's files were found in %s, so the export has none.", source.path)
     # A processor prefers a template in these files to the tokenizer's, so one that was trained with must replace it.
     for file in (folder / "chat_template.json", folder / "processor_config.json"):
         if file.exists() and (old := (settings := json.loads(file.read_bytes())).get("chat_template")):
-            actor = Source.read(config, "actor")
-            trained = load_tokenizer(actor.path, config).chat_template
-            if trained not in (old, stored_tokenizer(actor.base_path, config).chat_template):
+            trained = load_tokenizer(config.actor.model_name_or_path, config).chat_template
+            if trained == old or _is_for_text_alone(trained, config):
+                continue
+            if isinstance(trained, str):
                 file.write_text(json.dumps(settings | {"chat_template": trained}, indent=2) + "\n")
+            elif file.name == "chat_template.json":  # named templates have files of their own, which it would hide
+                file.unlink()
+            else:
+                file.write_text(json.dumps(settings | {"chat_template": None}, indent=2) + "\n")
+
+
+def _is_for_text_alone(template: Any, config: Config) -> bool:
+    """Whether a run without images has used the original tokenizer's own template, which may know of none."""
+    if config.data.max_images_per_prompt or config.data.tokenizer_chat_template:
+        return False
+    return bool(template == stored_tokenizer(Source.read(config, "actor").base_path, config).chat_template)
 
 
 def with_checkpoint_names(model: PreTrainedModel, weights: Iterable[tuple[str, Tensor]]) -> Weights:

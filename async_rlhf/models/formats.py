@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # transformers lists these as language models, but their classifiers are no linear head on a causal backbone.
 OWN_POOLING = ("ctrl", "modernbert-decoder", "xlnet")
 ADAPTER_SETTINGS = "reward_settings.json"
+TRAINED_ENDS = "trained_end_token_ids"  # in the config of a reward model that was trained here
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _DEQUANTISED = ("fp8", "mxfp4")
 _CLASSIFIER_HEAD = re.compile(r"(score|classifier|classifier\.out_proj|classification_head\.out_proj)\.weight")
@@ -143,7 +144,9 @@ class Source:
                 self.settings.update({"architectures": ["CriticModel"], "value_head_prefix": name.partition(".")[0]})
         for file in filter(None, (find_file(adapter, name) for name in ("config.json", ADAPTER_SETTINGS))):
             with suppress(ValueError, KeyError, TypeError):  # only a reward model's has them
-                self.settings.update({name: float(json.loads(file.read_bytes())[name]) for name in ("mean", "std")})
+                own = json.loads(file.read_bytes())
+                self.settings.update({TRAINED_ENDS: own[TRAINED_ENDS]} if TRAINED_ENDS in own else {})
+                self.settings.update({name: float(own[name]) for name in ("mean", "std")})
 
     def refuse(self, problem: str) -> OptionsError:
         return OptionsError(f"{self.flag}: {self.path!r} {problem}")
@@ -233,6 +236,12 @@ class Source:
         """The mean and the standard deviation that its outputs are normalised with."""
         if not config.reward.normalize_enable:
             return 0.0, 1.0
+        if hasattr(self.settings, TRAINED_ENDS) and not hasattr(self.settings, "std"):
+            raise self.refuse(
+                "has no mean and std for --reward.normalize_enable, since it was exported from a checkpoint that "
+                "holds none. Let its run finish with --ckpt.load_enable and name that export, write both into its "
+                "config.json, or leave out the option."
+            )
         return getattr(self.settings, "mean", 0.0), getattr(self.settings, "std", 1.0)
 
 

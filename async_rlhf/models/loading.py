@@ -23,7 +23,7 @@ from async_rlhf.models.device import Device
 from async_rlhf.models.formats import Source
 from async_rlhf.models.names import Names
 from async_rlhf.models.ranks import Ranks
-from async_rlhf.models.stored import stored_tensors
+from async_rlhf.models.stored import StoredFloat32, stored_tensors
 from async_rlhf.models.tokenizer import first_line
 from async_rlhf.models.towers import text_model, tower_parameters
 
@@ -132,7 +132,8 @@ def _load(
                 state = {name.replace("language_model.", "", 1) if unwraps else name: t for name, t in tensors.items()}
                 model, report = loader.from_pretrained(None, state_dict=state, **options)
                 _take_identity(model, source)
-        model.stored_names = Names(tensors or stored_tensors(source, compute_dtype))
+        stored = tensors or stored_tensors(source, compute_dtype)
+        model.stored_names, model.stored_float32 = Names(stored), StoredFloat32.of(stored)
     except (OSError, SafetensorError) as error:
         raise source.refuse(f"cannot be loaded: {first_line(error)} Check that its weight files are whole.") from error
     except ImportError as error:
@@ -142,10 +143,10 @@ def _load(
         model.set_submodule(name, block)
 
     missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    for adapter in source.adapters:
-        from async_rlhf.models.merging import merge_adapter  # peft takes a while to import
+    if source.adapters:
+        from async_rlhf.models.merging import merge_adapters  # peft takes a while to import
 
-        missing -= merge_adapter(model, source, adapter, compute_dtype)
+        missing -= merge_adapters(model, source, compute_dtype, remember=config.uses_lora)
     if missing:
         remedy = "--ds.value_head_prefix names the head" if f"{head}.weight" in missing else "Name a trained model"
         names = ", ".join(sorted(missing)[:3])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -19,7 +19,16 @@ from transformers.pytorch_utils import Conv1D
 
 from async_rlhf.config import Config
 from async_rlhf.errors import OptionsError
+from async_rlhf.models.formats import Source
 from async_rlhf.models.names import TOKEN_ROW
+from async_rlhf.models.stacking import (
+    AdapterChanges,
+    Factors,
+    adapted_weight,
+    as_one_adapter,
+    lora_layers,
+    starting_changes,
+)
 from async_rlhf.models.token_rows import PEFT_ROWS, add_token_rows
 from async_rlhf.models.tokenizer import first_line, load_tokenizer
 from async_rlhf.models.towers import tower_parameters
@@ -27,11 +36,18 @@ from async_rlhf.models.towers import tower_parameters
 _NAME = "default"
 
 
+class Gathered(NamedTuple):
+    """An adapter's whole tensors, as its file needs them."""
+
+    tensors: dict[str, Tensor]  # under peft's names. With `changes`, the whole ones and the rows, under plain names
+    changes: AdapterChanges | None  # to the base, with those of the adapters that the model started from
+
+
 class Adapter:
     """Adds LoRA layers to a model and freezes the rest of it. A policy also trains its untrained chat tokens' rows."""
 
-    def __init__(self, model: PreTrainedModel, config: Config, *, base_path: str) -> None:
-        options = config.ds.lora
+    def __init__(self, model: PreTrainedModel, config: Config, source: Source) -> None:
+        options, base = config.ds.lora, source.base_path
         targets = options.target_modules
         self._model = model
         self._settings = LoraConfig(
@@ -41,7 +57,7 @@ class Adapter:
             target_modules=targets if isinstance(targets, str) else list(targets),
             exclude_modules=_unadaptable(model) + _held_still(model, config) or None,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-            base_model_name_or_path=str(Path(base_path).absolute()) if Path(base_path).is_dir() else base_path,
+            base_model_name_or_path=str(Path(base).absolute()) if Path(base).is_dir() else base,
             task_type="CAUSAL_LM" if model.can_generate() else None,
         )
         with torch.random.fork_rng(devices=[]):
@@ -50,7 +66,7 @@ class Adapter:
                 inject_adapter_in_model(self._settings, model, _NAME)
             except ValueError as error:
                 raise OptionsError(
-                    f"--ds.lora.target_modules does not fit {base_path!r}: {first_line(error)}"
+                    f"--ds.lora.target_modules does not fit {source.path!r}: {first_line(error)}"
                 ) from error
         model.eval()
         self._layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
@@ -60,10 +76,10 @@ class Adapter:
 
         if tied_weights(model) & {id(adapted_weight(layer)) for layer in self._layers}:
             raise OptionsError(
-                f"{base_path!r} ties its embedding to its output head, so an adapter on either cannot be merged. "
+                f"{source.path!r} ties its embedding to its output head, so an adapter on either cannot be merged. "
                 "Leave both out of --ds.lora.target_modules."
             )
-        self._rows = add_token_rows(model, load_tokenizer(base_path, config)) if model.can_generate() else []
+        self._rows = add_token_rows(model, load_tokenizer(source.path, config)) if model.can_generate() else []
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
@@ -115,26 +131,57 @@ class Adapter:
                         value = round_fairly(value, dtype, zlib.crc32(name.encode()))
                 elif rows := tables.get(id(tensor)):
                     # Both names of a tied table get one seed.
-                    trained = round_fairly(rows.values(value, read), dtype, zlib.crc32(rows.name.encode()))
-                    value = value.detach().to(dtype, copy=True)
+                    own = torch.float32 if plain_name in exact else dtype
+                    trained = round_fairly(rows.values(value, read), own, zlib.crc32(rows.name.encode()))
+                    value = value.detach().to(own, copy=True)
                     value[rows.ids] = trained.detach()
                 yield plain_name, value
 
-    def tensors(self, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        """The trained weights on the CPU, under the names of peft's files. A critic's head is among them."""
-        tensors = {
-            name.replace(f".{_NAME}", ""): read(parameter)
-            for name, parameter in self._model.named_parameters()
-            if parameter.requires_grad and TOKEN_ROW not in name
-        }
-        tensors |= {rows.name + PEFT_ROWS: rows.values(read(rows.layer.weight), read) for rows in self._rows}
-        return {f"base_model.model.{name}": tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    def gather(self, read: Callable[[Tensor], Tensor], device: str) -> Gathered:
+        """Collective: what `save` writes, on `device`. A critic's head is among it."""
 
-    def save(self, tensors: dict[str, Tensor], folder: Path) -> None:
-        settings = deepcopy(self._settings)
+        def fetch(tensor: Tensor) -> Tensor:
+            return read(tensor).detach().to(device)
+
+        trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad and TOKEN_ROW not in n}
+        if not (earlier := starting_changes(self._model)):
+            tensors = {name.replace(f".{_NAME}", ""): fetch(parameter) for name, parameter in trained.items()}
+            tensors |= {rows.name + PEFT_ROWS: rows.values(fetch(rows.layer.weight), fetch) for rows in self._rows}
+            return Gathered(tensors, None)
+
+        factors = {name: Factors.of(layer, _NAME, fetch) for name, layer in lora_layers(self._model).items()}
+        own = AdapterChanges(
+            factors, {rows.name: rows.ids for rows in self._rows}, {n for n in trained if ".lora_" not in n}
+        )
+        changes = earlier.followed_by(own)
+        state = {name.replace(".base_layer", ""): t for name, t in self._model.state_dict(keep_vars=True).items()}
+        tables = {id(rows.layer.weight): rows for rows in self._rows}
+
+        def value(name: str) -> Tensor:
+            tensor = fetch(state[name]).clone()
+            if rows := tables.get(id(state[name])):
+                tensor = tensor.float()
+                tensor[rows.ids] = rows.values(tensor, fetch)
+            return tensor
+
+        whole = {id(state[name]) for name in changes.whole if name in state}  # with the other side of a tie
+        tensors = {name: value(name) for name, tensor in state.items() if id(tensor) in whole}
+        tensors |= {name: value(f"{name}.weight")[ids].float() for name, ids in changes.rows.items()}
+        return Gathered(tensors, changes)
+
+    def save(self, gathered: Gathered, folder: Path, named: Callable[[str], str], others: dict[str, Tensor]) -> None:
+        """`named` gives a name in the model that peft is to load it into. `others` are of parts that were left out."""
+        settings, tensors = deepcopy(self._settings), gathered.tensors
         settings.inference_mode = True
-        settings.trainable_token_indices = {rows.name: rows.ids for rows in self._rows} or None
+        if gathered.changes:
+            settings, tensors = as_one_adapter(self._model, settings, gathered.changes, tensors)
+        else:
+            settings.trainable_token_indices = {rows.name: rows.ids for rows in self._rows} or None
+            if isinstance(settings.target_modules, str):  # a pattern for whole paths, which `named` may change
+                settings.target_modules = [name.removesuffix(".weight") for name in lora_layers(self._model)]
         settings.save_pretrained(str(folder))
+        tensors = {named(name): tensor for name, tensor in tensors.items()} | others
+        tensors = {f"base_model.model.{name}": tensor.contiguous() for name, tensor in tensors.items()}
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
@@ -174,11 +221,6 @@ def _held_still(model: PreTrainedModel, config: Config) -> list[str]:
     if not config.freezes_tower:
         return []
     return sorted({name.rpartition(".")[0] for name in tower_parameters(model)})
-
-
-def adapted_weight(layer: Any) -> nn.Parameter:
-    """The weight that a LoRA layer adds to. Fused experts keep theirs as bare parameters."""
-    return layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
 
 
 def _delta(layer: Any, read: Callable[[Tensor], Tensor]) -> Tensor:

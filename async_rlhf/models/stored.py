@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,25 @@ class _Computed:
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.compute()[index]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFloat32:
+    """The tensors that a model's files hold in float32."""
+
+    names: frozenset[str]
+    mostly: bool  # they are most of the model, and not exceptions such as routers and decay rates
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Any]) -> StoredFloat32:
+        plain = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, _Computed)}
+        sizes = {name: math.prod(t.shape if isinstance(t, Tensor) else t.get_shape()) for name, t in plain.items()}
+        names = frozenset(
+            name
+            for name, tensor in plain.items()
+            if (tensor.dtype == torch.float32 if isinstance(tensor, Tensor) else tensor.get_dtype() == "F32")
+        )
+        return cls(names, len(plain) == len(tensors) and 2 * sum(map(sizes.__getitem__, names)) > sum(sizes.values()))
 
 
 def stored_tensors(source: Source, dtype: torch.dtype) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def prepare_for_training(model: PreTrainedModel, config: Config, source: Source)
         return None
     from async_rlhf.models.lora import Adapter  # peft takes a while to import
 
-    return Adapter(model, config, base_path=source.path)
+    return Adapter(model, config, source)
 
 
 def _sequences_of(experiences: Iterable[Experience]) -> Iterator[Trajectory]:
@@ -306,13 +306,16 @@ class TrainedRole:
     def extend_schedule(self, updates_left: int) -> None:
         self._optimizer.extend_schedule(updates_left)
 
-    def export(self, folder: str | Path) -> None:
-        """Collective: write the model, or its moving average, in the dtype that it computes in."""
+    def export(self, folder: str | Path, *, rounds: bool = False) -> None:
+        """Collective: write the model, or its moving average, in the dtype that it computes in.
+
+        What the original stores in float32 stays so. With `rounds`, only if that is not most of it.
+        """
         if self._failures and not self._has_learnt:
             raise self._broken("has never had a finite gradient, so it is still the model that it started as")
         self.check_sound()
         averages = self._optimizer.averages()
-        export_model(self.name, self.network, self.adapter, averages, Path(folder), self._export_layout())
+        export_model(self.name, self.network, self.adapter, averages, Path(folder), self._export_layout(), rounds)
 
     def _export_layout(self) -> ExportLayout:
-        return ExportLayout(self.network.model)
+        return ExportLayout(self.network.model, Source.read(self.config, "actor"))

@@ -14,11 +14,9 @@ from async_rlhf.models.device import Device
 from async_rlhf.models.export import (
     ExportLayout,
     Weights,
-    copy_processor,
     stored_names,
     unconverted,
     write_settings,
-    write_weights,
 )
 from async_rlhf.models.formats import Source
 from async_rlhf.models.loading import hidden_width, load_backbone
@@ -66,8 +64,8 @@ class ValueLayout(ExportLayout):
 
     def __init__(self, model: PreTrainedModel, source: Source, head: str, settings: dict[str, Any]) -> None:
         """`settings` go into its config.json."""
-        super().__init__(model)
-        self._source, self._head = source, head
+        super().__init__(model, source)
+        self._head = head
         self.settings = deepcopy(model.config)
         self.settings.update({"value_head_prefix": head, **settings})
 
@@ -81,8 +79,18 @@ class ValueLayout(ExportLayout):
             is_outside = name.startswith("visual.") and name in stored_names(self.model)
             yield name if is_outside or name.startswith((prefix, f"{self._head}.")) else prefix + name, tensor
 
-    def write(self, weights: Weights, folder: Path, config: Config, dtype: torch.dtype) -> None:
-        write_weights(weights, folder)
+    def adapter_name(self, name: str) -> str:
+        """As in a sequence classifier, and in OpenRLHF's models."""
+        return name if name.startswith(f"{self._head}.") else f"{self.model.base_model_prefix}.{name}"
+
+    def completed(self, weights: Weights, towers: PreTrainedModel | None, dtype: torch.dtype) -> Weights:
+        return weights
+
+    def adapted_towers(self, config: Config, dtype: torch.dtype) -> None:
+        return None
+
+    def write_settings(self, folder: Path, dtype: torch.dtype) -> None:
         write_settings(self.settings, folder, dtype)
-        if self._source.sees(config):
-            copy_processor(self._source, folder, config)
+
+    def has_processor(self, config: Config) -> bool:
+        return self.source.sees(config)

@@ -79,7 +79,7 @@ def test_an_adapter_is_the_actor_the_reference_and_the_critic_s_backbone(model_o
     assert_close(torch.tensor(critic.forward(trajectories)[0]), before_actions(hidden, trajectories[0]).sum(-1), 1e-4)
 
 
-def test_our_own_adapters_start_a_run_also_one_upon_another(model_of, tmp_path):
+def test_our_own_adapters_start_a_run_also_after_another(model_of, tmp_path):
     path = model_of("qwen")
     for number, options in enumerate([LORA, LORA, {}]):
         actor = trained_actor(path, options)
@@ -90,7 +90,14 @@ def test_our_own_adapters_start_a_run_also_one_upon_another(model_of, tmp_path):
             path = str(folder / "adapter")
             assert_close(Reference(make_config(path), CPU).forward(make_trajectories()), scores)
     source = Source.read(make_config(path), "actor")
-    assert (source.base_path, len(source.adapters), source.is_as_stored) == (model_of("qwen"), 2, False)
+    assert (source.base_path, len(source.adapters), source.is_as_stored) == (model_of("qwen"), 1, False)
+
+
+def test_an_adapter_whose_base_is_an_adapter_is_merged_after_that(model_of, tmp_path):
+    first = save_adapter(plain_model(model_of("llama")), tmp_path / "first").merge_and_unload()
+    second = save_adapter(first, tmp_path / "second", r=3)
+    change(tmp_path / "second", base_model_name_or_path=str(tmp_path / "first"))
+    assert_close(Reference(make_config(str(tmp_path / "second")), CPU).forward(make_trajectories()), scores_of(second))
 
 
 def test_a_critic_s_adapter_is_a_critic_and_a_reward_model(model_of, tmp_path):
@@ -164,6 +171,20 @@ def without_a_factor(folder, _):
     save_file(tensors, folder / "adapter_model.safetensors")
 
 
+def with_tensor(folder, name):
+    tensors = load_file(folder / "adapter_model.safetensors") | {f"base_model.model.{name}": torch.ones(4, 2)}
+    save_file(tensors, folder / "adapter_model.safetensors")
+
+
+def test_a_head_that_the_role_has_no_use_for_is_passed_over(model_of, tmp_path):
+    tuned = save_adapter(plain_model(model_of("llama")), tmp_path)
+    with_tensor(tmp_path, "v_head.summary.weight")
+    assert_close(Reference(make_config(str(tmp_path)), CPU).forward(make_trajectories()), scores_of(tuned))
+    with_tensor(tmp_path, "model.decoder.0.fc.lora_B.weight")
+    with pytest.raises(OptionsError, match="weights for decoder, which its base"):
+        Critic(make_config(str(tmp_path)), CPU, 1)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -176,6 +197,8 @@ def without_a_factor(folder, _):
         (lambda f, _: (f / "adapter_model.safetensors").unlink(), "adapter_model.safetensors is missing"),
         (lambda f, _: (f / "adapter_config.json").write_text("{"), "no JSON object"),
         (lambda f, _: IA3Config().save_pretrained(str(f)), "IA3.*merge_and_unload"),
+        (lambda f, _: with_tensor(f, "vision_tower.fc.lora_B.weight"), "weights for vision_tower, which its base"),
+        (lambda f, _: with_tensor(f, "embed_out.weight"), "weights for embed_out, which its base"),
         (without_a_factor, "cannot be merged.*disagree"),
     ],
 )

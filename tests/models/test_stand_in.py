@@ -102,6 +102,18 @@ def test_a_processor_does_not_outlive_its_model(sighted, tiny_model, tmp_path):
         assert all((tmp_path / "output" / name).exists() == has_processor for name in export.PROCESSOR_FILES[:-1])
 
 
+@pytest.mark.parametrize("template", [tiny.CHAT_TEMPLATE, "!" + tiny.CHAT_TEMPLATE], ids=["the tokenizer's", "new"])
+def test_a_template_that_is_given_replaces_the_processor_s_also_in_the_adapter(sighted, template, tmp_path):
+    path, files = shutil.copytree(sighted, tmp_path / "model"), ("chat_template.json", "processor_config.json")
+    for name in files:
+        (path / name).write_text(json.dumps({"chat_template": "other"}))
+    options = {"data.tokenizer_chat_template": template, "ds.lora.rank": 2}
+    Actor(make_config(str(path), options), CPU, 1).export(tmp_path / "out")
+    for folder in (tmp_path / "out", tmp_path / "out/adapter"):
+        assert [json.loads((folder / name).read_text())["chat_template"] for name in files] == [template] * 2
+        assert (folder / "chat_template.jinja").read_text() == template
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("role", "kind", "layers"),

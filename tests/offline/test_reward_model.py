@@ -15,6 +15,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from async_rlhf import Config, cli, train
 from async_rlhf.cli import serve_rm
+from async_rlhf.errors import OptionsError
+from async_rlhf.models.checks import check_models
+from async_rlhf.models.formats import Source
 from async_rlhf.models.reward import RewardModel
 from async_rlhf.serving import reward_server
 from async_rlhf.types import Chat
@@ -87,6 +90,11 @@ def test_export_merges_its_adapter_and_converts_its_checkpoint(reward_model, tmp
     assert (merged["mean"], merged["std"]) == (original["mean"], original["std"])
     assert cli.main(["export", str(reward_model / "checkpoints"), str(tmp_path / "converted")]) == 0
     assert "has no mean and std" in caplog.text
+    scaling = {"actor.model_name_or_path": base, "reward.normalize_enable": True}
+    with pytest.raises(OptionsError, match=r"no mean and std for --reward.normalize_enable"):
+        check_models(Config(**scaling, **{"reward.model_name_or_path": str(tmp_path / "converted")}))
+    adapter = Source.read(Config(**{"actor.model_name_or_path": str(reward_model / "adapter")}), "actor")
+    assert adapter.settings.trained_end_token_ids == original["trained_end_token_ids"] != []
     for folder in ("merged", "converted"):
         torch.testing.assert_close(classify(tmp_path / folder), classify(reward_model), atol=1e-4, rtol=0)
 

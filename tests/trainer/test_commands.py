@@ -54,14 +54,22 @@ def evaluated(tmp_path):
     return files | {"reward.workers": 1}
 
 
-@pytest.mark.parametrize("options", [{}, EMA, LORA, LORA | EMA, {"cluster.cpu_dtype": "bf16"} | LORA], ids=str)
+@pytest.mark.parametrize("options", [{}, EMA, LORA, LORA | EMA], ids=str)
 def test_a_checkpoint_exports_to_what_its_run_exported(options, trained, tiny_model, tmp_path):
     run, out = trained(options), tmp_path / "out"
-    dtype = ["--dtype", "bf16"] * ("cluster.cpu_dtype" in options)
-    assert command("export", run / "checkpoints/global_step2", out, *dtype) == 0
+    assert command("export", run / "checkpoints/global_step2", out) == 0
     assert runs.distance(out, run) == 0 < runs.distance(out, tiny_model())
-    assert AutoModelForCausalLM.from_pretrained(out).dtype == (torch.bfloat16 if dtype else torch.float32)
+    assert AutoModelForCausalLM.from_pretrained(out).dtype == torch.float32
     assert AutoTokenizer.from_pretrained(out).chat_template
+
+
+def test_a_checkpoint_of_a_run_in_bf16_exports_to_what_its_run_exported(trained, tiny_model, tmp_path):
+    base, out = shutil.copytree(tiny_model(), tmp_path / "base"), tmp_path / "out"
+    AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=torch.bfloat16).save_pretrained(base)
+    run = trained({"cluster.cpu_dtype": "bf16", "actor.model_name_or_path": str(base)} | LORA)
+    assert command("export", run / "checkpoints/global_step2", out, "--dtype", "bf16") == 0
+    assert runs.distance(out, run) == 0 < runs.distance(out, base)
+    assert AutoModelForCausalLM.from_pretrained(out).dtype == torch.bfloat16
 
 
 def test_an_adapter_a_finished_run_and_an_unfinished_one_export(trained, tmp_path, capfd):
