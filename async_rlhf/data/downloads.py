@@ -2,20 +2,24 @@
 
 import asyncio
 import ssl
+import urllib.request
 
 import aiohttp
 import yarl
 
 from async_rlhf.data.rows import BadRow
+from async_rlhf.data.urls import as_written
 
 DEADLINE = 30.0  # seconds, for all attempts together
 PAUSES = (0.5, 2.0)  # before the later attempts, since a large data set is sure to meet a hiccup
+MAX_REDIRECTS = 10
+_MOVED = (301, 302, 303, 307, 308)
 
 
 def download(url: str, limit: int, tls: ssl.SSLContext) -> bytes:
     """It stops reading once it has more than `limit` bytes. Blocking, and for a thread that has no event loop."""
     try:
-        address = yarl.URL(url)
+        address = as_written(url)
     except ValueError:
         raise BadRow("an image's URL is not valid") from None
     try:
@@ -43,11 +47,23 @@ async def _with_retries(address: yarl.URL, limit: int, tls: ssl.SSLContext) -> b
 
 
 async def _get(address: yarl.URL, limit: int, tls: ssl.SSLContext) -> bytes:
-    body = bytearray()
-    async with (
-        aiohttp.ClientSession(trust_env=True, raise_for_status=True) as session,
-        session.get(address, ssl=tls) as response,
-    ):
-        while len(body) <= limit and (part := await response.content.read(1 << 16)):
-            body += part
-    return bytes(body)
+    """It follows redirects and finds proxies itself. aiohttp would quote URLs again, and send logins from .netrc."""
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        for _ in range(MAX_REDIRECTS + 1):
+            async with session.get(address, ssl=tls, proxy=_proxy(address), allow_redirects=False) as response:
+                if response.status in _MOVED:
+                    address = as_written(response.headers.get("Location", ""), address)
+                    continue
+                body = bytearray()
+                while len(body) <= limit and (part := await response.content.read(1 << 16)):
+                    body += part
+                return bytes(body)
+    raise BadRow("an image cannot be fetched", f"{address.host} redirects more than {MAX_REDIRECTS} times.")
+
+
+def _proxy(address: yarl.URL) -> str | None:
+    """The one that the environment names for this address."""
+    proxy = urllib.request.getproxies().get(address.scheme)
+    if not proxy or urllib.request.proxy_bypass(f"{address.raw_host}:{address.port}"):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"

@@ -6,11 +6,12 @@ import json
 import logging
 import re
 from dataclasses import dataclass
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
 import aiohttp
 from yarl import URL
 
+from async_rlhf.data.urls import as_written
 from async_rlhf.environments.rewards.outcomes import from_openrlhf
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import VARIABLE, expand_variables
@@ -36,9 +37,7 @@ class Replica:
         address = expand_variables(given, f"URL {number} of --reward.remote_url")
         try:
             url = URL(address)
-            if url.scheme not in ("http", "https"):
-                raise ValueError
-            self._url = url.origin().join(_target(address))
+            self._url = as_written(address).with_user(None)
             (url.raw_host or "").encode("idna")  # as looking the name up will
         except ValueError:
             raise OptionsError(
@@ -116,13 +115,6 @@ def _forms(value: str, origin: str) -> set[str]:
     return {form for form in forms if form not in origin}
 
 
-def _target(address: str) -> URL:
-    """The path and query as they were written. yarl would undo escapes such as %2F, which breaks a signed URL."""
-    parts = urlsplit(address)
-    path, query = (quote(part, safe="%/?:@!$&'()*+,;=[]|^\\") for part in (parts.path, parts.query))
-    return URL.build(path=path, query_string=query, encoded=True)
-
-
 async def _content(answer: aiohttp.ClientResponse) -> bytes:
     """The body, read only until it exceeds the limit."""
     try:
@@ -136,9 +128,8 @@ def _redirect(answer: aiohttp.ClientResponse) -> URL | None:
     if answer.status not in (307, 308):
         return None
     try:
-        location = answer.headers["Location"]
-        there, here = answer.url.join(URL(location)), answer.url
+        there, here = as_written(answer.headers["Location"], answer.url), answer.url
         same_server = (there.scheme, there.raw_host, there.port) == (here.scheme, here.raw_host, here.port)
-        return here.join(_target(location)) if same_server else None
+        return there.with_user(None) if same_server else None
     except (KeyError, ValueError):
         return None
