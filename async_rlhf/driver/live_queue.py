@@ -5,6 +5,7 @@ many are tokenised and with the engines at a time.
 import asyncio
 import contextlib
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ class GenerateCall:
     prompts: tuple[Any, ...]
     prepare: Prepare
     result: asyncio.Future[list[Completion]]
+    further: bool
+    arrival: int
     taken: int = 0  # prompts
     replies: dict[int, Completion] | None = None
     running: set[asyncio.Task[Completion]] | None = None
@@ -37,13 +40,20 @@ class GenerateCall:
 
 
 class LiveQueue:
-    """Calls take turns, a prompt at a time, so that a large one does not hold up a small one."""
+    """Calls take turns, a prompt at a time, so that a large one does not hold up a small one.
+
+    Each reply of an HTTP request is a call, and all but its first are *further* ones. However much of the room those
+    take, there is a little more for other calls.
+    """
 
     def __init__(self, room: int, start: Callable[[Request], asyncio.Task[Completion]]) -> None:
         """`room` is how many prompts may be with the engines at a time."""
         self._start = start
         self._room = room
         self._waiting: deque[GenerateCall] = deque()
+        self._further: deque[GenerateCall] = deque()
+        self._arrivals = itertools.count()
+        self._further_running, self._spare = 0, room // 8 + 1
         self._taken: list[tuple[GenerateCall, int]] = []  # being tokenised
         self._changes = Changes()
         self._closed = False
@@ -52,16 +62,16 @@ class LiveQueue:
         self._backlog: contextlib.ExitStack | None = None  # open from when the queue is long until it is empty
         self._pump = asyncio.create_task(self._admit(), name="async_rlhf live requests")
 
-    async def complete(self, prompts: tuple[Any, ...], prepare: Prepare) -> list[Completion]:
+    async def complete(self, prompts: tuple[Any, ...], prepare: Prepare, *, further: bool = False) -> list[Completion]:
         if self._closed:
             raise WorkerError("The run has ended.")
         if not prompts:
             return []
-        call = GenerateCall(prompts, prepare, asyncio.get_running_loop().create_future())
-        self._waiting.append(call)
-        if len(self._waiting) == 1:
+        call = GenerateCall(prompts, prepare, asyncio.get_running_loop().create_future(), further, next(self._arrivals))
+        (line := self._further if further else self._waiting).append(call)
+        if len(line) == 1:
             self._changes.notify()
-        elif len(self._waiting) > LONG_QUEUE and not self._backlog:
+        elif len(line) > LONG_QUEUE and not self._backlog:
             self._backlog = contextlib.ExitStack()
             self._backlog.enter_context(rare_full_collections)
         try:
@@ -75,28 +85,35 @@ class LiveQueue:
         self._cleanup.close()
         self._end_backlog()
         await cancel([self._pump])
-        for call in (*self._waiting, *(call for call, _ in self._taken)):
+        for call in (*self._waiting, *self._further, *(call for call, _ in self._taken)):
             call.fail(WorkerError("The run has ended."))
 
     async def _admit(self) -> None:
         while True:
-            await self._changes.until(lambda: self._waiting and self._room)
-            self._taken = self._take(min(self._room, PROMPTS_AT_ONCE))
+            await self._changes.until(lambda: self._open_lines(0))
+            self._taken = self._take()
             for (call, index), request in zip(self._taken, await in_thread(self._encode, self._taken), strict=True):
                 if isinstance(request, Exception):
                     call.fail(request)
                 elif not (call.result.done() or self._closed):
                     self._begin(call, index, request)
 
-    def _take(self, limit: int) -> list[tuple[GenerateCall, int]]:
+    def _open_lines(self, taken: int) -> list[deque[GenerateCall]]:
+        """Those whose next prompt has room, after so many others."""
+        rooms = (self._waiting, self._room + min(self._further_running, self._spare)), (self._further, self._room)
+        return [line for line, room in rooms if line and room > taken]
+
+    def _take(self) -> list[tuple[GenerateCall, int]]:
         taken: list[tuple[GenerateCall, int]] = []
-        while self._waiting and len(taken) < limit:
-            if not (call := self._waiting.popleft()).result.done():
+        while len(taken) < PROMPTS_AT_ONCE and (lines := self._open_lines(len(taken))):
+            line = min(lines, key=lambda line: line[0].arrival)
+            if not (call := line.popleft()).result.done():
                 taken.append((call, call.taken))
                 call.taken += 1
                 if call.taken < len(call.prompts):
-                    self._waiting.append(call)
-        if not self._waiting:
+                    call.arrival = next(self._arrivals)
+                    line.append(call)
+        if not (self._waiting or self._further):
             self._end_backlog()
         return taken
 
@@ -121,6 +138,7 @@ class LiveQueue:
         except RuntimeError:  # the Trainer is being left
             return call.fail(WorkerError("The run has ended."))
         self._room -= 1
+        self._further_running += call.further
         call.running = call.running or set()
         call.running.add(task)
         return task.add_done_callback(functools.partial(self._ended, call, index))
@@ -129,6 +147,7 @@ class LiveQueue:
         assert call.running is not None
         call.running.discard(task)
         self._room += 1
+        self._further_running -= call.further
         self._changes.notify()
         if task.cancelled():
             call.fail(WorkerError("The run has ended."))

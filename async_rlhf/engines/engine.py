@@ -47,6 +47,7 @@ class Request:
         None  # the engine's side adds it; once it is set, the next token is the last for now
     )
     images: Images = ()  # in the prompt
+    origin: str = ""  # the id of the HTTP request that it is one reply of; those of one take a bounded share together
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -34,6 +34,7 @@ class PartialCompletion:
     paused: bool = False
     listener: Listener | None = None
     images: Images = ()
+    origin: str = ""
     position_shift: int = 0  # a new token's position less its index, since an image may take fewer than its tokens
 
     @property
@@ -125,6 +126,7 @@ class CompletionFactory:
                 request.pause,
                 listener=request.listener,
                 images=request.images,
+                origin=request.origin,
             )
             for seed in request.seeds
         ]

@@ -136,6 +136,14 @@ class Vision:
             if not frozen:
                 self.forget()
 
+    def knows(self, image: Image) -> bool:
+        """Whether its features are kept, so that showing it needs no pixels."""
+        return (image.digest, self._embedding.dtype) in self._kept
+
+    def learn(self, image: Image, inputs: Mapping[str, Tensor]) -> None:
+        """Keep its features, from what the processor has made of it elsewhere. Only inside `holding_still`."""
+        self._features(image, inputs)
+
     def forget(self) -> None:
         """The tower has other weights."""
         self._kept.clear()
@@ -145,22 +153,23 @@ class Vision:
     def _embedding(self) -> Any:
         return self._model.get_input_embeddings().weight
 
-    def _features(self, image: Image) -> Tensor:
+    def _features(self, image: Image, inputs: Mapping[str, Tensor] | None = None) -> Tensor:
         """[placeholders, layers that take features, width]."""
         if not self.frozen:
             return self._encode(image)
         weight = self._embedding
         if (key := (image.digest, weight.dtype)) not in self._kept:
             with torch.no_grad():
-                self._kept[key] = self._encode(image).cpu()
+                self._kept[key] = self._encode(image, inputs).cpu()
             self._kept_bytes += self._kept[key].nbytes
         self._kept.move_to_end(key)
         while self._kept_bytes > KEPT_FEATURE_BYTES and len(self._kept) > 1:
             self._kept_bytes -= self._kept.popitem(last=False)[1].nbytes
         return self._kept[key].to(weight.device)
 
-    def _encode(self, image: Image) -> Tensor:
-        given, expansion = self._until_text(self.processor.inputs(image)), self.processor.expansion(image.size)
+    def _encode(self, image: Image, inputs: Mapping[str, Tensor] | None = None) -> Tensor:
+        given = self._until_text(inputs or self.processor.inputs(image))
+        expansion = self.processor.expansion(image.size)
         first = given["inputs_embeds"][0, expansion.start + expansion.slots]
         return torch.stack([first, *(given.get(_DEEP) or ())], 1)
 

@@ -9,8 +9,9 @@ import torch
 from async_rlhf import Config, DataError
 from async_rlhf.config import machine
 from async_rlhf.engines.engine import Request, Sampling
-from async_rlhf.engines.local import cache, decoder, runners
+from async_rlhf.engines.local import cache, decoder, intake, runners
 from async_rlhf.engines.local.jobs import Job
+from async_rlhf.engines.pace import Pace
 from async_rlhf.models.device import Device
 from tests.engines.test_local_models import plain_log_probs
 
@@ -134,3 +135,57 @@ def test_a_paused_reply_goes_on_as_if_it_had_not_been(start):
         [begun] = job.future.result(0)
         assert (len(begun.token_ids), begun.paused) == (length, length < 5)
     assert (tokens_of(job), begun.text) == (tokens_of(whole), whole.future.result(0)[0].text)
+
+
+@pytest.fixture
+def sliced(start, monkeypatch):
+    """An engine whose slices and shares are 16 tokens however fast it is, and the tokens of each of its forwards."""
+    monkeypatch.setattr(intake, "Pace", lambda *_: Pace(16, 16))
+    engine, sizes = start(), []
+    engine._model.model.register_forward_hook(lambda _, args, out: sizes.append(out[0].shape[1]))
+    return engine, sizes
+
+
+def test_the_replies_of_a_request_compute_their_prompt_once_and_equal_a_rollouts(sliced):
+    engine, sizes = sliced
+    jobs = [ask(engine, 100, 3, seed, live=True, origin="one") for seed in range(20)]
+    while not jobs[0].future.done():
+        engine.step()
+    jobs += [ask(engine, 100, 3, seed, live=True, origin="one") for seed in range(20, 24)]  # held up by the queue
+    finish(engine)
+    assert sum(sizes) <= 100 + 24 * 3 and max(sizes) <= 16
+    rollouts = [ask(engine, 100, 3, seed) for seed in range(24)]
+    finish(engine)
+    assert [*map(tokens_of, jobs)] == [*map(tokens_of, rollouts)]
+    for ours, theirs in zip(jobs, rollouts, strict=True):
+        np.testing.assert_allclose(*(job.future.result(0)[0].log_probs for job in (ours, theirs)), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "large",
+    [[(500, "a")], [(300 + n, str(n)) for n in range(8)], [(10, "a")] * 128, [(n + 10, "a") for n in range(20)]],
+    ids=["a long prompt", "eight", "the largest n", "many prompts"],
+)
+def test_a_small_request_takes_two_short_steps_beside_large_ones(sliced, large):
+    engine, sizes = sliced
+    jobs = [ask(engine, size, 4, seed, live=True, origin=origin) for seed, (size, origin) in enumerate(large)]
+    engine.step()
+    small = ask(engine, tokens=2, live=True, origin="small")
+    engine.step()
+    engine.step()
+    assert small.future.done() and max(sizes) <= 48
+    finish(engine)
+    assert all(len(tokens_of(job)) == 4 for job in jobs)
+
+
+def test_a_half_computed_prompt_starts_again_under_new_weights_and_is_dropped_when_cancelled(sliced):
+    engine, _ = sliced
+    kept, cancelled = (ask(engine, size, live=True, origin=str(size)) for size in (100, 200))
+    for _ in range(4):
+        engine.step()
+    engine.load({name: 1.5 * weight for name, weight in engine._model.state_dict().items()}.items(), 1, None)
+    cancelled.cancelled = True
+    rollout = ask(engine, 100)
+    finish(engine)
+    np.testing.assert_allclose(*(job.future.result(0)[0].log_probs for job in (kept, rollout)), atol=1e-4)
+    assert cancelled.future.result(0) == [] and not engine._scheduler._intake._prompts

@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from async_rlhf.engines.local import attention, cache, decoder, runners, scheduler
+from async_rlhf.engines.local import attention, cache, decoder, intake, runners, scheduler
 from async_rlhf.engines.local.jobs import Job
+from async_rlhf.engines.pace import Pace
 from async_rlhf.errors import DataError
 from async_rlhf.models.processor import ImageProcessor
 from async_rlhf.models.towers import text_model
@@ -41,6 +42,11 @@ class Bench:
     def ask(self, *args, **fields):
         self.engine.add(job := Job(request(*args, **fields)))
         return job
+
+    def begin(self):
+        """Step until a row has its first token, which waits for its images."""
+        while not self.runner.rows:
+            self.engine.step()
 
     def check(self, *jobs, skip=0):
         finish(self.engine)
@@ -79,7 +85,7 @@ def test_text_and_images_in_one_batch_equal_the_models_own_forward(start, monkey
     bench = start(kind, runner)
     assert isinstance(bench.runner, runners.PackedRunner) == (runner is None and kind != "qwen3_5")
     jobs = [bench.ask(*bench.prompt(RED, TALL), seeds=(1, 2, 3)), bench.ask(*bench.prompt())]
-    bench.engine.step()
+    bench.begin()
     jobs += [bench.ask(*bench.prompt(), tokens=2), bench.ask(*bench.prompt(BLUE, RED), tokens=2)]
     bench.check(*jobs)
     assert bench.encoded == [RED, TALL, BLUE]
@@ -97,7 +103,7 @@ def test_rows_keep_their_images_when_they_wait_again_pause_or_get_new_weights(st
     assert sent_back
 
     job = bench.ask(ids, images, live=True, pause=(pause := threading.Event()))
-    bench.engine.step()
+    bench.begin()
     pause.set()
     finish(bench.engine)
     [paused] = job.future.result(0)
@@ -105,7 +111,7 @@ def test_rows_keep_their_images_when_they_wait_again_pause_or_get_new_weights(st
     bench.check(bench.ask(ids, images, live=True, begun=paused.tokens()))
 
     job = bench.ask(ids, images)
-    bench.engine.step()
+    bench.begin()
     bench.own = vision_models.own_model(vision_model(kind, 1))
     bench.engine.load(bench.own.state_dict().items(), 1, None)
     bench.check(job, skip=1)
@@ -148,3 +154,36 @@ def test_images_that_the_engine_cannot_take_fail_their_own_request_alone(start):
         many.future.result(0)
     with pytest.raises(DataError, match="takes text alone"):
         start("qwen3_vl", **{"data.max_images_per_prompt": 0}).ask(ids, images).future.result(0)
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma3", "qwen3_5"])
+def test_a_callers_prompt_is_computed_in_slices_that_cut_through_images(start, monkeypatch, kind):
+    monkeypatch.setattr(intake, "Pace", lambda *_: Pace(3, 3))
+    bench = start(kind)
+    ids, images = bench.prompt(RED, TALL)
+    bench.check(*(bench.ask(ids, images, seeds=(seed,), live=True, origin="one") for seed in range(2)))
+    assert bench.encoded == [RED, TALL] and (max(bench.sizes) < len(ids)) == (kind != "qwen3_5")
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_decoding_goes_on_while_an_image_is_prepared(start, live):
+    bench, prepared = start("idefics3"), threading.Event()
+    processor = bench.engine._vision.processor
+    inputs = processor.inputs
+    processor.inputs = lambda image: prepared.wait(30) and inputs(image)
+    photo, text = bench.ask(*bench.prompt(RED), live=live), bench.ask(*bench.prompt(), live=True, origin="text")
+    while not text.future.done():
+        bench.engine.step()
+    assert not photo.future.done()
+    prepared.set()
+    bench.check(photo, text)
+
+
+def test_a_caller_whose_image_cannot_be_prepared_fails_alone(start):
+    bench = start("idefics3")
+    processor = bench.engine._vision.processor
+    inputs = processor.inputs
+    processor.inputs = lambda image: 1 / 0 if image == RED else inputs(image)
+    bad, good = (bench.ask(*bench.prompt(image), live=True) for image in (RED, BLUE))
+    bench.check(good)
+    assert isinstance(bad.future.exception(0), ZeroDivisionError)

@@ -141,10 +141,13 @@ class DecodeStep:
 def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel, blocks: Blocks) -> Tensor:
     """The queries are those of the last keys."""
     attend, length = kernel.__call__, key.shape[2]
-    if key.stride(3) != 1:  # they lie in a CPU's cache, where reordering them would cost more than attending
+    # Keys in a CPU's cache lie channel by channel. For a few queries, reordering them would cost more than attending.
+    if key.stride(3) != 1 and query.shape[2] < query.shape[3]:
         attend = kernel.grouped
-    elif (groups := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    else:
+        key = key if key.stride(3) == 1 else key.contiguous()
+        if (groups := query.shape[1] // key.shape[1]) > 1:
+            key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     outputs, end = [], length - query.shape[2]
     for chunk in query.split(QUERY_CHUNK, dim=2):
         start, end = end, end + chunk.shape[2]

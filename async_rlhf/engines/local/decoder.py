@@ -12,10 +12,11 @@ from async_rlhf.config.budget import token_budget
 from async_rlhf.config.machine import free_memory
 from async_rlhf.engines.local.choice import choose_runner, vocabulary_size
 from async_rlhf.engines.local.jobs import Job, reject
+from async_rlhf.engines.local.pixels import PixelSupply
 from async_rlhf.engines.local.runners import PlainRunner
 from async_rlhf.engines.local.scheduler import Scheduler
 from async_rlhf.engines.local.switch import Packed, decoding, pack_weights
-from async_rlhf.engines.partial_completion import CompletionFactory
+from async_rlhf.engines.partial_completion import CompletionFactory, PartialCompletion
 from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.models.device import Device
 from async_rlhf.models.formats import Source
@@ -26,6 +27,7 @@ from async_rlhf.models.ranks import Ranks
 from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
 from async_rlhf.models.vision import Vision
 from async_rlhf.models.weights import in_part
+from async_rlhf.types import Images
 
 Weights = Iterable[tuple[str, Tensor]]
 Inspect = Callable[[str, Tensor], None]
@@ -59,6 +61,7 @@ class BatchDecoder:
         runner = choose_runner(self._model, device, vision)
         self._attention = runner.attention
         tokenizer = load_tokenizer(source.path, config)
+        self._pixels = PixelSupply(vision)
         self._scheduler = Scheduler(
             runner,
             tokenizer,
@@ -69,6 +72,7 @@ class BatchDecoder:
                 vision.processor if vision else None,
                 config.data.max_images_per_prompt,
             ),
+            self._pixels,
             max_rows=config.rollout.max_sequences,
             max_prefill=token_budget(config, device.is_gpu, scoring=True),
         )
@@ -76,6 +80,16 @@ class BatchDecoder:
     @property
     def busy(self) -> bool:
         return bool(self._scheduler.jobs)
+
+    def measure(self, images: Images) -> None:
+        """Have the processor work out their tokens, which `add` checks. Any thread may call this."""
+        if self._vision:
+            for each in images:
+                self._vision.processor.expansion(each.image.size)
+
+    def close(self) -> None:
+        self.fail(WorkerError("The engine was closed while it was generating."))
+        self._pixels.close()
 
     def add(self, job: Job) -> None:
         try:
@@ -105,6 +119,7 @@ class BatchDecoder:
         if self.busy:
             with torch.inference_mode(), self._device.autocast():
                 self._scheduler.step(self.version, self._cache_bytes)
+            self._end(self._scheduler.failed())
             self._answer()
 
     def _fail_offenders(self, error: BaseException) -> None:
@@ -119,16 +134,23 @@ class BatchDecoder:
             scheduler.put_back({job: jobs[job] for job in cohort})
             try:
                 self._wake()
-                if any(not row.finish_reason for job in cohort for row in jobs[job]):
-                    with torch.inference_mode(), self._device.autocast():
-                        scheduler.step(self.version, self._cache_bytes)
+                self._step_alone([row for job in cohort for row in jobs[job]])
             except BaseException as own:
                 failures |= dict.fromkeys(cohort, own)
-            scheduler.remove(cohort)
+            scheduler.remove([job for job in cohort if job in scheduler.jobs])
         if not failures:  # it was their size together, as when memory runs out
             failures[max(live, key=lambda job: len(jobs[job][0].tokens))] = error
         scheduler.put_back({job: rows for job, rows in jobs.items() if job not in failures})
         self._end(failures)
+
+    def _step_alone(self, rows: list[PartialCompletion]) -> None:
+        """Until one of the rows has another token, which takes several steps if it waits for slices or images."""
+        before = sum(row.generated for row in rows)
+        while any(not row.finish_reason for row in rows) and sum(row.generated for row in rows) == before:
+            with torch.inference_mode(), self._device.autocast():
+                self._scheduler.step(self.version, self._cache_bytes)
+            for error in self._scheduler.failed().values():
+                raise error
 
     def _end(self, failures: Mapping[Job, BaseException]) -> None:
         if not self.busy:
@@ -145,6 +167,7 @@ class BatchDecoder:
             names = list(state) if weights is None else _copy(weights, state)
             if self._vision and weights is not None and not keep_tower:
                 self._vision.forget()
+                self._scheduler.suspend()  # so that waiting prompts have their images prepared again
             if inspect:
                 for name in names:
                     inspect(name, state[name])
@@ -186,6 +209,7 @@ class BatchDecoder:
             self._awake = awake
 
     def _rest(self) -> None:
+        self._pixels.order(())
         if self._awake is not None:
             self._awake.close()
             self._awake = None

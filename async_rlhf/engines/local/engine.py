@@ -39,6 +39,7 @@ class TransformersEngine:
         self._decoder = BatchDecoder(config, device, model)
         self._inbox: queue.SimpleQueue[Job | _Call | None] = queue.SimpleQueue()  # None closes
         self._closed = False
+        self._measuring = asyncio.Lock()
         self._lock = threading.Lock()  # nothing may follow the None
         self._thread = threading.Thread(target=self._serve, name="async-rlhf-decoder", daemon=True)
         self._thread.start()
@@ -48,6 +49,8 @@ class TransformersEngine:
         return self._decoder.version
 
     async def generate(self, request: Request) -> list[Completion]:
+        if request.images:
+            await self._measure(request)
         job = Job(request)
         self._post(job)
         answer = asyncio.wrap_future(job.future)
@@ -80,6 +83,11 @@ class TransformersEngine:
             self._inbox.put(None)
         await tasks.in_thread(self._thread.join)
 
+    async def _measure(self, request: Request) -> None:
+        """An image of a new size runs the processor. One request at a time, which leaves the loop's threads free."""
+        async with self._measuring:
+            await tasks.in_thread(self._decoder.measure, request.images)
+
     async def _call(self, function: Callable[[], None]) -> None:
         call = _Call(function)
         self._post(call)
@@ -94,7 +102,7 @@ class TransformersEngine:
     def _serve(self) -> None:
         while self._read_inbox():
             self._decoder.step()
-        self._decoder.fail(WorkerError("The engine was closed while it was generating."))
+        self._decoder.close()
 
     def _read_inbox(self) -> bool:
         """Returns True when there is something to decode, and False to close."""

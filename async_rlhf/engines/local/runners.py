@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -15,9 +16,10 @@ from transformers import PreTrainedModel
 
 from async_rlhf.engines.local.attention import IMPLEMENTATION, Decode, DecodeStep, Prefill
 from async_rlhf.engines.local.cache import Cache, Footprint, LengthClass, length_class
-from async_rlhf.engines.local.images import opening_masks, position_ids, slots_from
+from async_rlhf.engines.local.images import Blocks, opening_masks, position_ids, slots_from
 from async_rlhf.engines.partial_completion import PartialCompletion
 from async_rlhf.models.vision import Slots, Vision
+from async_rlhf.types import Images
 
 Group = list[PartialCompletion]  # rows with the same tokens and images
 Prefixes = Mapping[PartialCompletion, Cache]  # by a group's first row: the cache of its first tokens
@@ -75,8 +77,7 @@ class PackedRunner:
             start = prefix.positions if (prefix := prefixes.get(group[0])) else 0
             span = slice(len(tokens), len(tokens) + len(prompt) - start)
             own = slice(len(slots.rows), len(slots.rows) + len(group))
-            blocks = self._vision.blocks(group[0].images) if self._vision else ()
-            prefills.append(Prefill(span, slots.cache, own, prefix, blocks))
+            prefills.append(Prefill(span, slots.cache, own, prefix, self.blocks(group[0].images)))
             tokens += prompt[start:]
             positions += range(start, len(prompt))
             sources |= dict.fromkeys(group, len(last))
@@ -91,18 +92,40 @@ class PackedRunner:
         parts = [Decode(span, cache, places[0, span], max(positions[span]) + 1) for cache, span in spans]
         vision = self._vision
         rotary, shown = self._with_images(vision, places, running, admitted, prefills) if vision else (places, [])
+        logits = self._forward(input_ids, rotary, kept, [*parts, *prefills], shown)
+        self.bytes_per_token = self.bytes_per_token or next(iter(self._classes.values())).cache.bytes_per_token()
+        return logits[[sources[row] for row in self.rows]] if admitted else logits
+
+    def extend(self, tokens: Sequence[int], images: Images, cache: Cache, start: int, end: int) -> None:
+        """Compute a prompt's tokens `start:end` into a cache of one slot that has those before. It waits for them."""
+        input_ids, places = torch.tensor([[tokens[start:end]], [range(start, end)]], device=self._device)
+        shown: list[Slots] = []
+        if self._vision and images:
+            positions = places.new_tensor(np.atleast_2d(self._vision.positions(end, images))[:, start:])
+            places = positions if len(positions) == 1 else positions[:, None]
+            shown = [self._vision.slots(each).within(start, end) for each in images]
+        prefix = cache.view(0, start) if start else None
+        prefill = Prefill(slice(end - start), cache, slice(1), prefix, self.blocks(images))
+        self._forward(input_ids, places, places.new_zeros(1), [prefill], shown)[0, 0].item()
+
+    def blocks(self, images: Images) -> Blocks:
+        return self._vision.blocks(images) if self._vision else ()
+
+    def _forward(
+        self, input_ids: Tensor, positions: Tensor, kept: Tensor, parts: list[Decode | Prefill], shown: list[Slots]
+    ) -> Tensor:
+        """The logits at the places in `kept`."""
+        vision = self._vision
         with vision.showing(shown) if vision else nullcontext():
-            logits = self._model(
+            return self._model(
                 input_ids=input_ids,
-                position_ids=rotary,
+                position_ids=positions,
                 attention_mask=torch.ones_like(input_ids),  # without one, transformers adds its own rule for packing
                 use_cache=False,
                 logits_to_keep=kept,
-                rollout_step=DecodeStep([*parts, *prefills], vision.two_way if vision else frozenset()),
+                rollout_step=DecodeStep(parts, vision.two_way if vision else frozenset()),
                 **self._options,
             ).logits[0]
-        self.bytes_per_token = self.bytes_per_token or next(iter(self._classes.values())).cache.bytes_per_token()
-        return logits[[sources[row] for row in self.rows]] if admitted else logits
 
     def cache_of(self, row: PartialCompletion) -> Cache:
         slots = self._classes[length_class(row)]

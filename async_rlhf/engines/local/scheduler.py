@@ -1,24 +1,30 @@
 """Continuous batching: which rows run in the next step, and which jobs have ended."""
 
+import time
 from collections import deque
 from collections.abc import Collection, Iterable
+from itertools import islice
 
 from transformers import PreTrainedTokenizerBase
 
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.engines.local.cache import Footprint, room
+from async_rlhf.engines.local.intake import Intake
 from async_rlhf.engines.local.jobs import Job
 from async_rlhf.engines.local.kept import Episodes, KeptTurns
+from async_rlhf.engines.local.pixels import IMAGES_AHEAD, PixelSupply
 from async_rlhf.engines.local.runners import Group, Prefixes, Runner
 from async_rlhf.engines.local.token_sampling import sample
 from async_rlhf.engines.partial_completion import CompletionFactory, PartialCompletion
 from async_rlhf.errors import DataError
+from async_rlhf.types import Image
 
 
 class Scheduler:
     """Admits rows in order of arrival. A row that has to leave the batch keeps its tokens and waits again.
 
     Live rows go first, and push others out, as long as they take no more than half of the rows and of the cache.
+    They come by way of the `Intake`. A row whose images are not prepared yet waits, and the batch goes on.
     The finished turns of episodes are kept in what the rows leave of the cache.
     """
 
@@ -27,6 +33,7 @@ class Scheduler:
         runner: Runner,
         tokenizer: PreTrainedTokenizerBase,
         maker: CompletionFactory,
+        pixels: PixelSupply,
         *,
         max_rows: int,
         max_prefill: int,
@@ -38,6 +45,8 @@ class Scheduler:
         self._max_rows = max_rows
         self._max_prefill = max_prefill  # tokens per step; a longer prompt is admitted alone
         self._waiting: deque[Group] = deque()
+        self._pixels = pixels
+        self._intake = Intake(runner, pixels, max_rows=max_rows, max_prefill=max_prefill)
         self._kept = KeptTurns()
         self._turns: dict[PartialCompletion, Request] = {}  # the rows of the jobs that belong to episodes
 
@@ -47,15 +56,28 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         """Raises DataError for a prompt that the model cannot continue."""
-        rows = self._enter(job, self._maker.rows(job.request))
+        rows = self._past_intake(self._enter(job, self._maker.rows(job.request)))
         self._waiting += (rows[i : i + self._max_rows] for i in range(0, len(rows), self._max_rows))
 
     def step(self, version: int, cache_bytes: int) -> None:
-        """Sample one token for every row that has a place in the batch."""
+        """Sample one token for every row that has a place in the batch, and compute a slice of a caller's prompt."""
         cache_tokens = cache_bytes // max(self._runner.bytes_per_token, 1)
         self._make_room(cache_tokens)
+        self._waiting += self._intake.release(cache_tokens)
+        self._pixels.order([*self._intake.images(), *self._next_images()])
         admitted = self._admit(cache_tokens)
         self._evict_for(admitted, cache_tokens)
+        if runs := bool(admitted or self._runner.rows):
+            start = time.monotonic()
+            self._decode(admitted, version, cache_tokens)
+            self._intake.started(admitted, time.monotonic() - start)
+        if not (self._intake.advance(cache_tokens) or runs):
+            self._pixels.wait()
+
+    def _decode(self, admitted: list[Group], version: int, cache_tokens: int) -> None:
+        for group in admitted:
+            if self._pixels.ready(images := self._unseen(group)):  # or else it has just lost its kept turn
+                self._pixels.encode(images)
         # The runner takes what its rows need, and spare slots only from what no turn will be kept in.
         for_turns = self._kept.tokens + sum(map(room, self._turns))
         logits = self._runner.step(admitted, cache_tokens - for_turns, self._prefixes(admitted))
@@ -89,22 +111,50 @@ class Scheduler:
         self.remove(refused)
         return refused
 
+    def failed(self) -> dict[Job, Exception]:
+        """Remove the live jobs whose prompts could not be computed."""
+        errors = self._intake.failed
+        failures = {job: errors[rows[0]] for job, rows in self.jobs.items() if rows[0] in errors} if errors else {}
+        self.remove(failures)
+        return failures
+
     def remove(self, jobs: Collection[Job]) -> dict[Job, list[PartialCompletion]]:
         removed = {job: self._leave(job) for job in jobs}
         if unwanted := {row for rows in removed.values() for row in rows}:
             self._runner.drop(unwanted)
-            self._waiting = deque(group for group in self._waiting if group[0] not in unwanted)
+            self._waiting = deque(filter(None, ([r for r in group if r not in unwanted] for group in self._waiting)))
         return removed
 
     def put_back(self, jobs: dict[Job, list[PartialCompletion]]) -> None:
         """Undo `remove`."""
         rows = [row for job, rows in jobs.items() for row in self._enter(job, rows)]
-        self._waiting += ([row] for row in sorted(rows, key=lambda row: row.arrival))
+        self._waiting += ([row] for row in self._past_intake(sorted(rows, key=lambda row: row.arrival)))
 
     def suspend(self) -> None:
         """Free the cache, kept turns included. The next steps rebuild it, with the weights as they then are."""
         self._kept.clear()
         self._send_back(list(self._runner.rows))
+        self._waiting = deque(group for group in self._waiting if not self._intake.holds(group[0]))
+        self._intake.suspend()
+
+    def _past_intake(self, rows: list[PartialCompletion]) -> list[PartialCompletion]:
+        """The rows that it does not take."""
+        return [row for row in rows if not self._intake.take(row)]
+
+    def _unseen(self, group: Group) -> list[Image]:
+        """The images that the group needs prepared. The intake has seen to those of callers."""
+        row = group[0]
+        if row.live or not row.images:
+            return []
+        return self._pixels.missing(row.images, len(row.tokens) - self._new_tokens(group))
+
+    def _next_images(self) -> Iterable[Image]:
+        images: dict[Image, None] = {}
+        for group in islice(self._waiting, self._max_rows):
+            if len(images) >= IMAGES_AHEAD:
+                break
+            images |= dict.fromkeys(self._unseen(group))
+        return images
 
     def _enter(self, job: Job, rows: list[PartialCompletion]) -> list[PartialCompletion]:
         """Returns the rows that have yet to finish."""
@@ -116,6 +166,7 @@ class Scheduler:
     def _leave(self, job: Job) -> list[PartialCompletion]:
         for row in self.jobs[job]:
             self._turns.pop(row, None)
+        self._intake.remove(self.jobs[job])
         return self.jobs.pop(job)
 
     def _keep(self, finished: list[PartialCompletion], cache_tokens: int) -> None:
@@ -140,12 +191,14 @@ class Scheduler:
 
     def _prefixes(self, groups: list[Group]) -> Prefixes:
         matches = {row: self._kept.match(row, self._turns[row]) for row, *_ in groups if row in self._turns}
-        return {row: cache.view(0, length) for row, (cache, length) in matches.items() if length}
+        kept = {row: cache.view(0, length) for row, (cache, length) in matches.items() if length}
+        return kept | {row: cache for row, *_ in groups if (cache := self._intake.prefix(row))}
 
     def _new_tokens(self, group: Group) -> int:
         """How many of the group's tokens are not kept, and must be computed."""
         row = group[0]
-        return len(row.tokens) - (self._kept.match(row, self._turns[row])[1] if row in self._turns else 0)
+        kept = self._kept.match(row, self._turns[row])[1] if row in self._turns else self._intake.computed(row)
+        return len(row.tokens) - kept
 
     def _make_room(self, cache_tokens: int) -> None:
         """When the rows have outgrown the cache, the latest arrivals wait again. One row always runs."""
@@ -168,13 +221,14 @@ class Scheduler:
 
     def _send_back(self, rows: list[PartialCompletion]) -> None:
         self._runner.drop(set(rows))
-        self._waiting.extendleft([row] for row in sorted(rows, key=lambda row: row.arrival, reverse=True))
+        rows = self._past_intake(sorted(rows, key=lambda row: row.arrival))
+        self._waiting.extendleft([row] for row in reversed(rows))
 
     def _admit(self, cache_tokens: int) -> list[Group]:
         if not self._waiting:
             return []
         admitted = self._admit_live(cache_tokens)
-        batch = Footprint([*self._runner.rows, *(row for [row] in admitted)])
+        batch = Footprint([*self._runner.rows, *(row for group in admitted for row in group)])
         prefill = sum(map(self._new_tokens, admitted))
         while self._waiting:
             group = self._waiting[0]
@@ -182,6 +236,8 @@ class Scheduler:
             free = max(batch.places(group[0], self._max_rows, cache_tokens), not batch.rows)
             # A group waits until all of it fits, so that its prompt is computed once, unless it never would.
             if (batch.rows and len(group) > free) or (admitted and prefill > self._max_prefill):
+                break
+            if not self._pixels.ready(self._unseen(group)):
                 break
             self._waiting.popleft()
             if rest := group[free:]:
@@ -199,7 +255,8 @@ class Scheduler:
         for group in candidates:
             if admitted and prefill + self._new_tokens(group) > self._max_prefill:
                 break
-            if self._goes_first(group[0], live, cache_tokens):
+            if live.places(group[0], self._max_rows // 2, cache_tokens // 2) >= len(group):
+                live.add(group)
                 self._waiting.remove(group)
                 admitted.append(group)
                 prefill += self._new_tokens(group)
