@@ -3,20 +3,27 @@
 import argparse
 import asyncio
 import functools
+import ipaddress
+import os
+import re
 import signal
+import socket
 import sys
 from collections.abc import Sequence
 
 import anyio
-from aiohttp import web
+from starlette.types import ASGIApp
 
 from async_rlhf.config import Config
 from async_rlhf.config.command_line import read_arguments
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import Support
 from async_rlhf.options.tree import OPTIONS
-from async_rlhf.serving.reward_server import Score, reward_app
+from async_rlhf.serving.reward_server import KEY_VARIABLE, TextScorer, reward_app
+from async_rlhf.serving.server import GuestServer, address_of, listen
 from async_rlhf.tracking.terminal import Messages
+
+GRACE = 60  # seconds that open requests get after a signal
 
 _MODEL = "reward.model_name_or_path"
 _OPTIONS = (
@@ -35,8 +42,10 @@ def main(argv: Sequence[str]) -> int:
         raise OptionsError("--port must be between 0 and 65535, and --batch_size at least 1.")
     with Messages(sys.stdout, sys.stderr):
         config = _config(flags)
-        app = reward_app(_load(config), arguments.batch_size, truncate=config.data.truncate)
-        asyncio.run(_serve(app, arguments.host, arguments.port))
+        with listen(arguments.host, arguments.port, "--host or --port") as listener:
+            key = _key(listener.getsockname()[0])
+            app = reward_app(_load(config), arguments.batch_size, truncate=config.data.truncate, key=key)
+            asyncio.run(_serve(app, listener))
     return 0
 
 
@@ -48,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="These are as in `async-rlhf train --help`: " + ", ".join(f"--{name}" for name in _OPTIONS),
         allow_abbrev=False,
     )
-    parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in, without a key")
+    parser.add_argument("--host", default="127.0.0.1", help=f"any but loopback needs a key in {KEY_VARIABLE}")
     parser.add_argument("--port", type=int, default=5000, help="5000 if left out; 0 picks a free one")
     parser.add_argument("--batch_size", type=int, default=256, metavar="N", help="most texts that are scored together")
     return parser
@@ -66,7 +75,20 @@ def _config(flags: Sequence[str]) -> Config:
     return Config(**values, **{"actor.model_name_or_path": values[_MODEL]})  # its tokenizer reads the queries
 
 
-def _load(config: Config) -> Score:
+def _key(address: str) -> str | None:
+    """`address` is the one that is listened on."""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key or ipaddress.ip_address(address).is_loopback):
+        raise OptionsError(
+            f"Other machines can reach {address}, so the server needs a key. Set {KEY_VARIABLE} here and for the "
+            f"trainer, and give that --reward.remote_url 'http://:${{{KEY_VARIABLE}}}@HOST:PORT/get_reward'."
+        )
+    if not re.fullmatch(r"[A-Za-z0-9._~+=-]*", key):
+        raise OptionsError(f"{KEY_VARIABLE} may hold only letters, digits and ._~+=-, since it stands in URLs.")
+    return key or None
+
+
+def _load(config: Config) -> TextScorer:
     import torch
 
     from async_rlhf.models.cuda import require_gpu
@@ -76,21 +98,19 @@ def _load(config: Config) -> Score:
     if config.cluster.device == "cuda":
         require_gpu()
     model = RewardModel(config, Device.detect(config, config.cluster.device != "cpu" and torch.cuda.is_available()))
-    return functools.partial(model.score_texts, max_len=config.data.max_len)
+    return TextScorer(
+        functools.partial(model.score_texts, max_len=config.data.max_len),
+        functools.partial(model.tokenizer.encode, add_special_tokens=False, verbose=False),
+        min(config.data.max_len, model.max_tokens),
+    )
 
 
-async def _serve(app: web.Application, host: str, port: int) -> None:
+async def _serve(app: ASGIApp, listener: socket.socket) -> None:
     """The first SIGTERM or Ctrl-C ends it, once the requests in flight have been answered."""
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
-    await runner.setup()
-    try:
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            try:
-                await web.TCPSite(runner, host, port, backlog=4096).start()
-            except OSError as error:
-                raise OptionsError(f"Cannot listen: {error}. Choose another --host or --port.") from None
-            shown = f"[{host}]" if ":" in host else host
-            print(f"Serving http://{shown}:{runner.addresses[0][1]}/get_reward", flush=True)
+    server = GuestServer(app, grace=GRACE)
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(server.serve([listener]))
+            print(f"Serving {address_of(listener)}/get_reward", flush=True)
             await anext(signals)
-    finally:
-        await runner.cleanup()
+            server.should_exit = True

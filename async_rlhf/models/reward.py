@@ -85,6 +85,7 @@ class RewardModel(FrozenRole):
             # RoBERTa and its kin count positions from after the pad token's.
             pad = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1)
             limit = min(limit - pad - 1, tokenizer.model_max_length)
+        self.tokenizer, self.max_tokens = tokenizer, int(limit)
         self._encoder = RewardEncoder(config, source, tokenizer, limit, has_linear_head=head is not None)
         # A causal classifier of transformers is read at its last token that is no pad token, and that may be its EOS.
         self._unread = _pad_id(source.settings) if head and source.is_classifier else None

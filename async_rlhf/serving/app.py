@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 
 from async_rlhf.errors import AsyncRLHFError, DataError, JournalError
 from async_rlhf.models.chat_template import images_in
-from async_rlhf.serving.body import Bodies
+from async_rlhf.serving.body import MAX_BODY_BYTES, Bodies
 from async_rlhf.serving.choice import Choice, Policy, recorded
 from async_rlhf.serving.parameters import ChatParameters, Parameters, TextParameters
 from async_rlhf.serving.query import Query, Refusal
@@ -27,6 +28,8 @@ from async_rlhf.tasks import cancel, gather, in_thread
 from async_rlhf.types import Chat
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 LARGE_BODY = 2**15  # bytes
 LONG_ANSWER = 2**11  # tokens
@@ -108,7 +111,7 @@ class CompletionRoute:
         try:
             policy = self.authorise(request, key_of(request))
             with self.admission.holding(1):
-                async with self.admission.bodies.holding(request, self.extra_bytes) as body:
+                async with self.admission.bodies.holding(request, MAX_BODY_BYTES + self.extra_bytes) as body:
                     response = await while_connected(receive, self._answer(policy, request, body, events))
         except ClientDisconnect:
             return
@@ -201,7 +204,9 @@ class EventStream:
             raise ClientDisconnect from None
 
 
-async def while_connected(receive: Receive, work: Awaitable[Response | None]) -> Response | None:
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
+    """Raises ClientDisconnect, and cancels the work, once the client has left."""
+
     async def until_gone() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass

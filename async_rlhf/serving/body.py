@@ -33,9 +33,9 @@ class Bodies:
         self._bytes = 0
 
     @contextlib.asynccontextmanager
-    async def holding(self, request: Request, extra_bytes: int = 0) -> AsyncIterator[bytearray]:
+    async def holding(self, request: Request, limit: int = MAX_BODY_BYTES) -> AsyncIterator[bytearray]:
         """Reads the request's body, which counts towards the server's total until the block is left."""
-        body, counted, limit = bytearray(), 0, MAX_BODY_BYTES + extra_bytes
+        body, counted = bytearray(), 0
         too_large = f"The body is over {limit >> 20} MiB, which is the limit."
         if (length := request.headers.get("content-length", "")).isdecimal() and float(length) > limit:
             raise Refusal(too_large, status=413)

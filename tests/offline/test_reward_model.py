@@ -7,23 +7,24 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
+import httpx
 import pytest
 import torch
-from aiohttp.test_utils import TestClient, TestServer
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from async_rlhf import Config, cli, train
+from async_rlhf import Config, OptionsError, cli, train
 from async_rlhf.cli import serve_rm
-from async_rlhf.errors import OptionsError
 from async_rlhf.models.checks import check_models
 from async_rlhf.models.formats import Source
 from async_rlhf.models.reward import RewardModel
-from async_rlhf.serving import reward_server
+from async_rlhf.serving import batching, reward_server
 from async_rlhf.types import Chat
 from tests import architectures, runs, tiny
 from tests.models.support import CPU, save_encoder
 from tests.offline import plain
+from tests.serving.support import listening
 
 TEXTS = [row["prompt"] + row[side] + " </s>" for row in plain.pairs(16) for side in ("chosen", "rejected")]
 
@@ -35,8 +36,17 @@ def classify(folder, texts=TEXTS, batch=False):
     return torch.cat([model(**each).logits[:, 0] for each in inputs]).detach()
 
 
-def serving(folder, *flags):
+def scorer(folder, *flags):
     return serve_rm._load(serve_rm._config(["--reward.model_name_or_path", str(folder), *flags]))
+
+
+def serving(folder, *flags):
+    return scorer(folder, *flags).score
+
+
+def client_of(*arguments, **options):
+    app = reward_server.reward_app(*arguments, **options)
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1")
 
 
 @pytest.fixture(scope="module")
@@ -99,39 +109,39 @@ def test_export_merges_its_adapter_and_converts_its_checkpoint(reward_model, tmp
         torch.testing.assert_close(classify(tmp_path / folder), classify(reward_model), atol=1e-4, rtol=0)
 
 
-async def test_concurrent_requests_share_batches_and_only_an_offender_fails(reward_model):
-    score, sizes, arrived = serving(reward_model), [], threading.Event()
+async def test_concurrent_requests_share_batches_and_only_an_offender_fails(reward_model, monkeypatch):
+    real, sizes, arrived = scorer(reward_model), [], threading.Event()
 
     def watched(texts):
         arrived.wait(30)
         sizes.append(len(texts))
         if "fault" in texts:
             raise RuntimeError("injected")
-        return score(texts)
+        return real.score(texts)
 
-    app, bodies = reward_server.reward_app(watched, 64), []
+    submitted, submit = [], batching.Batcher.submit
 
-    async def count(request, handler):
-        bodies.append(await request.read())
-        if len(bodies) > len(TEXTS):
+    def count(batcher, texts):
+        submitted.append(texts)
+        if len(submitted) > len(TEXTS):
             arrived.set()
-        return await handler(request)
+        return submit(batcher, texts)
 
-    app.middlewares.append(reward_server.web.middleware(count))
-    async with TestClient(TestServer(app)) as client:
+    monkeypatch.setattr(batching.Batcher, "submit", count)
+    async with client_of(replace(real, score=watched), 64) as client:
         *answers, failed = await asyncio.gather(
             *(client.post("/get_reward", json={"query": [text]}) for text in [*TEXTS, "fault"])
         )
-        rewards = [reward for answer in answers for reward in (await answer.json())["rewards"]]
-        assert failed.status == 500 and max(sizes) > len(TEXTS) / 4
+        rewards = [reward for answer in answers for reward in answer.json()["rewards"]]
+        assert failed.status_code == 500 and max(sizes) > len(TEXTS) / 4
     assert rewards == pytest.approx(classify(reward_model).tolist(), abs=1e-4)
 
 
 async def test_bad_requests_and_the_limits(reward_model, monkeypatch):
     monkeypatch.setattr(reward_server, "MAX_WAITING_TEXTS", 3)
     monkeypatch.setattr(reward_server, "MAX_BODY_BYTES", 1000)
-    score = serving(reward_model, "--data.max_len", "8")
-    async with TestClient(TestServer(reward_server.reward_app(score, 2))) as client:
+    score = scorer(reward_model, "--data.max_len", "8")
+    async with client_of(replace(score, score=None), 2) as client:  # nothing is scored before it is refused
         for body, status in [
             ("not json", 400),
             ('{"queries": ["a"]}', 400),
@@ -139,14 +149,66 @@ async def test_bad_requests_and_the_limits(reward_model, monkeypatch):
             ('{"query": ["\\ud83d"]}', 400),
             ('{"query": ["a", "b", "c", "d"]}', 413),
             (" " * 1001, 413),
-            ('{"query": ["0123456789"]}', 413),
+            ('{"query": ["a", "0123456789"]}', 413),
+            ('{"query": ["a"], "labels": %s}' % ("[" * 100 + "]" * 100), 400),
             ('{"query": []}', 200),
         ]:
-            assert (await client.post("/get_reward", data=body)).status == status, body
-    async with TestClient(TestServer(reward_server.reward_app(score, 2, truncate=True))) as client:
-        answer = await (await client.post("/get_reward", json={"query": ["0123456789", "23456789", ""]})).json()
-    assert answer["rewards"][0] == pytest.approx(answer["rewards"][1], abs=1e-5)
-    assert answer["extra_logs"] == {"reward_model_cut": [1, 0, 0]}
+            assert (await client.post("/get_reward", content=body)).status_code == status, body
+    monkeypatch.setattr(reward_server, "MAX_BODY_BYTES", 2**20)
+    scored, texts = [], ["0123456789", "a" * 500_000 + "23456789", "23456789"]
+    watched = replace(score, score=lambda batch: (scored.extend(batch), score.score(batch))[1])
+    async with client_of(watched, 2, truncate=True) as client:
+        answer = (await client.post("/get_reward", json={"query": texts})).json()
+        assert (await client.post("/get_reward", json={"query": ""})).json()["extra_logs"] == {"reward_model_cut": [0]}
+    assert answer["rewards"] == pytest.approx(answer["rewards"][-1:] * 3, abs=1e-5)
+    assert answer["extra_logs"] == {"reward_model_cut": [1, 1, 0]} and max(map(len, scored)) < 20_000
+
+
+async def test_a_newcomer_waits_for_one_long_text_and_not_for_its_whole_request():
+    batches, started, arrived = [], threading.Event(), threading.Event()
+
+    def lengths(texts):
+        batches.append([*map(len, texts)])
+        started.set()
+        arrived.wait(30)
+        return batches[-1]
+
+    batcher = batching.Batcher(lengths, 256)
+    large = asyncio.create_task(batcher.submit(["a" * 100_000] * 4))
+    await asyncio.to_thread(started.wait, 30)
+    small = asyncio.create_task(batcher.submit(["b"]))
+    await asyncio.sleep(0)
+    arrived.set()
+    assert await asyncio.gather(large, small) == [[100_000] * 4, [1]] and batches[:2] == [[100_000], [1]]
+
+
+def test_only_loopback_is_served_without_a_key(monkeypatch):
+    monkeypatch.delenv(reward_server.KEY_VARIABLE, raising=False)
+    assert serve_rm._key("127.0.0.1") is serve_rm._key("::1") is None
+    for address in ("0.0.0.0", "::", "10.0.0.1"):
+        with pytest.raises(OptionsError, match=reward_server.KEY_VARIABLE):
+            serve_rm._key(address)
+    monkeypatch.setenv(reward_server.KEY_VARIABLE, "a-key")
+    assert serve_rm._key("0.0.0.0") == serve_rm._key("127.0.0.1") == "a-key"
+    monkeypatch.setenv(reward_server.KEY_VARIABLE, "a/key")
+    with pytest.raises(OptionsError, match="only letters"):
+        serve_rm._key("0.0.0.0")
+
+
+async def test_a_trainer_sends_the_key_and_stores_it_nowhere(reward_model, configure, monkeypatch, caplog):
+    monkeypatch.setenv(reward_server.KEY_VARIABLE, key := "a-secret+0123=")
+    caplog.set_level("DEBUG", "async_rlhf")
+    app = reward_server.reward_app(scorer(reward_model), 8, key=key)
+    async with listening(app) as address, httpx.AsyncClient(base_url=address, trust_env=False) as client:
+        for given, status in [("", 401), ("Bearer no", 401), ("Basic x", 401), (f"Bearer {key}", 200)]:
+            answer = await client.post("/get_reward", json={"query": "a"}, headers={"authorization": given})
+            assert answer.status_code == status and key not in answer.text
+        assert (await client.get("/health")).status_code == 200
+        url = address.replace("//", "//:${ASYNC_RLHF_REWARD_KEY}@") + "/get_reward"
+        folder = (await train(config := configure({"reward.remote_url": url}), prompts=["a"] * 4)).output_dir
+    assert any(sample["reward"] for sample in runs.lines(config, "samples"))
+    assert key not in caplog.text
+    assert not [path for path in folder.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
 
 
 async def test_it_is_given_texts_in_the_form_that_it_was_trained_on(offline, configure, tiny_model, tmp_path):
