@@ -6,8 +6,9 @@ import hashlib
 import io
 import os
 import ssl
+import string
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from async_rlhf.types import Image
 MAX_PIXELS = 64_000_000
 MAX_BYTES = 32 * 2**20
 _AT_ONCE = 4  # images that are being decoded, of which each may take half a gigabyte
+_LARGE = 16_000_000  # pixels
 _REMEMBERED = 4096
 _SHORTEST_BASE64 = 44  # characters; no image is smaller
 _FIELDS = ("bytes", "image", "image_url", "url", "path", "base64")
@@ -82,16 +84,28 @@ class ImageReader:
 
     def read(self, source: Any, folder: Path | None = None) -> Image:
         """`source` is from `source_of`. A relative path is looked for in `folder` and in the working directory."""
-        if isinstance(source, Image):
-            return source
+        return self.read_all([source], folder)[0]
+
+    def read_all(self, sources: Sequence[Any], folder: Path | None = None) -> tuple[Image, ...]:
+        """None is decoded until all have passed the checks that take little memory."""
+        files = [source if isinstance(source, Image) else self._file(source, folder) for source in sources]
+        return tuple(each if isinstance(each, Image) else self._decoded(*each) for each in files)
+
+    def _file(self, source: Any, folder: Path | None) -> tuple[bytes, bytes]:
+        """Its digest and its bytes."""
         if isinstance(source, PIL.Image.Image):
             file = _as_png(source)
         elif len(file := source if isinstance(source, bytes) else self._named(source, folder)) > MAX_BYTES:
             raise BadRow(f"an image's file has more than {MAX_BYTES >> 20} MiB, which is the limit")
-        digest = hashlib.blake2b(file, digest_size=16).digest()
+        if (digest := hashlib.blake2b(file, digest_size=16).digest()) not in self._sizes:
+            with _decoding():
+                _check_pixels(picture := PIL.Image.open(io.BytesIO(file), formats=FORMATS))
+                _check_whole(picture)
+        return digest, file
+
+    def _decoded(self, digest: bytes, file: bytes) -> Image:
         if (size := self._sizes.get(digest)) is None:
             with self._decoders, _decoding():
-                _check_pixels(PIL.Image.open(io.BytesIO(file), formats=FORMATS))
                 size = open_image(Image(digest, (0, 0), file)).size  # just as a worker will
             if len(self._sizes) >= _REMEMBERED:
                 self._sizes.clear()
@@ -136,8 +150,8 @@ def _from_disk(text: str, folder: Path | None) -> bytes:
 
 def _from_base64(text: str) -> bytes:
     try:
-        letters = "".join(text.split()).rstrip("=")
-        return base64.b64decode(letters + "=" * (-len(letters) % 4), validate=True)
+        letters = text.encode("ascii").translate(None, string.whitespace.encode()).rstrip(b"=")
+        return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
     except ValueError:
         raise BadRow("an image is neither a file that exists nor valid base64") from None
 
@@ -156,6 +170,15 @@ def _check_pixels(picture: PIL.Image.Image) -> None:
         raise PIL.Image.DecompressionBombError
     if picture.mode in ("F", "I"):
         raise BadRow("an image has floats or 32-bit numbers, of which none is known to be white", _TO_8_BITS)
+
+
+def _check_whole(picture: PIL.Image.Image) -> None:
+    """Find out that a large PNG or JPEG is cut off, without the memory for its pixels."""
+    if picture.width * picture.height > _LARGE:
+        if picture.draft(None, (1, 1)):  # a JPEG, which is then decoded at an eighth of its size
+            picture.load()
+        else:
+            picture.verify()
 
 
 @contextmanager

@@ -61,11 +61,12 @@ class Prompter:
             # Templates may drop the thoughts in an assistant's content.
             shown = (text_of(each.get("content")) for each in chat.messages if each["role"] != "assistant")
             self._check_length(query, "".join(shown))
+            if self.images and images_in(chat.messages):
+                self._check_length(query, self._render(chat), whole=0)
 
-    def _check_length(self, query: Query, text: str) -> None:
+    def _check_length(self, query: Query, text: str, whole: int = TOKENISED_WHOLE) -> None:
         if len(text) > self.encoder.max_chars or (
-            len(text) > TOKENISED_WHOLE
-            and overflowing_end(text, self.max_len, lambda piece: self.encoder.ids([piece])[0])
+            len(text) > whole and overflowing_end(text, self.max_len, lambda piece: self.encoder.ids([piece])[0])
         ):
             raise too_long(query, self.max_len)
 

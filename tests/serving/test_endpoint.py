@@ -11,7 +11,7 @@ from fastapi import FastAPI
 
 from async_rlhf import DataError, OptionsError, Trainer
 from async_rlhf.driver.generator import Generator
-from async_rlhf.serving import public
+from async_rlhf.serving import app, public
 from tests import runs
 from tests.serving.support import ADD, END, KEY, Speaker, call, listening, say, user
 
@@ -165,7 +165,7 @@ async def test_what_cannot_be_honoured_is_refused_by_name(served, monkeypatch):
 
         harmless = {"frequency_penalty": 0.0, "user": "u", "store": False, "stop": None, "temperature": 1e-9, "n": None}
         await say(client, [{"role": "developer", "content": [{"type": "text", "text": "hi"}]}], **harmless)
-        monkeypatch.setattr("async_rlhf.serving.body.MAX_BODY_BYTES", 100)
+        monkeypatch.setattr(app, "MAX_BODY_BYTES", 100)
         await refusal(413, json={"messages": [user("x" * 100)]})
 
         for bad in ({"stop": ""}, {"stop": [1]}, {"tools": ["add"]}):

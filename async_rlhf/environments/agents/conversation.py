@@ -62,8 +62,6 @@ class Conversation:
 
     def _open(self, query: Query) -> list[Choice]:
         prompter, history = self._opened = self._opened or self._open_history()
-        prompter.check_size(query)
-        query = prompter.with_images(query)
         turns, attempts = self._turns, self._attempts[query.fingerprint]
         # A request that is sent again has had its turn. Equal requests that are meant as two both count from 0.
         is_new = attempts[query.attempt] >= max(attempts.values(), default=0)
@@ -80,7 +78,8 @@ class Conversation:
             arguments = {name: inherited[name] for name in used} | dict(query.prompt.arguments)
             query = replace(query, prompt=replace(query.prompt, arguments=arguments))
 
-        prompt = history.prompt(query)
+        prompter.check_size(query)
+        prompt = history.prompt(query := prompter.with_images(query))
         ids, images = prompter.checked(query, prompt.tokens()), prompt.placed()
         sampling = query.sampling(turns.sampling, turns.rules.max_len - len(ids))
         choices = [
