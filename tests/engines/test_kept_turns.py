@@ -264,3 +264,14 @@ async def test_a_run_keeps_its_agents_turns_until_the_actor_takes_the_device(con
     assert all(at_turns) and at_updates == [0, 0]
     tolerance = 0.02 if "cluster.cpu_dtype" in options else 1e-5
     assert max(step["logprob_gap"] for step in runs.lines(config, "metrics")) < tolerance
+
+
+def test_the_replies_that_an_agent_asks_for_at_once_compute_their_prompt_once(start):
+    bench = start()
+    jobs = [bench.ask(range(4, 40), tokens=1, seeds=(seed,)) for seed in range(5)]
+    jobs.pop(0).cancelled = True
+    first = len(bench.passes.sizes)
+    finish(bench.engine)
+    assert bench.passes.sizes[first:] == [36]
+    for job in jobs:
+        bench.check(job)

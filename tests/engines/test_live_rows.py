@@ -9,11 +9,11 @@ import torch
 from async_rlhf import Config, DataError
 from async_rlhf.config import machine
 from async_rlhf.engines.engine import Request, Sampling
-from async_rlhf.engines.local import cache, decoder, intake, runners
+from async_rlhf.engines.local import cache, choice, decoder, intake, runners
 from async_rlhf.engines.local.jobs import Job
 from async_rlhf.engines.pace import Pace
 from async_rlhf.models.device import Device
-from tests.engines.test_local_models import plain_log_probs
+from tests.engines.test_local_models import CPU, build, plain_log_probs
 
 
 @pytest.fixture
@@ -189,3 +189,25 @@ def test_a_half_computed_prompt_starts_again_under_new_weights_and_is_dropped_wh
     finish(engine)
     np.testing.assert_allclose(*(job.future.result(0)[0].log_probs for job in (kept, rollout)), atol=1e-4)
     assert cancelled.future.result(0) == [] and not engine._scheduler._intake._prompts
+
+
+@pytest.mark.parametrize(("kind", "forgets"), [("qwen3_next", False), ("gemma2", False), ("gemma2", True)])
+def test_a_models_own_cache_is_continued_in_slices_if_it_passes_a_trial(tiny_model, monkeypatch, kind, forgets):
+    monkeypatch.setattr(intake, "Pace", lambda *_: Pace(4, 4))
+    monkeypatch.setattr(choice, "_known_obstacle", lambda _: "the test says so")
+    if forgets:
+        real = runners.PlainRunner._continue
+        monkeypatch.setattr(
+            runners.PlainRunner, "_continue", lambda r, cohort, *a: cohort.caches.clear() or real(r, cohort, *a)
+        )
+    hybrid = {"layer_types": ["linear_attention", "full_attention"], "num_experts": 2, "num_experts_per_tok": 1}
+    model, sizes = build(kind, **hybrid if kind == "qwen3_next" else {}), []
+    engine = decoder.BatchDecoder(Config(actor={"model_name_or_path": tiny_model()}), CPU, model)
+    model.model.register_forward_hook(lambda _, args, out: sizes.append(out[0].shape[1]))
+    jobs = [ask(engine, 30, 3, seed, may_stop=True, live=True, origin="one") for seed in range(3)]
+    finish(engine)
+    assert sum(sizes) == 32 and (max(sizes) == 30 if forgets else max(sizes) <= 8)
+    for job in jobs:
+        [completion] = job.future.result(0)
+        expected = plain_log_probs(model, job.request, completion)
+        np.testing.assert_allclose(completion.log_probs, expected, atol=1e-4)

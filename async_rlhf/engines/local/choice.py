@@ -26,6 +26,8 @@ def choose_runner(model: PreTrainedModel, device: Device, vision: Vision | None)
         return packed
     cached = PlainRunner(model, device.torch, vision, cached=True)
     runner = plainest if _disagreement(cached, model, device, expected) else cached
+    if runner is cached and not _has_longrope(model):
+        _allow_slices(cached, model, device)
     logger.warning(
         "Generation will be slow: the transformers engine runs %s one prompt at a time%s, because %s. "
         "On GPUs, try --rollout.engine vllm.",
@@ -44,9 +46,37 @@ def _known_obstacle(model: PreTrainedModel) -> str | None:
         return f"it has layers of type {', '.join(sorted(others))}"
     if not uses_attention_interface(model):
         return "it does not use the attention interface"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+    if _has_longrope(model):
         return "its rotary frequencies depend on the longest sequence in the batch"
     return None
+
+
+def _has_longrope(model: PreTrainedModel) -> bool:
+    return (getattr(model.config.get_text_config(), "rope_parameters", None) or {}).get("rope_type") == "longrope"
+
+
+def _allow_slices(runner: PlainRunner, model: PreTrainedModel, device: Device) -> None:
+    """Some recurrent layers forget their state when they get several tokens, which may show only faintly.
+
+    So the tolerance is float32's for every dtype. A model that misses it by rounding has its prompts computed whole.
+    """
+    tokens = [vocabulary_size(model) * tenth // 10 for tenth in (3, 1, 4, 5, 9, 2, 6, 8)]
+    whole, sliced = (PartialCompletion(0, Sampling(1), frozenset(), tokens, limit=9, arrival=0) for _ in range(2))
+    runner.continues = True
+    try:
+        with decoding(model, runner.attention), torch.inference_mode(), device.autocast():
+            cache = runner.prompt_cache(len(tokens), ())
+            assert cache
+            for start in (0, 3):
+                runner.extend(tokens, (), cache, start, start + 3)
+            expected, logits = runner.step([[whole], [sliced]], cache_tokens=0, prefixes={sliced: cache}).float()
+        runner.continues = bool((logits - expected).norm() <= 1e-4 * (expected - expected.mean()).norm())
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # as in `_disagreement`
+        runner.continues = False
+    finally:
+        runner.drop({whole, sliced})
 
 
 def _disagreement(runner: Runner, model: PreTrainedModel, device: Device, expected: Tensor) -> str | None:

@@ -37,7 +37,7 @@ class _LivePrompt:
     pending: set[PartialCompletion] = field(default_factory=set)  # waiting, or released and not yet in the batch
     members: int = 0  # rows that are still in the engine
     shared: bool = False  # so more rows may be on their way
-    cache: Cache = field(default_factory=Cache)
+    cache: Cache | None = None  # None if the runner can only compute it whole
     done: int = 0  # tokens in the cache
 
     def border(self, wanted: int) -> int:
@@ -48,7 +48,7 @@ class _LivePrompt:
 
     @property
     def complete(self) -> bool:
-        return self.done >= self.border(len(self.tokens))
+        return not self.cache or self.done >= self.border(len(self.tokens))
 
 
 @dataclass(slots=True)
@@ -68,7 +68,7 @@ class _Usage:
 class Intake:
     def __init__(self, runner: Runner, pixels: PixelSupply, *, max_rows: int, max_prefill: int) -> None:
         self.failed: dict[PartialCompletion, Exception] = {}  # until they are removed
-        self._slicer = runner if isinstance(runner, PackedRunner) else None  # no other can continue a cache
+        self._runner = runner
         self._pixels = pixels
         self._max_rows, self._max_prefill = max_rows, max_prefill
         self._slice, self._share = Pace(LEAST_TOKENS, max_prefill), Pace(LEAST_TOKENS, max_prefill)
@@ -85,9 +85,10 @@ class Intake:
         tokens = tuple(row.tokens[: len(row.tokens) - row.generated * (row.generated < SHORT_REPLY)])
         key = (origin := row.origin or row, tokens, row.images)
         if not (prompt := self._prompts.get(key)):
-            blocks = self._slicer.blocks(row.images) if self._slicer else ()
+            blocks = self._runner.blocks(row.images)
             unseen = self._pixels.missing(row.images)
             prompt = self._prompts[key] = _LivePrompt(key, origin, tokens, row.images, blocks, unseen)
+            self._reset(prompt)
         self._of[row] = prompt
         prompt.waiting.append(row)
         prompt.pending.add(row)
@@ -115,12 +116,13 @@ class Intake:
     def suspend(self) -> None:
         """Free the caches, and take back the rows that were released and have not started."""
         for prompt in self._prompts.values():
-            prompt.cache, prompt.done, prompt.unseen = Cache(), 0, self._pixels.missing(prompt.images)
+            self._reset(prompt)
+            prompt.unseen = self._pixels.missing(prompt.images)
             prompt.waiting = sorted(prompt.pending, key=lambda row: row.arrival)
 
     def prefix(self, row: PartialCompletion) -> Cache | None:
         prompt = self._of.get(row)
-        return prompt.cache.view(0, prompt.done) if prompt and prompt.done else None
+        return prompt.cache.view(0, prompt.done) if prompt and prompt.cache and prompt.done else None
 
     def images(self) -> list[Image]:
         """Those to prepare next. Requests take turns."""
@@ -146,10 +148,11 @@ class Intake:
         if usage.rows and min(places, in_time) <= 0:
             self._held_back |= places > 0
             return []
-        count = max(min(places, in_time) if self._slicer else places, 1)
+        # Any other runner makes a forward pass for each group, so rows that trickle in would cost it far more.
+        count = max(min(places, in_time) if isinstance(self._runner, PackedRunner) else places, 1)
         rest = len(prompt.tokens) - prompt.done
         at_once = rest <= 2 * self._slice.amount and count >= len(prompt.waiting)
-        if self._unseen(prompt) or (self._slicer and not (prompt.complete or at_once)):
+        if self._unseen(prompt) or not (prompt.complete or at_once):
             self._too_slow.add(prompt)
             return []
         rows, prompt.waiting = prompt.waiting[:count], prompt.waiting[count:]
@@ -166,7 +169,7 @@ class Intake:
             if prompt := self._of.get(row):
                 prompt.pending.discard(row)
                 if not (prompt.pending or prompt.shared):
-                    prompt.cache, prompt.done = Cache(), 0
+                    self._reset(prompt)
 
     def advance(self, cache_tokens: int) -> bool:
         """Compute a slice of the next prompt that the last release found too slow. False if there was none."""
@@ -180,6 +183,10 @@ class Intake:
                 return True
         return False
 
+    def _reset(self, prompt: _LivePrompt) -> None:
+        """Give it an empty cache, which takes no memory before its first slice."""
+        prompt.cache, prompt.done = self._runner.prompt_cache(len(prompt.tokens), prompt.images), 0
+
     def _can_advance(self, prompt: _LivePrompt, cache_tokens: int) -> bool:
         if prompt.unseen:
             return self._pixels.ready(prompt.unseen[:1])
@@ -192,7 +199,7 @@ class Intake:
         if not (fits := sum(lengths) - max(lengths) <= cache_tokens // 4):
             for each in holders:
                 if not each.pending:  # it was only kept for rows that might come
-                    each.cache, each.done = Cache(), 0
+                    self._reset(each)
         return fits
 
     def _unseen(self, prompt: _LivePrompt) -> list[Image]:
@@ -205,12 +212,10 @@ class Intake:
         if prompt.unseen:
             self._pixels.encode([prompt.unseen.pop(0)])
             return
-        assert self._slicer
-        if not prompt.done:
-            prompt.cache.resize(1, len(prompt.tokens))
+        assert prompt.cache
         start, began = prompt.done, time.monotonic()
         end = prompt.border(start + self._slice.amount)
-        self._slicer.extend(prompt.tokens, prompt.images, prompt.cache, start, end)
+        self._runner.extend(prompt.tokens, prompt.images, prompt.cache, start, end)
         prompt.done = end
         self._slice.note(time.monotonic() - began, full=end - start >= self._slice.amount)
 

@@ -1,5 +1,6 @@
 """Two ways to run a model over a changing batch: a fast one, and a plain one that any architecture allows."""
 
+import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -36,6 +37,15 @@ class Runner(Protocol):
 
     def step(self, admitted: Sequence[Group], cache_tokens: int, prefixes: Prefixes) -> Tensor:
         """Add these groups to the batch, and return every row's logits for the token after its last."""
+
+    def prompt_cache(self, length: int, images: Images) -> Cache | None:
+        """An empty cache for `extend`. None if such a prompt cannot be computed in slices."""
+
+    def extend(self, tokens: Sequence[int], images: Images, cache: Cache, start: int, end: int) -> None:
+        """Compute a prompt's tokens `start:end` into the cache that has those before, and wait for the device."""
+
+    def blocks(self, images: Images) -> Blocks:
+        """The stretches of a prompt that no slice may split."""
 
     def cache_of(self, row: PartialCompletion) -> Cache | None:
         """A view of the cache of all but the row's last token, until rows leave. None if it could not be a prefix."""
@@ -96,8 +106,11 @@ class PackedRunner:
         self.bytes_per_token = self.bytes_per_token or next(iter(self._classes.values())).cache.bytes_per_token()
         return logits[[sources[row] for row in self.rows]] if admitted else logits
 
+    def prompt_cache(self, length: int, images: Images) -> Cache:
+        (cache := Cache()).resize(1, length)
+        return cache
+
     def extend(self, tokens: Sequence[int], images: Images, cache: Cache, start: int, end: int) -> None:
-        """Compute a prompt's tokens `start:end` into a cache of one slot that has those before. It waits for them."""
         input_ids, places = torch.tensor([[tokens[start:end]], [range(start, end)]], device=self._device)
         shown: list[Slots] = []
         if self._vision and images:
@@ -193,6 +206,18 @@ class _Cohort:
     caches: dict[str, transformers.Cache] = field(default_factory=dict)  # by the model's own name for the argument
 
 
+class _OwnCache(Cache):
+    """A prompt's first tokens in the model's own cache, which can only be continued from its end."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cohort = _Cohort([])
+
+    def view(self, slot: int, length: int) -> Cache:
+        assert length == self.positions
+        return self
+
+
 class PlainRunner:
     """One ordinary forward pass per step for each group. Its rows have one length, so nothing is padded or masked.
 
@@ -211,6 +236,7 @@ class PlainRunner:
         self._device = device
         self._cohorts: list[_Cohort] = []
         self._cached = cached
+        self.continues = False  # the model's cache is known to take several more tokens at once
         self._parameters = inspect.signature(model.forward).parameters
         self._options = _quiet_options(model) | ({"logits_to_keep": 1} if "logits_to_keep" in self._parameters else {})
 
@@ -224,9 +250,25 @@ class PlainRunner:
             cohort = _Cohort(group)
             self._cohorts.append(cohort)
             self.rows += group
-            logits.append(self._forward(cohort, group[:1]).expand(len(group), -1))
+            if isinstance(prefix := prefixes.get(group[0]), _OwnCache):
+                cohort.caches = copy.deepcopy(prefix.cohort.caches)
+                first = self._continue(cohort, group[0].tokens[prefix.positions :], prefix.positions)
+            else:
+                first = self._forward(cohort, group[:1])
+            logits.append(first.expand(len(group), -1))
             self._select(cohort, [0] * len(group))
         return torch.cat(logits)
+
+    def prompt_cache(self, length: int, images: Images) -> Cache | None:
+        return _OwnCache() if self.continues and not images else None
+
+    def extend(self, tokens: Sequence[int], images: Images, cache: Cache, start: int, end: int) -> None:
+        assert isinstance(cache, _OwnCache)
+        self._continue(cache.cohort, tokens[start:end], start)[0, 0].item()
+        cache.positions = end
+
+    def blocks(self, images: Images) -> Blocks:
+        return ()
 
     def cache_of(self, row: PartialCompletion) -> None:
         """The model's own cache may hold a recurrent state, which cannot be cut back to a prefix."""
@@ -247,6 +289,13 @@ class PlainRunner:
         inputs = {"input_ids": torch.tensor([row.tokens[start:] for row in rows], device=self._device)}
         if cohort.caches and "position_ids" in self._parameters:
             inputs["position_ids"] = torch.full_like(inputs["input_ids"], start + rows[0].position_shift)
+        return self._call(cohort, inputs)
+
+    def _continue(self, cohort: _Cohort, tokens: Sequence[int], start: int) -> Tensor:
+        """One row of text, after the `start` tokens in the cohort's cache."""
+        inputs = {"input_ids": torch.tensor([tokens], device=self._device)}
+        if "position_ids" in self._parameters:
+            inputs["position_ids"] = torch.arange(start, start + len(tokens), device=self._device)[None]
         return self._call(cohort, inputs)
 
     def _forward_images(self, vision: Vision, cohort: _Cohort, row: PartialCompletion) -> Tensor:

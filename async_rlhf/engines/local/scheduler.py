@@ -57,6 +57,9 @@ class Scheduler:
     def add(self, job: Job) -> None:
         """Raises DataError for a prompt that the model cannot continue."""
         rows = self._past_intake(self._enter(job, self._maker.rows(job.request)))
+        if group := self._same_turn(rows):
+            group += rows
+            return
         self._waiting += (rows[i : i + self._max_rows] for i in range(0, len(rows), self._max_rows))
 
     def step(self, version: int, cache_bytes: int) -> None:
@@ -136,6 +139,17 @@ class Scheduler:
         self._send_back(list(self._runner.rows))
         self._waiting = deque(group for group in self._waiting if not self._intake.holds(group[0]))
         self._intake.suspend()
+
+    def _same_turn(self, rows: list[PartialCompletion]) -> Group | None:
+        """The waiting group that these rows can join. Each of the replies that an agent asks for at once is a job."""
+        if not (rows and (request := self._turns.get(row := rows[0]))):
+            return None
+        for group in islice(reversed(self._waiting), self._max_rows):
+            first = group[0]
+            alike = first in self._turns and self._turns[first].episode == request.episode and not first.generated
+            if alike and (first.limit, first.images, first.tokens) == (row.limit, row.images, row.tokens):
+                return group if len(group) + len(rows) <= self._max_rows and not row.generated else None
+        return None
 
     def _past_intake(self, rows: list[PartialCompletion]) -> list[PartialCompletion]:
         """The rows that it does not take."""
