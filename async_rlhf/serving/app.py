@@ -48,6 +48,7 @@ def openai_app(
     extra_bytes: int = 0,
 ) -> Starlette:
     """`max_open` bounds the replies that wait or are being generated. Past it, a request gets a 429.
+    With None, none ever does, which suits agents: the run itself bounds how many there are.
 
     A body may have `extra_bytes` beyond the usual limit.
     """
@@ -74,7 +75,7 @@ class Admission:
     """Bounds an endpoint's open replies and their bodies. Large requests take turns, which leaves threads free."""
 
     def __init__(self, limit: int | None) -> None:
-        self.bodies = Bodies()
+        self.bodies = Bodies(bounded=limit is not None)
         self._limit = limit
         self._open = 0
         self._texts, self._images = asyncio.Semaphore(LARGE_AT_ONCE), asyncio.Semaphore(LARGE_AT_ONCE)

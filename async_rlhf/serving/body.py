@@ -5,6 +5,7 @@ Parsing holds the GIL, and a value of two bytes can take a hundred in memory. So
 
 import asyncio
 import contextlib
+import math
 from array import array
 from collections.abc import AsyncIterator
 from itertools import accumulate
@@ -29,7 +30,8 @@ _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed byte
 class Bodies:
     """The bodies that a server holds. It belongs to the server's loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, bounded: bool = True) -> None:
+        self._most = MAX_HELD_BYTES if bounded else math.inf
         self._bytes = 0
 
     @contextlib.asynccontextmanager
@@ -45,7 +47,7 @@ class Bodies:
                     async for part in request.stream():
                         if counted + len(part) > limit:
                             raise Refusal(too_large, status=413)
-                        if self._bytes + len(part) > max(MAX_HELD_BYTES, limit):
+                        if self._bytes + len(part) > self._most:
                             message = f"The server holds {self._bytes >> 20:,} MiB of requests. Try again soon."
                             raise Refusal(message, status=429, code="rate_limit_exceeded")
                         body += part

@@ -54,7 +54,7 @@ class TextScorer:
 
 def reward_app(scorer: TextScorer, batch_size: int, *, truncate: bool = False, key: str | None = None) -> Starlette:
     """Only with `truncate` is a text that is too long judged by its end."""
-    batcher, admission = Batcher(scorer.score, batch_size), Admission(None)
+    batcher, admission = Batcher(scorer.score, batch_size), Admission(MAX_WAITING_TEXTS)
 
     def fit(texts: list[str], unchecked: deque[int]) -> None:
         """Refuse or shorten the next few, so that the batches are not held up by what would be cut off. Blocking."""

@@ -100,7 +100,7 @@ async def test_large_requests_leave_threads_for_a_small_one_and_their_bodies_are
                 await in_thread(lambda: (tokenising.append(query), done.wait(30)))
             raise Refusal("It got its turn.")
 
-    transport = httpx.ASGITransport(app.openai_app(lambda *_: Slow(), max_open=None))
+    transport = httpx.ASGITransport(app.openai_app(lambda *_: Slow(), max_open=100))
     async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
 
         async def status(size):

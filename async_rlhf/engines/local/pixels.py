@@ -28,10 +28,11 @@ class PixelSupply:
         """Prepare these, and let go of all others."""
         if not self._vision:
             return
-        earlier, inputs = self._pixels, self._vision.processor.inputs
-        self._pixels = {
-            image: earlier.pop(image, None) or self._thread.submit(inputs, image) for image in dict.fromkeys(images)
-        }
+        earlier, self._pixels = self._pixels, {}
+        for image in dict.fromkeys(images):
+            if image not in earlier:
+                earlier[image] = self._thread.submit(self._vision.processor.inputs, image)
+            self._pixels[image] = earlier.pop(image)
         for unwanted in earlier.values():
             unwanted.cancel()
 
