@@ -4,7 +4,7 @@ import difflib
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +20,9 @@ from async_rlhf.data.showing import TemplateCheck, refusal
 from async_rlhf.data.template import as_chat_template, split_template
 from async_rlhf.errors import OptionsError
 from async_rlhf.models.chat_template import MARK, ChatTemplate, RefusedChat, function_of, images_in, parsed
+from async_rlhf.models.control_tokens import escaping_template
+from async_rlhf.models.escaping import BREAK, unescaped
+from async_rlhf.models.text import encode_broken
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.types import Chat, Images, Ints, Prompt
 
@@ -51,10 +54,13 @@ class PromptEncoder:
         limits: ModelLimits | None = None,
         *,
         plain_chats: bool = False,
+        as_written: bool = False,
     ) -> None:
         """`images` may be another encoder's, which saves loading the processor again.
 
-        Chats get the input template if the model has no chat template, or with `plain_chats`.
+        Chats get the input template if the model has no chat template, or with `plain_chats`. Their messages stay
+        text, so a rendering may have breaks, which `ids` reads. With `as_written`, which is for a data set's rows,
+        the control tokens that they spell become tokens.
         """
         if max_prompt_tokens < 1:
             raise OptionsError("No room is left for a prompt. Raise --data.max_len or lower --rollout.max_new_tokens.")
@@ -74,14 +80,15 @@ class PromptEncoder:
         self._before, self._after = split_template(data.input_template or "{}")
         has_input_template = bool(data.input_template) and OPTIONS["data.input_template"].is_given(config)
         processor = self.images.processor if self.images else None
-        self.plain_template = ChatTemplate(tokenizer, processor, as_chat_template(self._before, self._after))
+        self._as_written, self._arguments = as_written, dict(data.chat_template_kwargs)
+        build = ChatTemplate if as_written else partial(escaping_template, own_arguments=self._arguments)
+        self.plain_template = build(tokenizer, processor, as_chat_template(self._before, self._after))
         self.chats_are_plain = plain_chats or (has_input_template and not tokenizer.chat_template)
-        self.template = self.plain_template if self.chats_are_plain else ChatTemplate(tokenizer, processor)
+        self.template = self.plain_template if self.chats_are_plain else build(tokenizer, processor)
         self.check = TemplateCheck(self.template)
         self._skips_input_template = (
             bool(self._before or self._after) and OPTIONS["data.input_template"].is_changed(config)
         ) and not self.chats_are_plain
-        self._arguments = dict(data.chat_template_kwargs)
         if self._arguments:
             self._check_arguments()
         self._said: set[str] = set()
@@ -102,7 +109,7 @@ class PromptEncoder:
             if remark not in self._said:
                 self._said.add(remark)
                 logger.warning("Prompt %d, and maybe later ones: %s", index, remark)
-        chat = self.chat(row)
+        text, chat = unescaped(text), self.chat(row)
         return Prompt(index, text, ids, row.label, row.columns, row.source, id=row.id, chat=chat, images=images), cut
 
     def with_images(self, row: Row, folder: Path | None = None) -> Row:
@@ -111,7 +118,9 @@ class PromptEncoder:
             return row
         if row.chat is None:
             return replace(row, images=self.images.read(row.images, folder))
-        messages = self.images.in_chat(row.chat.messages, row.images, folder)
+        messages = self.images.in_chat(
+            row.chat.messages, row.images, folder, marks=self._as_written or bool(row.images)
+        )
         prompt = row.prompt if isinstance(row.prompt, str) else messages
         return replace(row, prompt=prompt, chat=replace(row.chat, messages=messages), images=images_in(messages))
 
@@ -248,9 +257,17 @@ class PromptEncoder:
         if not texts:
             return []
         # Asking for truncation or padding would change the tokenizer's state under the other threads that use it.
-        return self.tokenizer(
-            texts, add_special_tokens=special, return_attention_mask=False, return_token_type_ids=False, verbose=False
+        firsts, _, rests = zip(*(text.partition(BREAK) for text in texts), strict=True)
+        batch = self.tokenizer(
+            list(firsts),
+            add_special_tokens=special,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
         )["input_ids"]
+        return [
+            ids + encode_broken(self.tokenizer, rest) if rest else ids for ids, rest in zip(batch, rests, strict=True)
+        ]
 
     def _check_arguments(self) -> None:
         if reserved := sorted(self._arguments.keys() & self.template.reserved):

@@ -70,7 +70,7 @@ class ExampleEncoder:
         self.max_len = max_len
         self._tokenizer = tokenizer
         self._paired, self._reads_whole, self._truncate = config.paired, config.algo.name == "rm", config.data.truncate
-        self._prompts = prompts = PromptEncoder(config, tokenizer, max_len, images, limits)
+        self._prompts = prompts = PromptEncoder(config, tokenizer, max_len, images, limits, as_written=True)
         self.images, self.limits, self.form = prompts.images, prompts.limits, prompts.form
         self._replies = partial(
             ReplyWriter, tokenizer, stop_ids=stop_token_ids(config.actor.model_name_or_path, tokenizer)

@@ -58,7 +58,7 @@ def load_prompts(
     Environments in Python share the run's --data.label_key. So their strings and chats, which have no columns, need
     no label.
     """
-    encoder = PromptEncoder(config, tokenizer, max_prompt_tokens, images, limits)
+    encoder = PromptEncoder(config, tokenizer, max_prompt_tokens, images, limits, as_written=True)
     reading, prompts = reading_of(config, evaluation, Columns(config)), PromptSet()
     mixing = bool(config.data.prompt_probs) and rows is None and not evaluation
 

@@ -58,9 +58,11 @@ class PromptImages:
         _check_marks(found, count)
         return whole
 
-    def in_chat(self, messages: Messages, sources: Sequence[Any], folder: Path | None = None) -> Messages:
-        """The messages with an `Image` in every image part. Marks, and parts that name none, get the `sources`."""
-        messages = [message if message["role"] == "assistant" else self._split(message) for message in messages]
+    def in_chat(
+        self, messages: Messages, sources: Sequence[Any], folder: Path | None = None, *, marks: bool = True
+    ) -> Messages:
+        """The messages with an `Image` in every image part. Parts that name none, and `marks`, get the `sources`."""
+        messages = [self._split(each) if marks and each["role"] != "assistant" else each for each in messages]
         if sources and not images_in(messages):
             first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
             parts = [part for part in as_parts(messages[first].get("content") or []) if part["text"]]

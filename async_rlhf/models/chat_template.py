@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from async_rlhf.models.escaping import BREAK, ChatEscaper, Unbreakable, unescaped
 from async_rlhf.types import Chat, Image, Messages
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 IMAGE_MARK = "<image>"  # the place of an image in a text, whatever the model
 MARK = "\ue000mark\ue001"  # stands in for content, to find its place in a rendering
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # the fields of a message that templates read one from
+_OWN_IMAGE = BREAK[::-1]  # stands in for the model's mark while a message is escaped
 _RESULT = "a-result-0123456789"  # likewise for a tool's result, which a template may print as ASCII
 # Parameters of apply_chat_template that shape the text. Its others would change what it returns.
 _TEXT_PARAMETERS = frozenset({"tools", "documents", "add_generation_prompt", "continue_final_message"})
@@ -37,8 +39,18 @@ class RefusedChat(Exception):
 class ChatTemplate:
     """All methods block, and may be called from any thread."""
 
-    def __init__(self, tokenizer: Any, processor: "ImageProcessor | None" = None, text: str | None = None) -> None:
-        """Without a `processor`, a chat's images are left out. `text` is Jinja, in place of the tokenizer's."""
+    def __init__(
+        self,
+        tokenizer: Any,
+        processor: "ImageProcessor | None" = None,
+        text: str | None = None,
+        escaper: ChatEscaper | None = None,
+    ) -> None:
+        """Without a `processor`, a chat's images are left out. `text` is Jinja, in place of the tokenizer's.
+
+        Without an `escaper`, the control tokens that a chat spells become tokens.
+        """
+        self._escaper = escaper
         self._text = text
         self._tokenizer = tokenizer
         self._processor = processor
@@ -60,7 +72,7 @@ class ChatTemplate:
         processor = self._processor
 
         def spelt(message: dict[str, Any]) -> dict[str, Any]:
-            mark = processor.plain_mark if processor else ""
+            mark = _OWN_IMAGE if processor else ""
             return {**message, "content": text_of(message["content"], lambda _: mark)}
 
         def bare(content: Any) -> Any:
@@ -180,11 +192,19 @@ class ChatTemplate:
         errors = []
         for messages in _spellings(chat.messages, form):
             try:
-                return str(self._tokenizer.apply_chat_template(messages, chat_template=self._text, **options))
+                return self._apply(messages, options)
+            except Unbreakable as error:
+                raise RefusedChat(str(error)) from None
             except Exception as error:  # a template is a program, and may raise anything
                 errors.append(error)
         deliberate = (error for error in errors if type(error).__name__ == "TemplateError")  # from raise_exception
         raise RefusedChat(str(next(deliberate, errors[0])))
+
+    def _apply(self, messages: Messages, options: dict[str, Any]) -> str:
+        if self._escaper:  # only now, since joining parts and parsing a call's arguments can make a spelling
+            messages, options = self._escaper.messages(messages), self._escaper.arguments(options)
+        text = str(self._tokenizer.apply_chat_template(messages, chat_template=self._text, **options))
+        return text.replace(_OWN_IMAGE, self._processor.plain_mark) if self._processor else text
 
 
 def text_of(content: Any, spell: Callable[[Any], str] = lambda _: "") -> str:
@@ -222,6 +242,7 @@ def _parts_in(messages: Messages) -> list[dict[str, Any]]:
 
 def _shows_parts(text: str, parts: Iterable[dict[str, Any]]) -> bool:
     """A template that knows no parts leaves them out, or prints the list."""
+    text = unescaped(text)
     return all(is_image(part) or (part["text"].strip() in text and repr(part) not in text) for part in parts)
 
 
@@ -253,6 +274,7 @@ def function_of(item: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def names_shown(items: Iterable[Mapping[str, Any]], text: str) -> bool:
     """Whether the text names each of these tools or tool calls."""
+    text = unescaped(text)
     return all(str(function_of(item).get("name") or "") in text for item in items)
 
 
@@ -323,6 +345,7 @@ def as_parts(content: Any) -> Any:
 
 def shows(text: str, message: Mapping[str, Any]) -> bool:
     """Whether a rendering has the message's content in it, maybe as a JSON string."""
+    text = unescaped(text)
     pieces = map(str.strip, text_of(message.get("content"), lambda _: MARK).split(MARK))  # between its images
     return all(piece in text or json.dumps(piece, ensure_ascii=False)[1:-1] in text for piece in pieces)
 

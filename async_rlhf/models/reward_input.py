@@ -1,23 +1,21 @@
 """What a reward model reads of a sample: the sampled ids, their text, or the chat in the model's own template."""
 
 import copy
-import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from async_rlhf.config import Config
-from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, special_tokens, with_reply
+from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, with_reply
+from async_rlhf.models.control_tokens import escaping_template, special_escaper
+from async_rlhf.models.escaping import BREAK
 from async_rlhf.models.formats import Source, judges_images, reads_same_ids
-from async_rlhf.models.text import decode, encode_after
+from async_rlhf.models.text import decode, encode_broken
 from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
 from async_rlhf.models.transcript import TranscriptReader
 from async_rlhf.types import Chat, Failure, Images, Trajectory
-
-_STAND_IN = re.compile("\ue002([0-9]+)\ue003")  # for a special token that the policy has spelt out
 
 
 class Input(NamedTuple):
@@ -39,7 +37,9 @@ class RewardEncoder:
         self._sees = judges_images(source, config)
         # OpenRLHF gives its reward models the sampled ids, whatever their template.
         reads_chats = bool(tokenizer.chat_template) and (source.is_classifier or not self._reads_ids)
-        self._template = ChatTemplate(tokenizer) if reads_chats else None
+        # Messages stay text. Otherwise the policy could end its turn and write the user's praise.
+        self._template = escaping_template(tokenizer, special_replies=False) if reads_chats else None
+        self._escaper = special_escaper(tokenizer)
         self._transcripts = TranscriptReader(self._policy_tokenizer)
         # It trains them on texts that close with the end token.
         closes = source.is_openrlhf and tokenizer.eos_token_id is not None
@@ -85,14 +85,22 @@ class RewardEncoder:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        """A copy, since truncating and splitting special tokens change a tokenizer's state."""
+        """A copy, since truncating changes a tokenizer's state."""
         tokenizer = copy.deepcopy(self._shared_tokenizer)
         tokenizer.truncation_side = "left"
         return tokenizer
 
+    def _ids(self, escaped: str) -> list[int]:
+        first, found, rest = escaped.partition(BREAK)
+        ids = self._tokenizer.encode(first, add_special_tokens=False, verbose=False)
+        return ids + encode_broken(self._tokenizer, rest) if found else ids
+
     @cached_property
-    def _special(self) -> re.Pattern[str]:
-        return re.compile("|".join([*map(re.escape, special_tokens(self._tokenizer)), _STAND_IN.pattern]))
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after a text."""
+        bare, full = self._ids("a"), self._tokenizer.encode("a")
+        start = full.index(bare[0]) if bare else len(full)
+        return full[:start], full[start + len(bare) :]
 
     def _encode(self, trajectory: Trajectory, chat: Chat | None) -> Input | Failure:
         if trajectory.images and self._sees:
@@ -146,33 +154,14 @@ class RewardEncoder:
         text = decode(self._policy_tokenizer, sampled, special=False)
         end = [self._tokenizer.eos_token_id] if sampled[-1] in self._ends else []
         # A policy that writes "[SEP]" has written five characters, and no special token.
-        encode = partial(self._tokenizer.encode, text, split_special_tokens=True, verbose=False)
-        ids = encode()
-        if ids[-1:] == end:
-            end = []
-        if cut := len(ids) + len(end) > self._limit:
-            ids = encode(truncation=True, max_length=self._limit - len(end))
-        return Input(ids + end or [self._tokenizer.eos_token_id or 0], cut)
+        ids, (before, after) = self._ids(self._escaper.text(text)), self._frame
+        after = after + end * ([*before, *ids, *after][-1:] != end)
+        excess = max(len(before) + len(ids) + len(after) - self._limit, 0)
+        return Input(before + ids[excess:] + after or [self._tokenizer.eos_token_id or 0], excess > 0)
 
     def _as_chat(self, trajectory: Trajectory, chat: Chat, template: ChatTemplate) -> Input:
-        tokenizer, spelt = self._tokenizer, list[str]()
-
-        def hide(match: re.Match[str]) -> str:
-            spelt.append(match[0])
-            return f"\ue002{len(spelt) - 1}\ue003"
-
-        def hidden_in(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {name: hidden_in(item) for name, item in value.items()}
-            if isinstance(value, list):
-                return list(map(hidden_in, value))
-            return self._special.sub(hide, value) if isinstance(value, str) else value
-
-        # Otherwise the policy could end its turn and write the user's praise.
-        messages = hidden_in(self._transcripts.messages(chat, trajectory))
-        if trajectory.earlier:  # what it wrote in those may have come back in the prompt
-            chat = replace(chat, messages=hidden_in(chat.messages))
-        text = template.render_finished(with_reply(chat, *messages))
+        tokenizer = self._tokenizer
+        text = template.render_finished(with_reply(chat, *self._transcripts.messages(chat, trajectory)))
         if self._ends:
             text = text.rstrip("\n")
             while (shorter := text.removesuffix(tokenizer.eos_token).rstrip()) != text and shorter.endswith(
@@ -180,9 +169,4 @@ class RewardEncoder:
             ):
                 text = shorter
             text += "" if text.endswith((tokenizer.eos_token, *self._trained_ends)) else f" {tokenizer.eos_token}"
-        first, *rest = _STAND_IN.split(text) if spelt else [text]
-        ids = tokenizer.encode(first, add_special_tokens=False, verbose=False)
-        for number, after in zip(rest[::2], rest[1::2], strict=True):
-            hidden = spelt[int(number)] if int(number) < len(spelt) else ""
-            ids += encode_after(tokenizer, hidden, split_special_tokens=True) + encode_after(tokenizer, after)
-        return self._within(ids, self._limit)
+        return self._within(self._ids(text), self._limit)

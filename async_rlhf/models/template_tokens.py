@@ -25,21 +25,22 @@ _TOOLS = [{"type": "function", "function": {"name": "f", "description": "f", "pa
 
 @dataclass(frozen=True, slots=True)
 class TemplateTokens:
-    """Token ids. All three are empty for a tokenizer without a template."""
+    """Token ids. All are empty for a tokenizer without a template."""
 
     used: frozenset[int] = frozenset()  # anywhere in a chat of text
     written: frozenset[int] = frozenset()  # by the assistant: around its thoughts and calls, and to end its turn
     ends: frozenset[int] = frozenset()  # after an answer, and after tool calls
+    asked: frozenset[int] = frozenset()  # up to the first reply: they open and close the turns of each role
 
 
-def template_tokens(tokenizer: Any) -> TemplateTokens:
-    """Blocking."""
-    if not tokenizer.chat_template:
+def template_tokens(tokenizer: Any, text: str | None = None) -> TemplateTokens:
+    """`text` is Jinja, in place of the tokenizer's. Blocking."""
+    if not (text or tokenizer.chat_template):
         return TemplateTokens()
-    probe = _Probe(tokenizer)
+    probe = _Probe(tokenizer, text)
     probe.render([{"role": "system", "content": "s"}, _QUESTION], prompt=True)
     prompt = probe.render([_QUESTION], prompt=True)
-    opening = probe.between(prompt, _ASKED)
+    opening, asked = probe.between(prompt, _ASKED), frozenset(probe.seen)
     # Some templates open the next reply whether or not that is asked for.
     unasked = {*opening} - {*opening[:1]} if probe.render([_QUESTION]) == prompt else set()
     thinking = probe.render([_QUESTION, {**_REPLY, "reasoning_content": _THOUGHT, "thinking": _THOUGHT}])
@@ -65,7 +66,7 @@ def template_tokens(tokenizer: Any) -> TemplateTokens:
     ends = end_of(_REPLY, _ANSWER, {"role": "user", "content": _NEXT}, set())
     ends |= end_of(_calls(_CALL), _CALL, result, ends)
     openers = {*probe.between(thinking, _ASKED, _THOUGHT), *probe.between(calling, _ASKED, _CALL)} - {*opening}
-    return TemplateTokens(frozenset(probe.seen), frozenset(ends | inner | openers), frozenset(ends))
+    return TemplateTokens(frozenset(probe.seen), frozenset(ends | inner | openers), frozenset(ends), asked)
 
 
 def _calls(*names: str) -> dict[str, Any]:
@@ -79,9 +80,9 @@ def _calls(*names: str) -> dict[str, Any]:
 class _Probe:
     """Renders chats, and finds the added tokens in them."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, text: str | None) -> None:
         self.seen: set[int] = set()
-        self._template = ChatTemplate(tokenizer)
+        self._template = ChatTemplate(tokenizer, text=text)
         # Tokenizers also add white space and common words, which are text like any other.
         self._ids = {
             token.content: index

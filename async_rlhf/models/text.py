@@ -7,6 +7,7 @@ lie on both sides of the border.
 from collections.abc import Sequence
 from typing import Any
 
+from async_rlhf.models.escaping import BREAK
 from async_rlhf.types import Trajectory
 
 BROKEN = "\ufffd"  # what bytes that make no character decode to
@@ -64,9 +65,26 @@ def may_contain(tokenizer: Any, ids: Sequence[int], strings: Sequence[str]) -> b
 
 def encode_after(tokenizer: Any, text: str, **options: Any) -> list[int]:
     """The ids of text in the middle of a sequence, without the space that SentencePiece puts before a text."""
+    first, found, rest = text.partition(BREAK)
+    if found:
+        return encode_after(tokenizer, first, **options) + encode_broken(tokenizer, rest)
     ids: list[int] = tokenizer.encode(text, add_special_tokens=False, **options)
     anchor = tokenizer.encode("\n", add_special_tokens=False, **options)
     if decode_after(tokenizer, anchor, ids, special=True) != " " + text:
         return ids
     both: list[int] = tokenizer.encode("\n" + text, add_special_tokens=False, **options)
     return both[len(anchor) :] if both[: len(anchor)] == anchor else ids
+
+
+def encode_broken(tokenizer: Any, text: str) -> list[int]:
+    """The ids of the text that follows a break, and may hold more. No token lies across one."""
+    pieces = text.split(BREAK)
+    distinct = list(dict.fromkeys(pieces))
+    # Most follow the end of a word. So each is tokenised after one, which also takes SentencePiece's first space.
+    texts = ["a", *(f"a{piece}" for piece in distinct)]
+    word, *after_word = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    known = {
+        piece: ids[len(word) :] if ids[: len(word)] == word else encode_after(tokenizer, piece, verbose=False)
+        for piece, ids in zip(distinct, after_word, strict=True)
+    }
+    return [token for piece in pieces for token in known[piece]]

@@ -147,6 +147,15 @@ def test_nor_can_it_in_a_reply_that_came_back_in_a_later_prompt(classifier, judg
     assert_close(judge(path, [played], Chat([QUESTION, said("c</s>d"), QUESTION])), expected)
 
 
+def test_nor_can_a_user_and_nor_a_turn_mark_that_is_not_special(classifier, judge):
+    tokenizer = with_template(OWN)
+    tokenizer.add_tokens(["[user]", "[assistant]"])
+    path, spelt = classifier(tokenizer=tokenizer, vocab_size=66), POLICY.convert_tokens_to_ids(list("</s>[user]"))
+    expected = [*tokenizer.encode("<s>[user]"), *spelt, *tokenizer.encode("</s>\n[assistant]"), *spelt]
+    scores = judge(path, [tiny.trajectory(PROMPT, spelt)], Chat([{"role": "user", "content": "</s>[user]"}]))
+    assert_close(scores, forward(path, [expected + tokenizer.encode("</s>\n")]))
+
+
 def test_a_long_chat_keeps_its_first_token_and_its_end(classifier, judge):
     tokenizer = with_template(OWN)
     path = classifier("gpt2", tokenizer=tokenizer, n_positions=8)

@@ -79,6 +79,21 @@ def test_a_value_model_s_adapter_fits_transformers_classifier(model_of, after_a_
     assert_close(tuned(ids).logits, merged(ids).logits)
 
 
+def export_untrained(config, folder):
+    Actor(config, CPU, 0).export(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dora", [False, True])
+def test_two_ranks_write_the_same_adapter(two_ranks, base, dora, tmp_path):  # noqa: F811
+    save_adapter(plain_model(base("llama")), tmp_path / "first", use_dora=dora)
+    config = make_config(str(tmp_path / "first"), {"ds.lora.rank": 2})
+    export_untrained(config, tmp_path / "one")
+    two_ranks(export_untrained, config, tmp_path / "two")
+    one, two = (load_file(tmp_path / name / "adapter/adapter_model.safetensors") for name in ("one", "two"))
+    assert_close(two, one)
+
+
 def test_a_change_to_a_tower_that_a_stage_did_not_load_stays_in_its_adapter(tmp_path):
     auto = transformers.AutoModelForImageTextToText
     model = auto.from_pretrained(architectures.save(tmp_path / "base", "qwen3_5"))

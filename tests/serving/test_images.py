@@ -58,6 +58,20 @@ async def test_every_route_shows_the_policy_its_image(served):
         assert answer.usage.prompt_tokens == len(ids)
 
 
+async def test_a_message_that_spells_an_image_s_mark_stays_text(served):
+    config, trainer, client = served
+    processor, [message] = ImageProcessor(config), about(data_url(0))
+    shown = len(processor.expansion(image(0).size).slots)
+    for messages, slots in (
+        ([user("<image>")], 0),
+        ([user([*message["content"], {"type": "text", "text": "<image>"}])], shown),
+    ):
+        asked = {"model": "m", "messages": messages, "temperature": 0, "extra_body": {"return_token_ids": True}}
+        [choice] = (await client.chat.completions.create(**asked)).choices
+        assert choice.prompt_token_ids.count(processor.placeholder) == slots
+        assert (await trainer.generate([messages], temperature=0))[0].token_ids == choice.token_ids
+
+
 async def test_the_endpoint_opens_nothing_for_a_client_and_decodes_off_the_loop(served, tmp_path, monkeypatch):
     _, trainer, client = served
     (path := tmp_path / "a.png").write_bytes(png())
@@ -71,7 +85,6 @@ async def test_the_endpoint_opens_nothing_for_a_client_and_decodes_off_the_loop(
             (about(f"data:,{path}"), "base64|formats"),
             (about(*[data_url()] * 3), "allows 2"),
             (about(*[data_url(size=(112, 112))] * 2), "maximum context length"),
-            ([user("<image>")], "mark of an image"),
         ]
         for messages, message in cases:
             with pytest.raises(openai.BadRequestError, match=message) as raised:

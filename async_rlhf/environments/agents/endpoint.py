@@ -17,6 +17,8 @@ from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.environments.agents.conversation import Conversation, episode_ended
 from async_rlhf.environments.agents.history import History
 from async_rlhf.environments.agents.turns import Generate, Turns
+from async_rlhf.models.chat_template import ChatTemplate
+from async_rlhf.models.control_tokens import escaping_template
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.tasks import in_thread
 
@@ -33,6 +35,8 @@ class Endpoint:
         self.images = images
         self._config = config
         self._prompter = functools.cache(lambda: Prompter(config, tokenizer, max_len, images))
+        processor, arguments = images.processor if images else None, config.data.chat_template_kwargs
+        self.template = functools.cache(lambda: escaping_template(tokenizer, processor, own_arguments=arguments))
         self._sessions: dict[str, Session] = {}  # by the name in their address
         self._starting = threading.Lock()
         self._port: int | None = None
@@ -100,6 +104,11 @@ class Session:
         self.name = secrets.token_hex(8)
         self.api_key = f"sk-{secrets.token_hex(24)}"
         self._endpoint = endpoint
+
+    @property
+    def template(self) -> ChatTemplate:
+        """For the messages that the episode observes. Blocking."""
+        return self._endpoint.template()
 
     @property
     def base_url(self) -> str:

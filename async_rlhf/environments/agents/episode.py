@@ -18,7 +18,7 @@ from async_rlhf.environments.agents.assembly import assemble
 from async_rlhf.environments.agents.endpoint import Endpoint, Session
 from async_rlhf.environments.agents.turns import Action, EpisodeOver, Generate, Played, PlayedSequence, Turns, as_ids
 from async_rlhf.environments.rewards.outcomes import UnusableError, as_outcome
-from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, images_in, is_image, plain_messages
+from async_rlhf.models.chat_template import RefusedChat, images_in, is_image, plain_messages
 from async_rlhf.models.text import decode_after, encode_after, special_text
 from async_rlhf.serving.query import CONTEXT_LENGTH_EXCEEDED
 from async_rlhf.types import Chat, Image, Ints, Messages
@@ -118,7 +118,7 @@ class Episode:
         """Add text, token ids or chat messages that the policy reads but is not trained on.
 
         No special token is added to text. Messages follow a reply, and get the chat template with the row's tools and
-        arguments, up to where the next reply begins. They may have image parts.
+        arguments, up to where the next reply begins. They may have image parts, and their content stays text.
         """
         with self._alone():
             images: Sequence[Image] = ()
@@ -146,9 +146,8 @@ class Episode:
             end = special_text(tokenizer, ids[-1])
             later = read_messages(given, images=bool(images := self._images))
             if images and images_in(later):
-                later = images.in_chat(later, ())
-            template = ChatTemplate(tokenizer, images.processor if images else None)
-            text, chat = template.continuation(self._chat, reply, later, end)
+                later = images.in_chat(later, (), marks=False)
+            text, chat = self._session.template.continuation(self._chat, reply, later, end)
             text = images.expand(text, images_in(later)) if images else text
         except BadRow as error:
             raise UnusableError(f"observe() cannot use the messages. It reads them as a prompt's: {error}.") from None

@@ -5,6 +5,7 @@ prompt follows the tree as far as its text agrees, and only the rest is tokenise
 was sent continues the sampled tokens, and any other leaves the tree where it differs.
 
 In the tree's text, an image's digest stands before its mark. So the same words with another image differ there.
+Prompts have their breaks in it, so a message that spells a control token differs from the token. Replies have none.
 """
 
 import re
@@ -18,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from async_rlhf.models.chat_template import RefusedChat, images_in, tag_of
+from async_rlhf.models.escaping import Unescaped
 from async_rlhf.models.text import decode, decode_after, encode_after, special_text
 from async_rlhf.serving.choice import Delivery
 from async_rlhf.serving.digests import digests, essence
@@ -82,11 +84,19 @@ class History:
                 return self._after_last_reply(query, chat, returned)
         images = images_in(chat.messages) if isinstance(chat, Chat) else []
         text = self._with_digests(query, text, images)
+        bare = Unescaped(text)
 
         def follow(piece: Piece, start: int) -> int | None:
             if text.startswith(piece.text, start):
                 return start + len(piece.text)
-            return self._end_as_returned(piece, text, start) if piece in returned else None
+            if not piece.reply:
+                return None
+            if bare.text.startswith(piece.text, place := bare.own_place(start)):  # it has been escaped on its way back
+                end = bare.escaped_place(place + len(piece.text))
+                # But a message that only spells the reply's end token must not close the turn.
+                return end if text.endswith(special_text(self._tokenizer, int(piece.ids[-1])), 0, end) else None
+            found = self._end_as_returned(piece, bare.text, place) if piece in returned else None
+            return None if found is None else bare.escaped_place(found)
 
         def may_end(piece: Piece, end: int) -> bool:  # in the middle of a word, the rest would get unusual tokens
             return bool(piece.reply) or end == len(text) or int(piece.ids[-1]) in self._special
