@@ -16,6 +16,8 @@ from async_rlhf.models.packing import ModelInput
 logger = logging.getLogger(__name__)
 
 KERNEL_TOLERANCE = 0.03  # of the norm; rounding to bf16 costs about 0.003, and a wrong mask or scale over 0.1
+# Tokens of an image. torch picks a kernel by the longest segment's queries: on an H100, past 128, it may be cuDNN's.
+SHORT_IMAGE, LONG_IMAGE = 60, 140
 
 
 class Heads(NamedTuple):
@@ -46,14 +48,22 @@ def kernel_fault(heads: Heads) -> str | None:
 
 
 def attention_error(attention: Callable[..., Tensor], heads: Heads) -> float:
-    """The largest relative error in a trial pack's output and gradients, against the definition in float32."""
-    # A lone row, and a trunk that is longer than a kernel's block. Its branches fork again, and make several parts.
-    trunk = np.arange(150)
-    rows = [
-        ModelInput.of_last_token(trunk[:fork], rest) for fork in range(130, 151, 5) for rest in ([0, 1, 1], [0, 2, 2])
-    ]
-    pack = Pack([ModelInput.of_last_token(trunk[1:22]), *rows], heads.device)
-    pack.blocks = [(pack.places[0][:15], 9), (pack.places[1][:100], 60)]  # as if they were images
+    """The largest relative error in the trial packs' outputs and gradients, against the definition in float32."""
+    images = (SHORT_IMAGE, LONG_IMAGE) if heads.two_way else (SHORT_IMAGE,)
+    return max(_error_in(_trial_pack(image, heads.device), attention, heads) for image in images)
+
+
+def _trial_pack(image: int, device: torch.device) -> Pack:
+    """A lone row, and a trunk that is longer than a kernel's block. Its branches fork again, and make several parts."""
+    trunk = np.arange(image + 90)
+    forks = range(len(trunk) - 20, len(trunk) + 1, 5)
+    rows = [ModelInput.of_last_token(trunk[:fork], rest) for fork in forks for rest in ([0, 1, 1], [0, 2, 2])]
+    pack = Pack([ModelInput.of_last_token(trunk[1:22]), *rows], device)
+    pack.blocks = [(pack.places[0][:15], 9), (pack.places[1][: image + 40], image)]  # as if they were images
+    return pack
+
+
+def _error_in(pack: Pack, attention: Callable[..., Tensor], heads: Heads) -> float:
     random = torch.Generator().manual_seed(0)
     *states, weights = (
         torch.randn(1, count, pack.size, heads.width, generator=random).to(heads.dtype)

@@ -43,6 +43,9 @@ def stand_in(monkeypatch, fault=None):
         scores = scores_of(query, key, bounds, options["scale"], options["window_size"])
         output = (scores.softmax(-1) @ by_head(value, query)).transpose(0, 1).to(query.dtype)
         output = output * (math.nan if fault == "NaN" else 1)
+        # When torch 2.14 picks cuDNN. Such a call's sizes decide which kernel it gets.
+        if tuple(options["window_size"]) == (-1, -1) and fault == ("cuDNN" if bounds[2] > 128 else "not cuDNN"):
+            output = output / 2
         log_sum = scores.logsumexp(-1).detach() / (math.log(2) if fault == "base 2" else 1)
         return (
             (output, log_sum.T if fault == "a denominator by token" else log_sum) if options["return_aux"] else output

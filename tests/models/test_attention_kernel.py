@@ -60,7 +60,14 @@ def test_a_wrong_kernel_is_left_out_with_one_warning(fault, monkeypatch, caplog)
 
 
 @pytest.mark.parametrize(
-    ("fault", "variation"), [("a denominator by token", "sinks"), ("base 2", "sinks"), ("always causal", "two_way")]
+    ("fault", "variation"),
+    [
+        ("a denominator by token", "sinks"),
+        ("base 2", "sinks"),
+        ("always causal", "two_way"),
+        ("cuDNN", "two_way"),
+        ("not cuDNN", "two_way"),
+    ],
 )
 def test_a_fault_that_only_some_layers_meet_leaves_the_others_their_kernel(fault, variation, monkeypatch):
     stand_in(monkeypatch, fault)
@@ -91,9 +98,10 @@ def test_torchs_own_wrapper_takes_the_call():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("keys", [2, 4])  # only ungrouped heads may get cuDNN
 @VARIATIONS
-def test_the_real_kernel_passes(dtype, variation):
-    assert kernel_fault(Heads(4, 2, 64, dtype, torch.device("cuda", 0), **variation)) is None
+def test_the_real_kernel_passes(dtype, keys, variation):
+    assert kernel_fault(Heads(4, keys, 64, dtype, torch.device("cuda", 0), **variation)) is None
 
 
 @pytest.mark.gpu
