@@ -55,6 +55,11 @@ def _sampling(options: Options) -> Iterator[str]:
             "--rollout.temperature must be above 0, because greedy responses have no probabilities to learn from. "
             "--eval.temperature may be 0."
         )
+    elif rollout.temperature < 1e-4:
+        yield (
+            f"--rollout.temperature {rollout.temperature:g} is as good as greedy, which leaves no probabilities to "
+            "learn from. Set it to 0.0001 or more."
+        )
     if rollout.n_samples_per_prompt == 1:
         if estimator in GROUP_ESTIMATORS and options.live.enable:
             yield no_groups_in_live_traffic(estimator)

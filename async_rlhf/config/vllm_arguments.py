@@ -21,7 +21,7 @@ RESERVED = {
     "max_num_seqs": "Use --rollout.max_sequences.",
     "limit_mm_per_prompt": "Use --data.max_images_per_prompt.",
     "mm_processor_kwargs": "Use --data.processor_kwargs.",
-    "mm_processor_cache_* mm_encoder_only": "The run decides how images reach vLLM.",
+    "mm_processor_cache_* mm_encoder_only mm_device_do_normalize": "The run decides how images reach vLLM.",
     "tensor_parallel_size": "Use --vllm.tensor_parallel_size.",
     "gpu_memory_utilization": "Use --vllm.gpu_memory_utilization.",
     "enforce_eager": "Use --vllm.enforce_eager.",
@@ -30,6 +30,7 @@ RESERVED = {
     ),
     "*quantization*": "The actor's weights are sent unquantised after every step, and could not be confirmed.",
     "load_format model_loader_extra_config weight_transfer_config worker_*cls": "The weight sync depends on it.",
+    "model_share_config": "An engine gets its weights from the actor, and hands them to no one.",
     "*offload_* enable_lora *eplb* spec_* speculative_config": (
         "The weight sync must reach every weight that the engine samples with."
     ),

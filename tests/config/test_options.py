@@ -144,6 +144,7 @@ def test_the_model_is_required():
         ("--algo.advantage.estimator flash_reinforce --rollout.batch_size 1", "rollout.batch_size"),
         ("--algo.dynamic_filtering_enable", "n_samples_per_prompt"),
         ("--rollout.temperature 0", "rollout.temperature"),
+        ("--rollout.temperature 0.000001", "rollout.temperature"),
         ("--rollout.max_new_tokens 2048", "data.max_len"),
         ("--train.partial_rollout_enable", "async_enable"),
         ("--train.max_staleness 2", "async_enable"),

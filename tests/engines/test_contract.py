@@ -73,6 +73,14 @@ async def test_log_probs_are_those_that_were_sampled_from(rig, sampling):
         np.testing.assert_allclose(completion.log_probs, chosen(kept, completion), atol=1e-3)
 
 
+@pytest.mark.parametrize(("asked", "vllms_limit"), [(0.005, 0.01), (2.5, 2.0)])
+async def test_an_extreme_temperature_is_sampled_as_it_is(rig, asked, vllms_limit):
+    (completion,) = await rig.engine.generate(endless(60, seeds=[1], temperature=asked))
+    logits = without_ends(logits_for(rig, PROMPT, completion))
+    np.testing.assert_allclose(completion.log_probs, chosen(logits / asked, completion), atol=1e-3)
+    assert np.abs(completion.log_probs - chosen(logits / vllms_limit, completion)).max() > 0.01
+
+
 async def test_greedy_takes_the_likeliest_and_reports_temperature_one(rig):
     (greedy,), _ = await asyncio.gather(
         rig.engine.generate(request(seeds=[1], temperature=0, top_p=0.5)), rig.engine.generate(request(top_k=3))

@@ -73,6 +73,7 @@ def test_images_become_arguments_only_in_a_run_that_has_them(vision_model):
     sighted = engine_arguments(make_config(path, "vllm", **options), gpu=True, colocated=False)
     assert not sighted["language_model_only"] and sighted["mm_processor_kwargs"] == {"max_pixels": 4096}
     assert sighted["limit_mm_per_prompt"] == {"image": 2, "video": 0, "audio": 0}
+    assert sighted["mm_device_do_normalize"] is False
 
 
 async def test_a_missing_vllm_names_both_remedies(tiny_model, monkeypatch):
@@ -85,7 +86,8 @@ async def test_a_missing_vllm_names_both_remedies(tiny_model, monkeypatch):
 
 @pytest.mark.vllm
 async def test_tied_weights_on_two_tensor_parallel_workers(tiny_model, monkeypatch):
-    rig = await Rig.start(make_config(tiny_model("qwen"), "vllm", **{"vllm.tensor_parallel_size": 2}), colocated=True)
+    options = {"vllm.tensor_parallel_size": 2, "rollout.temperature": 2.5}  # each worker checks a request again
+    rig = await Rig.start(make_config(tiny_model("qwen"), "vllm", **options), colocated=True)
     processes = vllm_processes(psutil.Process())
     try:
         assert len(processes) == 3

@@ -34,6 +34,7 @@ def test_further_arguments_reach_the_engine(tiny_model):
         ("max_model_len", "--data.max_len"),
         ("pipeline_parallel_size", "--vllm.num_engines"),
         ("speculative_config", "every weight"),
+        ("model_share_config", "from the actor"),
         ("kv-cache-dtype", "Write 'kv_cache_dtype'"),
     ],
 )

@@ -6,8 +6,8 @@ from typing import Any
 from async_rlhf.config import Config
 from async_rlhf.config.budget import engine_share
 from async_rlhf.engines.vllm.environment import borrowed_environment, child_environment
-from async_rlhf.engines.vllm.kept_pixels import KeptPixels
 from async_rlhf.engines.vllm.parent_watchdog import ParentWatchdog
+from async_rlhf.engines.vllm.patches import Patches
 from async_rlhf.errors import OptionsError, WorkerError
 from async_rlhf.models.device import Device
 from async_rlhf.models.formats import Source
@@ -36,7 +36,7 @@ def launch(config: Config, gpu: bool, colocated: bool) -> Any:
                 "Install a build for them, or pass --rollout.engine transformers."
             )
         transfer = WeightTransferConfig(backend=TRANSFER_BACKEND)
-        vars(transfer).update(parent_watchdog=ParentWatchdog(), kept_pixels=KeptPixels())
+        vars(transfer).update(parent_watchdog=ParentWatchdog(), patches=Patches())
         try:
             settings = AsyncEngineArgs(**arguments, weight_transfer_config=transfer)
             if settings.enable_prefix_caching is None:
@@ -84,6 +84,9 @@ def engine_arguments(config: Config, gpu: bool, colocated: bool) -> dict[str, An
             "skip_tokenizer_init": False,  # its processor needs one
             "limit_mm_per_prompt": {"image": config.data.max_images_per_prompt, "video": 0, "audio": 0},
             "mm_processor_kwargs": deepcopy(config.data.processor_kwargs),
+            # The processor scales the pixels, as for the actor. vLLM's own scale knows neither the processor's defaults
+            # nor our options, and 0.32 randomises it when it starts without weights.
+            "mm_device_do_normalize": False,
         }
     if not source.is_as_stored:  # an adapter or a quantised checkpoint, whose plain weights only the actor has
         arguments |= {"load_format": "dummy", "hf_overrides": without_quantization}

@@ -17,7 +17,7 @@ from async_rlhf.models.processor import ImageProcessor, open_image
 from async_rlhf.tasks import in_thread
 from async_rlhf.types import Image, PlacedImage
 
-KEPT_PLACEHOLDERS = 1 << 17  # Qwen's pixels for this many take about 1 GiB
+KEPT_PLACEHOLDERS = 1 << 17  # Qwen's pixels for this many take about 1.5 GiB
 
 
 class Processed(NamedTuple):

@@ -79,9 +79,9 @@ def sampling_params(row: PartialCompletion) -> Any:
 
     sampling, room = row.sampling, row.limit - len(row.tokens)
     by_token = sampling.stop or row.pause or row.listener
-    return SamplingParams(
+    params = SamplingParams(
         seed=(row.seed + row.generated) % 2**63,  # after a pause, the same seed would repeat its random numbers
-        temperature=sampling.temperature,
+        temperature=1.0 if sampling.temperature else 0.0,
         top_p=sampling.top_p,
         top_k=max(sampling.top_k, 0),
         max_tokens=room,
@@ -92,4 +92,7 @@ def sampling_params(row: PartialCompletion) -> Any:
         flat_logprobs=True,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA if by_token else RequestOutputKind.FINAL_ONLY,
+        skip_clone=True,  # a clone is a call of the constructor
     )
+    params.temperature = sampling.temperature  # the constructor would limit it; see patches.py for the other processes
+    return params

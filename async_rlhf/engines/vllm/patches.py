@@ -1,0 +1,53 @@
+"""Changes to vLLM for which it has no setting.
+
+They are made in its core and its workers, which get them in the way that parent_watchdog.py describes. The process
+that hosts the engine keeps vLLM as it is.
+"""
+
+from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+
+class Patches:
+    """A process that is spawned with one of these among its arguments makes the changes."""
+
+    def __reduce__(self) -> tuple[Callable[[], "Patches"], tuple[()]]:
+        return (_apply if get_spawning_popen() else Patches), ()
+
+
+def _apply() -> Patches:
+    _keep_pixels()
+    _take_any_temperature()
+    return Patches()
+
+
+def _keep_pixels() -> None:
+    """The scheduler leaves out the pixels of an image that the prefix cache covers.
+
+    A sync then drops that cache, the request is computed again, and the core would die for want of them.
+    """
+    from vllm.v1.core.sched import output
+
+    def unstripped(features: Any, *_: Any, **__: Any) -> Any:
+        return features
+
+    output.strip_covered_mm_data = unstripped
+
+
+def _take_any_temperature() -> None:
+    """Each process that receives a request raises a temperature under 0.01 to that, and refuses one over 2.
+
+    The sampler needs neither limit, since it divides in float32. Training reads a token at the temperature asked for.
+    """
+    from vllm import sampling_params
+
+    verify = sampling_params.SamplingParams._verify_args
+
+    def verify_the_rest(params: Any) -> None:
+        asked, params.temperature = params.temperature, min(params.temperature, 1.0)
+        verify(params)
+        params.temperature = asked
+
+    sampling_params._MAX_TEMP = 0.0  # despite its name, the lowest
+    sampling_params.SamplingParams._verify_args = verify_the_rest
