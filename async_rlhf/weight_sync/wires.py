@@ -118,7 +118,8 @@ def _join_group(channel: Channel, member: int, device: torch.device) -> Any:
 
 def _nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     # By default a watchdog ends the whole process when a peer dies. With blocking waits there is none, and the wait
-    # raises. The constructor reads this from the environment alone.
+    # raises. The constructor reads this from the environment alone. The class is named, because from torch 2.15 the
+    # back end "nccl" is another one.
     switch = "TORCH_NCCL_BLOCKING_WAIT"
     before = os.environ.get(switch)
     os.environ[switch] = "1"

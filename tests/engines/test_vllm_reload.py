@@ -23,7 +23,7 @@ from async_rlhf.weight_sync.sender import WeightSender
 from tests import architectures, quantized, vision_models
 from tests.engines import images
 from tests.engines import vllm_worker as worker
-from tests.engines.rig import LORA, Rig, make_config
+from tests.engines.rig import LORA, Rig, make_config, request
 
 pytestmark = pytest.mark.vllm
 
@@ -209,6 +209,15 @@ def test_a_kernels_padding_is_no_fault_and_hides_no_missing_expert(engines, tmp_
     assert "1.mlp.experts" in found
 
 
+@makers_build
+@pytest.mark.parametrize("temperature", [0, 0.0001, 2.5])
+def test_a_temperature_reaches_the_sampler_as_it_is(engines, tiny_model, temperature):
+    engine, config = engines(), make_config(tiny_model(), "vllm")
+    engine.run(worker.load, config, "layerwise")
+    asked = request(seeds=[1], temperature=temperature)
+    assert engine.run(worker.temperature_in_the_sampler, config, asked) == [temperature]
+
+
 @pytest.fixture
 def published(vision_model, tmp_path):
     """The tiny models, with what vLLM needs of Google's checkpoints and transformers does not."""
@@ -253,8 +262,7 @@ def test_a_tower_is_loaded_by_one_sync_and_left_alone_by_the_next(engines, publi
 @pytest.mark.parametrize("kind", vision_models.MODELS)
 def test_vllm_gets_our_tokens_with_each_image_at_its_place(engines, published, kind):
     engine, path = engines(), published(kind)
-    comparable = {"vllm.engine_kwargs": {"mm_device_do_normalize": False}}  # or the pixels would be raw bytes
-    config = make_config(path, "vllm", **images.SIGHTED | comparable)
+    config = make_config(path, "vllm", **images.SIGHTED)
     vision = Vision.of(vision_models.own_model(path), Source.read(config, "actor"), config, trained=False)
     sampled = [5, vision.processor.placeholder]
     ids, placed = images.prompt(vision.processor, images.RED, images.TALL, before=sampled)
@@ -268,3 +276,16 @@ def test_vllm_gets_our_tokens_with_each_image_at_its_place(engines, published, k
         np.testing.assert_allclose(pixels.ravel(), own.numpy().ravel(), atol=0.01)  # they are in bf16
     if "qwen" in kind:
         np.testing.assert_array_equal(made.positions, vision.positions(len(made.tokens), placed))
+
+
+@makers_build
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "gemma3"])
+def test_a_tower_that_starts_without_weights_keeps_nothing_random(engines, published, tmp_path, kind):
+    engine, config = engines(), make_config(published(kind), "vllm", **images.SIGHTED | LORA)
+    actor_of(config).export(tmp_path / "export")
+    merged, later = (
+        make_config(str(tmp_path / each), "vllm", **images.SIGHTED) for each in ("export", "export/adapter")
+    )
+    engine.run(worker.load, later, "auto")
+    assert sync(actor_of(later), engine) == []
+    assert differing(engine.run(worker.held), engine.run(worker.freshly_loaded, merged)) == []

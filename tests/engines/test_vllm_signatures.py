@@ -3,12 +3,17 @@
 import ast
 import importlib
 import inspect
+import logging
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import async_rlhf.engines.vllm
 from async_rlhf.engines.vllm.launch import engine_arguments
+from async_rlhf.weight_sync import wires
 from tests.engines.rig import make_config
 
 pytestmark = pytest.mark.vllm
@@ -44,7 +49,7 @@ def test_every_import_exists_and_every_call_on_it_binds():
     bound = set()
     for call in CALLS:
         name, _, method = ast.unparse(call.func).partition(".")
-        if name in imported:
+        if callable(imported.get(name)):
             bind(getattr(imported[name], method) if method else imported[name], call)
             bound.add(name)
     assert bound >= {"SamplingParams", "AsyncLLM", "WeightTransferEngineFactory", "unpinned_nccl_env"}
@@ -74,6 +79,28 @@ def test_the_scheduler_strips_pixels_through_the_name_that_is_replaced():
     from vllm.v1.core.sched.output import NewRequestData
 
     assert "mm_features=strip_covered_mm_data(" in inspect.getsource(NewRequestData.from_request)
+
+
+def test_vllms_advice_against_a_share_of_the_gpu_is_not_passed_on():
+    cache = pytest.importorskip("vllm.v1.worker.extensible_kv_cache", reason="older releases give none")
+    importlib.import_module("async_rlhf.engines.vllm.transfer")
+    [advice] = [
+        call.args[0].value
+        for call in ast.walk(ast.parse(inspect.getsource(cache.measure_kv_cache_blocks)))
+        if isinstance(call, ast.Call) and ast.unparse(call.func) == "logger.warning_once"
+    ]
+    assert "weight transfer buffers" in advice, "it no longer makes an exception of our case"
+    assert not cache.logger.filter(logging.makeLogRecord({"msg": advice}))
+    assert cache.logger.filter(logging.makeLogRecord({"msg": "any other warning"}))
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs torch's build for CUDA")
+def test_the_syncs_nccl_group_is_of_the_class_that_waits_without_a_watchdog():
+    header = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
+    assert '"TORCH_NCCL_BLOCKING_WAIT"' in header.read_text()
+    if not torch.cuda.is_available():  # the constructor takes the arguments, and then looks for a GPU
+        with pytest.raises(ValueError, match="ProcessGroupNCCL is only supported with GPUs"):
+            wires._nccl_group(dist.HashStore(), 0, 2, timedelta(seconds=1))
 
 
 def test_the_releases_that_discard_parameters_alone_are_recognised():

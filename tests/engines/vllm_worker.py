@@ -4,9 +4,12 @@ The models, their loaders and both ways of reloading are vLLM's. A forward pass 
 """
 
 import asyncio
+import importlib.util
 import multiprocessing
 import os
+import pickle
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict
 from types import SimpleNamespace
 from unittest import mock
@@ -15,6 +18,7 @@ import torch
 
 from async_rlhf.engines.vllm.environment import child_environment
 from async_rlhf.engines.vllm.launch import TRANSFER_BACKEND, engine_arguments
+from async_rlhf.engines.vllm.patches import Patches
 from tests.engines.digests import digest
 
 state = SimpleNamespace()
@@ -72,6 +76,11 @@ def start(config, rank, meeting):
         (transfer, "repack_cpu_experts", lambda model: None),
     ]:
         mock.patch.object(owner, name, replacement).start()
+    if importlib.util.find_spec("vllm.models.qwen3_5"):  # newer releases have one for each kind of device
+        from vllm.models import qwen3_5
+        from vllm.models.qwen3_5.nvidia import model
+
+        vars(qwen3_5).update({name: vars(model)[name] for name in qwen3_5.__all__ if name in vars(model)})
 
 
 def shuffle_experts(method, layer):
@@ -118,6 +127,7 @@ def freshly_loaded(config):
 def load(config, mode, padded=False):
     """`padded` rounds the experts' width up, as some GPU kernels do."""
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    from vllm.model_executor.models import ModelRegistry
 
     from async_rlhf.engines.vllm.transfer import LinkTransfer
 
@@ -127,6 +137,9 @@ def load(config, mode, padded=False):
     with mock.patch.object(method, "unquantized_round_up_hidden_size_and_intermediate_size", round_up):
         settings, model = build(config, mode)
     assert hasattr(model, "_ckpt_param_names") == (mode != "layerwise"), "vLLM chose another way to reload"
+    registered = ModelRegistry.models[settings.model_config.architecture]
+    if getattr(registered, "module_name", "").startswith("vllm.models."):  # where the classes differ by device
+        assert ".nvidia." in type(model).__module__, "this is not the class that CUDA gets"
     state.settings, state.model = settings, model
     state.transfer = LinkTransfer(settings.weight_transfer_config, settings, torch.device("cpu"), model)
 
@@ -185,6 +198,34 @@ def core_request(config, request):
         pixels=[each.data["pixel_values"].data.float().numpy() for each in features],
         positions=state.model.get_mrope_input_positions(tokens, features)[0].numpy() if rotary else None,
     )
+
+
+def temperature_in_the_sampler(config, request):
+    """After the request has gone from the host to the core, and on to a tensor-parallel worker."""
+    from vllm.v1.engine.input_processor import InputProcessor
+    from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+    from async_rlhf.engines.vllm.sequences import Sequences, sampling_params
+
+    [row], prompts = asyncio.run(Sequences(config).prepare(None, request))
+    prompt = next(prompts.attempts(row.tokens))
+    made = InputProcessor(state.settings).process_inputs("0", prompt, sampling_params(row), ("generate",))
+    sent = MsgpackEncoder().encode(made.sampling_params)
+    with patched():
+        received = MsgpackDecoder(type(made.sampling_params)).decode(sent)
+        return pickle.loads(pickle.dumps(received)).temperature
+
+
+@contextmanager
+def patched():
+    """As a process that the engine has spawned."""
+    from vllm import sampling_params
+
+    params = sampling_params.SamplingParams
+    with mock.patch.dict(vars(sampling_params)), mock.patch.object(params, "_verify_args", params._verify_args):
+        with mock.patch("async_rlhf.engines.vllm.patches.get_spawning_popen"):
+            pickle.loads(pickle.dumps(Patches()))
+        yield
 
 
 def lying(about, model):

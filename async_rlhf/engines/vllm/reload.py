@@ -4,7 +4,7 @@ The parameters are filled with NaN before the weights arrive, and none may be le
 over the weights where they lie, and one wait for the device. All that is used of vLLM's reload internals is here.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -76,7 +76,8 @@ def without_tower(model: nn.Module) -> Iterator[None]:
     if required := records.get("_required_params"):
         attributes["_required_params"] = {name for name in required if not name.startswith(prefixes)}
     if known := records.get("_ckpt_modules"):
-        attributes["_ckpt_modules"] = [(name, each) for name, each in known if not f"{name}.".startswith(prefixes)]
+        others = {name: each for name, each in dict(known).items() if not f"{name}.".startswith(prefixes)}
+        attributes["_ckpt_modules"] = others if isinstance(known, Mapping) else list(others.items())  # pairs in 0.35
     for name in modules:
         model.set_submodule(name, nn.Identity())
     try:

@@ -37,6 +37,10 @@ from async_rlhf.weight_sync.link import Link, LinkError
 logger = logging.getLogger(__name__)
 # Vectors and routers arrive in float32 on purpose, and vLLM would warn of each one that it narrows, at every step.
 logging.getLogger("vllm.model_executor.models.utils").addFilter(lambda record: "with dtype" not in str(record.msg))
+# It advises against a share of the GPU unless something needs memory that it does not measure. The buckets do.
+logging.getLogger("vllm.v1.worker.extensible_kv_cache").addFilter(
+    lambda record: "Leave gpu_memory_utilization unset" not in str(record.msg)
+)
 
 
 @dataclass
