@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from async_rlhf.models.chat_template import ChatTemplate, special_tokens
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from async_rlhf.models.processor import ImageProcessor
 
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # as no markup has it
+_REMOVAL = re.compile(r"""replace\(\s*(["'])([^"']+)\1\s*,\s*(?:""|'')""")
 _IN_REPLIES = re.compile("think|thought|reason|channel|call", re.IGNORECASE)
 
 
@@ -45,11 +47,9 @@ def escaping_template(
     borders = spelt(probed.ends | {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}) | images
     framing = (named - spelt(probed.written)) | spelt(probed.asked)
     foreign = borders | {token for token in framing if not _IN_REPLIES.search(token)}
-    normalise = _normaliser(tokenizer, every)
-    replied = Escaper(foreign & every | (set() if special_replies else special), normalise)
-    return ChatTemplate(
-        tokenizer, processor, text, ChatEscaper(Escaper(every, normalise), replied, own_arguments or {})
-    )
+    build = partial(Escaper, normalise=_normaliser(tokenizer, every), removed=[m[2] for m in _REMOVAL.finditer(source)])
+    replied = build(foreign & every | (set() if special_replies else special))
+    return ChatTemplate(tokenizer, processor, text, ChatEscaper(build(every), replied, own_arguments or {}))
 
 
 def special_escaper(tokenizer: Any) -> Escaper:

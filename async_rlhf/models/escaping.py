@@ -8,7 +8,7 @@ tokenizers split anyway, so the pieces get the tokens that any such text has.
 import re
 import secrets
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby, pairwise
 from typing import Any
@@ -29,12 +29,14 @@ def unescaped(text: str) -> str:
 class Escaper:
     """Breaks the spellings of some tokens."""
 
-    def __init__(self, tokens: Collection[str], normalise: Callable[[str], str] | None = None) -> None:
-        """`normalise` is what the tokenizer does to a text before it looks for them."""
+    def __init__(
+        self, tokens: Collection[str], normalise: Callable[[str], str] | None = None, removed: Sequence[str] = ()
+    ) -> None:
+        """`normalise` is what the tokenizer does to a text before it looks for them. A template takes out `removed`."""
         self._cuts = {token: found.start() if (found := _WORD_END.search(token)) else 1 for token in tokens}
         self._spelling = _any_of(tokens)
-        self._normalise = normalise
-        self._normalised = _any_of({normalise(token).lstrip("▁ ") for token in tokens} if normalise else ())
+        self._normalise, self._removed = normalise, removed
+        self._normalised = _any_of({normalise(token).lstrip("▁ ") for token in tokens}) if normalise else self._spelling
 
     def text(self, text: str) -> str:
         cuts, start = {0, len(text)}, 0
@@ -44,9 +46,15 @@ class Escaper:
             cuts.add(found.start() + self._cuts[found[0]])
             start = found.start() + 1
         pieces = [text[begin:end] for begin, end in pairwise(sorted(cuts))]
-        if normalise := self._normalise:  # which may make a token of wide or capital letters
-            pieces = [_WORD_END.sub(BREAK, p) if self._normalised.search(normalise(p)) else p for p in pieces]
+        if self._normalise or self._removed:
+            pieces = [_WORD_END.sub(BREAK, piece) if self._becomes_a_token(piece) else piece for piece in pieces]
         return BREAK.join(pieces)
+
+    def _becomes_a_token(self, text: str) -> bool:
+        """As one may that has wide or capital letters, or a switch such as `/think` in its middle."""
+        for each in self._removed:
+            text = text.replace(each, "")
+        return bool(self._normalised.search(self._normalise(text) if self._normalise else text))
 
     def value(self, value: Any) -> Any:
         """Each text in a value like JSON's, with the keys."""
