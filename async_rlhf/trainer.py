@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from async_rlhf.algorithms import UserFunctions
 from async_rlhf.algorithms.plugin import UserFunction
+from async_rlhf.checkpoints.folder import check_export
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
 from async_rlhf.driver.dataset import DatasetSource
@@ -33,7 +34,7 @@ from async_rlhf.errors import (
 )
 from async_rlhf.loop import Loop
 from async_rlhf.serving.choice import Chunk
-from async_rlhf.tasks import finish, spawn
+from async_rlhf.tasks import finish, in_thread, spawn
 from async_rlhf.worker import WORKER_CLASS
 
 if TYPE_CHECKING:
@@ -247,8 +248,13 @@ class Trainer:
         return await join(self._own(lambda loop: loop.progress.checkpoint()))
 
     async def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
-        """Export the policy and its tokenizer for `from_pretrained`, by default to the output folder."""
+        """Export the policy and its tokenizer for `from_pretrained`, by default to the output folder.
+
+        A live run exports the version that it serves. A model that this run did not write is not replaced.
+        """
         path = Path(self.config.ckpt.output_dir if folder is None else folder)
+        self._check_open()
+        await in_thread(check_export, self.config, self._run.config, path)
         await join(self._own(lambda loop: loop.progress.export(path)))
         return path
 

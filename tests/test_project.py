@@ -34,7 +34,7 @@ ORDER = [
         "cluster",
         "plan",
     ),
-    *("tracking", "checkpoints", "user_files", "compat", "environments", "serving", "engines", "weight_sync", "data"),
+    *("checkpoints", "tracking", "user_files", "compat", "environments", "serving", "engines", "weight_sync", "data"),
     *("models", "processes", "config", "algorithms", "options", "recipes", "types", "tasks", "stopwatch", "errors"),
     "tls",
 ]

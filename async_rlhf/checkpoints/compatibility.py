@@ -1,11 +1,13 @@
-"""Which options a resumed run must share with its checkpoint. All others may change."""
+"""What a resumed run must share with its checkpoint. All other options may change."""
 
+from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from async_rlhf.algorithms import algorithm_of
-from async_rlhf.checkpoints.manifest import Checkpoint, read_manifest
+from async_rlhf.checkpoints.manifest import Checkpoint, Meaning, read_manifest
+from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError
 
@@ -13,6 +15,10 @@ _ESTIMATOR = "algo.advantage.estimator"
 _BEST_METRIC = "ckpt.best_metric_key"
 _IMAGES = "data.max_images_per_prompt"
 _LORA_TARGETS = "ds.lora.target_modules"
+_READING = (
+    *("data.input_template", "data.apply_chat_template", "data.chat_template_kwargs"),
+    *("data.label_key", "data.multiturn", "model.pretrain_mode_enable"),
+)
 
 
 def binding_options(config: Config) -> dict[str, Any]:
@@ -38,21 +44,27 @@ def binding_options(config: Config) -> dict[str, Any]:
     return options
 
 
+def reading_options(config: Config) -> dict[str, Any]:
+    """The options that turn a row into tokens and a label, by flag."""
+    return {flag: attrgetter(flag)(config) for flag in _READING}
+
+
 def model_folders(options: dict[str, Any]) -> dict[str, str]:
     """Where the local models among these options really are, so that a path may be spelt another way."""
     names = {flag: name for flag, name in options.items() if flag.endswith("model_name_or_path") and name}
     return {flag: str(Path(name).resolve()) for flag, name in names.items() if Path(name).is_dir()}
 
 
-def check_resumable(checkpoint: Checkpoint, config: Config) -> None:
-    """Raise a CheckpointError that names every option which contradicts the checkpoint."""
+def check_resumable(checkpoint: Checkpoint, config: Config, meaning: Meaning | None = None) -> None:
+    """Raise a CheckpointError that names everything which contradicts the checkpoint."""
     manifest = read_manifest(checkpoint.path)
     if not manifest.files:
         raise CheckpointError(
             f"Cannot resume from {checkpoint.path}: it was saved with --ckpt.disable_ds, so it holds no training "
             "state. Start a new run from an exported model, or use --ckpt.overwrite in place of --ckpt.load_enable."
         )
-    saved, given = {"algo.name": "rl", _IMAGES: 0} | manifest.options, {_IMAGES: 0} | binding_options(config)
+    unrecorded = {_IMAGES: 0, "data.tokenizer_chat_template": None}
+    saved, given = {"algo.name": "rl", **unrecorded} | manifest.options, unrecorded | binding_options(config)
     free = {flag for flag, folder in model_folders(given).items() if manifest.model_folders.get(flag) == folder}
     if ("critic.optim" in saved) == config.has_critic:  # estimators differ in state only by having a critic
         free.add(_ESTIMATOR)
@@ -67,6 +79,33 @@ def check_resumable(checkpoint: Checkpoint, config: Config) -> None:
         for flag, value in given.items()
         if flag in saved and flag not in free and value != saved[flag]
     ]
+    if meaning and not conflicts:  # another model would differ in all of this too
+        conflicts += _changes(manifest.meaning or _recalled(config, meaning), meaning)
     if conflicts:
-        remedy = "Restore these options, or start a new run with another --ckpt.output_dir and --ckpt.path."
+        remedy = "Restore these, or start a new run with another --ckpt.output_dir and --ckpt.path."
         raise CheckpointError("\n".join([f"Cannot resume from {checkpoint.path}:", *conflicts, remedy]))
+
+
+def _recalled(config: Config, now: Meaning) -> Meaning:
+    """For a checkpoint of an earlier release, what its run.yaml still tells."""
+    saved = RunFolder(config.ckpt.output_dir).options()
+    options = {flag: saved[flag] for flag in _READING if saved.get(flag) is not None}
+    if "data.input_template" in saved and not config.offline:  # None was no template, and is so now
+        options["data.input_template"] = saved["data.input_template"]
+    return now.model_copy(update={"options": {"": options}})
+
+
+def _changes(saved: Meaning, now: Meaning) -> Iterator[str]:
+    """Environments may be added and removed."""
+    for name, options in now.options.items():
+        where = f" in the environment {name!r}" if name else ""
+        for flag, was in saved.options.get(name, {}).items():
+            if (value := options.get(flag, was)) != was:
+                yield f"  --{flag} is {value!r}{where}, but was {was!r}"
+    if saved.vocabulary != now.vocabulary:
+        yield "  the model's tokenizer has another vocabulary"
+    if saved.chat_template != now.chat_template:
+        yield "  the model's tokenizer has another chat template"
+    for flag, files in now.weights.items():
+        if any(saved.weights.get(flag, {}).get(name, digest) != digest for name, digest in files.items()):
+            yield f"  the folder that --{flag} names has other weights than when the run began"

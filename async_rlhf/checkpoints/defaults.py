@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from async_rlhf.checkpoints.manifest import Checkpoint, read_manifest
+from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.config import Config
-from async_rlhf.config.yaml_file import read_options
 from async_rlhf.options.tree import OPTIONS
 
 _KEPT = (
@@ -57,6 +57,5 @@ def decided(asked: Config, used: Config, earlier: dict[str, Any]) -> dict[str, A
 
 def names_other_data(config: Config) -> bool:
     """Whether the run's folder was last used with another --data.prompt_dataset."""
-    file = Path(config.ckpt.output_dir, "run.yaml")
-    saved = read_options(file).get("data.prompt_dataset") if file.is_file() else None
+    saved = RunFolder(config.ckpt.output_dir).options().get("data.prompt_dataset")
     return bool(saved) and Path(str(saved)).resolve() != Path(config.data.prompt_dataset or "").resolve()

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from async_rlhf.checkpoints import disk
+from async_rlhf.checkpoints.origin import FILE, WEIGHTS, Origin, write_origin
 from async_rlhf.models.formats import ADAPTER_SETTINGS, TRAINED_ENDS
 from async_rlhf.models.trained_template import Template, write_template
 
 _STAGING = "export"
 _CONFIGS = r"(adapter_)?config\.json"  # without one of these, nothing loads the folder as a model
-_WEIGHTS = r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 _COMPANIONS = (
     r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt|chat_template\.(jinja|json)"
@@ -23,12 +23,19 @@ _COMPANIONS = (
 
 def model_files(folder: Path) -> list[Path]:
     """What `from_pretrained` would read in this folder, the configs first. Empty if it holds no model."""
-    core = disk.matching(folder, _CONFIGS) + disk.matching(folder, _WEIGHTS)
+    core = disk.matching(folder, _CONFIGS) + disk.matching(folder, WEIGHTS)
     return core + disk.matching(folder, _COMPANIONS) if core else []
 
 
+def export_entries(folder: Path) -> list[Path]:
+    """What an export to this folder might replace."""
+    pattern = f"{_CONFIGS}|{WEIGHTS}|{_COMPANIONS}"
+    parts = [path for part in ("adapter", "critic") for path in disk.matching(folder / part, rf"{pattern}|README\.md")]
+    return disk.matching(folder, pattern) + parts
+
+
 def has_weights(folder: Path) -> bool:
-    return bool(disk.matching(folder, _WEIGHTS))
+    return bool(disk.matching(folder, WEIGHTS))
 
 
 def add_settings(staging: Path, settings: Mapping[str, float]) -> None:
@@ -57,13 +64,14 @@ def stage(folder: str | Path) -> Path:
     return staging
 
 
-def publish(staging: Path, folder: str | Path) -> None:
+def publish(staging: Path, folder: str | Path, origin: Origin = Origin()) -> None:  # noqa: B008
     """Replace the model in `folder` by the staged one. At no moment does a partial or mixed model load from it."""
     folder = Path(folder).absolute()
     try:
         with disk.writing(folder):
             if not any(staging.iterdir()):
                 raise FileNotFoundError("the driver sees none of the files that the workers exported")
+            write_origin(staging, origin)
             _follow_umask(staging)
             disk.sync_tree(staging)
             _move(staging, folder)
@@ -95,12 +103,12 @@ def _move(source: Path, target: Path) -> None:
         source.replace(target)
         disk.sync(target.parent)
         return
-    # The config is the first to go and the last to come.
+    # The config is the first to go and the last to come. The origin comes first, and shows whose the rest is.
     if model_files(source):
         for path in model_files(target):
             disk.remove(path)
         if has_weights(target / "adapter"):  # it belongs to the old weights
             disk.remove(target / "adapter")
     configs = disk.matching(source, _CONFIGS)
-    for path in sorted(source.iterdir(), key=lambda path: path in configs):
+    for path in sorted(source.iterdir(), key=lambda path: (path in configs, path.name != FILE)):
         _move(path, target / path.name)

@@ -1,6 +1,7 @@
 """A run's right to its folders: no two runs write to one, and no earlier work is lost unasked. All of it blocks."""
 
 import json
+import re
 from contextlib import ExitStack, suppress
 from itertools import count, product
 from operator import attrgetter
@@ -8,25 +9,20 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from async_rlhf.checkpoints import disk, versions
-from async_rlhf.checkpoints.export import discard, discard_stale, has_weights, model_files, publish, stage
+from async_rlhf.checkpoints import disk, origin, versions
+from async_rlhf.checkpoints.export import discard_stale, export_entries
 from async_rlhf.checkpoints.manifest import MANIFEST
+from async_rlhf.checkpoints.run_folder import CHECKPOINTS, LOCK, RECORDS, STARTING_MODELS, RunFolder
 from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
 from async_rlhf.config import Config
 from async_rlhf.config.root import listed_environments
 from async_rlhf.errors import CheckpointError
-from async_rlhf.options.tree import OPTIONS
+from async_rlhf.options.base import without_credentials
+from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
+from async_rlhf.tracking import files
 
-__all__ = ["Claim", "check", "claim", "discard", "publish", "stage", "unused", "with_bases"]
-
-_LOCK = ".async_rlhf.lock"
-# Not run.log, which may be open already, nor run.yaml, which may be this run's --config and is rewritten anyway.
-_RECORDS = ("metrics.jsonl", "samples.jsonl", "evals.jsonl", "eval_samples.jsonl", "trace.json", "report.html")
-_THUMBNAILS = "sample_thumbnails"
-_JOURNAL = "journal.sqlite"
-_LIVE = (versions.FOLDER, "ratings.json", f"{_JOURNAL}-wal", f"{_JOURNAL}-shm", _JOURNAL)
-_MODELS = tuple(name for name in OPTIONS if name.endswith(".model_name_or_path"))
 _DATA = ("data.prompt_dataset", "eval.dataset")
+_IDENTITY = ("actor.model_name_or_path", "data.prompt_dataset", "live.enable")  # of a run that has no checkpoint
 
 
 class Claim:
@@ -40,12 +36,15 @@ class Claim:
         self._locks.close()
 
 
-def claim(config: Config) -> Claim:
-    """Lock the run's folders. Unless the run resumes, remove the files of the one that it replaces."""
+def claim(config: Config, loaded: Config | None = None) -> Claim:
+    """Lock the run's folders. Unless the run resumes, remove the files of the one that it replaces.
+
+    `loaded` names the starting models as the workers load them.
+    """
     output = Path(config.ckpt.output_dir)
     folders = dict.fromkeys([output.resolve(), config.checkpoint_dir.resolve()])
     with ExitStack() as locks, disk.writing(output):
-        if not any((folder / _LOCK).exists() for folder in folders):
+        if not any((folder / LOCK).exists() for folder in folders):
             check(config)  # no run is live here, and a refusal should leave no lock file in somebody's folder
         for folder in folders:
             locks.callback(_lock(folder).release)
@@ -53,7 +52,10 @@ def claim(config: Config) -> Claim:
         for folder in folders:
             discard_stale(folder)
         if not _resumes(config):
-            _remove_earlier_run(config)
+            _remove_earlier_run(config, loaded or config)
+        RunFolder(output).shield(config.checkpoint_dir)
+        if re.fullmatch(r"(eval|serve)-\d+", output.name):  # the hub reads only the rules at the top of an upload
+            RunFolder(output.parent).ignore([f"{output.name}/"])
         return Claim(locks.pop_all())
 
 
@@ -73,10 +75,26 @@ def check(config: Config) -> None:
             _protect_earlier_work(config)
 
 
+def check_export(config: Config, loaded: Config, target: Path) -> None:
+    """Raise a CheckpointError if the run may not write its model to this folder. `loaded` is as for `claim`."""
+    own = RunFolder(config.ckpt.output_dir)
+    if target.resolve() == own.path.resolve():  # `claim` has seen to that
+        return
+    for options, flag in product([config, loaded], MODEL_OPTIONS):
+        if (name := OPTIONS[flag].value(options)) and target.resolve() in with_bases(name):
+            raise CheckpointError(f"{target} holds the model that --{flag} reads. Save to another folder.")
+    with disk.writing(target):
+        other, remedy = RunFolder(target), "Save to another folder, or set --ckpt.overwrite to replace it."
+        if not config.ckpt.overwrite and (found := other.foreign_model_files(own.run_id or "")):
+            raise CheckpointError(f"{target} holds a model that this run did not write ({found[0].name}). {remedy}")
+        if (other.has_run and not config.ckpt.overwrite) or (target / MANIFEST).exists():
+            raise CheckpointError(f"{target} is another run's folder, or a checkpoint. Save to another folder.")
+
+
 def unused(output: Path, purpose: str = "eval") -> Path:
     """A folder for work that is no training run: `output`, or a new one in it if it holds a run, a model or records."""
-    taken = (*_RECORDS, "run.yaml", "checkpoints", MANIFEST, _LOCK)
-    if not any((output / name).exists() for name in taken) and not model_files(output):
+    taken = (*RECORDS, files.OPTIONS, CHECKPOINTS, MANIFEST, LOCK)
+    if not any((output / name).exists() for name in taken) and not export_entries(output):
         return output
     return next(path for number in count(1) if not (path := output / f"{purpose}-{number}").exists())
 
@@ -92,7 +110,7 @@ def with_bases(name: str) -> list[Path]:
 
 
 def _lock(folder: Path) -> FileLock:
-    lock = FileLock(folder / _LOCK, timeout=0, thread_local=False)
+    lock = FileLock(folder / LOCK, timeout=0, thread_local=False)
     with disk.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -108,24 +126,17 @@ def _resumes(config: Config) -> bool:
     return config.ckpt.load_enable and bool(CheckpointStore(config).checkpoints())
 
 
-def _was_live(output: Path) -> bool:
-    return (output / _JOURNAL).exists() or versions.exist(output)
-
-
-def _exported(output: Path) -> list[Path]:
-    return model_files(output) + [output / name for name in ("adapter", "critic") if has_weights(output / name)]
-
-
 def _protect_inputs(config: Config) -> None:
     """The run reads its models again after a restart and on resume, so it may never replace them."""
     output, store = Path(config.ckpt.output_dir).resolve(), CheckpointStore(config)
-    own = [output / name for name in (*_RECORDS, "adapter", "critic")] + store.checkpoints() + store.exports()
+    own = [output / name for name in (*RECORDS, "adapter", "critic")] + store.checkpoints() + store.exports()
     own = [path.resolve() for path in own]
     environments = [each.config for each in listed_environments(config)] if config.environments else [config]
-    for options, flag in (*product([config], _MODELS), *product(environments, _DATA)):
+    for options, flag in (*product([config], MODEL_OPTIONS), *product(environments, _DATA)):
         for name in filter(None, (attrgetter(flag)(options) or "").split(",")):
             sources = [source for source in with_bases(name.strip()) if source.exists()]
-            if (flag in _MODELS and output in sources) or any(s.is_relative_to(path) for s in sources for path in own):
+            is_output = flag in MODEL_OPTIONS and output in sources
+            if is_output or any(source.is_relative_to(path) for source in sources for path in own):
                 raise CheckpointError(
                     f"--{flag} reads {name}, which this run's own output would replace. "
                     "Copy it elsewhere, or choose another --ckpt.output_dir and --ckpt.path."
@@ -133,45 +144,61 @@ def _protect_inputs(config: Config) -> None:
 
 
 def _protect_earlier_work(config: Config) -> None:
-    output, store = Path(config.ckpt.output_dir), CheckpointStore(config)
-    exported = _exported(output)
-    if exported and not (output / "run.yaml").exists():
+    run, store = RunFolder(config.ckpt.output_dir), CheckpointStore(config)
+    output, replace = run.path, "Choose another --ckpt.output_dir, or add --ckpt.overwrite to replace it."
+    if found := run.foreign_model_files(run.run_id):
+        raise CheckpointError(f"{output} holds a model that is not from a run here ({found[0].name}). {replace}")
+    if found := run.foreign_records():
         raise CheckpointError(
-            f"{output} holds a model that is not from a run ({exported[0].name}). "
-            "Choose another --ckpt.output_dir, or add --ckpt.overwrite to replace it."
+            f"{found[0]} is not from a run, and this run would write a file of that name. Rename it. Or: {replace}"
         )
-    if config.ckpt.load_enable:
-        if versions.exist(output) and not store.checkpoints():
-            raise CheckpointError(
-                f"{output} holds the versions of a live run, and {config.checkpoint_dir} has no checkpoint to resume "
-                f"from. Restore it or correct --ckpt.path. Or remove {output / versions.FOLDER}, to start from the "
-                "first model and train on the journal's ratings again."
-            )
-        if exported and not store.checkpoints():
-            raise CheckpointError(
-                f"{output} holds the model of a finished run, and {config.checkpoint_dir} has no checkpoint to resume "
-                "from. Choose another --ckpt.output_dir, or add --ckpt.overwrite to start afresh and replace it."
-            )
-        return
-    # A run that died before its first step left these empty, and nothing else worth keeping.
-    has_steps = any(path.stat().st_size for path in disk.matching(output, r"(metrics|samples)\.jsonl"))
-    remedies = "Add --ckpt.load_enable to resume it or --ckpt.overwrite to replace it"
-    if exported or has_steps or _was_live(output):
-        raise CheckpointError(f"{output} holds another run. {remedies}, or choose another --ckpt.output_dir.")
-    if store.checkpoints() or store.exports():
-        flag = "ckpt.output_dir" if config.ckpt.path is None else "ckpt.path"
-        raise CheckpointError(f"{config.checkpoint_dir} holds another run. {remedies}, or choose another --{flag}.")
+    if run.is_evaluation:
+        raise CheckpointError(f"{output} holds the results of an evaluation. {replace}")
+    if not config.ckpt.load_enable:
+        remedies = "Add --ckpt.load_enable to resume it or --ckpt.overwrite to replace it"
+        # A run that died before its first step left nothing worth keeping.
+        if run.model() or run.has_steps or run.is_live:
+            raise CheckpointError(f"{output} holds another run. {remedies}, or choose another --ckpt.output_dir.")
+        if store.checkpoints() or store.exports():
+            flag = "ckpt.output_dir" if config.ckpt.path is None else "ckpt.path"
+            raise CheckpointError(f"{config.checkpoint_dir} holds another run. {remedies}, or choose another --{flag}.")
+    elif not store.checkpoints():
+        _protect_from_a_fresh_start(config, run, store)
 
 
-def _remove_earlier_run(config: Config) -> None:
-    output = Path(config.ckpt.output_dir)
-    had_run = (output / "run.yaml").exists()
-    paths = [output / name for name in (_THUMBNAILS, *_RECORDS) if had_run or (output / "metrics.jsonl").exists()]
+def _protect_from_a_fresh_start(config: Config, run: RunFolder, store: CheckpointStore) -> None:
+    """--ckpt.load_enable has found no checkpoint. It may replace only an unfinished attempt at the same run."""
+    lacking = f"{config.checkpoint_dir} has no checkpoint to resume from"
+    replace = "Choose another --ckpt.output_dir, or add --ckpt.overwrite to start afresh and replace it."
+    if versions.exist(run.path):
+        raise CheckpointError(
+            f"{run.path} holds the versions of a live run, and {lacking}. Restore it or correct --ckpt.path. Or remove "
+            f"{run.path / versions.FOLDER}, to start from the first model and train on the journal's ratings again."
+        )
+    if run.model() or store.exports():
+        raise CheckpointError(f"{run.path} holds the model of a finished run, and {lacking}. {replace}")
+    if run.has_steps and not (run.is_live and config.live.enable):
+        saved = run.options()
+        place = Path(saved.get("ckpt.path") or run.path / CHECKPOINTS)
+        if any(place.glob(f"global_step*/{MANIFEST}")):
+            raise CheckpointError(f"{run.path} holds a run whose checkpoints are in {place}. Name that as --ckpt.path.")
+        for flag in _IDENTITY:
+            was, now = saved.get(flag), without_credentials(flag, OPTIONS[flag].value(config))
+            if flag in saved and Path(str(was)).resolve() != Path(str(now)).resolve():
+                raise CheckpointError(f"{run.path} holds a run with another --{flag}, and {lacking}. {replace}")
+
+
+def _remove_earlier_run(config: Config, loaded: Config) -> None:
+    run = RunFolder(config.ckpt.output_dir)
+    paths = run.records()
     if config.ckpt.overwrite:
         CheckpointStore(config).clear()
-        if _was_live(output):
-            paths += [output / name for name in _LIVE]
-        if had_run:  # any other model stays until this run has one to put in its place
-            paths += _exported(output)
-    for path in paths:
+        paths += [path for path in run.foreign_records() if path.name != files.OPTIONS] + run.live_state()
+        if run.has_run:  # any other model stays until this run has one to put in its place
+            paths += [*run.model(), run.path / origin.FILE]
+    if run.has_run:
+        read = {path for flag in MODEL_OPTIONS if (name := OPTIONS[flag].value(loaded)) for path in with_bases(name)}
+        converted = disk.matching(run.path / STARTING_MODELS, r".*-[0-9a-f]{8}-[0-9a-f]{8}")
+        paths += [path for path in converted if path.resolve() not in read]
+    for path in sorted(paths, key=lambda path: path.name == files.TRACE):  # it shows whose the rest is
         disk.remove(path)

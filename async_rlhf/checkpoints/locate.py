@@ -1,14 +1,17 @@
-"""Finds the weights in a folder that a user names, for the commands that read a run without resuming it. Blocking."""
+"""Finds the one set of weights that a folder stands for: the newest, or in a live run the served version. Blocking."""
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.export import has_weights
-from async_rlhf.checkpoints.manifest import MANIFEST, read_manifest
-from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
+from async_rlhf.checkpoints.manifest import MANIFEST, DamagedCheckpointError, read_manifest
+from async_rlhf.checkpoints.origin import WEIGHTS, Origin, read_origin
+from async_rlhf.checkpoints.run_folder import CHECKPOINTS, STARTING_MODELS, RunFolder, ServedFiles
+from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore, refuse_deepspeed
 from async_rlhf.config import Config
-from async_rlhf.config.yaml_file import read_options
 from async_rlhf.errors import CheckpointError
 
 _MODEL = "actor.model_name_or_path"
@@ -21,53 +24,92 @@ _SHAPING = (
 
 @dataclass(frozen=True)
 class SavedPolicy:
-    """The actor in a checkpoint. Its config, its tokenizer and its frozen weights are those of `base`."""
+    """The actor in a checkpoint or a served version. Its config, tokenizer and frozen weights are those of `base`."""
 
     path: Path
     base: str
     options: dict[str, Any]  # that build the same actor from `base`
     averaged: bool  # its run exports a moving average
     template: dict[str, Any]  # how its prompts were written
+    origin: Origin
     scale: dict[str, float] = field(default_factory=dict)  # a reward model's mean and std
+    served: ServedFiles | None = None  # what its weights must equal; they are its `path` if it has no checkpoint
 
     def __str__(self) -> str:
         return f"{'the moving average in ' * self.averaged}{self.path}, trained from {self.base}"
 
 
-def find_policy(folder: Path, base: str | None = None) -> SavedPolicy | None:
-    """The checkpoint that the folder is, or the newest in it. None if it is a model or an adapter, or has neither."""
-    if not folder.is_dir() or has_weights(folder):
-        return None
-    refuse_deepspeed(folder)
-    is_checkpoint = (folder / MANIFEST).exists() or (folder / "actor/index.json").exists()
-    if not (path := folder if is_checkpoint else _newest(folder)):
-        return None
+def find_weights(folder: Path, base: str | None = None) -> SavedPolicy | Path:
+    """What has to be converted, or else the folder to load. One that holds no run is given back as it is."""
+    run = RunFolder(folder)
+    if not folder.is_dir() or (has_weights(folder) and not run.has_run):
+        return folder
+    if (folder / MANIFEST).exists() or (folder / "actor/index.json").exists():
+        return _in_checkpoint(folder, base, RunFolder(folder.absolute().parent.parent).run_id)
+    if served := run.served():
+        is_exported = read_origin(folder) == Origin(run.run_id, served.version.number)
+        return folder if is_exported and (folder / "config.json").exists() else served_policy(run, served, base)
+    if not has_weights(folder):
+        refuse_deepspeed(folder)
+    store = _store(run)
+    if has_weights(folder):
+        with suppress(CheckpointError):  # checkpoints that are all damaged do not spoil the model
+            if store and (newest := store.latest()) and _is_newer(newest, run):
+                return _in_checkpoint(newest.path, base, run.run_id)
+        return folder
+    return _in_checkpoint(newest.path, base, run.run_id) if store and (newest := store.latest()) else folder
+
+
+def served_policy(run: RunFolder, served: ServedFiles, base: str | None = None) -> SavedPolicy:
+    """From the version's checkpoint if it has one, since that has unrounded weights and the adapter."""
+    step = served.version.number
+    if not ((store := _store(run)) and (newest := store.latest())):
+        raise CheckpointError(f"{run.path} serves version {step}, but its checkpoints are gone. Restore them.")
+    with suppress(DamagedCheckpointError):
+        return replace(_policy(store.path_of(step), base, run.run_id), averaged=False, served=served)
+    policy = _policy(newest.path, base, run.run_id)
+    options = {flag: value for flag, value in policy.options.items() if not flag.startswith("ds.lora")}
+    origin = Origin(run.run_id, step)
+    return replace(policy, path=served.version.folder, options=options, averaged=False, origin=origin, served=served)
+
+
+def _in_checkpoint(path: Path, base: str | None, run_id: str | None) -> SavedPolicy | Path:
+    exported = path.with_name(f"{path.name}_hf")
+    return exported if not read_manifest(path).files and has_weights(exported) else _policy(path, base, run_id)
+
+
+def _policy(path: Path, base: str | None, run_id: str | None) -> SavedPolicy:
     manifest = read_manifest(path)
     if not manifest.files:
-        raise CheckpointError(
-            f"{path} was saved with --ckpt.disable_ds, so it holds no weights. "
-            f"If the run had --ckpt.save_hf, its model is {path}_hf."
-        )
-    saved = manifest.options
+        raise CheckpointError(f"{path} was saved with --ckpt.disable_ds and no --ckpt.save_hf, so it holds no weights.")
+    saved, state = manifest.options, manifest.state
     base = base or _find_base(path, saved[_MODEL], manifest.model_folders.get(_MODEL))
     options = {_MODEL: base} | {flag: saved[flag] for flag in _SHAPING if flag in saved}
-    scale = manifest.state.data.get("reward_scale", {})
-    return SavedPolicy(path, base, options, saved["train.enable_ema"], manifest.template, scale)
+    origin, scale = Origin(run_id, state.step), state.data.get("reward_scale", {})
+    return SavedPolicy(path, base, options, saved["train.enable_ema"], manifest.template, origin, scale)
 
 
-def _newest(folder: Path) -> Path | None:
-    elsewhere = read_options(folder / "run.yaml").get("ckpt.path") if (folder / "run.yaml").is_file() else None
-    for place in filter(None, (folder, folder / "checkpoints", elsewhere)):
-        if checkpoint := CheckpointStore(Config(**{_MODEL: "none", "ckpt.path": str(place)})).latest():
-            return checkpoint.path
-    return None
+def _is_newer(checkpoint: Checkpoint, run: RunFolder) -> bool:
+    """Than the model in the run's folder. One from an earlier release does not say its step."""
+    if exported := read_origin(run.path):
+        return exported.step is not None and checkpoint.state.step > exported.step
+    written = max(path.stat().st_mtime for path in disk.matching(run.path, WEIGHTS))
+    return not run.is_finished and (checkpoint.path / MANIFEST).stat().st_mtime > written
+
+
+def _store(run: RunFolder) -> CheckpointStore | None:
+    """`run` may also be the folder that --ckpt.path named."""
+    places = filter(None, (run.path, run.path / CHECKPOINTS, run.options().get("ckpt.path")))
+    stores = (CheckpointStore(Config(**{_MODEL: "none", "ckpt.path": str(place)})) for place in places)
+    return next((store for store in stores if store.checkpoints()), None)
 
 
 def _find_base(checkpoint: Path, name: str, folder: str | None) -> str:
     """A local model is where it was, or has moved together with the run."""
     if folder is None:
         return name
-    for candidate in (Path(folder), *(parent / name for parent in checkpoint.absolute().parents), Path(name)):
+    within = Path(STARTING_MODELS, Path(folder).name) if Path(folder).parent.name == STARTING_MODELS else name
+    for candidate in (Path(folder), *(parent / within for parent in checkpoint.absolute().parents), Path(name)):
         if has_weights(candidate):
             return str(candidate)
     raise CheckpointError(

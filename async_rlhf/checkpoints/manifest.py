@@ -37,6 +37,15 @@ class DamagedCheckpointError(CheckpointError):
     """This checkpoint is incomplete. An earlier one may still be whole."""
 
 
+class Meaning(BaseModel):
+    """What gives a run's data its meaning. All but the options are digests."""
+
+    options: dict[str, dict[str, Any]]  # that turn rows into tokens, by environment and flag; "" is the whole run
+    vocabulary: str
+    chat_template: str
+    weights: dict[str, dict[str, str]]  # of local starting models, by flag and file
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     state: RunState
@@ -45,6 +54,7 @@ class Manifest(BaseModel):
     files: dict[str, int]  # sizes in bytes, by path within the checkpoint
     decided: dict[str, Any] | None = None  # the values that the run chose for options that it was not given
     template: dict[str, Any] = {}  # how its prompts were written, as an export records it
+    meaning: Meaning | None = None
     rolling: bool = False  # it goes as soon as there is a newer one
 
     def write(self, folder: Path) -> None:

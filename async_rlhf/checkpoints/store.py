@@ -9,14 +9,20 @@ import re
 import shutil
 import threading
 import uuid
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.compatibility import binding_options, model_folders
-from async_rlhf.checkpoints.manifest import Checkpoint, DamagedCheckpointError, Manifest, RunState, read_manifest
+from async_rlhf.checkpoints.manifest import (
+    MANIFEST,
+    Checkpoint,
+    DamagedCheckpointError,
+    Manifest,
+    RunState,
+    read_manifest,
+)
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError
 
@@ -30,10 +36,10 @@ _STAGING = "staging"
 
 
 class CheckpointStore:
-    def __init__(self, config: Config, decided: Mapping[str, Any] = {}, template: Mapping[str, Any] = {}) -> None:
-        """The last two go into each manifest."""
+    def __init__(self, config: Config, **choices: Any) -> None:
+        """`choices` are fields that go into each manifest."""
         self._config = config
-        self._choices: dict[str, Any] = {"decided": dict(decided), "template": dict(template)}
+        self._choices: dict[str, Any] = {"decided": {}} | choices
         self._folder = config.checkpoint_dir.absolute()  # workers have working directories of their own
         self.protected: frozenset[int | None] = frozenset()  # steps that are never pruned
         self._open: set[Path] = set()  # staging folders that are being written
@@ -147,7 +153,7 @@ class CheckpointStore:
         steps = self._steps_to_keep({step: manifest for step, (_, manifest) in whole.items()}, state)
         kept = {whole[step][0] for step in steps | (whole.keys() & {spare, *self.protected})}
         for path in self.checkpoints():
-            if path not in kept:
+            if path not in kept and _is_ours(path):
                 self._discard(path)
 
     def _steps_to_keep(self, whole: dict[int, Manifest], state: RunState) -> set[int]:
@@ -181,6 +187,11 @@ def refuse_deepspeed(folder: Path) -> None:
             f"{folder} holds a DeepSpeed checkpoint, which async_rlhf cannot resume. Give a model exported from it "
             "as --actor.model_name_or_path, and choose another --ckpt.path."
         )
+
+
+def _is_ours(checkpoint: Path) -> bool:
+    """Also if it is damaged. Another trainer may give its folders the same names."""
+    return any(any(checkpoint.glob(name)) for name in (MANIFEST, "*/index.json", "*/rank*.bin"))
 
 
 def _step_of(checkpoint: Path) -> int:

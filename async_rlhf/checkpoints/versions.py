@@ -100,6 +100,12 @@ def exist(output: Path) -> bool:
     return any((output / FOLDER).glob(f"version*/{_MANIFEST}"))
 
 
+def engine_of(output: Path) -> str | None:
+    """The kind of engine that the versions in a run's folder are for, if it has any."""
+    manifest = max((output / FOLDER).glob(f"version*/{_MANIFEST}"), default=None)
+    return _read(manifest)["engine"] if manifest else None
+
+
 def _write(path: Path, fields: dict[str, Any]) -> None:
     path.write_text(json.dumps({"format": FORMAT, **fields}) + "\n")
 

@@ -1,4 +1,4 @@
-"""`async-rlhf export`: turn a checkpoint or an adapter into a model that `from_pretrained` loads."""
+"""`async-rlhf export`: turn a run, a checkpoint or an adapter into a model that `from_pretrained` loads."""
 
 import argparse
 import json
@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from async_rlhf.checkpoints.export import has_weights, model_files
+from async_rlhf.checkpoints.export import export_entries, has_weights
 from async_rlhf.checkpoints.folder import with_bases
-from async_rlhf.checkpoints.locate import find_policy
+from async_rlhf.checkpoints.locate import SavedPolicy, find_weights
+from async_rlhf.checkpoints.manifest import MANIFEST
+from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.errors import OptionsError
 from async_rlhf.tracking.text import printable
 
@@ -22,7 +24,8 @@ def main(argv: Sequence[str]) -> int:
     except SystemExit as done:  # argparse has printed the help, or the usage
         return int(done.code or 0)
     folder, out = arguments.folder.expanduser(), arguments.out.expanduser()
-    saved = find_policy(folder, arguments.base)
+    found = find_weights(folder, arguments.base)
+    saved, folder = (found, folder) if isinstance(found, SavedPolicy) else (None, found)
     if not saved and not has_weights(folder):
         raise OptionsError(
             f"{folder} {'holds no checkpoint, adapter or model' if folder.is_dir() else 'is no folder'}. "
@@ -33,8 +36,15 @@ def main(argv: Sequence[str]) -> int:
     sources = [saved.base] if saved else filter(None, (str(folder), arguments.base))
     if any(out.resolve() in with_bases(source) for source in sources):
         raise OptionsError(f"{out} holds the model that this export is made from. Choose another folder.")
-    if model_files(out) and not arguments.overwrite:
-        raise OptionsError(f"{out} holds a model already. Choose another folder, or add --overwrite to replace it.")
+    if (out / MANIFEST).exists():
+        raise OptionsError(f"{out} is a checkpoint. Choose another folder.")
+    if (taken := export_entries(out)) and not arguments.overwrite:
+        raise OptionsError(
+            f"{out} holds a model already ({taken[0].name}). Choose another folder, or add --overwrite to replace it."
+        )
+    other = RunFolder(out)
+    if other.has_run and not (arguments.overwrite or (saved and saved.origin.run == other.run_id)):
+        raise OptionsError(f"{out} is another run's folder. Choose another, or add --overwrite.")
 
     from async_rlhf.driver.conversion import convert  # slow to import, so slips are reported first
 

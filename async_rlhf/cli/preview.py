@@ -16,6 +16,7 @@ from async_rlhf.data.lengths import longest_prompt
 from async_rlhf.data.rows import Form
 from async_rlhf.driver.given import UserInputs, environments_of
 from async_rlhf.driver.inputs import check_prompt_files, open_prompter, read_models
+from async_rlhf.driver.starting_models import without_converting
 from async_rlhf.errors import AsyncRLHFError, OptionsError
 from async_rlhf.models.text import decode_after
 from async_rlhf.options.offline import OFFLINE, respelt
@@ -73,7 +74,7 @@ def _preview(config: Config, rows: int) -> Iterator[str]:
     if not (config.data.prompt_dataset or config.environments):
         raise OptionsError("There is no data. Give --data.prompt_dataset.")
     check_prompt_files(config, UserInputs())
-    config, facts = read_models(config, weights=False)
+    config, facts = read_models(without_converting(config), weights=False)
     prompter = open_prompter(config, facts, local_machine(config))
     for spec in environments_of(config, UserInputs()):
         if spec.name:

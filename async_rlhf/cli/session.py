@@ -12,6 +12,7 @@ import anyio
 
 from async_rlhf.config import Config
 from async_rlhf.tasks import cancel
+from async_rlhf.tracking.files import LOG
 from async_rlhf.tracking.terminal import Messages, noise_to
 
 # It gets the real standard output, the handler of messages, and a future that the first signal completes.
@@ -21,7 +22,7 @@ Work = Callable[[TextIO, Messages, asyncio.Future[int]], Awaitable[None]]
 def run_session(config: Config, work: Work) -> int:
     """Returns the exit code."""
     # pdb needs the real terminal.
-    log = None if config.cluster.address == "inline" else Path(config.ckpt.output_dir) / "run.log"
+    log = None if config.cluster.address == "inline" else Path(config.ckpt.output_dir) / LOG
     with noise_to(log) as (out, err), Messages(out, err) as messages:
         return asyncio.run(_until_signal(work, out, messages))
 

@@ -21,9 +21,10 @@ from async_rlhf.data.example_set import count_examples
 from async_rlhf.data.mixing import quotas
 from async_rlhf.driver.given import EnvironmentSpec, UserInputs, environments_of, settle
 from async_rlhf.driver.inputs import check_prompt_files, check_quickly
+from async_rlhf.driver.starting_models import without_converting
 from async_rlhf.errors import AsyncRLHFError, OptionsError
 from async_rlhf.models.trained_template import read_template, with_template
-from async_rlhf.options.tree import OPTIONS
+from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.display import Display
@@ -52,7 +53,7 @@ def main(argv: Sequence[str], algorithm: str = "rl") -> int:
 
 
 def _dry_run(config: Config) -> None:
-    config, given = settle(config, UserInputs())
+    config, given = settle(without_converting(config), UserInputs())
     if Path(model := config.actor.model_name_or_path, "tokenizer_config.json").is_file():  # the hub is not asked
         config = with_template(config, read_template(model))
     environments = environments_of(config, given)
@@ -81,7 +82,7 @@ def _count_prompts(environments: Sequence[EnvironmentSpec]) -> int | None:
 
 def _local_paths(config: Config, environments: Sequence[EnvironmentSpec]) -> list[str]:
     """The models and code that can only be paths, as opposed to names on a hub."""
-    models = [option.value(config) for name, option in OPTIONS.items() if name.endswith(".model_name_or_path")]
+    models = [OPTIONS[name].value(config) for name in MODEL_OPTIONS]
     paths = [name for name in models if name and (name.startswith(("/", ".", "~")) or name.count("/") > 1)]
     for each in environments:
         paths += [*each.config.reward.files, *filter(None, [each.config.train.agent_func_path])]

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from async_rlhf.config.names import ALIASES, KNOWN_SECTIONS, resolve_aliases, unknown_option
 from async_rlhf.errors import OptionsError
-from async_rlhf.options.base import Section, redact
+from async_rlhf.options.base import Section, conceal
 from async_rlhf.options.offline import spelt_for
 from async_rlhf.options.tree import OPTIONS, Option
 
@@ -119,5 +119,5 @@ def _explain_one(option: Option, value: Any, details: ErrorDetails) -> str:
 def quote(value: Any) -> str:
     """A user's value, made short and safe for a message."""
     words = value if isinstance(value, list | tuple) else [value]
-    text = " ".join(redact(str(word)) for word in words)
+    text = " ".join(conceal(str(word)) for word in words)
     return repr(text if len(text) <= 60 else f"{text[:57]}...")

@@ -1,13 +1,16 @@
-"""Turns a checkpoint or an adapter into a plain model, in this process and on its CPU. It imports torch, and blocks."""
+"""Turns a checkpoint, a served version or an adapter into a plain model, on this process's CPU. It blocks."""
 
 import logging
 from pathlib import Path
 from typing import Literal
 
 import torch
+from safetensors.torch import load_file, save_file
 
-from async_rlhf.checkpoints import export
+from async_rlhf.checkpoints import disk, export
 from async_rlhf.checkpoints.locate import SavedPolicy
+from async_rlhf.checkpoints.origin import Origin, read_origin
+from async_rlhf.checkpoints.run_folder import ServedFiles
 from async_rlhf.checkpoints.storage import Reader
 from async_rlhf.checkpoints.tensors import load
 from async_rlhf.config import Config
@@ -15,10 +18,12 @@ from async_rlhf.errors import CheckpointError
 from async_rlhf.models.actor import Actor
 from async_rlhf.models.checks import check_models
 from async_rlhf.models.device import Device
+from async_rlhf.models.export import stored_names, with_checkpoint_names
 from async_rlhf.models.formats import Source
 from async_rlhf.models.names import TOKEN_ROW
 from async_rlhf.models.trained import TrainedRole
 from async_rlhf.models.trained_reward import TrainedRewardModel
+from async_rlhf.weight_sync.files import check_weights, read_weights
 
 logger = logging.getLogger(__name__)
 
@@ -38,17 +43,50 @@ def convert(model: SavedPolicy | str, folder: Path, dtype: Dtype | None = None) 
     own = source.settings.dtype if source.is_as_stored and not saved else None
     role = TrainedRewardModel if config.algo.name == "rm" else Actor
     actor = role(config, Device(torch.device("cpu"), _DTYPES[dtype] if dtype else own or torch.float32), 0)
-    if saved:
+    has_checkpoint = saved and not (saved.served and saved.served.version.folder == saved.path)
+    if saved and has_checkpoint:
         _load_weights(actor, saved)
     staging = export.stage(folder)
     try:
         actor.export(staging, rounds=dtype is not None)
+        if saved and saved.served:
+            _match_served(staging, actor, saved.served, may_agree=bool(has_checkpoint))
         export.add_template(staging, saved.template if saved else {})
         if role is TrainedRewardModel:
             export.add_settings(staging, _scale(saved, source))
-        export.publish(staging, folder)
+        export.publish(staging, folder, saved.origin if saved else read_origin(Path(str(model))) or Origin())
     finally:
         export.discard(staging)
+
+
+def _match_served(staging: Path, actor: TrainedRole, served: ServedFiles, *, may_agree: bool) -> None:
+    """Put the served tensors into a staged export, unless it has them already, with more digits.
+
+    The checkpoint of a version's step has other weights if that step was trained again after a rollback.
+    """
+    model, shards = actor.network.model, sorted(staging.glob("*.safetensors"))
+    check_weights(served.version.folder, served.version.checksum)
+    tensors = read_weights(served.version.folder)
+    wanted = dict(tensors if served.engine == "vllm" else with_checkpoint_names(model, tensors))
+
+    def agrees(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+        rounding = 2 * torch.finfo(other.dtype).eps if other.is_floating_point() else 0
+        return torch.allclose(tensor.float(), other.float(), rtol=rounding, atol=1e-6)
+
+    staged = ((name, tensor) for shard in shards for name, tensor in load_file(shard).items() if name in wanted)
+    if may_agree and all(agrees(tensor, wanted[name]) for name, tensor in staged):
+        return
+    with disk.writing(staging):
+        disk.remove(staging / "adapter")
+        for shard in shards:
+            own = {
+                name: wanted.pop(name, tensor).to(tensor.dtype, copy=True) for name, tensor in load_file(shard).items()
+            }
+            save_file(own, shard, {"format": "pt"})
+    if left := wanted.keys() - {stored_names(model).spell(name) for name in model.all_tied_weights_keys}:
+        raise CheckpointError(
+            f"{served.version.folder} has {min(left)}, which does not fit the model that its run started from."
+        )
 
 
 def _scale(saved: SavedPolicy | None, source: Source) -> dict[str, float]:

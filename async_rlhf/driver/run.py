@@ -12,6 +12,7 @@ from async_rlhf.algorithms.schedules import length_left, planned_steps, planned_
 from async_rlhf.checkpoints import folder
 from async_rlhf.checkpoints.compatibility import check_resumable
 from async_rlhf.checkpoints.defaults import decided, names_other_data
+from async_rlhf.checkpoints.manifest import Meaning
 from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore
 from async_rlhf.cluster.cluster import Backend, Cluster, Devices, Lease
 from async_rlhf.cluster.user_code import PackedFunctions
@@ -23,9 +24,11 @@ from async_rlhf.driver.given import UserInputs
 from async_rlhf.driver.inputs import Inputs, check_quickly, earlier_values, open_inputs
 from async_rlhf.driver.live.engines import ServingEngines
 from async_rlhf.driver.live.service import LiveService
+from async_rlhf.driver.meaning import meaning_of
 from async_rlhf.driver.role import WorkerSettings
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.saving import Checkpointer
+from async_rlhf.driver.starting_models import with_models_of, with_starting_models
 from async_rlhf.errors import OptionsError, PlacementError
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.tasks import IMPORTING, acquire, in_thread
@@ -68,15 +71,19 @@ async def open_run(
         await in_thread(require_vllm, config)
     asked = config
     config, given = await in_thread(check_quickly, config, given)
+    named = config
+    config = await in_thread(with_starting_models, config)
     if await in_thread(_starts_workers_early, config):
         await _preload_workers(stack, config, cluster, host)
     inputs = await open_inputs(stack, config, given, partial(_machine, stack, cluster, config))
+    config = inputs.config
     # run.yaml may be used again with other data, so only the checkpoints keep a length that was fitted to these rows.
-    config = recorded = inputs.config
+    recorded = with_models_of(config, named)
     if OPTIONS["data.max_len"].is_left_open(config):
         config = config.updated({"data.max_len": inputs.max_len})
-    store = CheckpointStore(config, decided(asked, config, await in_thread(earlier_values, asked)), inputs.template)
-    await in_thread(_checkpoint_to_resume, config, store, inputs)
+    meaning, earlier = await in_thread(meaning_of, config, inputs), await in_thread(earlier_values, asked)
+    store = CheckpointStore(config, decided=decided(asked, config, earlier), template=inputs.template, meaning=meaning)
+    await in_thread(_checkpoint_to_resume, config, store, inputs, meaning)
 
     lease = Lease(await stack.enter_async_context(cluster))
     machine = await lease.backend.machine(config)
@@ -92,8 +99,8 @@ async def open_run(
             logger.warning("%s", caution)
     devices = await stack.enter_async_context(lease.reserve(layout, config.cluster.placement_timeout))
 
-    await acquire(stack, lambda: folder.claim(config), folder.Claim.release)
-    resumed = await in_thread(_checkpoint_to_resume, config, store, inputs)  # again, now that nobody else writes
+    await acquire(stack, lambda: folder.claim(recorded, config), folder.Claim.release)
+    resumed = await in_thread(_checkpoint_to_resume, config, store, inputs, meaning)  # now nobody else writes
     steps = planned_steps(config, inputs.feed.size)
     if resumed:
         logger.info("Resuming from %s.", resumed.path)
@@ -152,9 +159,11 @@ def _starts_workers_early(config: Config) -> bool:
         return "transformers" not in sys.modules and not config.cluster.address and plan.models_at_hand(config)
 
 
-def _checkpoint_to_resume(config: Config, store: CheckpointStore, inputs: Inputs) -> Checkpoint | None:
+def _checkpoint_to_resume(
+    config: Config, store: CheckpointStore, inputs: Inputs, meaning: Meaning
+) -> Checkpoint | None:
     if checkpoint := store.latest() if config.ckpt.load_enable else None:
-        check_resumable(checkpoint, config)
+        check_resumable(checkpoint, config, meaning)
         # A live run may gain or lose prompts of its own.
         if not config.live.enable or (config.live.prompts_per_step and "kind" in checkpoint.state.data):
             inputs.feed.restore(checkpoint.state.data)

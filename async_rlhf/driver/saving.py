@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from async_rlhf.checkpoints import automatic
-from async_rlhf.checkpoints import folder as folders
-from async_rlhf.checkpoints.export import add_settings, add_template
+from async_rlhf.checkpoints.export import add_settings, add_template, discard, publish, stage
+from async_rlhf.checkpoints.locate import served_policy
+from async_rlhf.checkpoints.origin import Origin
+from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore, RunState
 from async_rlhf.config import Config
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.errors import AsyncRLHFError, CheckpointError, DivergedError, WorkerLostError
 from async_rlhf.models.trained_template import Template
-from async_rlhf.tasks import cancel, gather, in_thread, observe
+from async_rlhf.tasks import IMPORTING, cancel, gather, in_thread, observe
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +30,8 @@ async def export(
     config: Config, roles: RoleSet, folder: Path, settings: Mapping[str, float], template: Template
 ) -> None:
     """Write the policy for `from_pretrained`, with `settings` in its config. The folder never holds half a model."""
-    staging = await in_thread(folders.stage, folder)
+    run_id = await in_thread(lambda: RunFolder(config.ckpt.output_dir).run_id)
+    staging = await in_thread(stage, folder)
     try:
         await roles.actor.export(staging)
         if settings:
@@ -36,9 +39,19 @@ async def export(
         if config.has_critic and config.critic.save_value_network:
             await roles.models["critic"].export(staging / "critic")
         await in_thread(add_template, staging, template)
-        await in_thread(folders.publish, staging, folder)
+        await in_thread(publish, staging, folder, Origin(run_id, roles.actor.version))
     finally:
-        await in_thread(folders.discard, staging)
+        await in_thread(discard, staging)
+
+
+def export_served(config: Config, folder: Path) -> None:
+    """Write the version that a live run serves, from the disk, since the workers hold other weights. Blocking."""
+    with IMPORTING:
+        from async_rlhf.driver.conversion import convert
+    run = RunFolder(config.ckpt.output_dir)
+    served = run.served()
+    assert served
+    convert(served_policy(run, served), folder)
 
 
 class Checkpointer:
@@ -62,7 +75,7 @@ class Checkpointer:
         self._rolls = automatic.rolls(config) and not lack_of_memory
         self._timer = automatic.Timer()
         self._guess = 0.0  # the seconds that the first checkpoint will take
-        self._skipping = False
+        self._skipping = self._committing = False
 
     def has(self, step: int) -> bool:
         return bool(self._newest and self._newest.state.step == step)
@@ -77,7 +90,7 @@ class Checkpointer:
 
     async def roll(self, roles: RoleSet, state: Callable[[], RunState]) -> None:
         """Start the rolling checkpoint if it is due. One that cannot be saved is skipped."""
-        if not (self._rolls and self._timer.is_due(self._guess)) or (self._writing and not self._writing.done()):
+        if not (self._rolls and self._timer.is_due(self._guess)) or self._committing:
             return
         await self.wait()
         try:
@@ -142,6 +155,7 @@ class Checkpointer:
         except BaseException:
             await in_thread(self._store.abort, staging)
             raise
+        self._committing = True
         return self._commit(roles, staging, state, rolling, began)
 
     async def _commit(self, roles: RoleSet, staging: Path, state: RunState, rolling: bool, began: float) -> Path:
@@ -154,6 +168,7 @@ class Checkpointer:
             checkpoint = await in_thread(partial(self._store.commit, staging, state, spare, rolling=rolling))
         finally:
             self._timer.restart(time.monotonic() - began)
+            self._committing = False
             await in_thread(self._store.abort, staging)
         if not self._config.ckpt.disable_ds:
             self.latest = checkpoint

@@ -2,14 +2,15 @@
 
 import contextlib
 import logging
-import tempfile
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from async_rlhf.checkpoints import folder
-from async_rlhf.checkpoints.locate import SavedPolicy, find_policy
+from async_rlhf.checkpoints import disk, folder
+from async_rlhf.checkpoints.locate import SavedPolicy, find_weights
 from async_rlhf.cluster.cluster import Backend, Cluster, Lease
 from async_rlhf.config import Config
 from async_rlhf.config.layout import check_gpus, plan_layout
@@ -19,13 +20,14 @@ from async_rlhf.driver.inputs import Inputs, open_inputs
 from async_rlhf.driver.role import WorkerSettings
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.run import require_vllm
-from async_rlhf.models.trained_template import with_template
+from async_rlhf.driver.starting_models import reading_as, with_models_of, with_starting_models
+from async_rlhf.options.tree import MODEL_OPTIONS
 from async_rlhf.tasks import IMPORTING, acquire, finish, in_thread
 from async_rlhf.tracking import Recorder
 
 logger = logging.getLogger(__name__)
 
-_MODEL, _CHAT_TEMPLATE = "actor.model_name_or_path", "data.tokenizer_chat_template"
+_MODEL = "actor.model_name_or_path"
 # These leave out the models and the prompts that only training needs, and keep away from a run's files and dashboards.
 WITHOUT_TRAINING: dict[str, Any] = {
     "algo.advantage.estimator": "reinforce",
@@ -73,13 +75,17 @@ async def evaluate_model(config: Config, cluster: Cluster) -> dict[str, float]:
 
 async def open_model(stack: contextlib.AsyncExitStack, config: Config, cluster: Cluster, verb: str) -> OpenModel:
     """The actor may be a model, an adapter, a checkpoint or a run's folder."""
-    saved = await in_thread(find_policy, Path(config.actor.model_name_or_path))
-    reading = config
-    if saved:  # it has the tokenizer and the context of its base, so slips are found before it is converted
-        own = config.data.tokenizer_chat_template or saved.options.get(_CHAT_TEMPLATE)
-        reading = with_template(config, saved.template).updated({_MODEL: saved.base, _CHAT_TEMPLATE: own})
+    found = await in_thread(find_weights, Path(config.actor.model_name_or_path))
+    saved = found if isinstance(found, SavedPolicy) else None
+    # In the output folder, since all nodes see that.
+    scratch = disk.scratch_path(await in_thread(Path(config.ckpt.output_dir).absolute), "model")
+    stack.push_async_callback(in_thread, partial(shutil.rmtree, scratch, ignore_errors=True))
+    # A checkpoint has the tokenizer and the context of its base, so slips are found before it is converted.
+    reading = reading_as(config, saved) if saved else config
+    others = [flag for flag in MODEL_OPTIONS if not (saved and flag == _MODEL)]
+    reading = await in_thread(with_starting_models, reading, scratch, others)
     inputs = await open_inputs(stack, reading, UserInputs(trains=False), trained=saved.template if saved else None)
-    config = inputs.config.updated({_MODEL: config.actor.model_name_or_path})
+    loaded, config = inputs.config, with_models_of(inputs.config, config)
     logger.info("%s %s.", verb, saved or config.actor.model_name_or_path)
 
     lease = Lease(await stack.enter_async_context(cluster))
@@ -89,16 +95,9 @@ async def open_model(stack: contextlib.AsyncExitStack, config: Config, cluster: 
     if layout.engine == "vllm":
         await in_thread(require_vllm, config)
     await acquire(stack, lambda: folder.claim(config), folder.Claim.release)
-    loaded = config
     if saved:
-        # In the output folder, since all nodes see that.
-        scratch = await acquire(
-            stack,
-            lambda: tempfile.TemporaryDirectory(prefix=".model-", dir=Path(config.ckpt.output_dir).absolute()),
-            tempfile.TemporaryDirectory.cleanup,
-        )
-        await in_thread(_convert, saved, Path(scratch.name), config, layout.gpu)
-        loaded = config.updated({_MODEL: scratch.name})
+        await in_thread(_convert, saved, scratch / "actor", config, layout.gpu)
+        loaded = loaded.updated({_MODEL: str(scratch / "actor")})
 
     devices = await stack.enter_async_context(lease.reserve(layout, config.cluster.placement_timeout))
     settings = WorkerSettings(loaded, layout.gpu, 0)  # no updates, so no optimizer's state

@@ -43,7 +43,7 @@ class Section(BaseModel):
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         for name, value in super().__repr_args__():
-            yield name, without_credentials(name or "", value)
+            yield name, conceal_all(without_credentials(name or "", value))
 
 
 def option(default: Any, doc: str, support: Support = Support.HONOURED, **bounds: Any) -> Any:
@@ -76,6 +76,20 @@ def redact(text: str) -> str:
 
     text = re.sub(r"(?<=://)[^/?#]*@", lambda found: found[0] if re.fullmatch(user, found[0]) else f"{HIDDEN}@", text)
     return re.sub(r"((?:://|\$\{)[^?#,]*)([?#].*?)(?=,\s*(?:\w+://|\$\{)|,[^,=&]*\.py\b|$)", query, text)
+
+
+def conceal(text: str) -> str:
+    """Like `redact`, for text that is shown and never read back. A web address loses its path, which may be a key."""
+    return re.sub(r"(?i)(https?://[^/?#,\s]+/)[^?#,\s]+", rf"\1{HIDDEN}", redact(text))
+
+
+def conceal_all(value: Any) -> Any:
+    """Conceal every text in a JSON value that begins with a URL, or lists one."""
+    if isinstance(value, dict):
+        return {name: conceal_all(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [conceal_all(part) for part in value]
+    return conceal(value) if isinstance(value, str) and re.search(r"(?i)(^|,)\s*https?://", value) else value
 
 
 def expand_variables(text: str, what: str) -> str:

@@ -270,4 +270,5 @@ def _leaves(section: type[Section], prefix: str = "") -> Iterator[Option]:
 
 
 OPTIONS = {option.name: option for option in _leaves(Options)}
+MODEL_OPTIONS = tuple(name for name in OPTIONS if name.endswith(".model_name_or_path"))
 SECTIONS = frozenset(name[:end] for name in OPTIONS for end, character in enumerate(name) if character == ".")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from async_rlhf.config import Config
-from async_rlhf.options.base import redact
+from async_rlhf.options.base import conceal
 from async_rlhf.plan.words import count, listing
 
 _TRAINED = {
@@ -19,12 +19,12 @@ def overview(config: Config) -> Iterator[tuple[str, str]]:
     if config.ref.model_name_or_path:
         yield "ref", config.ref.model_name_or_path
     if data.prompt_dataset:
-        yield "data", redact(data.prompt_dataset)
+        yield "data", conceal(data.prompt_dataset)
     if not (data.apply_chat_template or config.model.pretrain_mode_enable):
         yield "template", f"{data.input_template or '{}'!r}, for prompts of plain text (--data.input_template)"
     if config.eval.dataset:
         when = f"every {count(every, 'step')}" if every > 0 else "after each epoch"
-        yield "evaluation", f"before training, {when} and at the end, on {redact(config.eval.dataset)}"
+        yield "evaluation", f"before training, {when} and at the end, on {conceal(config.eval.dataset)}"
 
 
 def _algorithm(config: Config) -> str:

@@ -10,7 +10,7 @@ from async_rlhf.compat.flags import unused_options
 from async_rlhf.config import Config
 from async_rlhf.config.layout import Layout, Machine
 from async_rlhf.config.root import listed_environments
-from async_rlhf.options.base import redact
+from async_rlhf.options.base import conceal
 from async_rlhf.options.offline import respelt
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.plan import checkpoints, live, offline
@@ -94,16 +94,16 @@ def _rl_overview(config: Config) -> Iterator[tuple[str, str]]:
             yield role, getattr(config, role).model_name_or_path
 
     if config.data.prompt_dataset:
-        yield "prompts", redact(config.data.prompt_dataset)
+        yield "prompts", conceal(config.data.prompt_dataset)
     for name, weight, own, _ in listed_environments(config) if config.environments else ():
         rewards = f", rewarded by {listing(sources)}" if (sources := list(_reward_sources(own))) else ""
-        yield "environment", f"{name} x {weight:g}: {redact(own.data.prompt_dataset or 'evaluation only')}{rewards}"
+        yield "environment", f"{name} x {weight:g}: {conceal(own.data.prompt_dataset or 'evaluation only')}{rewards}"
     if not config.environments and (sources := list(_reward_sources(config))):
         weights = ", ".join(f"{name} x {weight:g}" for name, weight in config.reward.weights.items())
         yield "reward", listing(sources) + (f" ({weights})" if weights else "")
     if config.eval.interval > 0 or (config.eval.dataset and not config.never_evaluates):
         between = f", and {every(config.eval.interval)}," if config.eval.interval > 0 else ""
-        data = f" on {redact(config.eval.dataset)}" if config.eval.dataset else ""
+        data = f" on {conceal(config.eval.dataset)}" if config.eval.dataset else ""
         yield "evaluation", f"before and after training{between}{data}".rstrip(",")
 
 
@@ -115,7 +115,7 @@ def _reward_sources(config: Config) -> Iterator[str]:
     if config.train.agent_func_path:
         yield f"the agent {config.train.agent_func_path}"
     if reward.weights or not config.train.agent_func_path:
-        yield from map(redact, reward.remotes)
+        yield from map(conceal, reward.remotes)
     if reward.checker:
         yield f"the {reward.checker} checker"
 

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 from async_rlhf.config import Config
 from async_rlhf.errors import OptionsError
+from async_rlhf.options.base import conceal_all
 from async_rlhf.tracking import files
 
 logger = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ class _Wandb:
             "group": options.group,
             "name": options.run_name or folder.name,
             "dir": os.environ.get("WANDB_DIR", str(folder)),
-            "config": config.to_dict(),
+            "config": conceal_all(config.to_dict()),
         }
         self._socket.sendall(files.encode({"key": api_key, "run": run}))
 

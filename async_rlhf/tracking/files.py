@@ -3,13 +3,14 @@
 import json
 import math
 import mmap
+import os
 import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 OPTIONS = "run.yaml"
 METRICS = "metrics.jsonl"
@@ -21,12 +22,34 @@ TRACE = "trace.json"
 REPORT = "report.html"
 JOURNAL = "journal.sqlite"
 RATINGS = "ratings.json"
+LOG = "run.log"
+PRIVATE = (OPTIONS, SAMPLES, EVAL_SAMPLES, THUMBNAILS, REPORT, LOG)  # they hold users' text, or a URL
 
 _MAX_DEPTH = 64
 _MOST_BYTES = 64  # more are a file, such as a label that is an image
 _STEP = re.compile(rb'\{"step": (\d+)[,}]')
 # JSON allows these raw, but terminals obey some, str.splitlines splits at others, and UTF-8 has no surrogates.
 _AWKWARD = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def open_to_write(path: Path, mode: Literal["ab", "xb"], *, private: bool) -> BinaryIO:
+    """A new private file is its owner's alone from its first byte."""
+    return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666))
+
+
+def make_private(path: Path) -> None:
+    with suppress(OSError):  # not every file system has modes
+        path.chmod(path.stat().st_mode & 0o700)
+
+
+def has_own_opening(path: Path) -> bool:
+    """Whether a file with the name of a record begins as ours do. A kill may have cut it short."""
+    with path.open("rb") as file:
+        start = file.read(1024)
+    if path.suffix == ".html":
+        return b"async-rlhf</title>" in start
+    opening = b'{"otherData": {"run_id": ' if path.name == TRACE else b'{"step": '
+    return opening.startswith(start[: len(opening)].rstrip(b"\0"))
 
 
 def encode(record: Mapping[str, Any]) -> bytes:
@@ -121,11 +144,11 @@ def amend_last(path: Path, fields: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
-        with draft.open("xb") as file:
+        with open_to_write(draft, "xb", private=private or path.name in PRIVATE) as file:
             yield file
         draft.replace(path)
     finally:

@@ -94,7 +94,7 @@ class Recorder:
     def _append(self, name: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         path = self._folder / name
         try:
-            with path.open("ab") as file:
+            with files.open_to_write(path, "ab", private=name in files.PRIVATE) as file:
                 # `step` comes first, and a metric of that name cannot replace it.
                 file.writelines(files.encode({"step": step, **record} | {"step": step}) for record in records)
         except OSError:

@@ -10,6 +10,7 @@ from typing import Self, TextIO
 
 from async_rlhf.errors import CheckpointError
 from async_rlhf.tracking.display import Display
+from async_rlhf.tracking.files import open_to_write
 from async_rlhf.tracking.text import printable
 
 
@@ -22,7 +23,7 @@ def noise_to(log: Path | None) -> Iterator[tuple[TextIO, TextIO]]:
     with contextlib.ExitStack() as stack:
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(log.open("ab"))
+            file = stack.enter_context(open_to_write(log, "ab", private=True))
         except OSError as error:
             raise CheckpointError(f"Cannot write {log}: {error.strerror}. Check --ckpt.output_dir.") from error
         real = []

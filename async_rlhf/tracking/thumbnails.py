@@ -21,11 +21,11 @@ def with_digests(folder: Path, record: Mapping[str, Any]) -> Mapping[str, Any]:
         return record
     for image in images[:PER_SAMPLE]:
         if not (path := _path(folder, image.digest.hex())).exists():
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(0o700, exist_ok=True)
             picture = open_image(image)
             picture.thumbnail((SIDE, SIDE))
             picture.info.clear()  # a photo's comment is not for the report's readers
-            with files.replacing(path) as file:
+            with files.replacing(path, private=True) as file:
                 picture.save(file, "JPEG", quality=80)
     return {**record, "images": [image.digest.hex() for image in images]}
 

@@ -29,7 +29,9 @@ def write(folder, files):
 
 
 def read(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+    files = (
+        path for path in folder.rglob("*") if path.is_file() and not path.name.startswith((".async_rlhf", ".gitignore"))
+    )
     return {path.relative_to(folder).as_posix(): path.read_text() for path in files}
 
 

@@ -6,13 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from async_rlhf.checkpoints.folder import check, claim, publish, stage
+from async_rlhf.checkpoints.export import publish, stage
+from async_rlhf.checkpoints.folder import check, claim
+from async_rlhf.checkpoints.origin import Origin
 from async_rlhf.errors import CheckpointError
 from tests.checkpoints.helpers import crash_points, make_config, no_space, read, save, write
 
 OVERWRITE, RESUME = {"ckpt.overwrite": True}, {"ckpt.load_enable": True}
-STARTED = {"run.yaml": "options", "run.log": "log"}
-RECORDS = {"metrics.jsonl": "{}\n", "samples.jsonl": "{}\n", "trace.json": "{}", "report.html": "page"}
+STARTED = {"run.yaml": "actor: {model_name_or_path: org/model}", "run.log": "log"}
+TRACE = {"trace.json": '{"otherData": {"run_id": "a", "total_steps": 9}, "traceEvents": [\n'}
+STEP = '{"step": 1}\n'
+RECORDS = TRACE | {"metrics.jsonl": STEP, "samples.jsonl": STEP, "report.html": "<title>a · async-rlhf</title>"}
 MODEL = {
     "config.json": "old",
     "model-00001-of-00002.safetensors": "old",
@@ -81,7 +85,7 @@ input()
 
 @pytest.mark.parametrize("files", [RECORDS, MODEL, ADAPTER, {"checkpoints/global_step1/manifest.json": ""}])
 def test_another_run_is_not_overwritten_unasked(tmp_path, files):
-    write(tmp_path, STARTED | files)
+    write(tmp_path, STARTED | TRACE | files)
     assert_refused(make_config(tmp_path), tmp_path, r"holds another run.*--ckpt\.overwrite")
 
 
@@ -94,9 +98,50 @@ def test_a_model_from_elsewhere_is_not_overwritten_unasked(tmp_path, options):
 
 
 def test_a_run_that_died_before_its_first_step_does_not_block(tmp_path):
-    write(tmp_path, STARTED | USERS | {"metrics.jsonl": "", "trace.json": "{}"})
+    write(tmp_path, STARTED | USERS | TRACE | {"metrics.jsonl": "", "evals.jsonl": '{"step": 0}\n'})
     claim(make_config(tmp_path)).release()
     assert read(tmp_path) == STARTED | USERS
+
+
+@pytest.mark.parametrize("options", [{}, RESUME])
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"run.yaml": "# my notes"}, "run.yaml is not from a run"),
+        ({"metrics.jsonl": STEP}, "metrics.jsonl is not from a run"),  # another trainer's
+        ({"sample_thumbnails/mine.png": ""}, "sample_thumbnails is not from a run"),
+        (STARTED | TRACE | {"evals.jsonl": '{"input": "mine"}'}, "evals.jsonl is not from a run"),
+        (STARTED | TRACE | {"report.html": "<p>mine"}, "report.html is not from a run"),
+        ({"tokenizer.json": "mine"}, r"not from a run here \(tokenizer"),
+        ({"adapter/README.md": "mine"}, r"not from a run here \(README"),
+        (STARTED | {"trace.json": TRACE["trace.json"].replace("9", "0"), "evals.jsonl": STEP}, "an evaluation"),
+    ],
+)
+def test_files_that_no_training_run_wrote_are_not_replaced_unasked(tmp_path, files, cause, options):
+    write(tmp_path, files)
+    assert_refused(make_config(tmp_path, options), tmp_path, f"{cause}.*--ckpt.overwrite")
+    claim(make_config(tmp_path, OVERWRITE)).release()
+
+
+def test_a_resume_does_not_replace_a_model_that_was_put_into_its_folder(tmp_path):
+    write(tmp_path, STARTED | RECORDS)
+    save(config := make_config(tmp_path, RESUME), 1)
+    for origin in (Origin("another"), Origin("a")):
+        write(staging := stage(tmp_path), NEW_MODEL)
+        publish(staging, tmp_path, origin)
+        if origin.run == "a":
+            check(config)
+            write(tmp_path, {"model.safetensors": "mine"})
+        assert_refused(config, tmp_path, "not from a run here")
+
+
+def test_a_fresh_start_in_place_of_a_resume_replaces_only_an_attempt_at_the_same_run(tmp_path):
+    write(tmp_path / "run", STARTED | RECORDS)
+    other = make_config(tmp_path / "run", RESUME | {"actor.model_name_or_path": "org/other"})
+    assert_refused(other, tmp_path, "a run with another --actor.model_name_or_path")
+    save(make_config(tmp_path / "run"), 1)
+    elsewhere = make_config(tmp_path / "run", RESUME | {"ckpt.path": str(tmp_path / "slip")})
+    assert_refused(elsewhere, tmp_path, "whose checkpoints are in")
 
 
 def test_overwriting_removes_the_run_and_nothing_else(tmp_path):

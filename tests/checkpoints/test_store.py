@@ -50,6 +50,13 @@ def test_max_mem_spares_the_newest_the_best_and_the_exports(tmp_path, limit, kep
     assert names(config) == sorted([*kept, *(f"{step}_hf" for step in range(1, 6))])
 
 
+def test_another_trainers_folder_with_a_checkpoints_name_is_not_pruned(tmp_path):
+    config = make_config(tmp_path, {"ckpt.max_num": 1})
+    write(config.checkpoint_dir, {"global_step1/weights.pt": "mine"})
+    save(config, 2)
+    assert names(config) == ["1", "2"]
+
+
 def test_a_rolling_checkpoint_displaces_only_another_rolling_one(tmp_path):
     config = make_config(tmp_path, {"ckpt.max_num": 2})
     store = CheckpointStore(config)

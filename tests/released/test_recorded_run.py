@@ -10,7 +10,7 @@ from async_rlhf import CheckpointError, Config, cli, train
 from tests import runs
 
 RECORDINGS = sorted(Path(__file__).parent.glob("run-*"))
-CLOCKED = ("timing/", "busy/", "wait/")
+CLOCKED = ("timing/", "busy/", "wait/", "tokens_per_second")
 
 
 def read(path):

@@ -279,6 +279,12 @@ async def test_a_secret_from_the_environment_is_sent_and_neither_saved_nor_shown
     assert config.to_dict()["reward"]["remote_url"] == given
 
 
+async def test_a_key_in_the_path_is_hidden_in_an_answer_that_quotes_it(serve):
+    server = serve(lambda request: (404, f"No {request.path}"))
+    failure = await judge_one(f"http://127.0.0.1:{server.server_port}/made-up-4f9a1c7e/score", retries=0)
+    assert "No /***/score" in failure.cause
+
+
 @pytest.mark.parametrize(("value", "message"), [("", "JUDGE, which is not set"), ("ftp://h/s3cret", "not valid")])
 async def test_a_variable_that_holds_no_url_is_refused_without_its_value(value, message, monkeypatch):
     monkeypatch.setenv("JUDGE", value)

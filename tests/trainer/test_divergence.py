@@ -40,7 +40,7 @@ def break_update(patch, number, fault):
 @pytest.mark.parametrize(
     ("fault", "options", "kept"),
     [
-        ("gradient", {"ckpt.save_hf": True}, ["2", "2_hf", "3", "3_hf"]),  # step 3's weights may be the cause
+        ("gradient", {"ckpt.save_hf": True}, ["1_hf", "2", "2_hf", "3", "3_hf"]),  # step 3's weights may be the cause
         ("weights", {}, ["3"]),
         ("weights", {"ckpt.save_steps": 3}, ["3"]),  # found by the next step
         ("weights", {"ckpt.save_steps": 3, "train.max_steps": 4}, ["3"]),  # found by the export

@@ -47,6 +47,7 @@ class Replica:
         self.load = 0
         self._headers = {"Content-Type": "application/json"}
         secrets = {self._url.raw_query_string, *(value for value in url.query.values() if len(value) >= 6)}
+        secrets |= {part for part in (*url.parts, *self._url.raw_parts) if len(part) >= 12}  # a key may be in the path
         for variable in VARIABLE.finditer(given):
             secrets |= _forms(expand_variables(variable[0], self.title), str(url.origin()))
         if url.user or url.password:

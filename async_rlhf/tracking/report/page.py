@@ -10,6 +10,7 @@ import yaml
 
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError, OptionsError
+from async_rlhf.options.base import conceal_all
 from async_rlhf.options.offline import OFFLINE
 from async_rlhf.tracking import files
 from async_rlhf.tracking.comparison import read_comparison
@@ -52,8 +53,10 @@ def write_report(folder: str | os.PathLike[str], output: str | os.PathLike[str] 
             path /= files.REPORT
         if path.name in (files.OPTIONS, files.METRICS, files.SAMPLES, files.EVALS, files.EVAL_SAMPLES, files.TRACE):
             raise OptionsError(f"The report would replace a run's {path.name}. Give it a name that ends in .html.")
+        if path.name == files.REPORT and path.exists() and not files.has_own_opening(path):
+            raise OptionsError(f"{path} is no report of a run, and would be replaced. Rename it.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(path) as file:
+        with files.replacing(path, private=True) as file:
             file.write(page.encode())
     except OSError as error:
         raise CheckpointError(f"Cannot make the report {path}: {error}.") from error
@@ -79,7 +82,7 @@ def _render(run: RecordedRun) -> str:
     varying = [name for name in rest if name not in constant]
 
     window = timeline.latest_window(run.folder, run.step)
-    options = {name: shorten(value, 400) for name, value in run.options.items()}
+    options = {name: shorten(conceal_all(value), 400) for name, value in run.options.items()}
     comparison = read_comparison(run.folder)
     return render(
         "page.html",

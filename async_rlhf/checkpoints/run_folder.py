@@ -1,0 +1,145 @@
+"""`RunFolder`: what an output folder holds, which of it a run wrote, and who may read it. Every method blocks."""
+
+import operator
+import re
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from async_rlhf.checkpoints import disk, origin, versions
+from async_rlhf.checkpoints.export import export_entries, has_weights, model_files
+from async_rlhf.options.tree import OPTIONS
+from async_rlhf.tracking import files, trace
+
+LOCK = ".async_rlhf.lock"
+CHECKPOINTS = "checkpoints"
+STARTING_MODELS = "starting_models"
+RECORDS = (files.METRICS, files.SAMPLES, files.EVALS, files.EVAL_SAMPLES, files.TRACE, files.REPORT, files.THUMBNAILS)
+_IGNORE_FILE = ".gitignore"
+_IGNORE_HEADING = "# Written by async_rlhf: these stay out of a commit, and of an upload to the hub."
+# Besides the private files: state that only this run can use, work in progress, and the options that W&B keeps.
+_UNSHARED = (
+    *(CHECKPOINTS, STARTING_MODELS, versions.FOLDER, "wandb", LOCK),
+    *(".*.tmp", ".export-*", ".model-*", ".staging*"),
+)
+
+
+class ServedFiles(NamedTuple):
+    """The version that a live run serves."""
+
+    version: versions.Version
+    engine: str  # the kind whose names its tensors have
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+
+    @property
+    def run_id(self) -> str | None:
+        """It stays the same when the run is resumed."""
+        return self._header().get("run_id")
+
+    @property
+    def has_run(self) -> bool:
+        """Whether `train`, `eval` or `serve` has started here. Without that, nothing in the folder is ours."""
+        return bool(self.run_id) or all((self.path / name).exists() for name in (LOCK, files.OPTIONS))
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self._header().get("total_steps") == 0 and (self.path / files.EVALS).exists()
+
+    @property
+    def is_live(self) -> bool:
+        return (self.path / files.JOURNAL).exists() or versions.exist(self.path)
+
+    @property
+    def has_steps(self) -> bool:
+        return any(path.stat().st_size for path in self._present(files.METRICS, files.SAMPLES))
+
+    @property
+    def is_finished(self) -> bool:
+        last = deque(files.read_steps(self.path / files.METRICS), maxlen=1)
+        return bool(last) and last[0]["step"] == self._header().get("total_steps")
+
+    def options(self) -> dict[str, Any]:
+        """Those that the run was last started with, by flag."""
+        options = {}
+        with suppress(OSError, yaml.YAMLError):
+            saved = yaml.safe_load((self.path / files.OPTIONS).read_bytes())
+            for flag in OPTIONS:
+                with suppress(KeyError, TypeError):
+                    options[flag] = reduce(operator.getitem, flag.split("."), saved)
+        return options
+
+    def served(self) -> ServedFiles | None:
+        """The pinned version, or else the newest. None unless a live run has served here."""
+        if not (engine := versions.engine_of(self.path)):
+            return None
+        store = versions.VersionStore(self.path, engine)
+        return ServedFiles(store.kept[max(store.kept) if store.pinned is None else store.pinned], engine)
+
+    def records(self) -> list[Path]:
+        """The run's own. Not run.log, which may be open, nor run.yaml, which may be the next run's --config."""
+        return [path for path in self._present(*RECORDS) if self.has_run and _is_record(path)]
+
+    def foreign_records(self) -> list[Path]:
+        """Files that have the name of a run's record, and that no run wrote."""
+        own = [*self.records(), *[self.path / files.OPTIONS] * self.has_run]
+        return [path for path in self._present(files.OPTIONS, *RECORDS) if path not in own]
+
+    def live_state(self) -> list[Path]:
+        journal = [files.JOURNAL + ending for ending in ("-wal", "-shm", "-journal", "")]  # the main file goes last
+        return self._present(versions.FOLDER, files.RATINGS, *journal) if self.is_live else []
+
+    def model(self) -> list[Path]:
+        """The files and folders of an exported model, whoever wrote it."""
+        parts = [path for path in self._present("adapter", "critic") if has_weights(path)]
+        return model_files(self.path) + parts
+
+    def foreign_model_files(self, run_id: str | None) -> list[Path]:
+        """What an export of that run to this folder would replace, and the run did not write."""
+        if record := origin.read_origin(self.path):
+            own = record.run is not None and run_id in (record.run, None) and (run_id or self.has_run)
+        else:  # earlier releases wrote no such record
+            own = self.has_run and self.run_id == run_id
+        return [] if own else export_entries(self.path)
+
+    def shield(self, checkpoints: Path) -> None:
+        """Keep users' text from other accounts, from git and from the hub, also in the files of earlier releases."""
+        for path in self._present(*files.PRIVATE):
+            files.make_private(path)
+        inside = checkpoints.resolve().is_relative_to(self.path.resolve())
+        place = checkpoints.resolve().relative_to(self.path.resolve()).as_posix() if inside else CHECKPOINTS
+        pattern = "global_step*" if place == "." else re.sub(r"([\[*?\\])", r"\\\1", place)
+        self.ignore([*files.PRIVATE, f"{files.JOURNAL}*", *_UNSHARED, pattern])
+
+    def ignore(self, patterns: Iterable[str]) -> None:
+        """Add to the folder's .gitignore, which the hub obeys too. A user's own rules stay."""
+        file = self.path / _IGNORE_FILE
+        present = file.read_bytes().splitlines() if file.exists() else []
+        wanted = dict.fromkeys([_IGNORE_HEADING, *(f"/{pattern}" for pattern in patterns)])
+        if missing := [line for line in wanted if line.encode() not in present]:
+            with file.open("ab") as lines:
+                lines.write("\n".join([*[""] * bool(present), *missing, ""]).encode())
+
+    def _present(self, *names: str) -> list[Path]:
+        return [self.path / name for name in names if (self.path / name).exists()]
+
+    def _header(self) -> dict[str, Any]:
+        with suppress(OSError):
+            if isinstance(header := trace.read_header(self.path / files.TRACE), dict):
+                return header
+        return {}
+
+
+def _is_record(path: Path) -> bool:
+    if path.is_dir():
+        pictures = disk.matching(path, r"\.?[0-9a-f]+\.jpg.*")
+        return path.name == files.THUMBNAILS and len(pictures) == len(list(path.iterdir()))
+    return files.has_own_opening(path)
