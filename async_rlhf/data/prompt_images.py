@@ -42,7 +42,7 @@ class PromptImages:
 
     def read(self, sources: Sequence[Any], folder: Path | None = None) -> tuple[Image, ...]:
         self.check_count(len(sources))
-        images = tuple(self._reader.read(source, folder) for source in sources)
+        images = self._reader.read_all(sources, folder)
         try:
             for image in images:
                 self.processor.expansion(image.size)
