@@ -98,6 +98,7 @@ class Trainer:
         self._queue: LiveQueue
         self._policy: LivePolicy
         self._pacer: Pacer
+        self._finished = False  # `run` has trained to the end
 
     async def __aenter__(self) -> Self:
         if hasattr(self, "_run"):
@@ -112,7 +113,10 @@ class Trainer:
             # Engines that train too keep half of their room for the rollouts.
             room = self.config.rollout.max_sequences * (layout.serving_engines or layout.engines / 2)
             self._queue = LiveQueue(max(int(room), 1), self._serve)
-            self._policy = LivePolicy(self._run.inputs.prompter, self.config.rollout, self._queue, live)
+            prompter, status = self._run.inputs.prompter, self._run.status
+            self._policy = LivePolicy(
+                prompter, self.config.rollout, self._queue, live, status, lambda: self._serving_failure
+            )
             self._pacer = Pacer()
             stack.push_async_callback(self._close)
             if live and live.served:
@@ -120,6 +124,7 @@ class Trainer:
                 self._training.start_in_background()
             else:
                 await self._loop.start()
+            status.retries = bool(live)  # only now, since a run that cannot begin should say so at once
         except BaseException:
             await finish(stack.aclose())
             raise
@@ -129,6 +134,7 @@ class Trainer:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         assert self._stack
         stack, self._stack = self._stack, None
+        self._run.status.stop_retrying()
         try:
             # A checkpoint is worth waiting for, unless the caller is in a hurry.
             if kind is None and not self._training.diverged:
@@ -164,6 +170,14 @@ class Trainer:
         assert self._loop.roles.generator
         version = self._loop.roles.generator.version
         return self.completed_steps if version is None else version
+
+    @property
+    def _serving_failure(self) -> Exception | None:
+        """Why no request will be answered again, if that is so. `async-rlhf serve` exits on it."""
+        if live := self._run.live:
+            return live.engines.failure
+        generator, over = self._loop.roles.generator, self._finished or self._run.status.failed
+        return self._training.diverged or (generator.failure if generator and over else None)  # or a rollback follows
 
     async def steps(self) -> AsyncIterator[Step]:
         """Train, a step for each item. Leaving the loop pauses training, and a new call goes on.
@@ -245,6 +259,8 @@ class Trainer:
 
     async def checkpoint(self) -> Path:
         """Save all that is needed to resume, as of the last whole step. Returns the folder, once it is on disk."""
+        self._check_open()
+        await self._run.status.try_now()
         return await join(self._own(lambda loop: loop.progress.checkpoint()))
 
     async def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
@@ -255,6 +271,7 @@ class Trainer:
         path = Path(self.config.ckpt.output_dir if folder is None else folder)
         self._check_open()
         await in_thread(check_export, self.config, self._run.config, path)
+        await self._run.status.try_now()
         await join(self._own(lambda loop: loop.progress.export(path)))
         return path
 
@@ -275,8 +292,10 @@ class Trainer:
                     await self._training.roll_back(error)
                     continue
                 await self._run.checkpointer.drop_rolling()
+                self._finished = True
                 return Result(folder, self.completed_steps, metrics | self._loop.progress.closing_metrics)
         except Exception:
+            self._run.status.note_failure()
             if self._stack:  # the caller may catch the error, and leave as if all were well
                 await self._training.keep_progress()
             raise

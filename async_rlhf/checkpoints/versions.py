@@ -59,7 +59,11 @@ class VersionStore:
             _write(staging / _MANIFEST, {"engine": self._engine, "checksum": asdict(checksum)})
             disk.sync_tree(staging)
             staging.rename(folder)
-            disk.sync(self._folder)
+            try:
+                disk.sync(self._folder)
+            except OSError:
+                folder.rename(staging)  # or it would be in the way of the next try
+                raise
         self.kept = self.kept | {checksum.version: Version(checksum.version, folder, checksum)}
 
     def abort(self, staging: Path) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import socket
+import traceback
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import TextIO
@@ -22,17 +23,18 @@ from async_rlhf.driver.given import UserInputs
 from async_rlhf.driver.inputs import check_quickly
 from async_rlhf.driver.served_model import ServedModel
 from async_rlhf.driver.standalone import WITHOUT_TRAINING
-from async_rlhf.errors import AsyncRLHFError, OptionsError
+from async_rlhf.errors import AsyncRLHFError, OptionsError, WorkerError
 from async_rlhf.options.live import live_defaults
 from async_rlhf.serving.public import KEY_VARIABLE, public_app, read_key
 from async_rlhf.serving.server import GuestServer, address_of, listen
-from async_rlhf.tasks import finish
+from async_rlhf.tasks import cancel, finish
 from async_rlhf.tracking.terminal import Messages
 from async_rlhf.trainer import Trainer
 
 GRACE = 30  # seconds that open requests get after a signal
+WATCH_SECONDS = 0.5
 
-_TRAINING_FAILED = "Training has stopped. {}\nServing and feedback go on. Restart this command to train again."
+_TRAINING_FAILED = "Training has stopped. {}\nServing {} on. Restart this command to train again."
 _HELP = f"""\
 usage: async-rlhf serve [--recipe NAME] [--config FILE] [OPTIONS]
 
@@ -75,17 +77,27 @@ async def _beside_training(
     config: Config, key: str, listener: socket.socket, out: TextIO, messages: Messages, stop: asyncio.Future[int]
 ) -> None:
     trainer = Trainer(config, cluster=Cluster(config.cluster.address, forward_logs=True))
-    async with contextlib.AsyncExitStack() as stack, _answering(trainer.asgi(api_key=key), listener, stop):
-        if await unless(stop, asyncio.create_task(stack.enter_async_context(trainer))):
-            messages.show(_announcement(listener), out)
-            try:
-                messages.show(await train_until(stop, trainer, out, messages), out)
-            except AsyncRLHFError as error:
-                if config.live.enable and not stop.done():
-                    messages.show(_TRAINING_FAILED.format(error))
-                    await asyncio.wait([stop])
-                raise
-            await asyncio.wait([stop])
+    async with contextlib.AsyncExitStack() as stack, _answering(trainer.asgi(api_key=key), listener, stop) as end:
+        if not await unless(end, asyncio.create_task(stack.enter_async_context(trainer))):
+            return
+        messages.show(_announcement(listener), out)
+        stack.push_async_callback(cancel, [asyncio.create_task(_watch(trainer, end))])
+        try:
+            messages.show(await train_until(end, trainer, out, messages), out)
+        except Exception as error:
+            if not (end.done() or trainer._serving_failure):
+                known = isinstance(error, AsyncRLHFError)
+                cause = error if known else "".join(traceback.format_exception(error)).rstrip()
+                messages.show(_TRAINING_FAILED.format(cause, "and feedback go" if config.live.enable else "goes"))
+                await asyncio.wait([end])
+            raise
+        await asyncio.wait([end])
+
+
+async def _watch(trainer: Trainer, end: asyncio.Future[int]) -> None:
+    while not (failure := trainer._serving_failure):  # noqa: ASYNC110
+        await asyncio.sleep(WATCH_SECONDS)
+    _fail(end, failure)
 
 
 async def _serve(
@@ -93,31 +105,57 @@ async def _serve(
 ) -> None:
     model: ServedModel | None = None
     app = public_app(key, lambda: model.policy if model else None)
-    async with contextlib.AsyncExitStack() as stack, _answering(app, listener, stop):
+    async with contextlib.AsyncExitStack() as stack, _answering(app, listener, stop) as end:
         opening = asyncio.create_task(
             ServedModel.open(stack, config, Cluster(config.cluster.address, forward_logs=True))
         )
-        if await unless(stop, opening):
+        if await unless(end, opening):
             model = opening.result()
             messages.show(_announcement(listener), out)
-            await unless(stop, asyncio.create_task(model.watch()))
+            try:
+                await unless(end, asyncio.create_task(model.watch()))
+            except AsyncRLHFError as error:
+                _fail(end, error)
 
 
 @contextlib.asynccontextmanager
-async def _answering(app: ASGIApp, listener: socket.socket, stop: asyncio.Future[int]) -> AsyncIterator[None]:
-    """From `stop` on no connection is taken. Leaving waits for the open requests."""
-    server = GuestServer(app, grace=GRACE)
+async def _answering(
+    app: ASGIApp, listener: socket.socket, stop: asyncio.Future[int]
+) -> AsyncIterator[asyncio.Future[int]]:
+    """Yields the server's end: a signal, or a failure to answer. From then on no connection is taken.
 
-    def end(_: object = None) -> None:
+    Leaving waits for the open requests, and raises any such failure.
+    """
+    server, end = GuestServer(app, grace=GRACE), asyncio.get_running_loop().create_future()
+
+    def close(_: object = None) -> None:
         server.should_exit = True
 
-    stop.add_done_callback(end)
-    serving = asyncio.create_task(server.serve([listener]))
+    def on_signal(_: object) -> None:
+        if not end.done():
+            end.set_result(stop.result())
+
+    async def serve() -> None:
+        try:
+            await server.serve([listener])
+        except Exception as error:
+            _fail(end, error)
+
+    stop.add_done_callback(on_signal)
+    end.add_done_callback(close)
+    serving = asyncio.create_task(serve())
     try:
-        yield
+        yield end
     finally:
-        end()
+        close()
         await finish(serving)
+        if end.done() and (failure := end.exception()):
+            raise WorkerError(f"The server can no longer answer, and has stopped. {failure}") from failure
+
+
+def _fail(end: asyncio.Future[int], cause: Exception) -> None:
+    if not end.done():
+        end.set_exception(cause)
 
 
 def _announcement(listener: socket.socket) -> str:

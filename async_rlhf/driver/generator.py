@@ -63,6 +63,12 @@ class Generator(Role):
         self._syncs: set[asyncio.Task[None]] = set()
         self._failure: Exception | None = None  # of a sync or a restart; another try would only meet it again
 
+    @property
+    def failure(self) -> Exception | None:
+        """Why these engines will not answer again. Only new workers would."""
+        lost = self._actor.workers.lost
+        return None if self._usable() else self._failure or (WorkerLostError(lost) if lost else None)
+
     async def start(self, *, load: bool = True) -> None:
         """Start the engines that have processes of their own, or that have lost them."""
         engines = [e for e in self.engines if (e.workers.lost or not e.loaded) and e.workers is not self._actor.workers]

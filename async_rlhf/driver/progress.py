@@ -75,6 +75,8 @@ class Progress:
     async def begin_step(self) -> int:
         """Returns the step's number."""
         await self._evaluate_between_steps(last=False)
+        if self._publisher:
+            self._publisher.begin_step(self.step)
         if self._publisher and not self._publisher.knows_best:
             async with self._update_lock:
                 await self._publisher.evaluate_best(self.step)
@@ -115,19 +117,18 @@ class Progress:
         try:
             if failure:
                 raise failure
-            evaluation = await self._evaluator.evaluate_if_due(step, last=step == self._run.planned_steps)
+            evaluation = await self._evaluate_if_due(step, last=step == self._run.planned_steps)
         except (WorkerLostError, DivergedError):
             raise
         except Exception:
             await self._record(scored, results)  # the update is sound, and can be saved
             raise
-        decision = await self._publisher.decide(step, self._sound) if self._publisher else {}
+        decision = await self._publisher.decide(step, self._sound, scored.experiences) if self._publisher else {}
         metrics = await self._record(scored, results | evaluation | decision)
         saved = self._publisher and await self._publisher.act(step)
         if self._sound and not saved:
-            await self._checkpoint_if_due(
-                {} if "gate/passed" in decision else evaluation
-            )  # the gate keeps its own best
+            judged = "gate/change" in decision or decision.get("gate/collapsed")  # the gate keeps its own best
+            await self._checkpoint_if_due({} if judged else evaluation)
         self._unreported = time.monotonic() - self._started - metrics["timing/step_total"]
         return metrics
 
@@ -198,9 +199,12 @@ class Progress:
             self._config, self._roles, folder, await self._evaluator.model_settings(), self._run.inputs.template
         )
 
+    async def _evaluate_if_due(self, step: int, *, last: bool) -> dict[str, float]:
+        return await self._run.status.retry(lambda: self._evaluator.evaluate_if_due(step, last=last))
+
     async def _evaluate_between_steps(self, *, last: bool) -> dict[str, float]:
         """Before step 1, after a step that proves to be the last, or where a resumed run still owes an evaluation."""
-        if metrics := await self._evaluator.evaluate_if_due(self.step, last=last):
+        if metrics := await self._evaluate_if_due(self.step, last=last):
             self._timeline.take_metrics()  # it is no part of the next step
             logger.info("%s", evaluation_line(self.step, metrics))
         return metrics
@@ -213,7 +217,7 @@ class Progress:
         metrics |= usage | {"restarts": run.settings.budget.total}
         metrics["timing/step_total"] = time.monotonic() - self._started
         metrics |= throughput(metrics, devices=sum(group.size for group in run.layout.groups))
-        await in_thread(run.recorder.record, step, metrics, samples, spans)
+        await run.status.retry(lambda: in_thread(run.recorder.record, step, metrics, samples, spans))
         for warning in self._health.check(step, metrics):
             logger.warning("%s", warning)
         self.step, self._consistent = step, True
@@ -224,7 +228,8 @@ class Progress:
         best = self._evaluator.scheduled(self.step) and self._best.improves(self._config, self.step, evaluation)
         every = self._config.ckpt.save_steps
         if best or (every > 0 and self.step % every == 0):
-            await self._start_checkpoint()
+            # A live run's next step, which would find a failure in the background, may be days away.
+            await (self._run.status.retry(self._finished_checkpoint) if self._publisher else self._start_checkpoint())
         elif self.step != self._run.planned_steps:  # the final model follows
             await self._run.checkpointer.roll(self._roles, self._state)
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import importlib
 import secrets
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +15,7 @@ from async_rlhf.data.chats import read_tools
 from async_rlhf.data.image_reader import is_address
 from async_rlhf.driver.live.service import LiveService
 from async_rlhf.driver.live_queue import LiveQueue
+from async_rlhf.driver.status import TrainingStatus
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.errors import DataError, OptionsError
 from async_rlhf.models.chat_template import images_in
@@ -66,8 +67,16 @@ class LivePolicy:
     """A `Policy` for the HTTP routes, and the two ways to ask from Python."""
 
     def __init__(
-        self, prompter: Prompter, options: RolloutOptions, queue: LiveQueue, live: LiveService | None = None
+        self,
+        prompter: Prompter,
+        options: RolloutOptions,
+        queue: LiveQueue,
+        live: LiveService | None = None,
+        training: TrainingStatus | None = None,
+        failure: Callable[[], Exception | None] = lambda: None,
     ) -> None:
+        """`failure` says why no engine will answer again."""
+        self._training, self._failure = training, failure
         self.tokenizer = prompter.tokenizer
         self.feedback = live.feedback if live else None
         self._prompter, self._queue, self._live = prompter, queue, live
@@ -77,7 +86,10 @@ class LivePolicy:
 
     @property
     def given_up(self) -> bool:
-        return bool(self._live and self._live.engines.given_up)
+        return self._failure() is not None
+
+    def health(self) -> dict[str, object]:
+        return self._training.health() if self._training else {}
 
     def settings(
         self, max_new_tokens: Any, temperature: Any, top_p: Any, seed: int | None, stop: Any, tools: Any, store: bool
@@ -126,7 +138,8 @@ class LivePolicy:
     async def metrics(self) -> bytes:
         async def collect() -> bytes:
             await in_thread(importlib.import_module, "prometheus_client.core")
-            return self._traffic.exposition(await self._live.metrics() if self._live else ())
+            live = await self._live.metrics() if self._live else []
+            return self._traffic.exposition(live + (self._training.metrics() if self._training else []))
 
         return await on_loop(self._loop, collect())
 

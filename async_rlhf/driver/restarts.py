@@ -10,23 +10,24 @@ REFILL_SECONDS = 24 * 3600.0
 class RestartBudget:
     """A restart counts until the run is REFILL_STEPS beyond the furthest step that it had reached by then.
 
-    One that is no rollback also lapses with time, since a service may go on answering without training.
+    One that is no rollback also lapses with time, since a service may go on answering without training. A live
+    run's serving engines are counted apart, so that training's failures cannot use up their restarts.
     """
 
     def __init__(self) -> None:
         self.total = 0
         self._furthest = 0
-        self._counting: list[tuple[int, float]] = []  # the step and the time at which each lapses
+        self._counting: list[tuple[int, float, bool]] = []  # the step and the time at which each lapses, and whose
 
     def reached(self, step: int) -> None:
         self._furthest = max(self._furthest, step)
 
-    def recent(self) -> int:
+    def recent(self, serving: bool = False) -> int:
         now = time.monotonic()
-        self._counting = [(step, end) for step, end in self._counting if self._furthest < step and now < end]
-        return len(self._counting)
+        self._counting = [each for each in self._counting if self._furthest < each[0] and now < each[1]]
+        return sum(own == serving for _, _, own in self._counting)
 
-    def spend(self, rollback: bool) -> None:
+    def spend(self, rollback: bool, serving: bool = False) -> None:
         self.total += 1
         end = math.inf if rollback else time.monotonic() + REFILL_SECONDS
-        self._counting.append((self._furthest + REFILL_STEPS, end))
+        self._counting.append((self._furthest + REFILL_STEPS, end, serving))

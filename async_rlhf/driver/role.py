@@ -30,7 +30,7 @@ from async_rlhf.plan import memory_advice
 from async_rlhf.types import Experience, Failure, Span, SpanKind
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.worker import WORKER_CLASS, worker
-from async_rlhf.worker.messages import Scores, Selection, StepSamples
+from async_rlhf.worker.messages import FirstReplies, Scores, Selection, StepSamples
 
 logger = logging.getLogger(__name__)
 
@@ -57,13 +57,13 @@ class WorkerSettings:
             joins = {rank: Call.of(worker.join, meeting.value, rank, workers.size) for rank in range(workers.size)}
             await workers.call(joins, label=label)
 
-    def count_restart(self, what: str, cause: object, *, rollback: bool = False) -> None:
+    def count_restart(self, what: str, cause: object, *, rollback: bool = False, serving: bool = False) -> None:
         """Allow one more restart, or end the run."""
-        if (recent := self.budget.recent()) >= self.config.cluster.max_restarts:
+        if (recent := self.budget.recent(serving)) >= self.config.cluster.max_restarts:
             raise WorkerError(
                 f"{cause}\nThe run has had {recent} recent restart(s), which is all that --cluster.max_restarts allows."
             )
-        self.budget.spend(rollback)
+        self.budget.spend(rollback, serving)
         logger.warning("%s %s", what, cause)
 
 
@@ -195,6 +195,15 @@ class ModelRole(Role):
                 "`async-rlhf export` makes a model from a checkpoint."
             )
         await self._run("export", self.workers.each(Call.of(worker.export, self.name, folder)), self.version)
+
+    async def first_replies(self, prompts: list[list[int]]) -> FirstReplies:
+        every = self.workers.each(Call.of(worker.first_replies, prompts))
+        return (await self._run("check", every, self.version))[0].value
+
+    async def find_collapse(self, first: FirstReplies, trained: RemoteValue[list[Experience]] | None) -> str | None:
+        """What is wrong with its replies, to the built-in questions and to the prompts it was just `trained` on."""
+        every = self.workers.each(Call.of(worker.find_collapse, first, trained))
+        return (await self._run("check", every, self.version))[0].value
 
     async def save_version(self, folder: Path, vllm: bool, last: Path | None) -> WeightChecksum:
         """The weights as an engine takes them."""

@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import logging
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from async_rlhf import plan
@@ -29,6 +29,7 @@ from async_rlhf.driver.role import WorkerSettings
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.saving import Checkpointer
 from async_rlhf.driver.starting_models import with_models_of, with_starting_models
+from async_rlhf.driver.status import TrainingStatus
 from async_rlhf.errors import OptionsError, PlacementError
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.tasks import IMPORTING, acquire, in_thread
@@ -43,8 +44,8 @@ REREADING = (
     "optimizer and step %d are kept, and the pass over the data starts again."
 )
 NO_GATE = (
-    "This live run has no gate, so users get every new version unchecked, however bad the feedback was. "
-    "For a gate, give --eval.dataset and a reward that scores it."
+    "This live run has no gate on quality: users get every version that has not collapsed, however bad the "
+    "feedback was. For one, give --eval.dataset and a reward that scores it."
 )
 
 
@@ -61,6 +62,7 @@ class RunResources:
     checkpointer: Checkpointer
     planned_steps: int | None
     live: LiveService | None = None
+    status: TrainingStatus = field(default_factory=TrainingStatus)
 
 
 async def open_run(

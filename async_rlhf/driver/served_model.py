@@ -9,7 +9,7 @@ from async_rlhf.driver.live_queue import LiveQueue
 from async_rlhf.driver.requests import LivePolicy
 from async_rlhf.driver.standalone import OpenModel, open_model
 from async_rlhf.engines.engine import Completion, Request
-from async_rlhf.errors import WorkerLostError
+from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.tasks import Changes, cancel, spawn
 
 
@@ -19,7 +19,7 @@ class ServedModel:
     def __init__(self, model: OpenModel) -> None:
         self._model = model
         self._roles = model.new_roles()
-        self._lost: WorkerLostError | None = None
+        self._lost: Exception | None = None
         self._changes = Changes()
         self._tasks: set[asyncio.Task[Completion]] = set()
         assert self._roles.generator
@@ -52,8 +52,8 @@ class ServedModel:
         assert roles.generator
         try:
             return await roles.generator.serve(request, 0)
-        except WorkerLostError as error:
-            if roles is self._roles:
+        except WorkerError as error:
+            if roles is self._roles and (isinstance(error, WorkerLostError) or roles.generator.failure):
                 self._lost = error
                 self._changes.notify()
             raise

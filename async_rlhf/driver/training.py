@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from async_rlhf.data.stream import StreamFeed
 from async_rlhf.driver.run import RunResources
 from async_rlhf.driver.source import OpenSource
+from async_rlhf.driver.status import is_storage_failure
 from async_rlhf.errors import AsyncRLHFError, DivergedError, WorkerError, WorkerLostError
 from async_rlhf.loop import Loop
 from async_rlhf.tasks import cancel, gather, in_thread, spawn
@@ -45,9 +46,15 @@ class Training:
 
         async def start() -> None:
             try:
-                await self.loop.start()
-            except WorkerLostError as error:
-                await self.roll_back(error)
+                try:
+                    await self.loop.start()
+                except Exception as error:
+                    if not self._can_recover(error):
+                        raise
+                    await self._recover(error)
+            except Exception:
+                self._run.status.note_failure()
+                raise
 
         self._starting = spawn(self.tasks, start())
 
@@ -56,7 +63,9 @@ class Training:
             async with self._consuming:
                 if self.stopping and not self._stepping:
                     return
-                self._stepping = self._stepping or self.own(self._step)
+                if not self._stepping:
+                    self._stepping, self._run.status.failed = self.own(self._step), False
+                    self._stepping.add_done_callback(self._note_outcome)
                 await asyncio.wait([self._stepping])
                 if self.stopping and self._stepping.cancelled():
                     return
@@ -71,6 +80,7 @@ class Training:
             await loop.source.close()  # first, since the step in progress may be waiting for it with its sync
             return await loop.progress.checkpoint(before=self._halt)
 
+        self._run.status.stop_retrying()
         self.stopping = self.stopping or self.own(last_checkpoint)
         return await join(self.stopping)
 
@@ -107,8 +117,8 @@ class Training:
 
         return spawn(self.tasks, after_recovery())
 
-    async def roll_back(self, cause: WorkerLostError) -> None:
-        """A trained role has died, and its state with it. Start all workers again, from the last checkpoint."""
+    async def roll_back(self, cause: Exception | None) -> None:
+        """Start all workers again, from the last checkpoint. A `cause` is a death, which counts as a restart."""
         run = self._run
         async with self._recovering:
             while True:
@@ -119,7 +129,8 @@ class Training:
                     raise WorkerError(
                         f"{cause}\nThere is no checkpoint to roll back to. --ckpt.save_steps N saves one every N steps."
                     ) from cause
-                run.settings.count_restart(f"Rolling back to step {checkpoint.state.step}.", cause, rollback=True)
+                if cause:
+                    run.settings.count_restart(f"Rolling back to step {checkpoint.state.step}.", cause, rollback=True)
                 await self.loop.close()
                 self.loop.source.rewind(checkpoint.state)
                 run.settings.timeline.spans.clear()
@@ -142,15 +153,29 @@ class Training:
                 metrics = await self.loop.run_step()
                 return Step(self.loop.progress.step, metrics) if metrics else None
             except Exception as error:
-                if isinstance(error, WorkerLostError) and not self._is_from_stream(error):
-                    if self.stopping:  # which reports the death
-                        return None
-                    await self.roll_back(error)
+                if self.stopping and self._can_recover(error):  # which reports what is wrong
+                    return None
+                if self._can_recover(error):
+                    await self._recover(error)
                     continue
                 await self.loop.halt()  # a failed run leaves the devices to others, and can still be saved
                 if not isinstance(error, DivergedError) or self._is_from_stream(error):
                     await self.loop.progress.keep()
                 raise
+
+    def _can_recover(self, error: Exception) -> bool:
+        mendable = isinstance(error, WorkerLostError) or (self._run.live and is_storage_failure(error))
+        return bool(mendable) and not self._is_from_stream(error)
+
+    async def _recover(self, error: Exception) -> None:
+        """A live run's writes are tried again where they stand. Any other failure of its storage ends up here."""
+        deaths = iter([error] if isinstance(error, WorkerLostError) else [])  # one restart, however many tries
+        pause = None if isinstance(error, WorkerLostError) else error
+        await self._run.status.retry(lambda: self.roll_back(next(deaths, None)), after=pause)
+
+    def _note_outcome(self, step: asyncio.Task[Step | None]) -> None:
+        if not step.cancelled():
+            (self._run.status.note_failure if step.exception() else self._run.status.note_step)()
 
     async def _halt(self) -> None:
         await gather(cancel([self._stepping] if self._stepping else []), self.loop.halt())

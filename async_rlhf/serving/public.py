@@ -30,6 +30,9 @@ class PublicPolicy(Policy, Protocol):
     def given_up(self) -> bool:
         """Whether no engine will answer again."""
 
+    def health(self) -> dict[str, object]:
+        """What is wrong with a policy that still answers. Anyone may read it."""
+
     async def metrics(self) -> bytes:
         """In Prometheus' text format."""
 
@@ -64,9 +67,9 @@ def public_app(api_key: str, policy: Callable[[], PublicPolicy | None]) -> Starl
         return found
 
     async def health(_: Request) -> Response:
-        if ready().given_up:
+        if (running := ready()).given_up:
             raise Refusal("No serving engine is left.", status=503)
-        return json_response({"status": "ok"})
+        return json_response({"status": "ok", **running.health()})  # a load balancer should keep it while it answers
 
     async def metrics(request: Request) -> Response:
         return Response(await authorise(request, key_of(request)).metrics(), media_type="text/plain; version=0.0.4")

@@ -25,9 +25,11 @@ class Recorder:
 
     def __init__(self, config: Config, *, resume_step: int, total_steps: int | None) -> None:
         self._folder = Path(config.ckpt.output_dir).absolute()
-        self._step = resume_step
+        self._step, self._live = resume_step, config.live.enable
         self.evaluated: int | None = None  # the step of the last whole evaluation
         self._lock = threading.Lock()
+        self._torn: str | None = None  # the file of a failed write, until what that left has been removed
+        self._traced: object = None  # the last spans that were written
         with self._writing():
             self._folder.mkdir(parents=True, exist_ok=True)
             for name in (files.OPTIONS, files.METRICS, files.EVALS, files.TRACE):
@@ -45,9 +47,14 @@ class Recorder:
     def record(
         self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]], spans: Iterable[Span]
     ) -> None:
-        """Add a step. The metrics go last, so whoever sees a step's line finds its samples and spans too."""
+        """Add a step. The metrics go last, so whoever sees a step's line finds its samples and spans too.
+
+        After a failure, the same call may be made again.
+        """
         with self._writing():
-            self._trace.append(spans, step)
+            if spans is not self._traced:
+                self._trace.append(spans, step)
+                self._traced = spans
             if samples:
                 self._append(files.SAMPLES, step, self._with_digests(samples))
             self._append(files.METRICS, step, [metrics])
@@ -98,8 +105,18 @@ class Recorder:
                 # `step` comes first, and a metric of that name cannot replace it.
                 file.writelines(files.encode({"step": step, **record} | {"step": step}) for record in records)
         except OSError:
-            self._cut_back(self._step)
+            self._torn = name
+            self._mend()
             raise
+
+    def _mend(self) -> None:
+        """A step's evaluation outlasts a failure of its other records, since only those are tried again."""
+        if self._torn in (files.SAMPLES, files.METRICS):
+            for name in (files.SAMPLES, files.METRICS):
+                files.cut_back(self._folder / name, self._step)
+        elif self._torn:
+            self._cut_back(self._step)
+        self._torn = None
 
     def _cut_back(self, step: int) -> None:
         for name in (files.METRICS, files.SAMPLES, files.EVALS):
@@ -121,10 +138,12 @@ class Recorder:
     def _writing(self) -> Iterator[None]:
         with self._lock:
             try:
+                self._mend()
                 yield
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    advice = "the disk is full. Free some space and go on with --ckpt.load_enable"
+                    advice = "the disk is full. Free some space"
+                    advice += "" if self._live else " and go on with --ckpt.load_enable"
                 else:
                     advice = f"{error}. Check --ckpt.output_dir"
                 raise CheckpointError(f"Cannot write the run's records in {self._folder}: {advice}.") from error

@@ -126,6 +126,17 @@ class StepSamples(NamedTuple):
     reward_range: float = 0.0
 
 
+NOT_FINITE = "its numbers are not finite"  # the one collapse that no further training can mend
+
+
+class FirstReplies(NamedTuple):
+    """What a live run's first version answered to the built-in questions, as token ids. It holds no user's text."""
+
+    prompts: list[list[int]]
+    replies: list[list[int]]
+    surprise: list[float]  # the lower quartile and the median of their negative log-probabilities, or neither
+
+
 def gather_scores(parts: Sequence[Scores], keys: Sequence[Key]) -> list[Floats]:
     """One role's scores of these samples, from whichever ranks and turns made them. Blocking."""
     found = {key: values for part in fetch(parts) for key, values in part.items()}

@@ -33,7 +33,7 @@ from async_rlhf.models.device import Device
 from async_rlhf.models.reference import AdapterOffReference, Reference
 from async_rlhf.models.rendezvous import join_store, open_store
 from async_rlhf.models.reward import RewardModel
-from async_rlhf.models.tokenizer import sharing_tokenizers
+from async_rlhf.models.tokenizer import load_tokenizer, sharing_tokenizers, stop_token_ids
 from async_rlhf.models.trained_reward import TrainedRewardModel
 from async_rlhf.processes.signals import keep_mask_for_children
 from async_rlhf.tasks import in_thread
@@ -44,8 +44,17 @@ from async_rlhf.weight_sync.hasher import WeightHasher
 from async_rlhf.weight_sync.link import Link, Transport
 from async_rlhf.weight_sync.receiver import Receiver
 from async_rlhf.weight_sync.sender import WeightSender
+from async_rlhf.worker.collapse import CollapseCheck
 from async_rlhf.worker.engine_server import EngineServer
-from async_rlhf.worker.messages import EngineNews, EngineRequest, Key, Selection, StepSamples, gather_scores
+from async_rlhf.worker.messages import (
+    EngineNews,
+    EngineRequest,
+    FirstReplies,
+    Key,
+    Selection,
+    StepSamples,
+    gather_scores,
+)
 
 if TYPE_CHECKING:
     from async_rlhf.engines.vllm.engine import VllmEngine
@@ -269,6 +278,20 @@ class ModelWorker:
         return await self.receiver.receive(version, keep_tower)
 
     # A live run's versions: the actor writes them, and the serving engines read them
+
+    def first_replies(self, prompts: list[list[int]]) -> FirstReplies:
+        return self._collapse.first_replies(prompts)
+
+    def find_collapse(self, first: FirstReplies, trained: RemoteValue[list[Experience]] | None) -> str | None:
+        [experiences] = fetch([trained]) if trained else [[]]
+        return self._collapse.fault(first, [each.trajectory for each in experiences])
+
+    @cached_property
+    def _collapse(self) -> CollapseCheck:
+        path = self.config.actor.model_name_or_path
+        with sharing_tokenizers(self._tokenizers):
+            tokenizer = load_tokenizer(path, self.config)
+        return CollapseCheck(self.actor, tokenizer, stop_token_ids(path, tokenizer))
 
     def save_version(self, folder: Path, version: int, vllm: bool, last: Path | None) -> WeightChecksum:
         """`last` is where the last version that this process wrote now lies. A frozen tower is taken from there."""

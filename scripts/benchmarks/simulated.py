@@ -19,6 +19,7 @@ from async_rlhf.cluster.remote_value import fetch
 from async_rlhf.engines.engine import Completion
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.worker.engine_server import EngineServer
+from async_rlhf.worker.messages import FirstReplies
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,12 @@ class SleepingHost:
         await self.work("receive", self.durations.sync)
         self.versions.append((time.monotonic(), version))
         return WeightChecksum(version)
+
+    def first_replies(self, prompts):
+        return FirstReplies([], [], [])
+
+    def find_collapse(self, first, trained):
+        return None
 
     async def save_version(self, folder, version, vllm, last):
         return await self.send_weights(version)

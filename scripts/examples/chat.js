@@ -22,6 +22,7 @@ function tell(text, isError = false) {
 
 function wrongToken() {
   connect.hidden = false;
+  list.scrollTop = list.scrollHeight;
   connect.token.focus();
   connect.token.select();
   return new Problem("The service does not accept this token. Enter the one that it was started with.");

@@ -4,6 +4,7 @@ Invariants:
 - They outlast rollbacks. Each is restarted by itself, and its requests go to another or wait for it.
 - No request reaches an engine that has not confirmed a version.
 - They take a new version one at a time. Replies in flight go on under it, and new ones prefer the other engines.
+- If one cannot load a new version, all go back to the one before.
 """
 
 import asyncio
@@ -29,6 +30,8 @@ from async_rlhf.worker.messages import EngineRequest
 
 logger = logging.getLogger(__name__)
 
+RESTART_PAUSE = 5.0  # seconds, after a start that failed without a death
+
 
 class ServingEngines(Role):
     def __init__(self, devices: Devices, settings: WorkerSettings, layout: Layout, machine: Machine) -> None:
@@ -47,13 +50,15 @@ class ServingEngines(Role):
         self._share = LiveShare(self._pause)
         self._changes = Changes()
         self._keepers: set[asyncio.Task[None]] = set()
-        self._has_served = False
+        self._proven: Version | None = None  # the last that all engines held
+        self._refusal: Exception | None = None  # why they went back to it
         self._running = 0  # engines that have not been given up
         self._failure: Exception = WorkerError("The run has ended.")  # once none is
 
     @property
-    def given_up(self) -> bool:
-        return not self._running
+    def failure(self) -> Exception | None:
+        """Why no engine will answer again."""
+        return None if self._running else self._failure
 
     async def preload(self) -> None:
         await gather(*(self._workers(devices).preload(self.settings.host) for devices in self._devices))
@@ -83,11 +88,13 @@ class ServingEngines(Role):
         await gather(*map(check, self.holding))
 
     async def switch(self, version: Version) -> None:
-        """Returns once no other version can answer."""
-        self._wanted = version
+        """Returns once no other version can answer. If it cannot be loaded, raises once the one before answers."""
+        self._wanted, self._refusal = version, None
         self._changes.notify()
-        await self._changes.until(lambda: set(self.holding.values()) == {version} or not self._running)
-        await self.until_up()
+        await self._changes.until(lambda: set(self.holding.values()) == {self._wanted} or self.failure)
+        if error := self._refusal or self.failure:
+            raise error
+        self._proven = version
 
     async def serve(self, request: Request) -> Completion:
         asked = Resumption(replace(request, live=True))
@@ -110,18 +117,28 @@ class ServingEngines(Role):
             asked = Resumption(replace(asked.request, begun=completion.tokens()))
 
     async def _keep(self, devices: list[int]) -> None:
-        """Keep one engine running, until the restarts are used up or it fails in a way that no restart cures."""
+        """Keep one engine running, until its first start fails or the restarts are used up."""
         try:
             while True:
                 try:
                     await self._follow(EngineClient(self._workers(devices), name="serve.generate"))
                 except WorkerLostError as error:
-                    self.settings.count_restart("Restarting a serving engine.", error)
+                    self.settings.count_restart("Restarting a serving engine.", error, serving=True)
+                except Exception as error:
+                    if not self._proven:
+                        raise
+                    if self._wanted is self._proven:
+                        self.settings.count_restart("Restarting a serving engine.", error, serving=True)
+                        await asyncio.sleep(RESTART_PAUSE)
+                    else:
+                        logger.warning("A serving engine goes back to version %d. %s", self._proven.number, error)
+                        self._wanted, self._refusal = self._proven, error
+                        self._changes.notify()
         except Exception as error:
             self._failure = error
             if self._running > 1:
                 logger.error("A serving engine has been given up, and the others go on. %s", error)
-            elif self._has_served:  # or else the start fails, and says why
+            elif self._proven:  # or else the start fails, and says why
                 logger.error("No serving engine is left, so every request fails until a restart. %s", error)
         finally:
             self._running -= 1
@@ -165,7 +182,7 @@ class ServingEngines(Role):
             finally:
                 self._switching = None
         confirm(version.checksum, [loaded.value])
-        self.holding[engine], self._has_served = version, True
+        self.holding[engine], self._proven = version, self._proven or version
         self._changes.notify()
 
     async def _check(self, engine: EngineClient, version: Version) -> None:

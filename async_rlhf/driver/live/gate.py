@@ -1,9 +1,9 @@
 """The gate's rule, and what a checkpoint keeps of its decisions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from async_rlhf.tracking.intervals import estimate_change
 from async_rlhf.tracking.unsolved import LowestRewards, Rewards
@@ -50,10 +50,11 @@ def _known(rewards: Rewards) -> list[float]:
 class GateState:
     """Versions are numbered by step, and the steps count on when training returns to an earlier version."""
 
-    passed: int | None = None  # the last version that did; None without a gate
-    best: int | None = None
+    passed: int | None = None  # the last version that did, and has a checkpoint
+    best: int | None = None  # None without evaluation data
     failures: int = 0  # in a row
     returns: list[list[int]] = field(default_factory=list)  # to which version, and after which step
+    first_replies: Sequence[Any] | None = None  # the fields of `FirstReplies`
 
     def age(self, version: int, step: int) -> int:
         """How many steps of training lie between a version and the weights after `step`."""

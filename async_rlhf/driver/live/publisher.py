@@ -2,8 +2,12 @@
 
 Invariants:
 - Version numbers only grow. After a rollback, nothing is published until training has passed the newest version.
-- With a gate, a version is published only once its checkpoint is on disk. That of the last one and that of the best
-  are kept: training may return to the first, and a restarted run evaluates the second again.
+- No version is published before it has been checked for a collapse.
+- With evaluation data, a version is published only once its checkpoint is on disk. That of the last one and that of the
+  best are kept: training may return to the first, and a restarted run evaluates the second again.
+- Without, every step is a version, and a checkpoint for each would cost too much. Training returns to the last that
+  passed and has one.
+- A write that fails is tried again where it stands, so no step is lost or trained twice.
 """
 
 import functools
@@ -12,15 +16,20 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.driver.evaluation import RewardEvaluator
 from async_rlhf.driver.live.gate import judge
+from async_rlhf.driver.live.questions import encode_questions
 from async_rlhf.driver.live.source import LiveSource
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.run import RunResources
 from async_rlhf.errors import CheckpointError
-from async_rlhf.tasks import gather
+from async_rlhf.options.live import GATE_STEPS
+from async_rlhf.tasks import gather, in_thread
 from async_rlhf.tracking.text import number
 from async_rlhf.tracking.unsolved import Rewards
+from async_rlhf.types import Experience
+from async_rlhf.worker.messages import NOT_FINITE, FirstReplies
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +49,10 @@ class Publisher:
         """`checkpoint` saves the last step that is done. Nothing is saved inside `inconsistent`, or after it fails."""
         assert run.live
         self._run, self._config, self._service, self._roles = run, run.config, run.live, roles
-        self._gate, self._evaluator, self._checkpoint = source.gate, evaluator, checkpoint
+        self._gate, self._evaluator, self._retry = source.gate, evaluator, run.status.retry
+        self._checkpoint = functools.partial(self._retry, checkpoint)
         self._inconsistent = inconsistent
-        self._gated = run.inputs.can_gate
+        self._scored = run.inputs.can_gate  # by evaluations
         self._publishes = self._returns = False  # what `decide` has left for `act`
         self._asked_again = False  # for the best version's scores
         self._last: Path | None = None  # the folder of the last version that these workers wrote
@@ -50,23 +60,31 @@ class Publisher:
     async def start(self, step: int) -> None:
         """See to it that there is a checkpoint to go back to, and a version to serve."""
         gate, newest = self._gate, self._service.versions.newest
-        if not self._gated:
-            gate.passed = gate.best = None
-        elif gate.passed is None:
-            gate.passed = gate.best = step
+        if gate.first_replies is None:
+            questions = await in_thread(encode_questions, self._run.inputs.prompter)
+            gate.first_replies = await self._roles.actor.first_replies(questions)
+        if gate.passed is None:
+            gate.passed = step
+        if gate.best is None:
+            self._note_checkpoint(step)
+        gate.best = (gate.passed if gate.best is None else gate.best) if self._scored else None
         self._run.checkpointer.protect({gate.passed, gate.best})
         if not self._run.checkpointer.latest:
             await self._checkpoint()
-        if gate.passed not in (None, step) and (newest is None or self._too_stale(step)):
+        if gate.passed != step and (newest is None or self._too_stale(step)):
             await self._return(step)
-        if newest is None or (step > newest and gate.passed in (None, step)):
+        if newest is None or (step > newest and await self._passed_before_restart(newest, step)):
             await self._publish()
-        await self._service.serve_chosen()
+        await self._retry(self._service.serve_chosen)
+
+    def begin_step(self, done: int) -> None:
+        if not self._scored:
+            self._note_checkpoint(done)
 
     @property
     def knows_best(self) -> bool:
         known = self._service.best_scores
-        return not self._gated or bool(known and known[0] == self._gate.best)
+        return not self._scored or bool(known and known[0] == self._gate.best)
 
     async def evaluate_best(self, step: int) -> None:
         """Once in each process, since the prompts or the reward may have changed."""
@@ -82,16 +100,27 @@ class Publisher:
                 await self._load(present, step)
         self._service.best_scores = best, scores
 
-    async def decide(self, step: int, sound: bool) -> dict[str, float]:
+    async def decide(self, step: int, sound: bool, trained: RemoteValue[list[Experience]]) -> dict[str, float]:
         """After the step's evaluation, if it has one. Gives the metrics of the decision, and of the traffic."""
-        metrics = await self._service.take_metrics()
+        self.begin_step(step - 1)  # a caller may have saved a checkpoint since then
+        metrics = await self._retry(self._service.take_metrics)
         newest, gate = self._service.versions.newest, self._gate
         assert newest is not None
-        self._publishes = sound and step > newest and not self._gated
-        if self._gated and sound and step > newest and (scores := self._evaluator.scores_of(step)) is not None:
-            metrics |= self._judge(step, scores)
-        if self._gated and not self._publishes:
-            self._returns = gate.failures >= self._config.live.gate_patience or self._too_stale(step)
+        scores, fault = self._evaluator.scores_of(step) if self._scored and step > newest else None, None
+        self._publishes = False
+        if sound and (scores is not None or not self._scored):
+            if fault := await self._find_collapse(step, trained):
+                self._count(passed=False)
+                metrics |= {"gate/passed": 0, "gate/collapsed": 1}
+            elif scores is not None:
+                metrics |= self._judge(step, scores) | {"gate/collapsed": 0}
+            else:
+                self._count(passed=True)
+                self._publishes = step > newest
+                metrics |= {"gate/passed": 1, "gate/collapsed": 0}
+        if not self._publishes:
+            out_of_patience = gate.failures >= self._config.live.gate_patience
+            self._returns = out_of_patience or fault == NOT_FINITE or self._too_stale(step)
             metrics |= {"gate/returned": 1} if self._returns else {}
         pinned = self._service.versions.pinned
         return metrics | {"live/served_version": (step if self._publishes else newest) if pinned is None else pinned}
@@ -99,14 +128,17 @@ class Publisher:
     async def act(self, step: int) -> bool:
         """After the step's record. Returns whether it has saved a checkpoint."""
         publishes, returns, self._publishes, self._returns = self._publishes, self._returns, False, False
+        assert self._gate.passed is not None
         if returns:
             await self._return(step)
-        elif publishes and self._gated:
+        elif publishes and self._scored:
             await self._checkpoint()
             self._run.checkpointer.protect({self._gate.passed, self._gate.best})
         if publishes:
             await self._publish()
-        return returns or (publishes and self._gated)
+        if far := publishes and self._gate.age(self._gate.passed, step) >= GATE_STEPS:  # whatever --ckpt.save_steps is
+            await self._checkpoint()
+        return returns or (publishes and self._scored) or far
 
     def warn_of_export(self, step: int) -> None:
         if (passed := self._gate.passed) is not None and self._gate.age(passed, step):
@@ -117,6 +149,31 @@ class Publisher:
                 self._run.checkpointer.path_of(passed),
             )
 
+    def _note_checkpoint(self, step: int) -> None:
+        """Training may return to this step from now on, if it has a checkpoint and has passed."""
+        gate, latest = self._gate, self._run.checkpointer.latest
+        assert gate.passed is not None
+        if latest and latest.state.step == step and not gate.failures and gate.age(gate.passed, step):
+            gate.passed = step
+            self._run.checkpointer.protect({step})
+
+    async def _passed_before_restart(self, newest: int, step: int) -> bool:
+        if self._scored:
+            return self._gate.passed == step
+        return bool(self._gate.age(newest, step)) and not await self._find_collapse(step, None)
+
+    async def _find_collapse(self, step: int, trained: RemoteValue[list[Experience]] | None) -> str | None:
+        assert self._gate.first_replies
+        if fault := await self._roles.actor.find_collapse(FirstReplies(*self._gate.first_replies), trained):
+            rate = f"--actor.{self._config.actor.optim}.lr"
+            text = "Version %d is not served, because it has collapsed: %s. Look at the ratings, or lower %s."
+            logger.warning(text, step, fault, rate)
+        return fault
+
+    def _count(self, *, passed: bool) -> None:
+        self._service.decisions["passed" if passed else "failed"] += 1
+        self._gate.failures = 0 if passed else self._gate.failures + 1
+
     def _judge(self, step: int, scores: Mapping[int, Rewards]) -> dict[str, float]:
         assert self._service.best_scores
         gate, (best, best_scores) = self._gate, self._service.best_scores
@@ -125,8 +182,8 @@ class Publisher:
             self._service.best_scores, self._asked_again = None, True
             return {}
         verdict = judge(scores, best_scores)
-        self._service.decisions["passed" if verdict.passed else "failed"] += 1
-        self._publishes, gate.failures = verdict.passed, 0 if verdict.passed else gate.failures + 1
+        self._count(passed=verdict.passed)
+        self._publishes = verdict.passed
         if not scores:
             logger.warning("Version %d is not served: none of its replies got a reward.", step)
         elif not verdict.passed:
@@ -145,10 +202,15 @@ class Publisher:
 
     async def _publish(self) -> None:
         vllm, versions = self._run.layout.engine == "vllm", self._service.versions
-        last, self._last = self._last, None
-        write = functools.partial(self._roles.actor.save_version, vllm=vllm, last=last)
-        await self._service.publish(write, self._gate.best)
-        self._last = versions.kept[max(versions.kept)].folder
+
+        async def add() -> None:
+            last, self._last = self._last, None
+            await self._service.publish(functools.partial(self._roles.actor.save_version, vllm=vllm, last=last))
+            self._last = versions.kept[max(versions.kept)].folder
+
+        await self._retry(add)
+        await self._retry(self._service.serve_chosen)
+        await self._retry(functools.partial(self._service.prune, self._gate.best))
 
     async def _return(self, step: int) -> None:
         """The journal's place stays, so the ratings that led astray are not learnt again."""
@@ -161,9 +223,13 @@ class Publisher:
         await self._checkpoint()
 
     async def _load(self, checkpoint: Path, step: int) -> None:
-        await self._run.checkpointer.wait()
-        if not checkpoint.is_dir():  # noqa: ASYNC240
-            raise CheckpointError(f"The gate needs {checkpoint}, which is gone. Restore it, or pass --eval.steps -1.")
-        await gather(*(role.resume(checkpoint, step, 0) for role in self._roles.trained))
-        assert self._roles.generator
-        self._roles.generator.outdate()
+        async def load() -> None:
+            await self._run.checkpointer.wait()
+            if not await in_thread(checkpoint.is_dir):
+                other = ", or pass --eval.steps -1" * self._scored
+                raise CheckpointError(f"The gate needs {checkpoint}, which is gone. Restore it{other}.")
+            await gather(*(role.resume(checkpoint, step, 0) for role in self._roles.trained))
+
+        await self._retry(load)
+        if self._roles.generator:
+            self._roles.generator.outdate()

@@ -9,7 +9,7 @@ from pathlib import Path
 from async_rlhf.checkpoints.versions import Version, VersionStore
 from async_rlhf.config import Config
 from async_rlhf.driver.live.engines import ServingEngines
-from async_rlhf.errors import AsyncRLHFError, OptionsError
+from async_rlhf.errors import AsyncRLHFError, JournalError, OptionsError
 from async_rlhf.serving.feedback import Feedback
 from async_rlhf.serving.journal import VersionTotals
 from async_rlhf.serving.traffic import Metric, Traffic
@@ -33,6 +33,7 @@ class LiveService:
         self.served = self._chosen()
         self._config = config
         self._changing = asyncio.Lock()
+        self._totals: tuple[VersionTotals, list[VersionTotals]]  # as they were last read
 
     @classmethod
     async def open(
@@ -43,11 +44,12 @@ class LiveService:
         versions = await in_thread(VersionStore, output, kind)
         service = cls(config, await Feedback.open(stack, output / files.JOURNAL, config.live, place), versions, engines)
         stack.push_async_callback(service._close)
+        service._totals = await service.feedback.run(lambda journal: journal.totals(LISTED_VERSIONS))
         engines.start(service.served)
         return service
 
-    async def publish(self, write: Callable[[Path], Awaitable[WeightChecksum]], best: int | None) -> None:
-        """Keep the weights that `write` saves as the newest version, and serve them unless another is pinned."""
+    async def publish(self, write: Callable[[Path], Awaitable[WeightChecksum]]) -> None:
+        """Keep the weights that `write` saves as the newest version. A failure leaves nothing of it."""
         staging = await in_thread(self.versions.begin)
         try:
             checksum = await write(staging)
@@ -56,7 +58,8 @@ class LiveService:
                 await in_thread(self.versions.commit, staging, checksum)
         finally:
             await in_thread(self.versions.abort, staging)
-        await self.serve_chosen()
+
+    async def prune(self, best: int | None) -> None:
         async with self._changing:
             await in_thread(self.versions.prune, self._config.live.kept_versions, {best})
 
@@ -86,7 +89,9 @@ class LiveService:
 
     async def metrics(self) -> list[Metric]:
         """For Prometheus."""
-        whole, listed = await self.feedback.run(lambda journal: journal.totals(LISTED_VERSIONS))
+        with contextlib.suppress(JournalError):  # the other metrics are needed most when the disk fails
+            self._totals = await self.feedback.run(lambda journal: journal.totals(LISTED_VERSIONS))
+        whole, listed = self._totals
         means = {each.version: each.rewards / each.ratings for each in listed if each.ratings}
         return [
             Metric("served_version", "The steps that it was trained for.", self.served.number if self.served else 0),
@@ -99,7 +104,7 @@ class LiveService:
             Metric("unrecorded_replies_total", "Those that the journal could not take.", self.feedback.unrecorded),
             Metric("dropped_ratings_total", "Ratings that were not trained on.", self.dropped, "reason"),
             Metric(
-                "gate_decisions_total", "Evaluations, and returns to the served version.", self.decisions, "decision"
+                "gate_decisions_total", "Checked versions, and returns to one that passed.", self.decisions, "decision"
             ),
         ]
 

@@ -20,5 +20,9 @@ def read_live(folder: Path) -> LiveSummary | None:
     if not (totals := ratings.read(folder)):
         return None
     lines = files.read_steps(folder / files.METRICS)
-    decisions = deque((line for line in lines if "gate/passed" in line or "gate/returned" in line), _DECISIONS_SHOWN)
-    return LiveSummary(*totals, list(decisions))
+    return LiveSummary(*totals, list(deque(filter(_is_decision, lines), _DECISIONS_SHOWN)))
+
+
+def _is_decision(line: dict[str, Any]) -> bool:
+    """Every step that has not collapsed passes without an evaluation, and those would hide the others."""
+    return bool("gate/change" in line or line.get("gate/collapsed") or line.get("gate/returned"))
