@@ -148,15 +148,15 @@ class LivePolicy:
         ids, images = self._prompter.tokens(query := self._prompter.with_images(query))
         sampling, prompt = query.sampling(self._default, self._prompter.max_len - len(ids)), Prompt(0, "", ids)
         seeds = (_seed(prompt, query.seed, index) for index in range(query.count))
-        requests = (Request(ids, (seed,), sampling, images=images) for seed in seeds)
+        requests = (Request(ids, (seed,), sampling, images=images, origin=query.id) for seed in seeds)
         return [self._answer(query, index, request) for index, request in enumerate(requests, query.first_index)]
 
-    async def _complete(self, request: Request) -> Completion:
+    async def _complete(self, further: bool, request: Request) -> Completion:
         """From any thread's loop, since a host may run its web server on another."""
 
         async def complete() -> Completion:
             with self._traffic.answering(1):
-                return (await self._queue.complete((request,), lambda request, _: request))[0]
+                return (await self._queue.complete((request,), lambda request, _: request, further=further))[0]
 
         return await on_loop(self._loop, complete())
 
@@ -173,7 +173,8 @@ class LivePolicy:
         if self.feedback and query.store:
             chat = query.prompt if isinstance(query.prompt, Chat) else None
             record = functools.partial(self.feedback.record, query.id, index, request, chat)
-        return Choice(request, self._prompter.reader(query, request.prompt_ids), self._complete, query.id, record)
+        complete = functools.partial(self._complete, index > 0)
+        return Choice(request, self._prompter.reader(query, request.prompt_ids), complete, query.id, record)
 
     def _request(self, settings: CallSettings, given: Any, index: int) -> tuple[Request, Prompt]:
         """Blocking."""

@@ -11,6 +11,7 @@ from fastapi import FastAPI
 
 from async_rlhf import DataError, OptionsError, Trainer
 from async_rlhf.driver.generator import Generator
+from async_rlhf.engines.local.runners import PackedRunner
 from async_rlhf.serving import app, public
 from tests import runs
 from tests.serving.support import ADD, END, KEY, Speaker, call, listening, say, user
@@ -246,3 +247,11 @@ async def test_a_failure_is_an_error_in_the_stream_and_logs_no_text(served, toke
             [_ async for _ in await client.chat.completions.create(model="m", messages=CHAT, stream=True)]
     assert "ValueError" in caplog.text and "héllo" not in caplog.text and KEY not in caplog.text
     assert "uvicorn.access" not in {record.name for record in caplog.records}
+
+
+async def test_the_replies_of_one_request_compute_its_prompt_once(served, monkeypatch):
+    computed, forward = [], PackedRunner._forward
+    async with served() as (_, client, _):
+        monkeypatch.setattr(PackedRunner, "_forward", lambda *a: computed.append(a[1].numel()) or forward(*a))
+        reply = await client.completions.create(model="m", prompt=[20] * 900, n=40, max_tokens=1)
+    assert len(reply.choices) == 40 and 900 <= sum(computed) < 2 * 900
