@@ -77,6 +77,11 @@ class Checkpointer:
         self._guess = 0.0  # the seconds that the first checkpoint will take
         self._skipping = self._committing = False
 
+    @property
+    def is_affordable(self) -> bool:
+        """Whether the last checkpoint is so long ago that another costs the run little."""
+        return self._timer.is_due(self._guess)
+
     def has(self, step: int) -> bool:
         return bool(self._newest and self._newest.state.step == step)
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from async_rlhf import Config, Trainer
+from async_rlhf.checkpoints import automatic
 from async_rlhf.models.actor import Actor
 from async_rlhf.tracking.report import write_report
 from async_rlhf.worker.collapse import CollapseCheck
@@ -142,6 +143,16 @@ async def test_a_collapsed_version_is_never_served_and_training_returns(configur
     assert "collapsed, and training returned" in write_report(config.ckpt.output_dir).read_text()
     manifest = json.loads((config.checkpoint_dir / "global_step8/manifest.json").read_text())
     assert str(tiny.make_tokenizer().encode("q 0:"))[1:-1] not in str(manifest)
+
+
+@pytest.mark.parametrize(("rank", "interval", "back"), [(0, 300, 0), (2, 300, 1), (0, 0, 1)])
+async def test_a_version_gets_a_checkpoint_if_that_is_cheap(configure, monkeypatch, caplog, rank, interval, back):
+    monkeypatch.setattr(automatic, "interval_for", lambda cost: interval)
+    async with Trainer(configure({"ds.lora.rank": rank, "live.gate_patience": 1})) as trainer:
+        await train_on(trainer)
+        monkeypatch.setattr(CollapseCheck, "fault", lambda *_: "its replies are empty")
+        await train_on(trainer)
+        assert trainer.served_version == 1 and f"Training returns to version {back}." in caplog.text
 
 
 async def test_ratings_that_pay_for_silence_do_not_silence_the_service(configure):

@@ -5,7 +5,7 @@ Invariants:
 - No version is published before it has been checked for a collapse.
 - With evaluation data, a version is published only once its checkpoint is on disk. That of the last one and that of the
   best are kept: training may return to the first, and a restarted run evaluates the second again.
-- Without, every step is a version, and a checkpoint for each would cost too much. Training returns to the last that
+- Without, every step is a version, and a checkpoint for each may cost too much. Training returns to the last that
   passed and has one.
 - A write that fails is tried again where it stands, so no step is lost or trained twice.
 """
@@ -128,7 +128,6 @@ class Publisher:
     async def act(self, step: int) -> bool:
         """After the step's record. Returns whether it has saved a checkpoint."""
         publishes, returns, self._publishes, self._returns = self._publishes, self._returns, False, False
-        assert self._gate.passed is not None
         if returns:
             await self._return(step)
         elif publishes and self._scored:
@@ -136,9 +135,9 @@ class Publisher:
             self._run.checkpointer.protect({self._gate.passed, self._gate.best})
         if publishes:
             await self._publish()
-        if far := publishes and self._gate.age(self._gate.passed, step) >= GATE_STEPS:  # whatever --ckpt.save_steps is
+        if due := publishes and not self._scored and self._needs_checkpoint(step):
             await self._checkpoint()
-        return returns or (publishes and self._scored) or far
+        return returns or (publishes and self._scored) or due
 
     def warn_of_export(self, step: int) -> None:
         if (passed := self._gate.passed) is not None and self._gate.age(passed, step):
@@ -148,6 +147,12 @@ class Publisher:
                 step,
                 self._run.checkpointer.path_of(passed),
             )
+
+    def _needs_checkpoint(self, step: int) -> bool:
+        """For training to return to, whatever --ckpt.save_steps is. An adapter's is far smaller than a version."""
+        assert self._gate.passed is not None
+        cheap = self._config.uses_lora or self._run.checkpointer.is_affordable
+        return cheap or self._gate.age(self._gate.passed, step) >= GATE_STEPS
 
     def _note_checkpoint(self, step: int) -> None:
         """Training may return to this step from now on, if it has a checkpoint and has passed."""
