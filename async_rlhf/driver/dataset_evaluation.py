@@ -27,18 +27,18 @@ class LossEvaluator(Evaluator):
     def scheduled(self, step: int) -> bool:
         return super().scheduled(step) if self._config.eval.interval > 0 else step % self._epoch_steps == 0
 
-    async def model_settings(self) -> dict[str, float]:
+    async def model_settings(self, *, quickly: bool = False) -> dict[str, float]:
         """A reward model's mean and standard deviation, for --reward.normalize_enable."""
         if self._roles.actor.spec.output != "reward":
             return {}
-        metrics = await self._evaluate(self._roles.actor.version)
+        metrics = await self._evaluate(self._roles.actor.version, LEAST_ROWS if quickly else None)
         return {"mean": metrics["eval_reward_mean"], "std": max(metrics["eval_reward_std"], 1e-8)}
 
-    async def _evaluate(self, step: int) -> dict[str, float]:
+    async def _evaluate(self, step: int, most_rows: int | None = None) -> dict[str, float]:
         if self._latest and self._latest[0] == step:
             return self._latest[1]
         totals, weight = Counter[str](), 0
-        rows, size = range(self._examples.eval_rows), max(self._config.rows_per_step, LEAST_ROWS)
+        rows, size = range(self._examples.eval_rows)[:most_rows], max(self._config.rows_per_step, LEAST_ROWS)
         for start in rows[::size]:
             own, metrics = await self._measure(rows[start : start + size], step)
             totals.update({name: own * value for name, value in metrics.items()})
@@ -49,8 +49,10 @@ class LossEvaluator(Evaluator):
             means |= {"reward_mean": mean, "reward_std": math.sqrt(max(squares - mean**2, 0) * count / (count - 1))}
         if seen := self._examples.eval_rows_in_training:
             means["rows_in_training"] = seen
-        self._latest = step, {f"eval_{name}": value for name, value in means.items()}
-        return self._latest[1]
+        metrics = {f"eval_{name}": value for name, value in means.items()}
+        if len(rows) == self._examples.eval_rows:
+            self._latest = step, metrics
+        return metrics
 
     async def _measure(self, rows: range, step: int) -> tuple[int, dict[str, float]]:
         """The metrics of these rows, after how many pairs or tokens they are means over."""

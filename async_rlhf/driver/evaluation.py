@@ -65,8 +65,8 @@ class Evaluator(ABC):
         await in_thread(self._recorder.record_evaluation, step, metrics)
         return metrics
 
-    async def model_settings(self) -> dict[str, float]:
-        """What an export of the present weights should say in its config.json."""
+    async def model_settings(self, *, quickly: bool = False) -> dict[str, float]:
+        """What an export of the present weights should say in its config.json. `quickly` measures it on a few rows."""
         return {}
 
     @abstractmethod

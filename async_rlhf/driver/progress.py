@@ -172,7 +172,7 @@ class Progress:
                 if not checkpointer.has(self.step):
                     if cause := await checkpointer.obstacle(self._roles, exports=False):
                         raise CheckpointError(cause)
-                    await self._finished_checkpoint()
+                    await self._finished_checkpoint(failed=True)
             logger.warning("Saved %s. --ckpt.load_enable goes on from it.", checkpointer.path_of(self.step))
         except AsyncRLHFError as error:
             logger.warning("No last checkpoint could be saved: %s", error)
@@ -233,20 +233,25 @@ class Progress:
         elif self.step != self._run.planned_steps:  # the final model follows
             await self._run.checkpointer.roll(self._roles, self._state)
 
-    async def _finished_checkpoint(self) -> Path:
-        writing = await self._start_checkpoint()
+    async def _finished_checkpoint(self, *, failed: bool = False) -> Path:
+        writing = await self._start_checkpoint(failed=failed)
         await self._run.checkpointer.wait()
         return await writing
 
-    async def _start_checkpoint(self) -> asyncio.Task[Path]:
+    async def _start_checkpoint(self, *, failed: bool = False) -> asyncio.Task[Path]:
         self._check_restored()
         if not self._consistent:
             raise CheckpointError(f"Step {self.step + 1} failed halfway, so there is no consistent state to save.")
-        return await self._run.checkpointer.start(self._roles, self._state(), self._export)
+        return await self._run.checkpointer.start(self._roles, await self._state(failed=failed), self._export)
 
-    def _state(self) -> RunState:
+    async def _state(self, *, failed: bool = False) -> RunState:
+        """A run that has `failed` computes nothing more, since that could cost it its checkpoint."""
+        exported = self._config.ckpt.save_hf or self.step == self._run.planned_steps  # so the two must agree
+        scale = {} if failed else await self._evaluator.model_settings(quickly=not exported)
         best = self._best
         data, counters = self._source.state()
         if self._reward_range:
             data = data | {"reward_range": self._reward_range}
+        if scale:
+            data = data | {"reward_scale": scale}
         return RunState(self.step, self.kl_coef, best.score, best.step, data, counters, best.metric)

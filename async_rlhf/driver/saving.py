@@ -93,7 +93,7 @@ class Checkpointer:
             await export(self._store.export_path(state.step))
         return self._in_background(await self._copy(roles, state, rolling=False))
 
-    async def roll(self, roles: RoleSet, state: Callable[[], RunState]) -> None:
+    async def roll(self, roles: RoleSet, state: Callable[[], Awaitable[RunState]]) -> None:
         """Start the rolling checkpoint if it is due. One that cannot be saved is skipped."""
         if not (self._rolls and self._timer.is_due(self._guess)) or self._committing:
             return
@@ -101,7 +101,7 @@ class Checkpointer:
         try:
             cause = await self.obstacle(roles, exports=True)
             if not cause and self._timer.is_due(self._guess):
-                self._in_background(self._or_skip(await self._copy(roles, state(), rolling=True)))
+                self._in_background(self._or_skip(await self._copy(roles, await state(), rolling=True)))
         except (WorkerLostError, DivergedError):
             raise  # the next step would meet these too
         except AsyncRLHFError as error:

@@ -14,7 +14,8 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from async_rlhf import Config, OptionsError, cli, train
+from async_rlhf import Config, OptionsError, Trainer, cli, train
+from async_rlhf.checkpoints import automatic
 from async_rlhf.cli import serve_rm
 from async_rlhf.models.checks import check_models
 from async_rlhf.models.formats import Source
@@ -99,14 +100,36 @@ def test_export_merges_its_adapter_and_converts_its_checkpoint(reward_model, tmp
     original, merged = (json.loads((each / "config.json").read_text()) for each in (reward_model, tmp_path / "merged"))
     assert (merged["mean"], merged["std"]) == (original["mean"], original["std"])
     assert cli.main(["export", str(reward_model / "checkpoints"), str(tmp_path / "converted")]) == 0
+    converted = json.loads((tmp_path / "converted/config.json").read_text())
+    assert (converted["mean"], converted["std"]) == (original["mean"], original["std"])
+    older = shutil.copytree(reward_model / "checkpoints/global_step5", tmp_path / "older")
+    manifest = json.loads((older / "manifest.json").read_text())
+    del manifest["state"]["data"]["reward_scale"]
+    (older / "manifest.json").write_text(json.dumps(manifest))
+    assert cli.main(["export", str(older), str(tmp_path / "unscaled")]) == 0
     assert "has no mean and std" in caplog.text
     scaling = {"actor.model_name_or_path": base, "reward.normalize_enable": True}
     with pytest.raises(OptionsError, match=r"no mean and std for --reward.normalize_enable"):
-        check_models(Config(**scaling, **{"reward.model_name_or_path": str(tmp_path / "converted")}))
+        check_models(Config(**scaling, **{"reward.model_name_or_path": str(tmp_path / "unscaled")}))
     adapter = Source.read(Config(**{"actor.model_name_or_path": str(reward_model / "adapter")}), "actor")
     assert adapter.settings.trained_end_token_ids == original["trained_end_token_ids"] != []
     for folder in ("merged", "converted"):
         torch.testing.assert_close(classify(tmp_path / folder), classify(reward_model), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("rolling", [False, True])
+async def test_a_checkpoint_between_evaluations_has_the_scale_of_its_own_weights(
+    rolling, offline, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(automatic.Timer, "is_due", lambda *_: True)
+    config = offline("rm", {"train.batch_size": 8} | ({} if rolling else {"ckpt.save_steps": 3}))
+    async with Trainer(config, prompts=plain.pairs(40)) as trainer:
+        async for _ in trainer.steps():
+            if trainer.completed_steps == 3:
+                break
+    assert cli.main(["export", str(config.checkpoint_dir), str(tmp_path / "out")]) == 0
+    scores, settings = classify(tmp_path / "out"), json.loads((tmp_path / "out/config.json").read_text())
+    assert (settings["mean"], settings["std"]) == pytest.approx((scores.mean().item(), scores.std().item()), abs=1e-4)
 
 
 async def test_concurrent_requests_share_batches_and_only_an_offender_fails(reward_model, monkeypatch):
