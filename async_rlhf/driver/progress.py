@@ -17,7 +17,7 @@ from async_rlhf.driver.live.publisher import Publisher
 from async_rlhf.driver.live.source import LiveSource
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.run import RunResources
-from async_rlhf.driver.saving import Best, all_updates_skipped, export
+from async_rlhf.driver.saving import Best, all_updates_skipped, export, export_served
 from async_rlhf.driver.source import BatchSource
 from async_rlhf.driver.summary import throughput
 from async_rlhf.errors import AsyncRLHFError, CheckpointError, DivergedError, WorkerError, WorkerLostError
@@ -179,9 +179,12 @@ class Progress:
 
     async def export(self, folder: Path) -> None:
         async with self._update_lock:
-            await self._export(folder)
-            if self._publisher:
-                self._publisher.warn_of_export(self.step)
+            served = self._run.live and self._run.live.served
+            if served and (served.number != self.step or not self._consistent or self._config.train.enable_ema):
+                await self._run.checkpointer.wait()
+                await in_thread(export_served, self._config, folder)
+            else:
+                await self._export(folder)
 
     @contextlib.contextmanager
     def _inconsistent(self) -> Iterator[None]:

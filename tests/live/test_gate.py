@@ -61,7 +61,7 @@ def test_a_failed_reward_never_helps_a_version_through_the_gate(bad, good):
     assert judge(every(None, bad, good), every(None, bad, good)) == (0, 0)
 
 
-async def test_the_gate_judges_the_served_weights_and_the_records_their_exported_average(configure):
+async def test_the_gate_judges_the_served_weights_and_the_records_their_average(configure):
     options = GATED | {"eval.temperature": 0, "actor.adam.lr": 0.05, "train.enable_ema": True, "train.ema_beta": 0.9}
     config, seen = configure(options), []
 
@@ -93,8 +93,7 @@ async def test_users_get_only_versions_that_pass_and_training_returns_after_fail
 
         reward.score = 0.4
         _, failed = await train_on(trainer)
-        assert runs.distance(weights, await trainer.save(tmp_path / "failed")) > 0
-        assert "have not passed the gate" in caplog.text
+        assert runs.distance(weights, await trainer.save(tmp_path / "failed")) == 0
         replies, returned = await train_on(trainer)
         assert {reply.policy_version for reply in replies} == {1} and await fingerprint(trainer) == good
         assert runs.distance(weights, await trainer.save(tmp_path / "returned")) == 0

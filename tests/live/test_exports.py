@@ -1,0 +1,56 @@
+"""A live run's folder stands for the version that it serves."""
+
+import asyncio
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from async_rlhf import CheckpointError, Trainer, cli
+from async_rlhf.checkpoints.locate import find_weights
+from async_rlhf.driver.conversion import convert
+from tests import runs
+from tests.live.support import train_on
+
+LORA = {"ds.lora.rank": 2, "actor.adam.lr": 1e-2}
+
+
+async def agrees_with_served(trainer, folder):
+    [reply] = await trainer.generate(["q 0:"], temperature=1, max_new_tokens=1, store=False, seed=0)
+    ids = trainer._run.inputs.prompter.tokenizer("q 0:", add_special_tokens=False).input_ids
+    logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits[0, -1]
+    return logits.log_softmax(-1)[reply.token_ids[0]].item() == pytest.approx(reply.log_probs[0], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("moe", {}), ("gpt2", LORA), ("llama", {"train.enable_ema": True})], ids=str
+)
+async def test_save_and_export_give_the_served_version(kind, options, configure, tiny_model, tmp_path):
+    config, run = configure(options | {"actor.model_name_or_path": tiny_model(kind)}), tmp_path / "run"
+    async with Trainer(config) as trainer:
+        await train_on(trainer)
+        assert await agrees_with_served(trainer, await trainer.save())
+        assert find_weights(run) == run
+        await train_on(trainer)
+        assert not await agrees_with_served(trainer, run)
+        checkpoint = await trainer.checkpoint()
+        assert await asyncio.to_thread(cli.main, ["export", str(run), str(tmp_path / "newest")]) == 0
+        assert await agrees_with_served(trainer, tmp_path / "newest")
+        assert (tmp_path / "newest/adapter").exists() == config.uses_lora
+
+        await trainer.pin(1)  # which has no checkpoint
+        assert runs.distance(run, await trainer.save(tmp_path / "pinned")) == 0
+        await trainer.pin(None)
+
+        # After a rollback, the checkpoint of a version's step may have other weights.
+        shutil.rmtree(checkpoint)
+        shutil.copytree(run / "checkpoints/global_step0", checkpoint)
+        convert(find_weights(run), tmp_path / "rolled back")
+        assert await agrees_with_served(trainer, tmp_path / "rolled back")
+        assert not (tmp_path / "rolled back/adapter").exists()
+
+    [file] = (run / "served/version2").glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + b"0000")
+    with pytest.raises(CheckpointError, match="damaged"):
+        convert(find_weights(run), tmp_path / "damaged")
