@@ -230,16 +230,16 @@ class Trainer:
         policy = self._live_policy()
         return policy.stream(prompt, policy.settings(max_new_tokens, temperature, top_p, seed, stop, tools, store))
 
-    async def feedback(self, reply_id: str, reward: float, *, index: int = 0, conversation: bool = True) -> None:
-        """Rate a reply of a live run. Returns once that is on disk, and raises DataError for an unknown id.
+    async def feedback(self, reply_id: str, reward: float, *, index: int = 0, conversation: bool = True) -> bool:
+        """Rate a reply of a live run. Returns whether it will be trained, once it is on disk.
 
         With `conversation`, the rating also covers the chat's earlier replies, back to one that has a rating of its
-        own. `index` picks one of the choices of an HTTP request.
+        own. `index` picks one of the choices of an HTTP request. An unknown id raises DataError.
         """
-        await self._service().feedback.rate(reply_id, reward, index, conversation)
+        return await self._service().feedback.rate(reply_id, reward, index, conversation)
 
     async def forget(self, reply_id: str) -> bool:
-        """Delete a reply and its rating from the journal. Returns whether it was there."""
+        """Delete a reply, its later turns and their ratings from the run's files. Returns whether it was there."""
         return await self._service().feedback.forget(reply_id)
 
     async def pin(self, version: int | None) -> None:

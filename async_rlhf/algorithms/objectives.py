@@ -45,7 +45,7 @@ def actor_loss(
     by_sequence = config.actor.policy_loss_type in SEQUENCE_LOSSES
     correction = config.algo.advantage.is_correction_level != "off"
     weighted = correction and not by_sequence
-    old = sampling if (correction or config.staleness > 0) and not weighted else scored
+    old = sampling if (correction or config.off_policy) and not weighted else scored
 
     advantages = actions.join(experience.advantages for experience in batch)
     reference = actions.join(experience.ref_log_probs for experience in batch) if config.loss_reads_reference else None
@@ -84,7 +84,7 @@ def actor_loss(
         assert reference is not None
         kl = estimate_kl(config.algo.kl.estimator, log_probs, reference)
         if config.algo.kl.unbiased_gradient:
-            kl = with_unbiased_gradient(kl, log_probs, reference, sampling if config.staleness > 0 else scored)
+            kl = with_unbiased_gradient(kl, log_probs, reference, sampling if config.off_policy else scored)
         metrics["kl"] = actions.token_share(kl)
         loss = loss + kl_coef * metrics["kl"]
 

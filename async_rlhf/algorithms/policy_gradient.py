@@ -70,7 +70,8 @@ class PolicyGradient(Algorithm):
         if config.kl_in_reward:
             return True
         uncorrected = config.algo.advantage.is_correction_level == "off" and config.rollout.top_p == 1
-        if config.staleness and uncorrected and not config.has_user_loss:
+        if config.off_policy and uncorrected and not config.has_user_loss:
             return False  # the ratio is taken against the sampling log-probs
         dropout = config.uses_lora and config.ds.lora.dropout > 0
-        return config.samples_per_step > config.train.batch_size or config.train.max_epochs > 1 or dropout
+        several_updates = config.samples_per_step > config.train.batch_size or config.live.enable  # under a backlog
+        return several_updates or config.train.max_epochs > 1 or dropout

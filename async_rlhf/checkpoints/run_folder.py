@@ -94,7 +94,7 @@ class RunFolder:
         return [path for path in self._present(files.OPTIONS, *RECORDS) if path not in own]
 
     def live_state(self) -> list[Path]:
-        journal = [files.JOURNAL + ending for ending in ("-wal", "-shm", "-journal", "")]  # the main file goes last
+        journal = [files.JOURNAL + ending for ending in ("-wal", "-shm", "-journal", "-upgrade", "")]  # itself last
         return self._present(versions.FOLDER, files.RATINGS, *journal) if self.is_live else []
 
     def model(self) -> list[Path]:

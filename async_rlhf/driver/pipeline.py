@@ -11,6 +11,7 @@ Invariants:
 """
 
 import asyncio
+import contextlib
 import itertools
 import math
 from collections import Counter, deque
@@ -50,6 +51,7 @@ class Pipeline:
         self._group_ids = itertools.count()
         self._closed = step  # the last step whose batch has closed
         self._allowed = step  # the last step that prompts are admitted for
+        self._cut_short = 0  # the last step that has stopped waiting for prompts
         self.spawn(self._admit())
 
     @property
@@ -78,6 +80,15 @@ class Pipeline:
         await self._changes.until(lambda: self._failure or condition())
         if self._failure:
             raise self._failure
+
+    async def cut_short(self, batch: Batch, patience: float) -> None:
+        """Give a stream some seconds. Then the batch is a step with the prompts that have come, or with none."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.until(lambda: batch.closed), patience)
+        await self.until(lambda: batch.closed or not (batch.complete or self._waiting))
+        if not batch.closed:
+            self._cut_short = batch.step
+            self._settle()
 
     async def close(self) -> None:
         await cancel(self._tasks)
@@ -116,7 +127,8 @@ class Pipeline:
 
     def _flushing(self, batch: Batch) -> bool:
         """Whether it is to be trained short. Later arrivals go to the next, or steady traffic would keep it open."""
-        return batch.overdue and 0 < len(batch.members) < self._config.rollout.batch_size
+        short = len(batch.members) < self._config.rollout.batch_size
+        return short and (batch.step == self._cut_short or (batch.overdue and bool(batch.members)))
 
     def _places_taken(self) -> Counter[int]:
         """By epoch, in the batches that have not closed. One that is trained short counts as full."""
@@ -167,7 +179,7 @@ class Pipeline:
             self._fill(batch)
             if batch.closed:
                 self._front = None
-                self._closed += bool(batch.members)
+                self._closed += bool(batch.members) or batch.step == self._cut_short
                 self._unbatched -= Counter(group.prompt.epoch for group in batch.members.values())
         self._changes.notify()
 

@@ -50,6 +50,9 @@ class RolloutSource:
     async def until(self, condition: Callable[[], object]) -> None:
         await self._pipeline.until(condition)
 
+    async def cut_short(self, batch: Batch, patience: float) -> None:
+        await self._pipeline.cut_short(batch, patience)
+
     def rewarded(self, batch: Batch) -> tuple[list[SampleRef], list[Reward]]:
         samples, rewards = [], []
         for sample in responses_of(batch.members.values()):

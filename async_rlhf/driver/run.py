@@ -23,6 +23,7 @@ from async_rlhf.data.feed import other_prompts
 from async_rlhf.driver.given import UserInputs
 from async_rlhf.driver.inputs import Inputs, check_quickly, earlier_values, open_inputs
 from async_rlhf.driver.live.engines import ServingEngines
+from async_rlhf.driver.live.opening import open_feedback
 from async_rlhf.driver.live.service import LiveService
 from async_rlhf.driver.meaning import meaning_of
 from async_rlhf.driver.role import WorkerSettings
@@ -122,8 +123,8 @@ async def open_run(
     if engines := _serving_engines(settings, layout, machine, devices):
         if not inputs.can_gate:
             logger.warning("%s", NO_GATE)
-        place = resumed.state.data.get("live", {}).get("place", 0) if resumed else 0
-        live = await LiveService.open(stack, config, engines, layout.engine, place)
+        feedback = await open_feedback(stack, config, inputs.prompter.tokenizer, recorder, resumed)
+        live = await LiveService.open(stack, config, engines, layout.engine, feedback)
     return RunResources(
         config, inputs, lease.backend, machine, layout, devices, settings, recorder, checkpointer, steps, live
     )

@@ -136,7 +136,7 @@ class DataOptions(Section):
     encoding: str | None = option(None, "Encoding of text files, such as cp1252. Left out: UTF-8 or its BOM.")
     delimiter: str | None = option(None, "Column separator of CSV files. Left out: detected.")
     flush_timeout: float | None = option(
-        None, "Seconds after which a short batch of a stream or of ratings is trained.", gt=0
+        None, "Seconds after which a short batch is trained. Left out: never for a stream, and 600 for ratings.", gt=0
     )
     disable_fast_tokenizer: bool = option(False, "Ask transformers for the slow tokenizer.")
     dataloader_num_workers: int = without_effect(0, "Prompts are read in a thread.")
@@ -211,7 +211,9 @@ class TrainOptions(Section):
     async_enable: bool = option(False, "Let generation run ahead of training.")
     async_queue_size: int = option(1, "In async mode, the default of train.max_staleness.", ge=1)
     max_staleness: int | None = option(
-        None, "In async mode or a live run, how many steps old a token's weights may be.", ge=0
+        None,
+        "In async mode or a live run, how many steps old a token's weights may be. Left out in a live run: any number.",
+        ge=0,
     )
     partial_rollout_enable: bool = option(False, "In async mode, send new weights while responses are in flight.")
     no_streaming: bool = option(False, "Score a step's samples only once all of them are generated.")

@@ -5,14 +5,15 @@ from typing import Any
 
 from async_rlhf.options.base import Section, option
 
-MAX_STALENESS = 32  # feedback comes late
+FLUSH_SECONDS = 600.0  # that a short batch of ratings waits, unless data.flush_timeout is given
+MOST_BATCHES = 32  # of ratings in one step, under a backlog
 GATE_STEPS = 10  # between a gate's evaluations
 
 
 class LiveOptions(Section):
     """Learning from feedback on served replies."""
 
-    enable: bool = option(False, "Record served replies, and train on the rated ones, rollout.batch_size in a step.")
+    enable: bool = option(False, "Record served replies, and train on the rated ones.")
     max_age_days: float = option(30.0, "Days after which a reply leaves the journal, and cannot be rated.", gt=0)
     max_gib: float = option(10.0, "Size of the journal in GiB. Past it the oldest replies go.", gt=0)
     unrated_reward: float | None = option(
@@ -39,7 +40,6 @@ def live_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         "actor.lr_scheduler": "constant",
         "critic.lr_scheduler": "constant",
         "rollout.batch_size": 32,
-        "train.max_staleness": MAX_STALENESS,
         "train.num_episodes": 1_000_000,
         "ckpt.save_steps": 10,
         "ckpt.load_enable": not is_on(given.get("ckpt.overwrite")),  # a redeploy is the same command

@@ -93,7 +93,14 @@ class Options(Section):
         """How many steps old a trained token's weights may be."""
         if not (self.train.async_enable or self.live.enable):
             return 0
-        return self.train.async_queue_size if self.train.max_staleness is None else self.train.max_staleness
+        if self.train.max_staleness is not None:
+            return self.train.max_staleness
+        return sys.maxsize if self.live.enable else self.train.async_queue_size  # ratings may come days later
+
+    @property
+    def off_policy(self) -> bool:
+        """Whether samples may be of earlier weights. A rating may wait for some steps, whatever the bound."""
+        return self.live.enable or self.staleness > 0
 
     @property
     def lookahead(self) -> int:

@@ -5,21 +5,22 @@ import contextlib
 import logging
 import math
 import sqlite3
-import threading
-from collections.abc import Callable, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from async_rlhf.engines.engine import Request
 from async_rlhf.errors import CheckpointError, JournalError, WorkerError
+from async_rlhf.models.text import decode
 from async_rlhf.options.live import LiveOptions
 from async_rlhf.serving.choice import Delivery
-from async_rlhf.serving.digests import digests
-from async_rlhf.serving.journal import Journal, ServedReply
+from async_rlhf.serving.journal import Journal, Receipt, ServedReply
+from async_rlhf.serving.links import Links, chat_links, text_links
 from async_rlhf.serving.query import Refusal, real_number
 from async_rlhf.tasks import Changes, cancel, in_thread
 from async_rlhf.types import Chat
@@ -29,111 +30,189 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 LARGEST_REWARD = 1e6
-MOST_UNWRITTEN = 10_000  # replies that wait for a slow disk
+MOST_UNWRITTEN = 10_000  # replies that wait for a slow disk, or for a backup
 SWEEP_SECONDS = 1.0
+ERASING_SHARE = 0.05  # of the time, at most, goes to erasing expired replies from other files
+# Another process that reads the journal holds up all writes. These are seconds.
+CALLER_PATIENCE, CLOSING_PATIENCE, RETRY = 60.0, 5.0, 0.05
+
+
+class Learner(Protocol):
+    """What trains on the ratings. The journal's thread asks it."""
+
+    def is_stale(self, version: int) -> bool:
+        """Whether this version's replies are too old for a rating that arrives now."""
+
+    def will_train(self, receipt: Receipt) -> bool: ...
 
 
 class Feedback:
     """One thread does all work on the journal, in order of arrival. So a rating always finds the reply before it."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokenizer: Any) -> None:
         self.changes = Changes()  # of `ratings`, on the run's own loop
         self.ratings = 0  # it grows whenever there may be new ones
         self.unrecorded = 0
+        self.learner: Learner | None = None
+        self.erase_copies: Callable[[], None] = lambda: None  # of the text of deleted replies, in other files; blocking
+        self._erased = -1  # the journal's deletions by the last erasure; an earlier run may have been killed before one
+        self._tokenizer = tokenizer
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "async-rlhf-journal")
-        self._room = threading.Semaphore(MOST_UNWRITTEN)
+        self._arrived: deque[tuple[str, int, Request, Chat | None, Delivery]] = deque()
+        self._unwritten: list[tuple[ServedReply, Links]] = []  # the thread's
         self._failure: str | None = None  # why the last reply was not recorded
         self._journal: Journal
 
-    @classmethod
-    async def open(cls, stack: contextlib.AsyncExitStack, path: Path, options: LiveOptions, place: int) -> "Feedback":
+    async def open(self, stack: contextlib.AsyncExitStack, path: Path, options: LiveOptions, place: int) -> None:
         """`place` is how far the checkpoint has trained."""
-        self = cls()
 
         def connect() -> None:
             try:
-                self._journal = Journal(path, options, place)
+                self._journal = Journal(path, options, self._tokenizer.get_vocab(), place)
             except (OSError, sqlite3.Error) as error:
-                raise CheckpointError(f"Cannot open the journal {path}: {error}.") from error
+                raise CheckpointError(f"Cannot open the journal {path}: {_cause(error)}.") from error
 
         stack.push_async_callback(in_thread, self._close)
         await asyncio.wrap_future(self._thread.submit(connect))
+        stack.push_async_callback(self._finish)
         stack.push_async_callback(cancel, [asyncio.create_task(self._sweep(), name="async_rlhf journal")])
-        return self
 
-    async def run(self, work: Callable[[Journal], T]) -> T:
-        try:
-            future = self._thread.submit(work, self._journal)
-        except RuntimeError:
-            raise WorkerError("The run has ended.") from None
-        try:
-            return await asyncio.wrap_future(future)
-        except sqlite3.Error as error:
-            raise JournalError(f"The journal cannot be used, so nothing was stored: {_cause(error)}.") from error
+    async def run(self, work: Callable[[Journal], T], patience: float = math.inf) -> T:
+        """While another process has the journal locked, `work` is tried again for `patience` seconds."""
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                return await asyncio.wrap_future(self._submit(work))
+            except sqlite3.Error as error:
+                if not _is_locked(error) or time.monotonic() > deadline:
+                    raise _unusable(error) from error
+            await asyncio.sleep(RETRY)
 
     def record(self, reply_id: str, index: int, request: Request, chat: Chat | None, given: Delivery) -> Future[None]:
         """It never fails, since serving must go on."""
-        if self._room.acquire(blocking=False):
-            with contextlib.suppress(RuntimeError):  # the run has ended
-                return self._thread.submit(self._record, reply_id, index, request, chat, given)
-        self._not_recorded("the disk is too slow")
+        if len(self._arrived) + len(self._unwritten) < MOST_UNWRITTEN:
+            self._arrived.append((reply_id, index, request, chat, given))
+            with contextlib.suppress(WorkerError):
+                return self._submit(self._try_to_write)
+        self._not_recorded("the disk is too slow, or another process is reading the journal", 1)
         skipped: Future[None] = Future()
         skipped.set_result(None)
         return skipped
 
-    async def rate(self, reply_id: Any, reward: Any, index: int = 0, conversation: bool = True) -> None:
+    async def rate(self, reply_id: Any, reward: Any, index: int = 0, conversation: bool = True) -> bool:
+        """Returns whether the rating will be trained."""
         if not (math.isfinite(value := real_number(reward)) and abs(value) <= LARGEST_REWARD):
             raise Refusal(f"reward must be a number from {-LARGEST_REWARD:,.0f} to {LARGEST_REWARD:,.0f}.", "reward")
         if not ((choice := real_number(index)).is_integer() and 0 <= choice < 2**31):
             raise Refusal("index must be the number of a choice, from 0.", "index")
         reply_id = _checked(reply_id)
 
-        def rate(journal: Journal) -> bool:
-            if found := journal.rate(reply_id, int(choice), value, bool(conversation)):
-                self._loop.call_soon_threadsafe(self._announce)  # also if the caller has left meanwhile
-            return found
+        def rate(journal: Journal) -> bool | None:
+            self._write(journal)
+            if not (receipt := journal.rate(reply_id, int(choice), value, bool(conversation), self._is_stale)):
+                return None
+            self._loop.call_soon_threadsafe(self._announce)  # also if the caller has left meanwhile
+            return self.learner.will_train(receipt) if self.learner else receipt.counts
 
-        if not await self.run(rate):
+        if (will_train := await self.run(rate, CALLER_PATIENCE)) is None:
             if failure := self._failure:
                 raise JournalError(f"The journal is not recording replies, so nothing was stored: {failure}.")
             raise unknown_reply()
+        return will_train
 
     async def forget(self, reply_id: Any) -> bool:
         reply_id = _checked(reply_id)
-        return await self.run(lambda journal: journal.forget(reply_id))
 
-    def _record(self, reply_id: str, index: int, request: Request, chat: Chat | None, given: Delivery) -> None:
-        self._room.release()
+        def forget(journal: Journal) -> bool:
+            self._write(journal)
+            return journal.forget(reply_id)
+
+        found = await self.run(forget, CALLER_PATIENCE)
+        await self._erase()
+        return found
+
+    def missing(self, replies: Iterable[tuple[str, int]]) -> set[tuple[str, int]]:
+        """Those of these ids and choices that the journal does not hold. Blocking, and not for its own thread."""
+        try:
+            return self._submit(lambda journal: journal.missing(replies)).result()
+        except sqlite3.Error as error:
+            raise _unusable(error) from error
+
+    def _submit(self, work: Callable[[Journal], T]) -> Future[T]:
+        try:
+            return self._thread.submit(work, self._journal)
+        except RuntimeError:
+            raise WorkerError("The run has ended.") from None
+
+    def _is_stale(self, version: int) -> bool:
+        return bool(self.learner and self.learner.is_stale(version))
+
+    def _try_to_write(self, journal: Journal) -> None:
+        with contextlib.suppress(sqlite3.Error):  # it is locked, and the next sweep tries again
+            self._write(journal)
+
+    def _write(self, journal: Journal) -> None:
+        """All replies that wait, with one flush. If the journal is locked it raises, and they go on waiting."""
+        for _ in range(len(self._arrived)):
+            self._unwritten.append(self._as_served(*self._arrived.popleft()))
+        if not self._unwritten:
+            return
+        try:
+            journal.record(self._unwritten)
+            self._failure = None
+        except sqlite3.Error as error:
+            if _is_locked(error):
+                raise
+            self._not_recorded(_cause(error), len(self._unwritten))
+        self._unwritten = []
+
+    def _as_served(
+        self, reply_id: str, index: int, request: Request, chat: Chat | None, given: Delivery
+    ) -> tuple[ServedReply, Links]:
         ids, log_probs, versions = zip(*given.tokens, strict=True)
         sampling, truncated = request.sampling, given.finish_reason != "stop"
         arrays = request.prompt_ids, np.array(ids, np.int32), np.array(log_probs, np.float32), np.array(versions)
         reply = ServedReply(reply_id, index, sampling.temperature, sampling.top_p, truncated, *arrays, request.images)
-        try:
-            self._journal.record(reply, *(_links(chat, given) if chat else ()))
-        except sqlite3.Error as error:
-            self._not_recorded(_cause(error))
-        else:
-            self._failure = None
+        if chat:
+            return reply, chat_links(chat, given)
+        return reply, text_links(decode(self._tokenizer, request.prompt_ids.tolist(), special=True), given.text)
 
-    def _not_recorded(self, cause: str) -> None:
+    def _not_recorded(self, cause: str, count: int) -> None:
         self._failure = cause
-        self.unrecorded += 1
-        if self.unrecorded.bit_count() == 1:  # ever more rarely
+        before, self.unrecorded = self.unrecorded, self.unrecorded + count
+        if self.unrecorded.bit_length() > before.bit_length():  # ever more rarely
             logger.warning("A reply was served but not recorded (%d so far): %s.", self.unrecorded, cause)
 
     def _announce(self) -> None:
         self.ratings += 1
         self.changes.notify()
 
+    async def _erase(self) -> None:
+        if (deletions := self._journal.deletions) > self._erased:
+            await in_thread(self.erase_copies)
+            self._erased = max(deletions, self._erased)
+
     async def _sweep(self) -> None:
+        erase_from = 0.0
         while True:
             with contextlib.suppress(JournalError):  # callers hear of it, and the next sweep tries again
+                await self.run(self._write)
                 while await self.run(Journal.expire):
                     pass
-                while await self.run(Journal.rate_unrated):
+                while await self.run(lambda journal: journal.rate_unrated(self._is_stale)):
                     self._announce()
+                if (started := time.monotonic()) > erase_from:
+                    await self._erase()
+                    erase_from = started + (time.monotonic() - started) / ERASING_SHARE
             await asyncio.sleep(SWEEP_SECONDS)
+
+    async def _finish(self) -> None:
+        try:
+            await self._erase()
+            await self.run(self._write, CLOSING_PATIENCE)
+        except JournalError as error:
+            logger.warning("%s", error)
 
     def _close(self) -> None:
         self._thread.submit(lambda: self._journal.close())
@@ -151,15 +230,21 @@ def _checked(reply_id: Any) -> str:
     return reply_id if reply_id.isascii() else ""  # none of ours, and maybe not even Unicode
 
 
-def _links(chat: Chat, given: Delivery) -> tuple[bytes, bytes | None]:
-    """The digest of the chat with this reply, and with the reply before it."""
-    own = {"role": "assistant", "content": given.text, "tool_calls": given.tool_calls}
-    after: Sequence[bytes] = list(digests(replace(chat, messages=[*chat.messages, own])))[1:]
-    earlier = [digest for message, digest in zip(chat.messages, after, strict=False) if message["role"] == "assistant"]
-    return after[-1], earlier[-1] if earlier else None
+def _unusable(error: sqlite3.Error) -> JournalError:
+    return JournalError(f"The journal cannot be used, so nothing was stored: {_cause(error)}.")
 
 
-def _cause(error: sqlite3.Error) -> str:
-    if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+def _is_locked(error: Exception) -> bool:
+    return _code(error) == sqlite3.SQLITE_BUSY
+
+
+def _cause(error: Exception) -> str:
+    if _is_locked(error):
+        return "another process, such as a backup, is reading it. Try again when that has ended"
+    if _code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
         return f"the disk is full or failing ({error}). Free some space in the output folder, and try again"
     return str(error)
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

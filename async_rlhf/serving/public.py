@@ -81,8 +81,9 @@ def public_app(api_key: str, policy: Callable[[], PublicPolicy | None]) -> Starl
                 given = await in_thread(FeedbackParameters.read, body)
         except ClientDisconnect:
             return Response(status_code=400)
-        await recording.rate(given.id, given.reward, given.index, given.conversation)
-        return json_response({"object": "feedback", "id": given.id, "index": given.index, "reward": given.reward})
+        will_train = await recording.rate(given.id, given.reward, given.index, given.conversation)
+        rating = {"id": given.id, "index": given.index, "reward": given.reward}
+        return json_response({"object": "feedback", **rating, "will_train": will_train})
 
     async def forget(request: Request) -> Response:
         if not await journal(request).forget(reply_id := request.path_params["id"]):

@@ -2,7 +2,7 @@
 
 import errno
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ class Recorder:
         self._folder = Path(config.ckpt.output_dir).absolute()
         self._step, self._live = resume_step, config.live.enable
         self.evaluated: int | None = None  # the step of the last whole evaluation
+        self.redact: Callable[[Sequence[Mapping[str, Any]]], Sequence[Mapping[str, Any]]] = list  # a step's samples
         self._lock = threading.Lock()
         self._torn: str | None = None  # the file of a failed write, until what that left has been removed
         self._traced: object = None  # the last spans that were written
@@ -56,7 +57,7 @@ class Recorder:
                 self._trace.append(spans, step)
                 self._traced = spans
             if samples:
-                self._append(files.SAMPLES, step, self._with_digests(samples))
+                self._append(files.SAMPLES, step, self._with_digests(self.redact(samples)))
             self._append(files.METRICS, step, [metrics])
             self._step = step
             self._dashboards.log(step, metrics)
@@ -84,6 +85,11 @@ class Recorder:
             self._trace.rewind(step)
             self._step = step
             self._dashboards.rewind(step)
+
+    def between_writes(self, work: Callable[[], None]) -> None:
+        """For another writer of the run's records."""
+        with self._lock:
+            work()
 
     def close(self, spans: Sequence[Span] = ()) -> None:
         """Add the spans that came after the last step, and finish the dashboards."""

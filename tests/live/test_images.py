@@ -1,8 +1,6 @@
 """A rated reply is trained with its image, which stays in the journal just as long as the reply."""
 
-import contextlib
 import shutil
-import sqlite3
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +8,10 @@ from pathlib import Path
 import pytest
 
 from async_rlhf import Trainer
-from async_rlhf.options.live import LiveOptions
-from async_rlhf.serving import journal as module
-from async_rlhf.serving.journal import Journal
 from async_rlhf.types import PlacedImage
 from tests import runs
 from tests.live.support import rated, step
-from tests.live.test_journal import reply
+from tests.live.test_journal import opened, rate, record, reply
 from tests.vision_models import image, png
 
 
@@ -25,39 +20,27 @@ def about(name, *seeds):
 
 
 def copies(folder, seed):
-    return sum(path.read_bytes().count(png(seed)) for path in folder.glob("journal*"))
+    """By three pieces of its file, since the ends of pages cut it."""
+    data = b"".join(path.read_bytes() for path in folder.glob("journal*"))
+    return max(data.count(png(seed)[start : start + 16]) for start in (48, 64, 80))
 
 
 def test_an_image_is_stored_once_and_goes_with_its_last_reply(tmp_path, monkeypatch):
-    journal = Journal(tmp_path / "journal", LiveOptions(max_age_days=1))
-    for each in (about("a", 0), about("b", 1, 0), about("c", 2)):
-        journal.record(each)
-    journal.forget("a")
-    journal.rate("b", 0, 1.0, True)
-    [[kept]] = (episode.replies for episode in journal.episodes([1], 5))
-    assert [(each, each.image.file) for each in kept.images] == list(
-        zip(about("b", 1, 0).images, (png(1), png(0)), strict=True)
-    )
-    assert [copies(tmp_path, seed) for seed in range(3)] == [1, 1, 1]
-    journal.forget("b")
-    assert [copies(tmp_path, seed) for seed in range(3)] == [0, 0, 1]
-    monkeypatch.setattr(time, "time", lambda now=time.time(): now + 2 * 86400)  # noqa: B008
-    assert journal.expire()
-    journal.close()
-    assert copies(tmp_path, 2) == 0
-
-
-def test_a_journal_of_format_1_keeps_its_ratings_and_takes_images(tmp_path):
-    with contextlib.closing(sqlite3.connect(tmp_path / "journal")) as db:
-        db.executescript(f"{module._FORMAT_1} PRAGMA user_version = 1;")
-        with db:
-            fields = time.time(), *[bytes(4)] * 4
-            db.execute("INSERT INTO replies VALUES (1, ?, 0, NULL, NULL, 'old', 0, 1, 1, 0, ?, ?, ?, ?)", fields)
-    journal = Journal(tmp_path / "journal", LiveOptions())
-    journal.record(about("new", 0))
-    assert journal.rate("old", 0, 1.0, True) and journal.rate("new", 0, 0.0, True)
-    assert [len(episode.replies[0].images) for episode in journal.episodes([1, 2], 5)] == [0, 1]
-    journal.close()
+    with opened(tmp_path, max_age_days=1) as journal:
+        record(journal, about("a", 0), about("b", 1, 0), about("c", 2))
+        journal.forget("a")
+        rate(journal, "b")
+        [rating] = journal.ratings_after(0, 9, 5)
+        assert rating.size == 4 * 4 * 4 + len(png(0)) + len(png(1))
+        [[kept]] = (episode.replies for episode in journal.take(0, 1, [1], 5))
+        assert [(each, each.image.file) for each in kept.images] == list(
+            zip(about("b", 1, 0).images, (png(1), png(0)), strict=True)
+        )
+        assert [copies(tmp_path, seed) for seed in range(3)] == [1, 1, 1]
+        journal.forget("b")
+        assert [copies(tmp_path, seed) for seed in range(3)] == [0, 0, 1]
+        monkeypatch.setattr(time, "time", lambda now=time.time(): now + 2 * 86400)  # noqa: B008
+        assert journal.expire() and copies(tmp_path, 2) == 0
 
 
 @pytest.fixture
@@ -72,14 +55,17 @@ async def rate_pictures(trainer):
         await trainer.feedback(each.id, seed % 2)
 
 
-async def test_a_rated_reply_is_trained_with_its_image_after_a_restart(configure):
+async def test_a_rated_reply_is_trained_with_its_image_after_a_restart_and_forgotten_with_it(configure):
     async with Trainer(config := configure()) as trainer:
         await rate_pictures(trainer)
     async with Trainer(config) as trainer:
         assert (await step(trainer)).metrics["logprob_gap"] < 1e-5
-    lines = runs.lines(config, "samples")
+        lines = runs.lines(config, "samples")
+        await trainer.forget(lines[0]["id"])
     assert [line["images"] for line in lines] == [[image(seed).digest.hex()] for seed in range(4)]
     assert lines[0]["prompt"].count("<image>") == 1
+    thumbnails = Path(config.ckpt.output_dir, "sample_thumbnails").iterdir()
+    assert {path.stem for path in thumbnails} == {image(seed).digest.hex() for seed in (1, 2, 3)}
 
 
 async def test_a_reply_that_was_served_at_another_resolution_is_dropped(configure):

@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import sqlite3
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 
 from async_rlhf import CheckpointError, DataError, OptionsError, Trainer
 from async_rlhf.options.live import LiveOptions
+from async_rlhf.serving import feedback
 from async_rlhf.serving import journal as module
 from async_rlhf.serving.journal import Journal, ServedReply
+from async_rlhf.serving.links import Links
 from tests import runs
 from tests.live.support import fingerprint, rated, step, train_on, trained
 
@@ -22,39 +26,99 @@ def reply(name, tokens=4):
     return ServedReply(name, 0, 1.0, 1.0, False, ids, ids, ids.astype(np.float32), ids * 0)
 
 
+def opened(folder, vocabulary=(), **options):
+    return contextlib.closing(Journal(folder / "journal", LiveOptions(**options), dict(vocabulary)))
+
+
+def record(journal, *replies):
+    journal.record((each, Links()) for each in replies)
+
+
+def rate(journal, name, reward=1):
+    return journal.rate(name, 0, reward, True, lambda version: False)
+
+
+def episodes(journal, after, last):
+    taken = journal.take(after, last, range(after + 1, last + 1), 9)
+    return [(episode.reward, [each.id for each in episode.replies]) for episode in taken]
+
+
 def stored(config):
     return b"".join(path.read_bytes() for path in Path(config.ckpt.output_dir).glob("journal.sqlite*"))
 
 
 def test_replies_expire_by_age_and_by_size_and_their_places_are_never_used_again(tmp_path, monkeypatch):
-    journal = Journal(tmp_path / "journal", LiveOptions(max_age_days=1, max_gib=2**-10))
-    journal.record(reply("old"))
-    assert journal.rate("old", 0, 1, True) and not journal.expire()
-    now = time.time()
-    monkeypatch.setattr(module.time, "time", lambda: now + 86401)
-    assert not journal.rate("old", 0, 1, True) and journal.episodes([1], 1) == []  # even before a sweep
-    assert journal.expire() and journal.ratings_after(0, 9) == []
+    with opened(tmp_path, max_age_days=1, max_gib=2**-10) as journal:
+        record(journal, reply("old"))
+        assert rate(journal, "old") and not journal.expire()
+        now = time.time()
+        monkeypatch.setattr(module.time, "time", lambda: now + 86401)
+        assert not rate(journal, "old") and episodes(journal, 0, 1) == []  # even before a sweep
+        assert journal.expire() and journal.ratings_after(0, 9, 1) == []
 
-    for number in range(2000):
-        journal.record(reply(str(number), tokens=100))
-        while journal.expire():
-            pass
-    assert not journal.rate("1000", 0, 1, True) and journal.rate("1800", 0, 1, True)
-    assert [rating.place for rating in journal.ratings_after(0, 9)] == [2]
-    journal.close()
+        for first in range(0, 2000, 20):
+            record(journal, *(reply(str(number), tokens=100) for number in range(first, first + 20)))
+            while journal.expire():
+                pass
+        assert not rate(journal, "1000") and rate(journal, "1800")
+        assert [rating.place for rating in journal.ratings_after(0, 9, 1)] == [2]
     assert (tmp_path / "journal").stat().st_size < 1.1 * 2**20
 
 
 def test_the_default_reward_goes_to_a_conversations_end_and_gives_way_to_a_rating(tmp_path):
-    journal = Journal(tmp_path / "journal", LiveOptions(unrated_reward=-1, unrated_after=1e-9))
-    journal.record(reply("first"), b"a", None)
-    journal.record(reply("second"), b"b", b"a")
-    assert journal.rate_unrated() and not journal.rate_unrated()
-    [episode] = journal.episodes([1, 2], 9)
-    assert (episode.reward, [each.id for each in episode.replies]) == (-1, ["second", "first"])
-    assert journal.totals(1)[0].ratings == 0
-    assert journal.rate("second", 0, 1, True) and journal.episodes([1, 2], 9)[0].reward == 1
-    assert journal.totals(1)[1] == [(0, 2, 1, 1)]
+    with opened(tmp_path, unrated_reward=-1, unrated_after=1e-9) as journal:
+        journal.record([(reply("first"), Links(b"a")), (reply("second"), Links(b"b", b"a")), (reply("own"), Links())])
+        assert journal.rate_unrated(bool) and not journal.rate_unrated(bool)
+        assert journal.totals(1)[0].ratings == 0
+        assert rate(journal, "own").counts
+        assert episodes(journal, 0, 2) == [(-1, ["second", "first"]), (1, ["own"])]
+        assert journal.totals(1)[1] == [(0, 3, 1, 1)]
+
+
+def test_a_batch_stays_as_it_was_taken_while_the_totals_follow_the_users(tmp_path):
+    with opened(tmp_path) as journal:
+        journal.record([(reply("first"), Links(b"a")), (reply("second"), Links(b"b", b"a"))])
+        rate(journal, "second", 0)
+        assert episodes(journal, 0, 1) == [(0, ["second", "first"])]
+        assert [rate(journal, "second", reward).counts for reward in (1, 0, 5)] == [False, True, False]
+        assert not journal.rate("second", 0, 0, False, bool).counts
+        assert rate(journal, "first", 3).counts
+    with opened(tmp_path) as journal:
+        assert (journal.end_of_batch(0), journal.end_of_batch(1)) == (1, None)
+        assert episodes(journal, 0, 1) == [(0, ["second", "first"])]
+        assert journal.totals(1)[1] == [(0, 2, 2, 3)]
+
+
+def test_no_copy_of_a_deleted_reply_stays_where_sqlite_has_moved_its_row(tmp_path):
+    rng = np.random.default_rng(0)
+    replies = [
+        replace(reply(str(number), 1), prompt_ids=np.full(rng.integers(4, 100), 10**9 + number, np.int32))
+        for number in range(4000)
+    ]
+    with opened(tmp_path) as journal:
+        journal._db.execute("PRAGMA synchronous = OFF")
+        record(journal, *replies)
+        order = rng.permutation(len(replies)).tolist()
+        for number in order[:3000]:
+            journal.forget(str(number))
+    data = (tmp_path / "journal").read_bytes()
+    words = np.concatenate([np.frombuffer(data[shift : shift - 4], "<i4") for shift in range(4)]).astype(np.int64)
+    repeated = words[1:][words[1:] == words[:-1]] - 10**9
+    assert set(repeated[(repeated >= 0) & (repeated < len(replies))].tolist()) == set(order[3000:])
+
+
+def test_the_journal_takes_added_tokens_and_refuses_another_tokenizer_while_it_holds_replies(tmp_path):
+    with opened(tmp_path, {"a": 0, "b": 1}) as journal:
+        record(journal, reply("kept"))
+    with opened(tmp_path, {"a": 0, "b": 1, "c": 2}):
+        pass
+    for other in ({"b": 0, "a": 1, "c": 2}, {"a": 0, "b": 1}):
+        with pytest.raises(CheckpointError, match="another tokenizer"):
+            opened(tmp_path, other)
+    with opened(tmp_path, {"a": 0, "b": 1, "c": 2}) as journal:
+        assert journal.forget("kept")
+    with opened(tmp_path, {"z": 0}):
+        pass
 
 
 async def test_only_the_owner_reads_it_and_what_is_forgotten_or_not_stored_leaves_no_trace(configure):
@@ -71,7 +135,8 @@ async def test_only_the_owner_reads_it_and_what_is_forgotten_or_not_stored_leave
         for gone in (forgotten, unstored):
             assert tokens(gone) not in stored(config) and gone.id.encode() not in stored(config)
         files = list(Path(config.ckpt.output_dir).glob("journal.sqlite*"))
-        assert len(files) == 3 and {path.stat().st_mode & 0o777 for path in files} == {0o600}
+        assert {path.name for path in files} == {"journal.sqlite", "journal.sqlite-journal"}  # no shared memory
+        assert {path.stat().st_mode & 0o777 for path in files} == {0o600}
     assert not Path(config.ckpt.output_dir, "samples.jsonl").exists()
 
     plain = configure({"live.enable": False, "algo.advantage.estimator": "reinforce"}, "plain")
@@ -92,9 +157,11 @@ async def test_after_a_restart_each_rating_is_trained_once_and_no_version_is_ser
     async with Trainer(config) as trainer:  # from step 2
         for each in waiting:
             await trainer.feedback(each.id, 1)
+        assert not await trainer.feedback(replies[8].id, 9) and await trainer.feedback(replies[9].id, 1)
         assert (await step(trainer)).number == trainer.served_version == 3 and await fingerprint(trainer) == third
         assert (await step(trainer)).number == trainer.served_version == 4
     assert trained(config) == [reply.id for reply in (*replies, *waiting)]
+    assert [line["reward"] for line in runs.lines(config, "samples") if line["step"] == 3] == [0, 1, 0, 1]
 
     Path(config.ckpt.output_dir, "journal.sqlite").unlink()
     async with Trainer(config) as trainer:
@@ -114,12 +181,34 @@ async def test_a_journal_that_is_too_new_or_no_database_is_refused(configure):
     path = Path(config.ckpt.output_dir, "journal.sqlite")
     path.parent.mkdir()
     with contextlib.closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 3")
-    with pytest.raises(CheckpointError, match="format 3"):
+        db.execute("PRAGMA user_version = 4")
+    with pytest.raises(CheckpointError, match="format 4"):
         await Trainer(config).__aenter__()
     path.write_text("x" * 5000)
     with pytest.raises(CheckpointError, match="not a database"):
         await Trainer(config).__aenter__()
+
+
+async def test_a_backup_delays_writes_and_loses_none_and_its_copy_becomes_private(configure, monkeypatch, tmp_path):
+    config = configure()
+    path, copy = Path(config.ckpt.output_dir, "journal.sqlite"), tmp_path / "journal"
+    async with Trainer(config) as trainer:
+        [before] = await rated(trainer, [1])
+        with contextlib.closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True, isolation_level=None)) as reader:
+            reader.executescript("BEGIN; SELECT count(*) FROM positions;")
+            [during] = await trainer.generate(["q"])
+            with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="such as a backup"):
+                patch.setattr(feedback, "CALLER_PATIENCE", 0)
+                await trainer.forget(before.id)
+            rating = asyncio.create_task(trainer.feedback(during.id, 1))
+            with contextlib.closing(sqlite3.connect(copy)) as target:
+                reader.backup(target)
+        assert await rating and await trainer.forget(before.id)
+    copy.chmod(0o644)
+    with opened(
+        tmp_path, transformers.AutoTokenizer.from_pretrained(config.actor.model_name_or_path).get_vocab()
+    ) as restored:
+        assert episodes(restored, 0, 2) == [(1, [before.id])] and copy.stat().st_mode & 0o777 == 0o600
 
 
 async def test_a_full_disk_refuses_feedback_clearly_while_serving_goes_on(configure, caplog):

@@ -10,6 +10,7 @@ import transformers
 from async_rlhf import Config, DataError, Environment, OptionsError, Trainer, cli
 from async_rlhf.algorithms import PolicyGradient
 from async_rlhf.algorithms.running_baseline import RunningBaseline
+from async_rlhf.driver.live import reader, source
 from tests import runs
 from tests.live.support import fingerprint, rated, step, train_on, trained
 
@@ -99,7 +100,7 @@ async def test_the_same_feedback_counts_once_and_the_last_wins_until_it_is_train
         await trainer.feedback(second.id, np.float32(-1))
         await rated(trainer, [True])
         await stepping
-        await trainer.feedback(first.id, 0)  # too late, and no error
+        assert await trainer.feedback(first.id, 1) is True and await trainer.feedback(first.id, 0) is False  # too late
         await train_on(trainer)
     lines = runs.lines(config, "samples")
     assert [line["reward"] for line in lines[:4]] == [1, -1, 0, 1] and len(set(trained(config))) == len(lines) == 8
@@ -112,15 +113,70 @@ async def test_stale_greedy_and_forgotten_replies_are_counted_and_not_trained(co
         first, _ = await train_on(trainer)
         [recent] = await trainer.generate(["q"])
         second, _ = await train_on(trainer)
-        await trainer.feedback(old.id, 1)
-        await trainer.feedback(recent.id, 1)
-        await rated(trainer, [1, 0], temperature=0)
+        greedy = await trainer.generate(["q", "r"], temperature=0)
+        assert [await trainer.feedback(each.id, 1) for each in (old, recent, *greedy)] == [False, True, False, False]
         [forgotten] = await rated(trainer, [1])
         assert await trainer.forget(forgotten.id) and not await trainer.forget(forgotten.id)
         third, metrics = await train_on(trainer, [0, 1, 0])
     assert trained(config) == [reply.id for reply in (*first, *second, recent, *third)]
     assert [metrics[f"dropped/{reason}"] for reason in ("stale", "greedy", "expired")] == [1, 2, 1]
     assert "temperature 0" in caplog.text and "--train.max_staleness" in caplog.text
+
+
+async def test_a_backlog_makes_larger_steps_up_to_limits_and_no_wait_makes_a_rating_stale(configure, monkeypatch):
+    monkeypatch.setattr(reader, "RATINGS_AT_ONCE", 5)
+    monkeypatch.setattr(reader, "FLUSH_SECONDS", 0.01)
+    changes = {"rollout.batch_size": 2, "train.batch_size": 32, "train.max_staleness": 0, "train.max_steps": 4}
+    async with Trainer(config := configure(changes)) as trainer:
+        [late], replies = await trainer.generate(["q"]), await rated(trainer, [0, 1] * 35 + [1], max_new_tokens=1)
+        sizes = [(await step(trainer)).metrics["samples"]]
+        monkeypatch.setattr(reader, "MOST_BYTES", 1)
+        sizes += [(await step(trainer)).metrics["samples"] for _ in range(2)]
+        monkeypatch.setattr(reader, "MOST_BYTES", 10**6)
+        metrics = (await step(trainer)).metrics
+        [after_the_end] = await trainer.generate(["q"])
+        assert not await trainer.feedback(after_the_end.id, 1) and not await trainer.feedback(late.id, 1)
+    assert [*sizes, metrics["samples"]] == [64, 2, 2, 3] and trained(config) == [reply.id for reply in replies]
+    assert metrics["staleness"] == 3 and metrics["ppo_kl"] != 0  # the ratio is against the sampling log-probs
+    assert reader.most_ratings(config.updated({"actor.lr_scheduler": "cosine"})) == 32  # one update, as planned
+
+
+async def test_after_a_restart_long_replies_give_way_to_a_lower_max_len_and_a_lone_rating_is_trained(
+    configure, monkeypatch
+):
+    async with Trainer(configure()) as trainer:
+        waiting, unrated, short = await trainer.generate(["a" * 60, "b" * 60, "q"])
+        assert await trainer.feedback(waiting.id, 1)
+    monkeypatch.setattr(reader, "FLUSH_SECONDS", 0.01)
+    async with Trainer(config := configure({"data.max_len": 40})) as trainer:
+        assert not await trainer.feedback(unrated.id, 1) and await trainer.feedback(short.id, 1)
+        assert (await step(trainer)).metrics["dropped/too_long"] == 2
+    assert trained(config) == [short.id]
+
+
+async def test_ratings_go_on_without_a_silent_stream_and_take_its_prompts_when_they_come(configure, monkeypatch):
+    monkeypatch.setattr(source, "STREAM_SECONDS", 0.01)
+    queue, asked = asyncio.Queue(), asyncio.Event()
+
+    async def prompts():
+        while True:
+            asked.set()
+            yield await queue.get()
+
+    config, counts = configure({"train.max_steps": 4, "live.prompts_per_step": 2}), []
+    async with Trainer(config, prompts=prompts(), reward=runs.letters) as trainer:
+        for arrivals in (0, 1, 0, 2):
+            stepping = asyncio.create_task(step(trainer))
+            await asked.wait()
+            for _ in range(arrivals):
+                queue.put_nowait("q")
+            pipeline = trainer._loop.source._rollouts._pipeline
+            await runs.eventually(lambda: len(pipeline.pending) == arrivals)  # noqa: B023
+            await rated(trainer, [0, 1, 0, 1])
+            counts.append((await stepping).metrics["samples"])
+        assert [each async for each in trainer.steps()] == []
+    assert counts == [4, 5, 4, 6]
+    assert {line["staleness"] for line in runs.lines(config, "samples")} == {0}
 
 
 async def test_a_short_batch_is_trained_after_the_timeout_and_unrated_replies_can_get_a_reward(configure):
@@ -196,7 +252,7 @@ async def test_what_cannot_work_is_refused_by_name(configure, capsys):
         ({"algo.advantage.estimator": "running", "live.enable": False}, "needs --live.enable"),
         ({"live.prompts_per_step": 2}, "there are no prompts"),
         ({"ckpt.disable_ds": True}, "--ckpt.disable_ds"),
-        ({"eval.steps": 34}, "too stale"),
+        ({"eval.steps": 34, "train.max_staleness": 32}, "too stale"),
         ({"actor.lr_scheduler": "cosine"}, "how long the run is"),
     ]:
         with pytest.raises(OptionsError, match=words):
@@ -224,7 +280,7 @@ async def test_what_cannot_work_is_refused_by_name(configure, capsys):
 
 def test_a_live_runs_defaults_give_way_to_the_users_and_survive_run_yaml():
     config = Config.from_args(["--actor.model_name_or_path", "m", "--live.enable"])
-    assert (config.algo.advantage.estimator, config.staleness, config.data.flush_timeout) == ("running", 32, None)
+    assert (config.algo.advantage.estimator, config.train.max_staleness) == ("running", None)
     assert config.actor.lr_scheduler == "constant" and config.kl_in_loss and not config.has_critic
     assert Config(**config.to_dict()).to_dict() == config.to_dict()
     assert config.updated({"train.max_staleness": 3}).staleness == 3

@@ -56,6 +56,8 @@ async def test_replies_of_every_route_can_be_rated_forgotten_and_counted(configu
         assert await rate(several.id, 0.5, index=3) == await rate(streamed.id, False) == await rate(whole.id) == 200
         assert await rate(own.id) == await rate(stopped.id, 0) == 200
         await step(trainer)
+        answers = [await http.post("/v1/feedback", json={"id": own.id, "reward": reward}) for reward in (0, 1)]
+        assert [answer.json()["will_train"] for answer in answers] == [False, True]
         found = figures((await http.get("/metrics")).text)
 
     assert trained(config) == [several.id, streamed.id, whole.id, own.id, stopped.id]

@@ -14,7 +14,7 @@ from async_rlhf.serving.feedback import Feedback
 from async_rlhf.serving.journal import VersionTotals
 from async_rlhf.serving.traffic import Metric, Traffic
 from async_rlhf.tasks import in_thread
-from async_rlhf.tracking import files, ratings
+from async_rlhf.tracking import ratings
 from async_rlhf.tracking.unsolved import Rewards
 from async_rlhf.weight_sync.checksum import WeightChecksum
 
@@ -37,12 +37,12 @@ class LiveService:
 
     @classmethod
     async def open(
-        cls, stack: contextlib.AsyncExitStack, config: Config, engines: ServingEngines, kind: str, place: int
+        cls, stack: contextlib.AsyncExitStack, config: Config, engines: ServingEngines, kind: str, feedback: Feedback
     ) -> "LiveService":
-        """`kind` is that of the engines, and `place` how far in the journal the checkpoint has trained."""
+        """`kind` is that of the engines."""
         output = Path(config.ckpt.output_dir)
         versions = await in_thread(VersionStore, output, kind)
-        service = cls(config, await Feedback.open(stack, output / files.JOURNAL, config.live, place), versions, engines)
+        service = cls(config, feedback, versions, engines)
         stack.push_async_callback(service._close)
         service._totals = await service.feedback.run(lambda journal: journal.totals(LISTED_VERSIONS))
         engines.start(service.served)

@@ -4,12 +4,10 @@ Invariants:
 - Ratings are trained or dropped in the order of their places, and the place moves only when a batch has been trained.
   A checkpoint holds it, so its weights have learnt from each rating up to there once, and from none beyond.
 - A batch is read only when the loop waits for it. So a changed rating counts for as long as can be.
+- Prompts wait for ratings, and ratings wait for no stream of prompts.
 """
 
 import asyncio
-import contextlib
-import logging
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -21,25 +19,18 @@ from async_rlhf.config.checks import GROUP_ESTIMATORS
 from async_rlhf.driver.batch import Batch, PromptGroup, SampleRef, Scored, responses_of
 from async_rlhf.driver.live.episodes import as_response
 from async_rlhf.driver.live.gate import GateState
+from async_rlhf.driver.live.reader import RatingReader
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.rollouts import RolloutSource
 from async_rlhf.driver.run import RunResources
 from async_rlhf.driver.summary import sample_metrics, sample_records
-from async_rlhf.serving.journal import RatedEpisode, Rating, ServedReply
+from async_rlhf.serving.journal import RatedEpisode
 from async_rlhf.tasks import Changes, cancel, gather, in_thread, spawn
 from async_rlhf.types import SERVED_GROUP, Prompt, Reward
 from async_rlhf.worker.messages import TrajectoryRef
 
-logger = logging.getLogger(__name__)
-
 SERVED = "served"  # the environment of rated replies, in a run that has others
-
-_WHY_DROPPED = {
-    "stale": "its reply's version is more than --train.max_staleness steps old",
-    "greedy": "its reply was sampled at temperature 0, and so has no probabilities to learn from",
-    "expired": "its reply has left the journal, by --live.max_age_days or --live.max_gib or by being forgotten",
-    "images": "its prompt has an image, and images have been turned off or --data.processor_kwargs has changed",
-}
+STREAM_SECONDS = 1.0  # that ratings wait for a stream of prompts, once they are a batch
 
 
 @dataclass
@@ -58,13 +49,14 @@ class LiveSource:
 
     def __init__(self, run: RunResources, roles: RoleSet, resumed: RunState | None) -> None:
         assert run.live
-        self._run, self._config, self._service = run, run.config, run.live
+        self._run, self._config = run, run.config
         saved = resumed.data.get("live", {}) if resumed else {}
         self.gate = GateState(**saved.get("gate", {}))
         baselines = {name: RunningBaseline(**each) for name, each in saved.get("baselines", {}).items()}
         self._trained = JournalReading(saved.get("place", 0), baselines)
         self._readings: dict[int, JournalReading] = {}  # by step
         self._opened = self._requested = resumed.step if resumed else 0
+        self._reader = RatingReader(run, self.gate, self._opened)
         self._changes = Changes()
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: Exception | None = None
@@ -144,7 +136,10 @@ class LiveSource:
         await self._changes.until(lambda: self._requested >= batch.step)
         reading = self._readings[batch.step] = JournalReading(self._trained.place, dict(self._trained.baselines))
         try:
-            served, reading.rollouts = await gather(self._served_group(reading, batch.step), self._sampled(batch.step))
+            rated = asyncio.Event()
+            served, reading.rollouts = await gather(
+                self._served_group(reading, batch.step, rated), self._sampled(batch.step, rated)
+            )
         except Exception as error:
             self._failure = error
         else:
@@ -153,24 +148,29 @@ class LiveSource:
             batch.complete = True
         self._changes.notify()
 
-    async def _sampled(self, step: int) -> Batch | None:
-        if not self._rollouts:
+    async def _sampled(self, step: int, rated: asyncio.Event) -> Batch | None:
+        if not (rollouts := self._rollouts):
             return None
-        batch = self._rollouts.open()
-        self._rollouts.request(step)
-        await self._rollouts.until(lambda: batch.closed)
+        batch = rollouts.open()
+        rollouts.request(step)
+
+        async def give_up_on_stream() -> None:
+            if self._run.inputs.feed.size is None:
+                await rated.wait()
+                await rollouts.cut_short(batch, STREAM_SECONDS)
+
+        await gather(rollouts.until(lambda: batch.closed), give_up_on_stream())
         if not batch.members:
-            self._rollouts.check_end(trained=True)
+            rollouts.check_end(trained=True)
         return batch
 
-    async def _served_group(self, reading: JournalReading, step: int) -> PromptGroup:
+    async def _served_group(self, reading: JournalReading, step: int, rated: asyncio.Event) -> PromptGroup:
         def convert(episode: RatedEpisode) -> Any:
-            replies = [reply for reply in episode.replies if not self._fault(reply, step)]
-            age = max(self.gate.age(reply.version, step - 1) for reply in replies)
-            tokenizer = self._run.inputs.prompter.tokenizer
-            return as_response(episode._replace(replies=replies), step - 1 - age, self._config.rollout, tokenizer)
+            age = max(self.gate.age(reply.version, step - 1) for reply in episode.replies)
+            return as_response(episode, step - 1 - age, self._config.rollout, self._run.inputs.prompter.tokenizer)
 
-        episodes = await self._episodes(reading, step)
+        episodes, reading.place, reading.dropped = await self._reader.batch_after(reading.place, step)
+        rated.set()
         reading.rewards = [episode.reward for episode in episodes]
         responses, trajectories = await in_thread(lambda: zip(*[convert(each) for each in episodes], strict=True))
         tokens = TrajectoryRef(await self._run.backend.store({0: list(trajectories)}), 0)
@@ -178,61 +178,6 @@ class LiveSource:
         return PromptGroup(
             SERVED_GROUP, prompt, list(responses), tokens, scorable=True, accepted=True, uses_reward_model=False
         )
-
-    async def _episodes(self, reading: JournalReading, step: int) -> list[RatedEpisode]:
-        """Wait for a batch of ratings that can be trained on, or for the timeout of the oldest."""
-        feedback, size = self._service.feedback, self._config.rollout.batch_size
-        timeout, turns = self._config.data.flush_timeout, self._config.agent.max_turns
-        waiting: list[Rating] = []
-        while True:
-            heard = feedback.ratings
-            found = await feedback.run(lambda journal: journal.ratings_after(reading.place, size - len(waiting)))
-            for rating in found:
-                self._drop(reading, "expired", rating.place - reading.place - 1)
-                reading.place = rating.place
-                if fault := self._fault(rating, step):
-                    self._drop(reading, fault, 1)
-                else:
-                    waiting.append(rating)
-            if found and len(waiting) < size:
-                continue
-            left = waiting[0].rated + timeout - time.time() if waiting and timeout else None
-            if len(waiting) < size and (left is None or left > 0):
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(feedback.changes.until(lambda: feedback.ratings != heard), left)  # noqa: B023
-                continue
-            episodes = await feedback.run(lambda journal: journal.episodes([each.place for each in waiting], turns))
-            has_images = any(reply.images for episode in episodes for reply in episode.replies)
-            usable = await in_thread(self._with_usable_images, episodes) if has_images else episodes
-            if len(usable) == len(waiting):
-                return usable
-            self._drop(reading, "expired", len(waiting) - len(episodes))
-            self._drop(reading, "images", len(episodes) - len(usable))
-            present = {episode.place for episode in usable}
-            waiting[:] = [rating for rating in waiting if rating.place in present]
-
-    def _with_usable_images(self, episodes: list[RatedEpisode]) -> list[RatedEpisode]:
-        """Without the replies that were served under other options for images. Blocking."""
-        images = self._run.inputs.prompter.images
-
-        def fits(reply: ServedReply) -> bool:
-            return images.fit(reply.prompt_ids, reply.images) if images else not reply.images
-
-        return [each._replace(replies=list(filter(fits, each.replies))) for each in episodes if fits(each.replies[0])]
-
-    def _fault(self, reply: Rating | ServedReply, step: int) -> str | None:
-        if not reply.temperature:
-            return "greedy"
-        return "stale" if self.gate.age(reply.version, step - 1) > self._config.staleness else None
-
-    def _drop(self, reading: JournalReading, reason: str, count: int) -> None:
-        """It warns, ever more rarely, since no step will show the count if all ratings are dropped."""
-        if count:
-            before = self._service.dropped[reason]
-            reading.dropped[reason] += count
-            self._service.dropped[reason] = total = before + count
-            if not before or len(str(total)) > len(str(before)):
-                logger.warning("A rating is not trained on (%d so far), because %s.", total, _WHY_DROPPED[reason])
 
     def _set_baselines(self, reading: JournalReading, samples: list[SampleRef], rewards: list[Reward]) -> None:
         """Each environment has its own. Under a group estimator only the served replies need one."""

@@ -112,7 +112,7 @@ def _pick_samples(folder: Path) -> dict[str, list[Excerpt]]:
     for sample in files.read_samples(folder / files.SAMPLES):
         if "reward" not in sample:
             unrated.append(sample)
-        elif _is_number(sample["reward"]):
+        elif _is_number(sample["reward"]) and ("prompt" in sample or "id" not in sample):  # or its text was erased
             count += 1
             latest.append(sample)
             for heap, key in ((best, sample["reward"]), (worst, -sample["reward"])):

@@ -1,0 +1,94 @@
+"""Keeps the text of replies that have left the journal out of a run's samples, thumbnails and report. Blocking.
+
+The journal is the only record of what may stay. So an erasure that a kill has cut short is made up for by the next.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from pathlib import Path
+from typing import Any
+
+from async_rlhf.errors import JournalError
+from async_rlhf.tracking import files
+
+Key = tuple[str, int]  # a completion's id, and a choice
+Line = Mapping[str, Any]
+
+LINES_AT_ONCE = 256
+_SERVED_ID = re.compile(r"(chat)?cmpl-[0-9a-f]{32}")
+_THUMBNAIL = re.compile(r"\.?[0-9a-f]{32}\.jpg(\.\w+\.tmp)?")  # or the draft of one
+_WITHOUT_TEXT = ("step", "row", "sample", "id", "earlier", "reward", "truncated", "staleness", "environment")
+
+
+class Eraser:
+    """`missing` gives those of some replies that the journal does not hold."""
+
+    def __init__(self, folder: Path, missing: Callable[[Iterable[Key]], Set[Key]]) -> None:
+        self._folder, self._missing = folder, missing
+        self._has_met_replies = self._has_erased = False
+
+    def redact(self, lines: Sequence[Line]) -> Sequence[Line]:
+        """Samples' lines, with only the numbers of those replies that are gone."""
+        keys = list(map(_key, lines))
+        if not any(keys):
+            return lines
+        self._has_met_replies = True
+        if not (gone := self._missing(filter(None, keys))):
+            return lines
+        return [
+            {name: line[name] for name in _WITHOUT_TEXT if name in line} if key in gone else line
+            for key, line in zip(keys, lines, strict=True)
+        ]
+
+    def erase(self) -> None:
+        """Nothing else may write the run's records meanwhile."""
+        try:
+            self._erase_samples()
+            self._erase_thumbnails()
+            if self._has_met_replies or not self._has_erased:  # it may show lines that a rollback has removed
+                self._renew_report()
+            self._has_erased = True
+        except OSError as error:
+            raise JournalError(
+                f"Deleted replies are still in the logged samples: {error.strerror}. The run will try again."
+            ) from error
+
+    def _erase_samples(self) -> None:
+        path = self._folder / files.SAMPLES
+        files.remove_drafts(path)
+        if any(self.redact(lines) is not lines for lines in _in_parts(path)):
+            with files.replacing(path) as file:
+                for lines in _in_parts(path):
+                    file.writelines(map(files.encode, self.redact(lines)))
+
+    def _erase_thumbnails(self) -> None:
+        """Also those of lines that a rollback has removed."""
+        if thumbnails := list((self._folder / files.THUMBNAILS).glob("*.jpg*")):
+            logs = (files.read_steps(self._folder / name) for name in (files.SAMPLES, files.EVAL_SAMPLES))
+            shown = {f"{digest}.jpg" for line in itertools.chain(*logs) for digest in line.get("images", ())}
+            for path in thumbnails:
+                if _THUMBNAIL.fullmatch(path.name) and path.name not in shown:
+                    path.unlink(missing_ok=True)
+
+    def _renew_report(self) -> None:
+        path = self._folder / files.REPORT
+        if path.is_file() and files.has_own_opening(path):
+            from async_rlhf.tracking.report import write_report  # most runs never need its templates
+
+            files.remove_drafts(path)
+            try:
+                write_report(self._folder)
+            except Exception:  # the old one must go, whatever is wrong, and `async-rlhf report` says what that is
+                path.unlink(missing_ok=True)
+
+
+def _key(line: Line) -> Key | None:
+    """Of a served reply that still has its text."""
+    is_served = line.get("environment", "served") == "served" and _SERVED_ID.fullmatch(str(line.get("id")))
+    return (line["id"], line["sample"]) if is_served and "prompt" in line else None
+
+
+def _in_parts(path: Path) -> Iterable[list[dict[str, Any]]]:
+    lines = files.read_steps(path)
+    return iter(lambda: list(itertools.islice(lines, LINES_AT_ONCE)), [])
