@@ -23,7 +23,6 @@ from async_rlhf.driver.requests import LivePolicy, Reply
 from async_rlhf.driver.rollouts import RolloutSource
 from async_rlhf.driver.run import RunResources, open_run
 from async_rlhf.driver.source import OpenSource
-from async_rlhf.driver.training import NOT_RUNNING, Step, Training, join
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.environments.agents import Agent
 from async_rlhf.environments.environment import Environment
@@ -35,6 +34,7 @@ from async_rlhf.errors import (
 from async_rlhf.loop import Loop
 from async_rlhf.serving.choice import Chunk
 from async_rlhf.tasks import finish, in_thread, spawn
+from async_rlhf.training import NOT_RUNNING, Step, Training, join
 from async_rlhf.worker import WORKER_CLASS
 
 if TYPE_CHECKING:

@@ -27,6 +27,7 @@ ORDER = [
         "cli",
         "doctor",
         "trainer",
+        "training",
         "loop",
         "experience",
         "driver",

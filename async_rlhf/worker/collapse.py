@@ -30,7 +30,7 @@ FORGOTTEN = 2.0  # nats
 UNHEARD_OF = 100.0  # nats, in place of infinity
 
 
-class Probe(NamedTuple):
+class TokenProbe(NamedTuple):
     """Some prompts, and the replies that new ones are held against."""
 
     prompts: list[Tokens]
@@ -52,7 +52,7 @@ class CollapseCheck:
         self._longest_reply = min(max(usual, ENDLESS[0]), ENDLESS[1])
 
     def first_replies(self, prompts: list[Tokens]) -> FirstReplies:
-        [sampled] = self._sample(Probe(prompts, []))
+        [sampled] = self._sample(TokenProbe(prompts, []))
         return FirstReplies(prompts, [self._reply(each.tokens) for each in sampled], self._surprise(sampled))
 
     def fault(self, first: FirstReplies, trained: Sequence[Trajectory]) -> str | None:
@@ -63,8 +63,8 @@ class CollapseCheck:
             return NOT_FINITE
         room = max(self._max_len - _longest(first.prompts), 0)  # --data.max_len may be lower by now
         earlier = [reply[:room] for reply in first.replies]
-        questions = Probe(first.prompts, earlier, self._ended(earlier))
-        again, users = Probe(first.prompts, earlier, forced=True), self._users_probe(trained)
+        questions = TokenProbe(first.prompts, earlier, self._ended(earlier))
+        again, users = TokenProbe(first.prompts, earlier, forced=True), self._users_probe(trained)
         if _longest(users.prompts) <= _longest(first.prompts) + MOST_PADDING:
             answers, old, replies = self._sample(questions, again, users)
         else:
@@ -76,16 +76,16 @@ class CollapseCheck:
             or self._gibberish(first.surprise, answers, old)
         )
 
-    def _users_probe(self, trained: Sequence[Trajectory]) -> Probe:
+    def _users_probe(self, trained: Sequence[Trajectory]) -> TokenProbe:
         """The shortest prompts, which cost the least."""
         longest = min(LONGEST_PROMPT, self._max_len - self._judged)
         usable = [each.split()[-1] for each in trained if not each.images and len(each.prompt_ids) <= longest]
         usable = [each for each in usable if len(each.response_ids) and each.action_mask.all()]
         if len(chosen := sorted(usable, key=lambda each: len(each.prompt_ids))[:PROMPTS]) < WORSE:
-            return Probe([], [])
+            return TokenProbe([], [])
         earlier = [self._reply(each.response_ids[: self._judged].tolist()) for each in chosen]
         endings = max(self._ended(earlier), self._lost_endings(chosen))
-        return Probe([each.prompt_ids.tolist() for each in chosen], earlier, endings)
+        return TokenProbe([each.prompt_ids.tolist() for each in chosen], earlier, endings)
 
     def _lost_endings(self, served: list[Trajectory]) -> int:
         """How many long replies it would hardly end where they did. One forward tells, where sampling takes many."""
@@ -94,7 +94,7 @@ class CollapseCheck:
             return 0
         return sum(bool(scores[-1] < math.log(UNLIKELY_END)) for scores in self._actor.forward(ended))
 
-    def _sample(self, *probes: Probe) -> list[list[Sampled]]:
+    def _sample(self, *probes: TokenProbe) -> list[list[Sampled]]:
         """In one batch. It goes past the judged tokens only while a probe falls far short of its endings."""
         prompts = [prompt for probe in probes for prompt in probe.prompts]
         forced = [own for probe in probes for own in (probe.earlier if probe.forced else [[]] * len(probe.prompts))]
@@ -112,10 +112,10 @@ class CollapseCheck:
             sampled = [Sampled([], [])] * len(prompts)
         return [sampled[part] for part in parts]
 
-    def _endless(self, probe: Probe, replies: list[Tokens]) -> bool:
+    def _endless(self, probe: TokenProbe, replies: list[Tokens]) -> bool:
         return probe.endings - self._ended(replies) >= WORSE
 
-    def _compare(self, new: list[Sampled], probe: Probe) -> str | None:
+    def _compare(self, new: list[Sampled], probe: TokenProbe) -> str | None:
         earlier = probe.earlier
         if any(math.isnan(value) for each in new for value in each.surprise):
             return NOT_FINITE

@@ -327,8 +327,9 @@ class ModelWorker:
 
         model, ranks = self.models[role], dist.get_world_size() if dist.is_initialized() else 1
         own, whole = sizes(model.state_dict())
-        parameters = sum(parameter.numel() for parameter in model.network.model.parameters())
-        export = parameters * self.device.compute_dtype.itemsize
+        network = model.network.model
+        width = 4 if network.stored_float32.mostly else self.device.compute_dtype.itemsize
+        export = width * sum(parameter.numel() for parameter in network.parameters())
         return RankNeeds(socket.gethostname(), folder.is_dir(), free_memory(), own, whole / ranks, export / ranks)
 
     def start_saving(self, role: str, folder: Path) -> None:
