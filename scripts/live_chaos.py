@@ -2,8 +2,8 @@
 
     python -m scripts.live_chaos --kills 20 --seed 0
 
-Three kills of four end all its processes, and the fourth the actor alone. In the end every acknowledged rating must
-have been trained exactly once, with its value.
+Of six faults, three end all its processes and one the actor alone. In the other two, for some seconds, it can write no
+file or open none. In the end every acknowledged rating must have been trained exactly once, with its value.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import contextlib
 import json
 import os
 import random
+import resource
 import socket
 import sys
 import tempfile
@@ -24,6 +25,7 @@ import psutil
 from tests import runs, tiny
 
 KEY, CLIENTS, DEADLINE = "a-key", 4, 180
+FAULTS = ("killed all", "killed the actor", "filled the disk", "killed all", "used up the files", "killed all")
 
 
 class Service:
@@ -59,10 +61,24 @@ class Service:
         await self.process.wait()
         await runs.eventually(lambda: not any(map(runs.is_alive, family)))
 
-    def kill_actor(self):
+    def workers(self):
+        return [process for process in self.family() if runs.is_alive(process) and "Worker" in process.name()]
+
+    async def kill_actor(self):
         """Its process is younger than the serving engine's, which starts first."""
-        workers = [process for process in self.family() if runs.is_alive(process) and "Worker" in process.name()]
-        max(workers, key=psutil.Process.create_time).kill()
+        before = self.log.read_text().count("Rolling back")
+        max(self.workers(), key=psutil.Process.create_time).kill()
+        await self.until(lambda: self.log.read_text().count("Rolling back") > before)
+
+    async def starve(self, kind, seconds):
+        """Set one limit of the server and its workers to 0 for a while."""
+        usual = {process: process.rlimit(kind) for process in (psutil.Process(self.process.pid), *self.workers())}
+        for process, (_, hard) in usual.items():
+            process.rlimit(kind, (0, hard))
+        await asyncio.sleep(seconds)
+        for process, limits in usual.items():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.rlimit(kind, limits)
 
     def lines(self, name):
         path = self.output / f"{name}.jsonl"
@@ -108,16 +124,15 @@ async def main(kills, seed, folder):
                 shown = service.steps_shown()
                 await service.until(lambda: service.steps_shown() > shown + 1)  # noqa: B023
                 await asyncio.sleep(rng.uniform(0, 2))
-                if actor_alone := kill % 4 == 2:
-                    service.kill_actor()
-                    await service.until(lambda: service.log.read_text().count("Rolling back") > kill // 4)  # noqa: B023
-                else:
+                if (fault := FAULTS[(kill - 1) % len(FAULTS)]) == "killed all":
                     await service.kill()
                     await service.start()
-                print(
-                    f"{kill}. killed {'the actor' if actor_alone else 'all'}, at {len(acknowledged)} ratings",
-                    flush=True,
-                )
+                elif fault == "killed the actor":
+                    await service.kill_actor()
+                else:
+                    limit = resource.RLIMIT_FSIZE if fault == "filled the disk" else resource.RLIMIT_NOFILE
+                    await service.starve(limit, rng.uniform(3, 8))
+                print(f"{kill}. {fault}, at {len(acknowledged)} ratings", flush=True)
             shown = service.steps_shown()
             await service.until(lambda: service.steps_shown() > shown + 1)
             for each in clients:

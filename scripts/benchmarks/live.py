@@ -3,6 +3,7 @@
 python -m scripts.benchmarks.live sentiment           # `live-sentiment`, over HTTP
 python -m scripts.benchmarks.live inverted            # the same, but from some step on every rating is inverted
 python -m scripts.benchmarks.live inverted --gate     # and that behind a gate
+python -m scripts.benchmarks.live collapse            # what the gate without data holds back, and what it costs
 python -m scripts.benchmarks.live latency             # of a request, idle and during training, with simulated workers
 python -m scripts.benchmarks.live latency --real      # the same with distilgpt2
 python -m scripts.benchmarks.live journal             # feedback, with a million replies in the journal
@@ -26,9 +27,12 @@ from async_rlhf.options.live import LiveOptions
 from async_rlhf.serving.feedback import Feedback
 from async_rlhf.serving.journal import ServedReply
 from async_rlhf.serving.query import new_id
+from async_rlhf.tracking.trace import read_spans
 from scripts.benchmarks.simulated import Durations, SimulatedTrainer, save_simulated_model
 from scripts.examples.rate_reviews import CLASSIFIER, load_classifier, openings, rounds
 from tests.serving.support import KEY, listening
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def recipe(folder, changes=()):
@@ -98,6 +102,35 @@ async def inverted(folder, args, honest=8, steps=20, every=4):
     return int(args.gate and fall > 0.05)
 
 
+async def collapse(folder, args):
+    """The recipe at another `--rate`, or with `--short` a chat model whose shorter replies get the thumbs."""
+    changes = {"actor.adam.lr": args.rate}
+    if args.short:
+        changes |= {"actor.model_name_or_path": CHAT_MODEL, "data.apply_chat_template": True}
+        changes |= {"rollout.batch_size": 16, "rollout.max_new_tokens": 48}
+    config, rng, held = recipe(folder, changes), random.Random(0), 0
+    positive = None if args.short else load_classifier()
+    async with Trainer(config) as trainer:
+        for number in range(1, args.steps + 1):
+            prompts = rng.sample(openings(), config.rollout.batch_size)
+            replies = await trainer.generate([f"Finish this: {each}" for each in prompts] if args.short else prompts)
+            if positive:
+                texts = [prompt + reply.text for prompt, reply in zip(prompts, replies, strict=True)]
+                scores = [round(score) for score in await asyncio.to_thread(positive, texts)]
+            else:
+                scores = [1 - len(reply.token_ids) / config.rollout.max_new_tokens for reply in replies]
+            for reply, score in zip(replies, scores, strict=True):
+                await trainer.feedback(reply.id, score)
+            held += (await anext(trainer.steps())).metrics["gate/collapsed"]
+            served = f"version {replies[0].policy_version} got {statistics.fmean(scores):.2f}"
+            print(f"step {number}: {served}, as in {replies[0].text!r}", flush=True)
+    spans = [span for span in read_spans(Path(folder, "trace.json")) if span.kind == "work" and span.step]
+    check = sum(span.end - span.start for span in spans if span.name == "actor.check")
+    whole = sum(span.end - span.start for span in spans if span.name.startswith(("actor.", "ref.")))
+    print(f"{held:g} of {args.steps} versions were held back. The check took {check / whole:.0%} of training's work.")
+    return 0
+
+
 async def latency(folder, args):
     if args.real:
         trainer, seconds, rate = Trainer(recipe(folder)), 60, 1
@@ -161,10 +194,13 @@ async def journal(folder, args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (sentiment, inverted, latency, journal)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (sentiment, inverted, collapse, latency, journal)}
     parser.add_argument("what", choices=benchmarks)
     parser.add_argument("--gate", action="store_true")
     parser.add_argument("--real", action="store_true")
+    parser.add_argument("--rate", type=float, default=5e-5)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--short", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(asyncio.run(benchmarks[arguments.what](scratch, arguments)))
