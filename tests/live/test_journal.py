@@ -211,7 +211,7 @@ async def test_a_backup_delays_writes_and_loses_none_and_its_copy_becomes_privat
         assert episodes(restored, 0, 2) == [(1, [before.id])] and copy.stat().st_mode & 0o777 == 0o600
 
 
-async def test_a_full_disk_refuses_feedback_clearly_while_serving_goes_on(configure, caplog):
+async def test_a_full_disk_refuses_feedback_clearly_while_serving_goes_on(configure, caplog, monkeypatch):
     config = configure()
     async with Trainer(config) as trainer:
 
@@ -225,7 +225,17 @@ async def test_a_full_disk_refuses_feedback_clearly_while_serving_goes_on(config
             await trainer.feedback(replies[-1].id, 1)
         assert "served but not recorded" in caplog.text
         await limit(10**6)
-        later, _ = await train_on(trainer)
+        later = await rated(trainer, [0, 1, 0, 1])
+
+        def full(*_):
+            raise sqlite3.OperationalError("database or disk is full")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Journal, "take", full)
+            stepping = asyncio.create_task(step(trainer))
+            await runs.eventually(lambda: trainer._run.status.retrying)
+        await trainer._run.status.try_now()
+        await stepping
     assert trained(config) == [reply.id for reply in later]
 
 

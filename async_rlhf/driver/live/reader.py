@@ -8,20 +8,23 @@ Invariants:
 
 import asyncio
 import contextlib
-import functools
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
 
 from async_rlhf.algorithms.schedules import DECAYS, update_sizes
 from async_rlhf.config import Config
 from async_rlhf.driver.live.gate import GateState
 from async_rlhf.driver.run import RunResources
 from async_rlhf.options.live import FLUSH_SECONDS, MOST_BATCHES
-from async_rlhf.serving.journal import RatedEpisode, Rating, Receipt, ServedReply
+from async_rlhf.serving.journal import Journal, RatedEpisode, Rating, Receipt, ServedReply
 from async_rlhf.tasks import in_thread
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 MOST_BYTES = 64 * 2**20  # of tokens and images; past them a backlog adds nothing to a step
 RATINGS_AT_ONCE = 256
@@ -65,8 +68,7 @@ class RatingReader:
     async def _take(self, after: int, dropped: Counter[str]) -> tuple[list[RatedEpisode], int]:
         ratings, last = await self._choose(after, dropped)
         places, turns = [rating.place for rating in ratings], self._config.agent.max_turns
-        take = functools.partial(self._feedback.run, lambda journal: journal.take(after, last, places, turns))
-        episodes: list[RatedEpisode] = await self._retry(take)  # it writes
+        episodes = await self._ask(lambda journal: journal.take(after, last, places, turns))
         usable = await in_thread(lambda: [self._usable(each) for each in episodes if not self._fault(each.replies[0])])
         self._drop(dropped, "expired", len(places) - len(episodes))
         self._drop(dropped, "images", len(episodes) - len(usable))
@@ -76,7 +78,7 @@ class RatingReader:
         """Wait for a batch of ratings, or for the timeout of the oldest. Gives all that a step can take by then."""
         feedback, least, turns = self._feedback, self._config.rollout.batch_size, self._config.agent.max_turns
         timeout = self._config.data.flush_timeout or FLUSH_SECONDS
-        end = await feedback.run(lambda journal: journal.end_of_batch(after))
+        end = await self._ask(lambda journal: journal.end_of_batch(after))
         chosen: list[Rating] = []
         place, size = after, 0
 
@@ -87,7 +89,7 @@ class RatingReader:
 
         while True:
             heard = feedback.ratings
-            found = await feedback.run(lambda journal: journal.ratings_after(place, RATINGS_AT_ONCE, turns))  # noqa: B023
+            found = await self._ask(lambda journal: journal.ratings_after(place, RATINGS_AT_ONCE, turns))  # noqa: B023
             for rating in found:
                 if not takes(rating):
                     break
@@ -108,6 +110,10 @@ class RatingReader:
                 return chosen, place
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(feedback.changes.until(lambda: feedback.ratings != heard), left)  # noqa: B023
+
+    async def _ask(self, work: Callable[[Journal], T]) -> T:
+        """It outlasts a full disk, which can fail reads too while a write waits to be undone."""
+        return await self._retry(lambda: self._feedback.run(work))
 
     def _usable(self, episode: RatedEpisode) -> RatedEpisode:
         """Without the earlier turns that cannot be trained. Blocking."""
