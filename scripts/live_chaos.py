@@ -37,7 +37,7 @@ class Service:
         (folder / "reward.py").write_text("def reward(sample):\n    return len(sample.response)\n")
         self.flags = f"""serve --live.enable --actor.model_name_or_path {tiny.save_model(folder / "model")}
             --rollout.batch_size 4 --rollout.max_new_tokens 4 --data.flush_timeout 1 --data.max_len 64
-            --train.max_staleness 100000 --ckpt.save_steps 3 --logger.samples_per_step -1 --cluster.device cpu
+            --ckpt.save_steps 3 --logger.samples_per_step -1 --cluster.device cpu
             --eval.dataset {folder}/held-out.txt --eval.steps 5 --reward.remote_url {folder}/reward.py
             --cluster.max_restarts 100 --ckpt.output_dir {self.output} --serve.port {self.port}""".split()
 

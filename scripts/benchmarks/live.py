@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -26,6 +27,7 @@ from async_rlhf import Config, Trainer
 from async_rlhf.options.live import LiveOptions
 from async_rlhf.serving.feedback import Feedback
 from async_rlhf.serving.journal import ServedReply
+from async_rlhf.serving.links import Links
 from async_rlhf.serving.query import new_id
 from async_rlhf.tracking.trace import read_spans
 from scripts.benchmarks.simulated import Durations, SimulatedTrainer, save_simulated_model
@@ -170,12 +172,15 @@ async def journal(folder, args):
 
     def fill(journal, records):
         names = [new_id() for _ in range(records)]
-        for name in names:
-            journal.record(ServedReply(name, 0, 1.0, 1.0, False, ids, ids, ids, ids * 0), rng.randbytes(16))
+        replies = (ServedReply(name, 0, 1.0, 1.0, False, ids, ids, ids, ids * 0) for name in names)
+        journal.record(
+            (reply, Links(rng.randbytes(16), marks=[rng.getrandbits(63) for _ in "ab"])) for reply in replies
+        )
         return rng.sample(names, 2)
 
     async with contextlib.AsyncExitStack() as stack:
-        feedback = await Feedback.open(stack, path := Path(folder, "journal.sqlite"), LiveOptions(), 0)
+        feedback = Feedback(SimpleNamespace(get_vocab=dict))  # no text is decoded here
+        await feedback.open(stack, path := Path(folder, "journal.sqlite"), LiveOptions(), 0)
         for size in (100_000, 1_000_000):
             while count < size:
                 sample += await feedback.run(lambda journal: fill(journal, 1000))
