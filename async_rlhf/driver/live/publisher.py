@@ -24,6 +24,7 @@ from async_rlhf.driver.live.source import LiveSource
 from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.driver.run import RunResources
 from async_rlhf.errors import CheckpointError
+from async_rlhf.options.live import GATE_STEPS
 from async_rlhf.tasks import gather, in_thread
 from async_rlhf.tracking.text import number
 from async_rlhf.tracking.unsolved import Rewards
@@ -137,6 +138,12 @@ class Publisher:
         if due := publishes and not self._scored and self._needs_checkpoint(step):
             await self._checkpoint()
         return returns or (publishes and self._scored) or due
+
+    def _needs_checkpoint(self, step: int) -> bool:
+        """For training to return to, whatever --ckpt.save_steps is. An adapter's is far smaller than a version."""
+        assert self._gate.passed is not None
+        cheap = self._config.uses_lora or self._run.checkpointer.is_affordable
+        return cheap or self._gate.age(self._gate.passed, step) >= GATE_STEPS
 
     def _note_checkpoint(self, step: int) -> None:
         """Training may return to this step from now on, if it has a checkpoint and has passed."""
