@@ -63,7 +63,7 @@ class CollapseCheck:
             return NOT_FINITE
         room = max(self._max_len - _longest(first.prompts), 0)  # --data.max_len may be lower by now
         earlier = [reply[:room] for reply in first.replies]
-        questions = TokenProbe(first.prompts, earlier, self._ended(earlier))
+        questions = TokenProbe(first.prompts, earlier, self._endings(earlier))
         again, users = TokenProbe(first.prompts, earlier, forced=True), self._users_probe(trained)
         if _longest(users.prompts) <= _longest(first.prompts) + MOST_PADDING:
             answers, old, replies = self._sample(questions, again, users)
@@ -84,8 +84,12 @@ class CollapseCheck:
         if len(chosen := sorted(usable, key=lambda each: len(each.prompt_ids))[:PROMPTS]) < WORSE:
             return TokenProbe([], [])
         earlier = [self._reply(each.response_ids[: self._judged].tolist()) for each in chosen]
-        endings = max(self._ended(earlier), self._lost_endings(chosen))
+        endings = max(self._endings(earlier), self._lost_endings(chosen))
         return TokenProbe([each.prompt_ids.tolist() for each in chosen], earlier, endings)
+
+    def _endings(self, replies: list[Tokens]) -> int:
+        """To say nothing is no way of ending that a model should keep."""
+        return self._ended([reply for reply in replies if not self._is_empty(reply)])
 
     def _lost_endings(self, served: list[Trajectory]) -> int:
         """How many long replies it would hardly end where they did. One forward tells, where sampling takes many."""
