@@ -18,13 +18,24 @@ QUESTIONS = (
     "Repeat this: the sky is blue.",
     "Thanks, bye!",
 )
+# For a model that continues text. It may rightly add nothing to a whole sentence, but not to these.
+OPENINGS = (
+    "The weather today is",
+    "Last year we went to",
+    "The best thing about",
+    "She opened the door and",
+    "In the morning, the",
+    "My favourite food is",
+    "The report says that",
+    "To make tea, you need",
+)
 
 
 def encode_questions(prompter: Prompter) -> list[list[int]]:
     """As a caller's would be. Blocking."""
     chats = prompter.encoder.chats_are_plain or prompter.tokenizer.chat_template
     prompts = []
-    for text in QUESTIONS:
+    for text in QUESTIONS if chats else OPENINGS:
         with contextlib.suppress(DataError):  # it does not fit, or the template wants more than a user's message
             ids, _ = prompter.tokens(Query(Chat([{"role": "user", "content": text}]) if chats else text))
             prompts.append(ids.tolist())
