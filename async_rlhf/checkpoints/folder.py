@@ -148,7 +148,7 @@ def _protect_earlier_work(config: Config) -> None:
     output, replace = run.path, "Choose another --ckpt.output_dir, or add --ckpt.overwrite to replace it."
     if found := run.foreign_model_files(run.run_id):
         raise CheckpointError(f"{output} holds a model that is not from a run here ({found[0].name}). {replace}")
-    if found := run.foreign_records():
+    if found := run.foreign_records(live=config.live.enable):
         raise CheckpointError(
             f"{found[0]} is not from a run, and this run would write a file of that name. Rename it. Or: {replace}"
         )
@@ -164,6 +164,11 @@ def _protect_earlier_work(config: Config) -> None:
             raise CheckpointError(f"{config.checkpoint_dir} holds another run. {remedies}, or choose another --{flag}.")
     elif not store.checkpoints():
         _protect_from_a_fresh_start(config, run, store)
+    elif origin.read_origin(output) and store.is_of_another_run(run.run_id):
+        raise CheckpointError(
+            f"{output} holds a run's model, and {config.checkpoint_dir} the checkpoints of another. "
+            "Correct --ckpt.output_dir or --ckpt.path."
+        )
 
 
 def _protect_from_a_fresh_start(config: Config, run: RunFolder, store: CheckpointStore) -> None:

@@ -45,7 +45,7 @@ def find_weights(folder: Path, base: str | None = None) -> SavedPolicy | Path:
     if not folder.is_dir() or (has_weights(folder) and not run.has_run):
         return folder
     if (folder / MANIFEST).exists() or (folder / "actor/index.json").exists():
-        return _in_checkpoint(folder, base, RunFolder(folder.absolute().parent.parent).run_id)
+        return _in_checkpoint(folder, base, None)
     if served := run.served():
         is_exported = read_origin(folder) == Origin(run.run_id, served.version.number)
         return folder if is_exported and (folder / "config.json").exists() else served_policy(run, served, base)
@@ -85,23 +85,27 @@ def _policy(path: Path, base: str | None, run_id: str | None) -> SavedPolicy:
     saved, state = manifest.options, manifest.state
     base = base or _find_base(path, saved[_MODEL], manifest.model_folders.get(_MODEL))
     options = {_MODEL: base} | {flag: saved[flag] for flag in _SHAPING if flag in saved}
-    origin, scale = Origin(run_id, state.step), state.data.get("reward_scale", {})
+    origin, scale = Origin(run_id or manifest.run, state.step), state.data.get("reward_scale", {})
     return SavedPolicy(path, base, options, saved["train.enable_ema"], manifest.template, origin, scale)
 
 
 def _is_newer(checkpoint: Checkpoint, run: RunFolder) -> bool:
     """Than the model in the run's folder. One from an earlier release does not say its step."""
     if exported := read_origin(run.path):
+        if exported.run not in (None, run.run_id):  # --ckpt.overwrite leaves it until the run has its own
+            return True
         return exported.step is not None and checkpoint.state.step > exported.step
     written = max(path.stat().st_mtime for path in disk.matching(run.path, WEIGHTS))
     return not run.is_finished and (checkpoint.path / MANIFEST).stat().st_mtime > written
 
 
 def _store(run: RunFolder) -> CheckpointStore | None:
-    """`run` may also be the folder that --ckpt.path named."""
-    places = filter(None, (run.path, run.path / CHECKPOINTS, run.options().get("ckpt.path")))
-    stores = (CheckpointStore(Config(**{_MODEL: "none", "ckpt.path": str(place)})) for place in places)
-    return next((store for store in stores if store.checkpoints()), None)
+    """`run` may also be the folder that --ckpt.path named. Outside the run's own, a later run may have used that."""
+    for place in filter(None, (run.path, run.path / CHECKPOINTS, run.options().get("ckpt.path"))):
+        store = CheckpointStore(Config(**{_MODEL: "none", "ckpt.path": str(place)}))
+        if store.checkpoints() and (isinstance(place, Path) or not store.is_of_another_run(run.run_id)):
+            return store
+    return None
 
 
 def _find_base(checkpoint: Path, name: str, folder: str | None) -> str:

@@ -54,6 +54,7 @@ class Manifest(BaseModel):
     files: dict[str, int]  # sizes in bytes, by path within the checkpoint
     decided: dict[str, Any] | None = None  # the values that the run chose for options that it was not given
     template: dict[str, Any] = {}  # how its prompts were written, as an export records it
+    run: str | None = None  # its id
     meaning: Meaning | None = None
     rolling: bool = False  # it goes as soon as there is a newer one
 

@@ -88,10 +88,11 @@ class RunFolder:
         """The run's own. Not run.log, which may be open, nor run.yaml, which may be the next run's --config."""
         return [path for path in self._present(*RECORDS) if self.has_run and _is_record(path)]
 
-    def foreign_records(self) -> list[Path]:
+    def foreign_records(self, *, live: bool = False) -> list[Path]:
         """Files that have the name of a run's record, and that no run wrote."""
         own = [*self.records(), *[self.path / files.OPTIONS] * self.has_run]
-        return [path for path in self._present(files.OPTIONS, *RECORDS) if path not in own]
+        ratings = [files.RATINGS] if live and not self.is_live else []
+        return [path for path in self._present(files.OPTIONS, *RECORDS, *ratings) if path not in own]
 
     def live_state(self) -> list[Path]:
         journal = [files.JOURNAL + ending for ending in ("-wal", "-shm", "-journal", "-upgrade", "")]  # itself last

@@ -23,6 +23,7 @@ from async_rlhf.checkpoints.manifest import (
     RunState,
     read_manifest,
 )
+from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError
 
@@ -82,6 +83,11 @@ class CheckpointStore:
         refuse_deepspeed(self._folder)
         return None
 
+    def is_of_another_run(self, run_id: str | None) -> bool:
+        """As far as the newest checkpoint says which run wrote it."""
+        newest = self.latest(quiet=True)
+        return bool(run_id and newest and read_manifest(newest.path).run not in (None, run_id))
+
     def begin(self, step: int) -> Path:
         """An empty staging folder. The roles write to its subfolders, and then it is committed or aborted."""
         with self._lock, disk.writing(self._folder):
@@ -99,6 +105,7 @@ class CheckpointStore:
             with self._lock, disk.writing(self._folder):
                 files = disk.file_sizes(staging)
                 fields: dict[str, Any] = self._choices | {"model_folders": model_folders(options), "rolling": rolling}
+                fields["run"] = RunFolder(self._config.ckpt.output_dir).run_id
                 Manifest(state=state, options=options, files=files, **fields).write(staging)
                 disk.sync_tree(staging)
                 if path.exists():

@@ -48,9 +48,7 @@ class Progress:
         )
         self._publisher: Publisher | None = None
         if isinstance(source, LiveSource) and isinstance(self._evaluator, RewardEvaluator):
-            self._publisher = Publisher(
-                run, roles, source, self._evaluator, self._finished_checkpoint, self._inconsistent
-            )
+            self._publisher = Publisher(run, roles, source, self._evaluator, self._gate_checkpoint, self._inconsistent)
         self._health = Health(config)
         self._trained = self.step  # runs ahead of `step` while a step is evaluated and recorded
         self._changes = Changes()
@@ -172,15 +170,14 @@ class Progress:
                 if not checkpointer.has(self.step):
                     if cause := await checkpointer.obstacle(self._roles, exports=False):
                         raise CheckpointError(cause)
-                    await self._finished_checkpoint(failed=True)
+                    await self._finished_checkpoint(failed=True, exports=self._config.ckpt.disable_ds)
             logger.warning("Saved %s. --ckpt.load_enable goes on from it.", checkpointer.path_of(self.step))
         except AsyncRLHFError as error:
             logger.warning("No last checkpoint could be saved: %s", error)
 
     async def export(self, folder: Path) -> None:
         async with self._update_lock:
-            served = self._run.live and self._run.live.served
-            if served and (served.number != self.step or not self._consistent or self._config.train.enable_ema):
+            if self._publisher and not (self._consistent and self._publisher.exports_served(self.step)):
                 await self._run.checkpointer.wait()
                 await in_thread(export_served, self._config, folder)
             else:
@@ -236,16 +233,25 @@ class Progress:
         elif self.step != self._run.planned_steps:  # the final model follows
             await self._run.checkpointer.roll(self._roles, self._state)
 
-    async def _finished_checkpoint(self, *, failed: bool = False) -> Path:
-        writing = await self._start_checkpoint(failed=failed)
+    async def _gate_checkpoint(self) -> Path:
+        """The gate may save one at every step, and exported models are never removed."""
+        every = self._config.ckpt.save_steps
+        return await self._finished_checkpoint(exports=every > 0 and self.step > 0 and self.step % every == 0)
+
+    async def _finished_checkpoint(self, *, failed: bool = False, exports: bool = True) -> Path:
+        writing = await self._start_checkpoint(failed=failed, exports=exports)
         await self._run.checkpointer.wait()
         return await writing
 
-    async def _start_checkpoint(self, *, failed: bool = False) -> asyncio.Task[Path]:
+    async def _start_checkpoint(self, *, failed: bool = False, exports: bool = True) -> asyncio.Task[Path]:
         self._check_restored()
         if not self._consistent:
             raise CheckpointError(f"Step {self.step + 1} failed halfway, so there is no consistent state to save.")
-        return await self._run.checkpointer.start(self._roles, await self._state(failed=failed), self._export)
+        state, checkpointer = await self._state(failed=failed), self._run.checkpointer
+        await checkpointer.wait()
+        if exports and self._config.ckpt.save_hf:
+            await self._export(checkpointer.export_path(self.step))
+        return await checkpointer.start(self._roles, state)
 
     async def _state(self, *, failed: bool = False) -> RunState:
         """A run that has `failed` computes nothing more, since that could cost it its checkpoint."""

@@ -85,12 +85,8 @@ class Checkpointer:
     def has(self, step: int) -> bool:
         return bool(self._newest and self._newest.state.step == step)
 
-    async def start(
-        self, roles: RoleSet, state: RunState, export: Callable[[Path], Awaitable[None]]
-    ) -> asyncio.Task[Path]:
+    async def start(self, roles: RoleSet, state: RunState) -> asyncio.Task[Path]:
         await self.wait()
-        if self._config.ckpt.save_hf:
-            await export(self._store.export_path(state.step))
         return self._in_background(await self._copy(roles, state, rolling=False))
 
     async def roll(self, roles: RoleSet, state: Callable[[], Awaitable[RunState]]) -> None:
@@ -187,6 +183,9 @@ class Checkpointer:
 
     def path_of(self, step: int) -> Path:
         return self._store.path_of(step)
+
+    def export_path(self, step: int) -> Path:
+        return self._store.export_path(step)
 
     async def confirm(self, step: int) -> None:
         """The weights after this step are sound. Older checkpoints are removed in the background."""

@@ -2,13 +2,14 @@
 
 import hashlib
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.export import has_weights
 from async_rlhf.checkpoints.locate import SavedPolicy, find_weights
-from async_rlhf.checkpoints.manifest import read_manifest
-from async_rlhf.checkpoints.run_folder import STARTING_MODELS
+from async_rlhf.checkpoints.run_folder import STARTING_MODELS, RunFolder
 from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.config import Config
 from async_rlhf.models.trained_template import with_template
@@ -27,11 +28,13 @@ def with_starting_models(config: Config, into: Path | None = None, flags: Sequen
     again, while the run that they came from may go on and remove its checkpoints.
     """
     into = (into or Path(config.ckpt.output_dir, STARTING_MODELS)).absolute()
-    resumed = CheckpointStore(config).latest(quiet=True) if config.ckpt.load_enable else None
-    earlier = read_manifest(resumed.path).model_folders if resumed else {}
-    names = {flag: name for flag in flags if (name := OPTIONS[flag].value(config)) and Path(name).is_dir()}
-    found = {name: _loadable(Path(name), into, earlier) for name in dict.fromkeys(names.values())}
-    changes = {flag: str(found[name]) for flag, name in names.items() if found[name] != Path(name)}
+    resumes = config.ckpt.load_enable and CheckpointStore(config).checkpoints()
+    earlier = RunFolder(config.ckpt.output_dir).options() if resumes else {}
+    names = {flag: name for flag in flags if (name := OPTIONS[flag].value(config))}
+    found = {
+        flag: _as_at_the_start(name, earlier.get(flag), into) or _loadable(name, into) for flag, name in names.items()
+    }
+    changes = {flag: str(found[flag]) for flag, name in names.items() if found[flag] != Path(name)}
     return config.updated(changes) if changes else config
 
 
@@ -59,20 +62,28 @@ def reading_as(config: Config, saved: SavedPolicy) -> Config:
     return with_template(config, saved.template).updated({_ACTOR: saved.base, _CHAT_TEMPLATE: own})
 
 
-def _loadable(folder: Path, into: Path, earlier: dict[str, str]) -> Path:
-    stem = f"{folder.resolve().name}-{_digest(folder.resolve())}-"
-    for kept in (into / Path(path).name for path in earlier.values()):
-        if kept.name.startswith(stem) and has_weights(kept):
-            return kept
-    if not isinstance(saved := find_weights(folder), SavedPolicy):
+def _as_at_the_start(name: str, earlier: str | None, into: Path) -> Path | None:
+    """What a resumed run has loaded for this name before, whatever the name stands for by now."""
+    if not earlier or Path(earlier).resolve() != Path(name).resolve():
+        return None
+    copies = disk.matching(into, rf"{re.escape(_stem(earlier))}-[0-9a-f]+")
+    return next((path for path in (*copies, Path(name)) if has_weights(path)), None)
+
+
+def _loadable(name: str, into: Path) -> Path:
+    if not isinstance(saved := find_weights(folder := Path(name)), SavedPolicy):
         return saved
-    target = into / f"{stem}{_digest(saved.origin, saved.path.stat().st_mtime_ns)}"
+    target = into / f"{_stem(name)}-{_digest(saved.origin, saved.path.stat().st_mtime_ns)}"
     if not has_weights(target):
         logger.info("%s stands for %s. Converting it to %s.", folder, saved, target)
         with IMPORTING:
             from async_rlhf.driver.conversion import convert
         convert(saved, target)
     return target
+
+
+def _stem(name: str) -> str:
+    return f"{Path(name).resolve().name}-{_digest(name)}"
 
 
 def _digest(*values: object) -> str:

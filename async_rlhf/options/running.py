@@ -124,7 +124,7 @@ class CkptOptions(Section):
     overwrite: bool = option(False, "Allow the run to replace another run, or a model or files that it did not write.")
     max_num: int = option(3, "Checkpoints to keep, besides the best and the rolling one.", ge=1)
     max_mem: Limit = option(math.inf, "Remove old checkpoints once they take more than this many GiB.", gt=0)
-    save_hf: bool = option(False, "Export a model with each checkpoint but the rolling one. All are kept.")
+    save_hf: bool = option(False, "Export a model with each checkpoint that you ask for. All are kept.")
     disable_ds: bool = option(False, "Leave out the training state, so that checkpoints cannot be resumed.")
     best_metric_key: str = option(
         "",

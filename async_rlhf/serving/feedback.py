@@ -59,6 +59,7 @@ class Feedback:
         self._tokenizer = tokenizer
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "async-rlhf-journal")
+        self._eraser = ThreadPoolExecutor(1, "async-rlhf-eraser")
         self._arrived: deque[tuple[str, int, Request, Chat | None, Delivery]] = deque()
         self._unwritten: list[tuple[ServedReply, Links]] = []  # the thread's
         self._failure: str | None = None  # why the last reply was not recorded
@@ -189,9 +190,15 @@ class Feedback:
         self.changes.notify()
 
     async def _erase(self) -> None:
-        if (deletions := self._journal.deletions) > self._erased:
-            await in_thread(self.erase_copies)
-            self._erased = max(deletions, self._erased)
+        """On a thread of its own, so that callers who wait share one pass, and take no thread from requests."""
+
+        def erase() -> None:
+            if (deletions := self._journal.deletions) > self._erased:
+                self.erase_copies()
+                self._erased = deletions
+
+        if self._journal.deletions > self._erased:
+            await asyncio.wrap_future(self._eraser.submit(erase))
 
     async def _sweep(self) -> None:
         erase_from = 0.0
@@ -215,6 +222,7 @@ class Feedback:
             logger.warning("%s", error)
 
     def _close(self) -> None:
+        self._eraser.shutdown()  # first, since it asks the journal
         self._thread.submit(lambda: self._journal.close())
         self._thread.shutdown()
 

@@ -92,6 +92,11 @@ def connect(path: Path) -> sqlite3.Connection:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")  # an older format's log is then read without shared memory
         if (found := db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
             raise CheckpointError(f"The journal {path} has format {found}, which is too new. Upgrade async_rlhf.")
+        if not found and db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise CheckpointError(
+                f"{path} has tables but no format number, as after a restore from an SQL dump. Set its "
+                f"`PRAGMA user_version` to that of the original, which is {FORMAT} in this release, or move it away."
+            )
         db.execute("PRAGMA journal_mode = DELETE")  # this moves such a log into the file
     if found < FORMAT:
         _upgrade(path, found)

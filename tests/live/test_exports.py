@@ -1,7 +1,9 @@
 """A live run's folder stands for the version that it serves."""
 
 import asyncio
+import contextlib
 import shutil
+import sqlite3
 
 import pytest
 import torch
@@ -54,3 +56,32 @@ async def test_save_and_export_give_the_served_version(kind, options, configure,
     file.write_bytes(file.read_bytes()[:-4] + b"0000")
     with pytest.raises(CheckpointError, match="damaged"):
         convert(find_weights(run), tmp_path / "damaged")
+
+
+async def test_a_step_that_is_trained_again_is_not_exported_as_its_version(configure, tmp_path):
+    config, run = configure({"train.max_steps": 1}), tmp_path / "run"
+    async with Trainer(config) as trainer:
+        await train_on(trainer)
+    shutil.rmtree(run / "checkpoints/global_step1", ignore_errors=True)  # as after a kill
+    async with Trainer(config.updated({"actor.adam.lr": 1e-2})) as trainer:
+        await trainer.run()
+        assert await agrees_with_served(trainer, run)
+
+
+async def test_the_gates_checkpoints_export_no_models(configure, tmp_path):
+    async with Trainer(configure(LORA | {"ckpt.save_hf": True, "ckpt.save_steps": 2})) as trainer:
+        for _ in range(3):
+            await train_on(trainer)
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*_hf")] == ["global_step2_hf"]
+
+
+@pytest.mark.parametrize(("name", "cause"), [("ratings.json", "not from a run"), ("journal.sqlite", "no format")])
+async def test_a_file_of_the_users_with_a_live_runs_name_is_not_replaced(name, cause, configure, tmp_path):
+    (file := tmp_path / "run" / name).parent.mkdir()
+    with contextlib.closing(sqlite3.connect(file)) as db:
+        db.execute("CREATE TABLE mine (a)")
+    before = file.read_bytes()
+    with pytest.raises(CheckpointError, match=cause):
+        async with Trainer(configure()):
+            pass
+    assert file.read_bytes() == before

@@ -73,25 +73,45 @@ async def test_a_folder_stands_for_its_newest_weights(configure, tmp_path):
     assert find_weights(run) == run
 
 
-def test_a_run_starts_from_a_stopped_one_and_outlives_its_checkpoints(configure, tmp_path, capfd):
-    first = tmp_path / "first"
-    asyncio.run(stopped(configure({"ds.lora.rank": 2, "actor.adam.lr": 1e-2}, "first"), 1))
+async def test_a_folder_never_stands_for_another_runs_weights(configure, tmp_path):
+    shared = {"ckpt.path": str(tmp_path / "shared")}
+    first = configure(shared | {"train.max_steps": 1}, "first")
+    await train(first, **GIVEN)
+    await stopped(configure(shared, "second"), 2)
+    assert find_weights(tmp_path / "first") == tmp_path / "first"
+    with pytest.raises(CheckpointError, match="the checkpoints of another"):
+        await train(first.updated(RESUME), **GIVEN)
+
+    async with Trainer(configure(shared | RESUME, "second"), **GIVEN) as trainer:
+        await trainer.save(tmp_path / "third")
+    own = await stopped(configure({"ckpt.overwrite": True}, "third"), 1)
+    assert find_weights(tmp_path / "third").path == own
+
+
+@pytest.mark.parametrize("source", ["first", "first/checkpoints/global_step1", "exported"])
+def test_a_run_goes_on_with_the_models_that_it_took_from_another(source, configure, tmp_path, capfd):
+    first, earlier = tmp_path / "first", configure({"ds.lora.rank": 2, "actor.adam.lr": 1e-2} | RESUME, "first")
+    asyncio.run(stopped(earlier, 1))
     assert command("export", first, tmp_path / "expected") == 0
-    assert command("train", "--recipe", "addition", "--actor.model_name_or_path", first, "--dry-run") == 0
+    if source == "exported":
+        assert command("export", first, first) == 0
+    name = str(first if source == "exported" else tmp_path / source)
+    assert command("train", "--recipe", "addition", "--actor.model_name_or_path", name, "--dry-run") == 0
     assert "K parameters" in capfd.readouterr().out
 
-    still = configure({"actor.model_name_or_path": str(first), "actor.adam.lr": 0})
+    models = {"actor.model_name_or_path": name, "ref.model_name_or_path": f"{name}/"}
+    still = configure(models | {"actor.adam.lr": 0} | RESUME)
     asyncio.run(stopped(still, 1))
-    asyncio.run(train(configure({"ds.lora.rank": 2, "actor.adam.lr": 1e-2} | RESUME, "first"), **GIVEN))
-    shutil.rmtree(first / "checkpoints")
-    run = asyncio.run(train(still.updated(RESUME), **GIVEN)).output_dir
-    assert runs.distance(run, tmp_path / "expected") == 0 < runs.distance(run, first)
-    assert f"model_name_or_path: {first}\n" in (run / "run.yaml").read_text()
+    asyncio.run(stopped(earlier, 2))
+    shutil.rmtree(first / "checkpoints/global_step1")
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    result = asyncio.run(train(still.updated({"ckpt.output_dir": str(moved)}), **GIVEN))
+    assert runs.distance(moved, tmp_path / "expected") == 0 and result.metrics["kl"] == pytest.approx(0, abs=1e-6)
+    assert f"model_name_or_path: {name}\n" in (moved / "run.yaml").read_text()
 
-    moved = run.rename(tmp_path / "moved")
     assert command("export", moved / "checkpoints/global_step1", tmp_path / "again") == 0
     asyncio.run(train(configure({"ckpt.overwrite": True, "train.max_steps": 1}, "moved"), **GIVEN))
-    assert not list((moved / "starting_models").iterdir())
+    assert not list(moved.glob("starting_models/*"))
 
 
 def with_another_chat_template(model, _):

@@ -145,6 +145,12 @@ class Publisher:
         cheap = self._config.uses_lora or self._run.checkpointer.is_affordable
         return cheap or self._gate.age(self._gate.passed, step) >= GATE_STEPS
 
+    def exports_served(self, step: int) -> bool:
+        """Whether the actor would export the served version. After a rollback, a step may end with other weights."""
+        served = self._service.served
+        is_own = served and (served.number, served.folder) == (step, self._last)
+        return bool(is_own) and not self._config.train.enable_ema
+
     def _note_checkpoint(self, step: int) -> None:
         """Training may return to this step from now on, if it has a checkpoint and has passed."""
         gate, latest = self._gate, self._run.checkpointer.latest
