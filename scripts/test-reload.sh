@@ -19,5 +19,8 @@ if [ "$(cat "$venv/.installed" 2>/dev/null)" != "$stamp" ]; then
     echo "$stamp" >"$venv/.installed"
 fi
 
+# In a shared cache, this vLLM and that of test-vllm.sh would keep replacing each other's notes on the models.
+export VLLM_CACHE_ROOT=$PWD/$venv/cache
+
 "$venv/bin/python" -m scripts.check_pins
 exec "$venv/bin/python" -m pytest -m vllm tests/engines/test_vllm_{reload,signatures,arguments}.py "$@"

@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.engines.local.engine import TransformersEngine
 from async_rlhf.engines.local.receiver import TransformersReceiver
 from async_rlhf.engines.vllm.engine import VllmEngine
+from async_rlhf.engines.vllm.environment import borrowed_environment, child_environment
 from async_rlhf.engines.vllm.receiver import VllmReceiver
 from async_rlhf.models.actor import Actor
 from async_rlhf.models.device import Device
@@ -46,9 +49,17 @@ def request(prompt=PROMPT, seeds=(1, 2, 3), max_new_tokens=12, **sampling):
 
 
 async def start_engine(config, device, *, colocated=False, model=None):
-    if config.rollout.engine == "vllm":
+    if config.rollout.engine != "vllm":
+        return TransformersEngine(config, device, model)
+    with nullcontext() if device.is_gpu else inspecting_models_here(config):
         return await VllmEngine.start(config, gpu=device.is_gpu, colocated=colocated)
-    return TransformersEngine(config, device, model)
+
+
+def inspecting_models_here(config):
+    """vLLM would look at each new architecture in a process of its own, which imports all of it again."""
+    with borrowed_environment(child_environment(config, gpu=False)):
+        from vllm.model_executor.models import registry
+    return mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect())
 
 
 def receiver_for(engine, config, device):

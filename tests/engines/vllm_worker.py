@@ -4,6 +4,7 @@ The models, their loaders and both ways of reloading are vLLM's. A forward pass 
 """
 
 import asyncio
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -81,6 +82,7 @@ def start(config, rank, meeting):
         from vllm.models.qwen3_5.nvidia import model
 
         vars(qwen3_5).update({name: vars(model)[name] for name in qwen3_5.__all__ if name in vars(model)})
+    gc.freeze()  # vLLM collects twice in each load, and going through all that was imported would take most of its time
 
 
 def shuffle_experts(method, layer):

@@ -38,7 +38,7 @@ def is_greedy(model, sample):
         pytest.param(LORA | ASYNC, False, id="LoRA, async"),
         pytest.param(TWO_RANKS | {"train.colocate_all": True}, True, id="two ranks", marks=pytest.mark.slow),
         pytest.param(TWO_RANKS | LORA | {"vllm.num_engines": 1}, True, id="engine apart", marks=pytest.mark.slow),
-        pytest.param(VLLM, False, id="vLLM", marks=pytest.mark.vllm),
+        pytest.param(VLLM | LORA, False, id="vLLM, LoRA", marks=pytest.mark.vllm),
     ],
 )
 async def test_the_export_is_evaluated_and_training_is_as_without_evaluation(options, ray, configure, request):
