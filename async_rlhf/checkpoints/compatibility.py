@@ -7,7 +7,7 @@ from typing import Any
 
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.checkpoints.manifest import Checkpoint, Meaning, read_manifest
-from async_rlhf.checkpoints.run_folder import STARTING_MODELS, RunFolder
+from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError
 
@@ -65,7 +65,11 @@ def check_resumable(checkpoint: Checkpoint, config: Config, meaning: Meaning | N
         )
     unrecorded = {_IMAGES: 0, "data.tokenizer_chat_template": None}
     saved, given = {"algo.name": "rl", **unrecorded} | manifest.options, unrecorded | binding_options(config)
-    free = {flag for flag, now in model_folders(given).items() if _is_same(manifest.model_folders.get(flag), now)}
+    free = {flag for flag, now in model_folders(given).items() if manifest.model_folders.get(flag) == now}
+    if meaning and manifest.meaning:  # a model may also have been moved or copied
+        free |= {
+            flag for flag, files in meaning.weights.items() if files and manifest.meaning.weights.get(flag) == files
+        }
     if ("critic.optim" in saved) == config.has_critic:  # estimators differ in state only by having a critic
         free.add(_ESTIMATOR)
     if saved[_IMAGES] and given[_IMAGES]:  # only whether there are any decides what is trained
@@ -84,12 +88,6 @@ def check_resumable(checkpoint: Checkpoint, config: Config, meaning: Meaning | N
     if conflicts:
         remedy = "Restore these, or start a new run with another --ckpt.output_dir and --ckpt.path."
         raise CheckpointError("\n".join([f"Cannot resume from {checkpoint.path}:", *conflicts, remedy]))
-
-
-def _is_same(saved: str | None, folder: str) -> bool:
-    """A converted starting model moves with its run, and its name says what it was made from."""
-    ends = [Path(each).parts[-2:] for each in (saved or "", folder)]
-    return saved == folder or (ends[0] == ends[1] and ends[1][0] == STARTING_MODELS)
 
 
 def _recalled(config: Config, now: Meaning) -> Meaning:

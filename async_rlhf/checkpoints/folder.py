@@ -1,8 +1,7 @@
 """A run's right to its folders: no two runs write to one, and no earlier work is lost unasked. All of it blocks."""
 
-import json
 import re
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import count, product
 from operator import attrgetter
 from pathlib import Path
@@ -12,6 +11,7 @@ from filelock import FileLock, Timeout
 from async_rlhf.checkpoints import disk, origin, versions
 from async_rlhf.checkpoints.export import discard_stale, export_entries
 from async_rlhf.checkpoints.manifest import MANIFEST
+from async_rlhf.checkpoints.origin import with_bases
 from async_rlhf.checkpoints.run_folder import CHECKPOINTS, LOCK, RECORDS, STARTING_MODELS, RunFolder
 from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
 from async_rlhf.config import Config
@@ -49,7 +49,7 @@ def claim(config: Config, loaded: Config | None = None) -> Claim:
         for folder in folders:
             locks.callback(_lock(folder).release)
         check(config)
-        for folder in folders:
+        for folder in (*folders, output / STARTING_MODELS):
             discard_stale(folder)
         if not _resumes(config):
             _remove_earlier_run(config, loaded or config)
@@ -99,16 +99,6 @@ def unused(output: Path, purpose: str = "eval") -> Path:
     return next(path for number in count(1) if not (path := output / f"{purpose}-{number}").exists())
 
 
-def with_bases(name: str) -> list[Path]:
-    """Where a model or a data set is, and for an adapter also the models that it is merged into."""
-    paths: list[Path] = []
-    with suppress(OSError, ValueError, KeyError, TypeError):  # it is no adapter, or loading it will say what is wrong
-        while (path := Path(name).resolve()) not in paths:
-            paths.append(path)
-            name = json.loads((path / "adapter_config.json").read_bytes())["base_model_name_or_path"]
-    return paths
-
-
 def _lock(folder: Path) -> FileLock:
     lock = FileLock(folder / LOCK, timeout=0, thread_local=False)
     with disk.writing(folder):
@@ -147,11 +137,19 @@ def _protect_earlier_work(config: Config) -> None:
     run, store = RunFolder(config.ckpt.output_dir), CheckpointStore(config)
     output, replace = run.path, "Choose another --ckpt.output_dir, or add --ckpt.overwrite to replace it."
     if found := run.foreign_model_files(run.run_id):
-        raise CheckpointError(f"{output} holds a model that is not from a run here ({found[0].name}). {replace}")
+        name = found[0].relative_to(output)
+        raise CheckpointError(f"{output} holds a model that is not from a run here ({name}). {replace}")
     if found := run.foreign_records(live=config.live.enable):
         raise CheckpointError(
             f"{found[0]} is not from a run, and this run would write a file of that name. Rename it. Or: {replace}"
         )
+    place = config.checkpoint_dir.resolve()
+    for other in (path for path in (place, *place.parents) if not output.resolve().is_relative_to(path)):
+        if RunFolder(other).run_id and store.checkpoints():
+            raise CheckpointError(
+                f"--ckpt.path names the checkpoints of the run in {other}, which this run would prune. "
+                "Copy them, and name the copy."
+            )
     if run.is_evaluation:
         raise CheckpointError(f"{output} holds the results of an evaluation. {replace}")
     if not config.ckpt.load_enable:

@@ -8,7 +8,7 @@ from typing import Any
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.export import has_weights
 from async_rlhf.checkpoints.manifest import MANIFEST, DamagedCheckpointError, read_manifest
-from async_rlhf.checkpoints.origin import WEIGHTS, Origin, read_origin
+from async_rlhf.checkpoints.origin import WEIGHTS, Origin, check_base, has_changed, read_origin, replaced_base
 from async_rlhf.checkpoints.run_folder import CHECKPOINTS, STARTING_MODELS, RunFolder, ServedFiles
 from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore, refuse_deepspeed
 from async_rlhf.config import Config
@@ -43,6 +43,8 @@ def find_weights(folder: Path, base: str | None = None) -> SavedPolicy | Path:
     """What has to be converted, or else the folder to load. One that holds no run is given back as it is."""
     run = RunFolder(folder)
     if not folder.is_dir() or (has_weights(folder) and not run.has_run):
+        if not base:
+            check_base(folder)
         return folder
     if (folder / MANIFEST).exists() or (folder / "actor/index.json").exists():
         return _in_checkpoint(folder, base, None)
@@ -83,7 +85,11 @@ def _policy(path: Path, base: str | None, run_id: str | None) -> SavedPolicy:
     if not manifest.files:
         raise CheckpointError(f"{path} was saved with --ckpt.disable_ds and no --ckpt.save_hf, so it holds no weights.")
     saved, state = manifest.options, manifest.state
-    base = base or _find_base(path, saved[_MODEL], manifest.model_folders.get(_MODEL))
+    if not base:
+        base = _find_base(path, saved[_MODEL], manifest.model_folders.get(_MODEL))
+        has_frozen_weights = saved["ds.lora.rank"] or saved.get("actor.freeze_visual_encoder")
+        if has_frozen_weights and manifest.meaning and has_changed(manifest.meaning.weights.get(_MODEL, {}), base):
+            raise replaced_base(path, base)
     options = {_MODEL: base} | {flag: saved[flag] for flag in _SHAPING if flag in saved}
     origin, scale = Origin(run_id or manifest.run, state.step), state.data.get("reward_scale", {})
     return SavedPolicy(path, base, options, saved["train.enable_ema"], manifest.template, origin, scale)

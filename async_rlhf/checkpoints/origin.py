@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from async_rlhf.checkpoints import disk
+from async_rlhf.errors import CheckpointError
 
 FORMAT = 1
 FILE = ".async_rlhf.json"
@@ -20,8 +22,12 @@ class Origin(NamedTuple):
 
 
 def write_origin(folder: Path, origin: Origin) -> None:
-    fields = {"format": FORMAT, **origin._asdict(), "weights": weight_digests(folder)}
+    fields: dict[str, object] = {"format": FORMAT, **origin._asdict(), "weights": weight_digests(folder)}
+    if bases := with_bases(str(folder))[1:]:
+        fields["base"] = model_digests(str(bases[0]))
     (folder / FILE).write_text(json.dumps(fields, indent=2) + "\n")
+    if (folder / "adapter").is_dir():
+        write_origin(folder / "adapter", origin)
 
 
 def read_origin(folder: Path) -> Origin | None:
@@ -32,6 +38,42 @@ def read_origin(folder: Path) -> Origin | None:
         return Origin(fields["run"], fields["step"]) if fits else Origin()
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def with_bases(name: str) -> list[Path]:
+    """Where a model or a data set is, and for an adapter also the models that it is merged into."""
+    paths: list[Path] = []
+    with suppress(OSError, ValueError, KeyError, TypeError):  # it is no adapter, or loading it will say what is wrong
+        while (path := Path(name).resolve()) not in paths:
+            paths.append(path)
+            name = json.loads((path / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+    return paths
+
+
+def model_digests(name: str) -> dict[str, str]:
+    """Of a local model's files, and for an adapter also of its bases', by depth and file."""
+    folders = enumerate(with_bases(name))
+    return {f"{depth}/{file}": digest for depth, folder in folders for file, digest in weight_digests(folder).items()}
+
+
+def has_changed(recorded: Mapping[str, str], name: str) -> bool:
+    """Whether a model has other weights than `model_digests` gave. Files with other names prove nothing."""
+    return any(recorded.get(file, digest) != digest for file, digest in model_digests(name).items())
+
+
+def check_base(adapter: Path) -> None:
+    """Raise if this is an adapter of ours whose local base has been replaced since it was exported."""
+    with suppress(OSError, ValueError, KeyError, TypeError, IndexError):  # it has no such record
+        recorded, base = json.loads((adapter / FILE).read_bytes())["base"], with_bases(str(adapter))[1]
+        if has_changed(recorded, str(base)):
+            raise replaced_base(adapter, str(base))
+
+
+def replaced_base(trained: Path, base: str) -> CheckpointError:
+    return CheckpointError(
+        f"{trained} was trained on the weights that {base} held then, and it now holds others. "
+        f"Restore them, or say where they are with async-rlhf export {trained} OUT --base MODEL."
+    )
 
 
 def weight_digests(folder: Path) -> dict[str, str]:

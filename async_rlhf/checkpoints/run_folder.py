@@ -108,7 +108,7 @@ class RunFolder:
         if record := origin.read_origin(self.path):
             own = record.run is not None and run_id in (record.run, None) and (run_id or self.has_run)
         else:  # earlier releases wrote no such record
-            own = self.has_run and self.run_id == run_id
+            own = self.has_run and self.run_id == run_id and self._header().get("format", 1) == 1
         return [] if own else export_entries(self.path)
 
     def shield(self, checkpoints: Path) -> None:

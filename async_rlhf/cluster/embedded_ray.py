@@ -21,7 +21,7 @@ def main(folder: str, generation: int) -> None:
     from async_rlhf.processes.ending import kill_session
 
     try:
-        start_local(folder)
+        start_local(os.path.join(folder, "r"))  # Ray opens its own folder to everyone, and the token lies above it
         skip_job_ids(generation)
         print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
         sys.stdin.read()

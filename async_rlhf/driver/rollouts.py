@@ -13,7 +13,7 @@ from async_rlhf.driver.run import RunResources
 from async_rlhf.driver.sampler import Sampler
 from async_rlhf.driver.summary import sample_metrics, sample_records
 from async_rlhf.errors import RewardError
-from async_rlhf.types import Failure, Reward
+from async_rlhf.types import Failure, Prompt, Reward
 
 
 class RolloutSource:
@@ -32,6 +32,8 @@ class RolloutSource:
         self._sampler.counts.update(resumed.counters if resumed else {})
         self._reported = self._left_out() if resumed else Counter()
         self._failed_in_a_row = 0
+        self._unrewarded: list[Prompt] = []  # dropped since the last step, because all of their rewards failed
+        self._rewards_are_down = False
         self._filter = DynamicFilter(config, shares)
         self._synced = resumed.step if resumed else 0  # the engines have held these weights, and never get older ones
         self._pipeline = Pipeline(config, feed, self, self._synced)
@@ -48,7 +50,11 @@ class RolloutSource:
         self._pipeline.allow(self._synced)
 
     async def until(self, condition: Callable[[], object]) -> None:
-        await self._pipeline.until(condition)
+        try:
+            await self._pipeline.until(condition)
+        except RewardError:
+            self._rewards_are_down = True
+            raise
 
     async def cut_short(self, batch: Batch, patience: float) -> None:
         await self._pipeline.cut_short(batch, patience)
@@ -82,6 +88,7 @@ class RolloutSource:
 
     def retire(self, batch: Batch) -> None:
         self._pipeline.retire(batch)
+        self._unrewarded.clear()
 
     def _left_out(self) -> Counter[str]:
         return Counter({"dropped/bad_row": self._feed.bad_rows, "dropped/too_long": self._feed.too_long})
@@ -104,7 +111,12 @@ class RolloutSource:
         self._filter.check_end(trained)
 
     def state(self) -> tuple[dict[str, Any], dict[str, int]]:
-        return self._feed.state(self._pipeline.pending), dict(self._sampler.counts)
+        """If the rewards have ended the run, the prompts that they dropped on the way get another try."""
+        again = self._unrewarded if self._rewards_are_down else []
+        counts = {
+            name: count for name, count in self._sampler.counts.items() if not (again and "dropped/failed" in name)
+        }
+        return self._feed.state([*again, *self._pipeline.pending]), counts
 
     def rewind(self, state: RunState) -> None:
         self._feed.restore(state.data, self._pipeline.pending)
@@ -128,6 +140,7 @@ class RolloutSource:
         if not scores:
             self._sampler.count(group, "dropped/failed")
             self._failed_in_a_row += 1
+            self._unrewarded.append(group.prompt)
             return False
         self._failed_in_a_row = 0
         return not self._config.algo.dynamic_filtering_enable or self._passes(group, sum(scores) / len(scores))
@@ -140,4 +153,5 @@ class RolloutSource:
         return False
 
     def _all_failed(self) -> RewardError:
+        self._rewards_are_down = True
         return RewardError(f"Every reward of a step failed. The first failure:\n{self._sampler.first_failure}")

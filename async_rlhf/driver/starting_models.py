@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from async_rlhf.checkpoints import disk
-from async_rlhf.checkpoints.export import has_weights
+from async_rlhf.checkpoints.export import discard, has_weights
 from async_rlhf.checkpoints.locate import SavedPolicy, find_weights
 from async_rlhf.checkpoints.run_folder import STARTING_MODELS, RunFolder
 from async_rlhf.checkpoints.store import CheckpointStore
@@ -78,7 +78,13 @@ def _loadable(name: str, into: Path) -> Path:
         logger.info("%s stands for %s. Converting it to %s.", folder, saved, target)
         with IMPORTING:
             from async_rlhf.driver.conversion import convert
-        convert(saved, target)
+        scratch = disk.scratch_path(into, "export")
+        try:
+            convert(saved, scratch)
+            with disk.writing(into):  # an adapter is small, and the next one can include it
+                (scratch / "adapter" if has_weights(scratch / "adapter") else scratch).rename(target)
+        finally:
+            discard(scratch)
     return target
 
 

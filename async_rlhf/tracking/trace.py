@@ -27,7 +27,12 @@ class TraceFile:
         self._path = path
         earlier = {} if keep_through is None else read_header(path)
         self.run_id: str = earlier.get("run_id") or secrets.token_hex(8)
-        self._header = {"run_id": self.run_id, "total_steps": total_steps}
+        # A run of format 2 has marked every model that it exported. It keeps the format that it began with.
+        self._header = {
+            "run_id": self.run_id,
+            "total_steps": total_steps,
+            "format": earlier.get("format", 1) if earlier else 2,
+        }
         self.rewind(keep_through)
 
     def rewind(self, step: int | None) -> None:
@@ -128,7 +133,7 @@ def merge(spans: Iterable[Span]) -> list[Span]:
 
 
 def read_header(path: Path) -> dict[str, Any]:
-    """`run_id` and `total_steps`, or nothing if there is no trace."""
+    """`run_id`, `total_steps` and `format`, or nothing if there is no trace."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         return (files.decode(file.readline(4096) + _FOOTER) or {}).get("otherData", {})
     return {}

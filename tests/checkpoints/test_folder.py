@@ -113,7 +113,7 @@ def test_a_run_that_died_before_its_first_step_does_not_block(tmp_path):
         (STARTED | TRACE | {"evals.jsonl": '{"input": "mine"}'}, "evals.jsonl is not from a run"),
         (STARTED | TRACE | {"report.html": "<p>mine"}, "report.html is not from a run"),
         ({"tokenizer.json": "mine"}, r"not from a run here \(tokenizer"),
-        ({"adapter/README.md": "mine"}, r"not from a run here \(README"),
+        ({"adapter/README.md": "mine"}, r"not from a run here \(adapter.README"),
         (STARTED | {"trace.json": TRACE["trace.json"].replace("9", "0"), "evals.jsonl": STEP}, "an evaluation"),
     ],
 )

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 HOST = """
-import asyncio, psutil, sys
+import asyncio, os, psutil, sys
 from async_rlhf import Cluster
 from tests.runs import is_alive
 
@@ -19,6 +19,7 @@ async def main():
         import ray
         heavy = ray.remote(Heavy).remote()
         await heavy.fill.remote()
+        assert os.stat(os.path.dirname(os.environ["RAY_AUTH_TOKEN_PATH"])).st_mode & 0o777 == 0o700
         family = psutil.Process().children(recursive=True)
         if sys.argv[1] == "frozen":
             next(process for process in family if "embedded_ray" in " ".join(process.cmdline())).suspend()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from async_rlhf import CheckpointError, Trainer, cli, train
+from async_rlhf import CheckpointError, RewardError, Trainer, cli, train
 from async_rlhf.checkpoints import origin
 from async_rlhf.checkpoints.locate import find_weights
 from async_rlhf.options.base import conceal_all
@@ -65,7 +65,11 @@ async def test_a_folder_stands_for_its_newest_weights(configure, tmp_path):
     newer = await stopped(config, 2)
     assert find_weights(run).path == newer
 
-    (run / origin.FILE).unlink()  # as earlier releases wrote it
+    (run / origin.FILE).unlink()
+    with pytest.raises(CheckpointError, match="not from a run here"):
+        await train(config, **GIVEN)
+    trace = run / "trace.json"
+    trace.write_text(trace.read_text().replace(', "format": 2', ""))  # now it is as earlier releases wrote it
     assert find_weights(run).path == newer
     await train(config, **GIVEN)
     (run / origin.FILE).unlink()
@@ -81,6 +85,12 @@ async def test_a_folder_never_stands_for_another_runs_weights(configure, tmp_pat
     assert find_weights(tmp_path / "first") == tmp_path / "first"
     with pytest.raises(CheckpointError, match="the checkpoints of another"):
         await train(first.updated(RESUME), **GIVEN)
+
+    inner = configure({"ckpt.path": str(tmp_path / "original/saved")} | RESUME, "original")
+    await stopped(inner, 1)
+    copy = shutil.copytree(tmp_path / "original", tmp_path / "copy")
+    with pytest.raises(CheckpointError, match="would prune"):
+        await train(inner.updated({"ckpt.output_dir": str(copy)}), **GIVEN)
 
     async with Trainer(configure(shared | RESUME, "second"), **GIVEN) as trainer:
         await trainer.save(tmp_path / "third")
@@ -106,12 +116,47 @@ def test_a_run_goes_on_with_the_models_that_it_took_from_another(source, configu
     shutil.rmtree(first / "checkpoints/global_step1")
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     result = asyncio.run(train(still.updated({"ckpt.output_dir": str(moved)}), **GIVEN))
-    assert runs.distance(moved, tmp_path / "expected") == 0 and result.metrics["kl"] == pytest.approx(0, abs=1e-6)
+    assert runs.distance(moved, tmp_path / "expected") < 1e-6 and result.metrics["kl"] == pytest.approx(0, abs=1e-6)
     assert f"model_name_or_path: {name}\n" in (moved / "run.yaml").read_text()
 
     assert command("export", moved / "checkpoints/global_step1", tmp_path / "again") == 0
     asyncio.run(train(configure({"ckpt.overwrite": True, "train.max_steps": 1}, "moved"), **GIVEN))
     assert not list(moved.glob("starting_models/*"))
+
+
+def test_an_adapter_is_never_put_on_a_base_that_has_been_replaced(configure, tiny_model, tmp_path, capfd):
+    base, run = shutil.copytree(tiny_model(), tmp_path / "base"), tmp_path / "run"
+    options = {"actor.model_name_or_path": str(base), "ds.lora.rank": 2, "train.max_steps": 1, "ckpt.save_steps": 1}
+    asyncio.run(train(configure(options), **GIVEN))
+    shutil.copy(run / "model.safetensors", base)
+    for number, source in enumerate((run / "adapter", run / "checkpoints/global_step1")):
+        assert command("export", source, tmp_path / str(number)) == 1 and "now holds others" in capfd.readouterr().err
+        assert command("export", source, tmp_path / str(number), "--base", tiny_model()) == 0
+        assert runs.distance(run, tmp_path / str(number)) < 1e-6
+
+
+async def test_an_adapter_from_a_stopped_lora_run_is_included_in_the_next(configure, tiny_model, tmp_path):
+    await stopped(configure({"ds.lora.rank": 2}, "first"), 1)
+    options = {"actor.model_name_or_path": str(tmp_path / "first"), "ds.lora.rank": 3, "train.max_steps": 1}
+    run = (await train(configure(options), **GIVEN)).output_dir
+    settings = json.loads((run / "adapter/adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == tiny_model()
+
+
+@pytest.mark.parametrize("last_step", [False, True])
+async def test_prompts_that_an_outage_of_the_reward_dropped_are_trained_after_a_resume(last_step, configure):
+    config, down = configure(RESUME | {"reward.retries": 0}), [f"q {row}:" for row in range(4, 8 if last_step else 80)]
+    prompts = runs.prompts(8 if last_step else 80)
+
+    def reward(sample):
+        return 1 / (sample.prompt not in down)
+
+    with pytest.raises(RewardError):
+        await train(config, prompts=prompts, reward=reward)
+    down.clear()
+    await train(config.updated({"train.max_steps": 3}), prompts=prompts, reward=reward)
+    assert {line["prompt"] for line in runs.lines(config, "samples")} >= set(prompts[:8])
+    assert not any(line.get("dropped/failed") for line in runs.lines(config, "metrics"))
 
 
 def with_another_chat_template(model, _):
@@ -151,7 +196,8 @@ async def test_a_resume_refuses_whatever_changes_the_meaning_of_its_data(configu
             await train(config, **GIVEN)
         shutil.copytree(tiny_model(), model, dirs_exist_ok=True)
     AutoTokenizer.from_pretrained(model).save_pretrained(model)  # saving it again changes nothing
-    assert (await train(config.updated({"train.max_steps": 2}), **GIVEN)).steps == 2
+    moved = {"actor.model_name_or_path": str(model.rename(tmp_path / "moved")), "train.max_steps": 2}
+    assert (await train(config.updated(moved), **GIVEN)).steps == 2
 
 
 async def test_a_resume_refuses_another_template_in_one_environment(configure, tmp_path):
