@@ -26,7 +26,7 @@ UNLIKELY_END = 0.01
 LONGEST_PROMPT = 1024
 MOST_PADDING = 64  # tokens; past it, the step's prompts are a batch of their own
 FEWEST_SURPRISES = 32  # tokens
-FORGOTTEN = 2.0  # nats
+FORGOTTEN, SCRAMBLED = 2.0, 1.0  # nats
 UNHEARD_OF = 100.0  # nats, in place of infinity
 
 
@@ -43,7 +43,6 @@ class CollapseCheck:
     """Every method is collective."""
 
     def __init__(self, actor: Actor, tokenizer: Any, ends: Iterable[int]) -> None:
-
         self._actor, self._tokenizer, self._max_len = actor, tokenizer, actor.config.data.max_len
         self._vocabulary = actor.network.model.config.get_text_config().vocab_size
         self._ends = sorted(end for end in ends if end < self._vocabulary)
@@ -137,7 +136,7 @@ class CollapseCheck:
     def _gibberish(self, first: Sequence[float], new: list[Sampled], old: list[Sampled]) -> str | None:
         """A model that knew a language now guesses its tokens, or has lost even the easy ones of its first replies.
 
-        Learning may make the others far less likely, by becoming surer of itself.
+        Learning may make the others far less likely, by becoming surer of itself. Damage makes it less sure of both.
         """
         guessing = math.log(self._vocabulary)
         if not first or first[1] > guessing / 2:
@@ -145,7 +144,8 @@ class CollapseCheck:
         own, on_first = self._surprise(new), self._surprise(old)
         guesses = own and own[1] > (first[1] + guessing) / 2
         has_forgotten = on_first and on_first[0] > first[0] + FORGOTTEN
-        return "its replies are gibberish" if guesses or has_forgotten else None
+        is_scrambled = own and on_first and min(own[1], on_first[1]) > first[1] + SCRAMBLED
+        return "its replies are gibberish" if guesses or has_forgotten or is_scrambled else None
 
     def _surprise(self, sampled: list[Sampled]) -> list[float]:
         """The tokens' lower quartile and median, if there are enough. Where a reply ends does not count."""

@@ -71,6 +71,8 @@ def check_of(speaker, max_new_tokens=32):
         (table(end=0), "do not end"),
         (table(steps=range(26), end=0.1), "gibberish"),
         (table(steps=[7, 9]), "gibberish"),
+        (table(steps=range(1, 11)), "gibberish"),
+        (table(steps=range(1, 6)), None),
         (table() * torch.nan, "not finite"),
     ],
 )
@@ -158,8 +160,8 @@ async def test_a_version_gets_a_checkpoint_if_that_is_cheap(configure, monkeypat
 async def test_ratings_that_pay_for_silence_do_not_silence_the_service(configure):
     config = configure(OPTIONS | {"actor.adam.lr": 0.02, "rollout.batch_size": 32, "rollout.max_new_tokens": 4})
     async with Trainer(config) as trainer:
-        for _ in range(16):
-            replies = await rated(trainer, [lambda reply: -len(reply.text.strip())] * 32)
+        for seed in range(16):
+            replies = await rated(trainer, [lambda reply: -len(reply.text.strip())] * 32, seed=seed)
             assert sum(not reply.text.strip() for reply in replies) < 26
             await step(trainer)
     assert any(line["gate/collapsed"] for line in runs.lines(config, "metrics"))
