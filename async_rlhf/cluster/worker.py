@@ -1,6 +1,7 @@
 """What runs inside a worker process: one object, whose methods the driver calls by name."""
 
 import asyncio
+import errno
 import inspect
 import pkgutil
 import re
@@ -17,12 +18,17 @@ from async_rlhf.errors import AsyncRLHFError, WorkerError
 T = TypeVar("T")
 
 STARTING = ("preload", "create")  # the methods of the worker itself
+_OUT_OF_FILES = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # torch ends its message by recommending expandable segments, which CUDA IPC cannot share inside a container.
 _ALLOCATOR_ADVICE = re.compile(r"\s*If reserved but unallocated memory is large.*", re.DOTALL)
 
 
 class OutOfMemoryError(WorkerError):
     """The driver adds the role, and the options that would help."""
+
+
+class OutOfFilesError(WorkerError):
+    """A worker could open no more files, or found the disk full. That may pass."""
 
 
 @dataclass(slots=True)
@@ -109,6 +115,7 @@ def portable(error: BaseException) -> AsyncRLHFError:
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
         described: WorkerError = OutOfMemoryError(_ALLOCATOR_ADVICE.sub("", str(error)))
     else:
-        described = WorkerError(f"{type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error))}")
+        kind = OutOfFilesError if isinstance(error, OSError) and error.errno in _OUT_OF_FILES else WorkerError
+        described = kind(f"{type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error))}")
     described.__cause__ = error  # for pdb, in inline mode
     return described

@@ -200,7 +200,9 @@ class Progress:
         )
 
     async def _evaluate_if_due(self, step: int, *, last: bool) -> dict[str, float]:
-        return await self._run.status.retry(lambda: self._evaluator.evaluate_if_due(step, last=last))
+        """Only a failure of its records is tried again here. One of its engines takes new workers."""
+        retry = self._run.status.retry
+        return await retry(lambda: self._evaluator.evaluate_if_due(step, last=last), only=CheckpointError)
 
     async def _evaluate_between_steps(self, *, last: bool) -> dict[str, float]:
         """Before step 1, after a step that proves to be the last, or where a resumed run still owes an evaluation."""

@@ -7,7 +7,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from async_rlhf.errors import CheckpointError, WorkerError
+from async_rlhf.cluster.worker import OutOfFilesError
+from async_rlhf.errors import CheckpointError
 from async_rlhf.serving.traffic import Metric
 from async_rlhf.tasks import Changes
 
@@ -21,9 +22,9 @@ LONGEST_PAUSE = 30.0
 
 def is_storage_failure(error: BaseException) -> bool:
     """Such as a full disk or too many open files, which pass without any change to the run."""
-    if isinstance(error, WorkerError) and error.__cause__:
-        return is_storage_failure(error.__cause__)
-    return isinstance(error, CheckpointError) or (isinstance(error, OSError) and error.errno is not None)
+    if isinstance(error, OSError):
+        return error.errno is not None
+    return isinstance(error, CheckpointError | OutOfFilesError)
 
 
 class TrainingStatus:
@@ -42,7 +43,9 @@ class TrainingStatus:
     def retrying(self) -> bool:
         return bool(self._causes)
 
-    async def retry(self, work: Callable[[], Awaitable[T]], after: Exception | None = None) -> T:
+    async def retry(
+        self, work: Callable[[], Awaitable[T]], after: Exception | None = None, only: type[Exception] = Exception
+    ) -> T:
         """Do `work`, which must be safe to repeat, until the storage lets it. It pauses first `after` a failure."""
         key, took = object(), 0.0
         try:
@@ -55,7 +58,7 @@ class TrainingStatus:
                 began = time.monotonic()
                 try:
                     result = await work()
-                except Exception as error:
+                except only as error:
                     if not (self.retries and is_storage_failure(error)):
                         raise
                     after, took = error, time.monotonic() - began

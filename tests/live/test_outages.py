@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import io
+import pickle
 import socket
 import sqlite3
 from pathlib import Path
@@ -15,6 +16,8 @@ from async_rlhf import CheckpointError, Trainer, WorkerError
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.cli import serve
+from async_rlhf.cluster.worker import portable
+from async_rlhf.cluster.workers import reworded
 from async_rlhf.driver import status
 from async_rlhf.driver.role import ModelRole
 from async_rlhf.serving.journal import Journal
@@ -124,6 +127,23 @@ async def test_a_storage_failure_elsewhere_rolls_back_and_a_stop_ends_the_tries(
         assert trainer.served_version == 2
     finally:
         await trainer.__aexit__(None)
+
+
+async def test_an_evaluation_whose_engine_can_open_no_file_rolls_back(configure):
+    config, once = configure({"eval.steps": 1, "cluster.max_restarts": 0}), iter([True])
+    async with Trainer(config, eval_prompts=runs.prompts(2), reward=lambda _: 1) as trainer:
+        replies, _ = await train_on(trainer)
+        replies += await rated(trainer, [0, 1, 0, 1])
+        with failing(ModelWorker, "submit", NO_FILES, lambda *_: next(once, False)):
+            assert (await step(trainer)).number == trainer.served_version == 2 and not next(once, False)
+    assert trained(config) == [reply.id for reply in replies]
+
+
+def test_a_workers_lack_of_files_is_known_after_its_way_to_the_driver():
+    def arrives(error):
+        return status.is_storage_failure(reworded(pickle.loads(pickle.dumps(portable(error))), "It failed."))
+
+    assert arrives(NO_FILES) and arrives(FULL) and not arrives(FileNotFoundError(errno.ENOENT, "No such file"))
 
 
 async def test_a_version_that_no_engine_can_load_ends_training_and_not_serving(configure):
