@@ -31,7 +31,7 @@ class SavedPolicy:
     options: dict[str, Any]  # that build the same actor from `base`
     averaged: bool  # its run exports a moving average
     template: dict[str, Any]  # how its prompts were written
-    origin: Origin
+    origin: Origin = field(default_factory=Origin)
     scale: dict[str, float] = field(default_factory=dict)  # a reward model's mean and std
     served: ServedFiles | None = None  # what its weights must equal; they are its `path` if it has no checkpoint
 

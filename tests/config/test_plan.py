@@ -1,7 +1,5 @@
 import functools
 import re
-import shutil
-from types import SimpleNamespace
 
 import pytest
 
@@ -21,13 +19,6 @@ def plan(flags, machine=LAPTOP, prompts=None):
     """The plan on one line."""
     config = parse(flags)
     return " ".join(describe(config, plan_layout(config, machine), machine, prompts).split())
-
-
-@pytest.fixture(autouse=True)
-def disk(monkeypatch):
-    usage = SimpleNamespace(free=10**15)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    return usage
 
 
 @pytest.fixture

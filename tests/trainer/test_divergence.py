@@ -57,7 +57,9 @@ async def test_a_diverged_run_names_a_checkpoint_from_which_it_can_go_on(fault, 
     assert not Path(config.ckpt.output_dir, "config.json").exists()
 
     await train(config.updated({"train.max_steps": 6 if config.ckpt.save_steps == 3 else 4}), **given)
-    assert len({name.removesuffix("_hf") for name in saved(config)}) == 1, "a sound run keeps only --ckpt.max_num"
+    assert len([name for name in saved(config) if not name.endswith("_hf")]) == 1, (
+        "a sound run keeps only --ckpt.max_num"
+    )
     assert all(tensor.isfinite().all() for tensor in runs.weights(config.ckpt.output_dir).values())
 
 
