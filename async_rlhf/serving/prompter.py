@@ -21,6 +21,7 @@ from async_rlhf.serving.query import Query, Refusal, too_long
 from async_rlhf.types import Chat, Image, Images, Ints
 
 TOKENISED_WHOLE = 100_000  # characters; a longer text is first measured in pieces
+_CALL_NAME = "zq0qz"
 
 
 class Prompter:
@@ -88,6 +89,8 @@ class Prompter:
             ids = self.checked(query, query.prompt)
         else:
             ids = self.checked(query, self.encode(query, self.expand(query, self.text(query), images)))
+        if isinstance(query.prompt, Chat) and not query.prompt.tools:
+            self._check_calls(query.prompt)
         return ids, self.place(query, ids, images)
 
     def expand(self, query: Query, text: str, images: Sequence[Image]) -> str:
@@ -130,12 +133,26 @@ class Prompter:
     def check_tools(self, chat: Chat, text: str) -> None:
         """Refuse tools that the policy would never hear of."""
         if chat.tools and not ("tools" in self.template.variables(chat.tools) and names_shown(chat.tools, text)):
-            has_another = self.encoder.chats_are_plain and self.tokenizer.chat_template
-            remedy = "apply_chat_template" if has_another else "tokenizer_chat_template"
-            raise Refusal(
-                f"The model's chat template does not show tools. Give it one that does, with --data.{remedy}.",
-                "tools",
-            )
+            raise self._not_shown("tools", "tools")
+
+    def _check_calls(self, chat: Chat) -> None:
+        """Refuse calls that the policy would never see. They get another name, since any message may have theirs."""
+        if not any(message.get("tool_calls") for message in chat.messages):
+            return
+
+        def renamed(message: Any) -> Any:
+            calls = message.get("tool_calls", ())
+            calls = [{**call, "function": {**function_of(call), "name": _CALL_NAME}} for call in calls]
+            return {**message, "tool_calls": calls} if calls else message
+
+        if _CALL_NAME not in self._render(replace(chat, messages=list(map(renamed, chat.messages)))):
+            raise self._not_shown("an assistant's tool_calls", "messages")
+
+    def _not_shown(self, what: str, parameter: str) -> Refusal:
+        has_another = self.encoder.chats_are_plain and self.tokenizer.chat_template
+        remedy = "apply_chat_template" if has_another else "tokenizer_chat_template"
+        message = f"The model's chat template does not show {what}. Give it one that does, with --data.{remedy}."
+        return Refusal(message, parameter)
 
     def reader(self, query: Query, prompt_ids: Ints) -> ReplyReader:
         tools = query.prompt.tools if query.calls_tools and isinstance(query.prompt, Chat) else None

@@ -166,3 +166,11 @@ async def test_observed_messages_stay_text_and_observed_text_keeps_its_tokens(pl
     ids = played.trajectory.response_ids.tolist()
     assert marks(tokenizer, ids) == [END, START, *MARKERS[4:], END, START, END, START, END]
     assert FORGED in played.sample.raw_response
+
+
+def test_calls_that_the_template_would_drop_are_refused_also_without_tools(ids_of):
+    calls = [{"id": "1", "type": "function", "function": {"name": "add", "arguments": {}}}]
+    messages = [user("add these"), said("", tool_calls=calls), user("and?")]
+    assert ids_of(messages, tool_tokenizer())
+    with pytest.raises(Refusal, match="does not show an assistant's tool_calls"):
+        ids_of(messages, tool_tokenizer(chat_template=ROLES.replace("CONTENT", "{{ m.content }}")))
