@@ -2,6 +2,7 @@
 const ids = ["connect", "say", "recipe", "anew", "messages", "status", "thumbs"];
 const [connect, say, recipe, anew, list, statusLine, thumbs] = ids.map((id) => document.getElementById(id));
 const NOT_TRAINING = "Training has failed, and the service's log says why. Replies and ratings go on.";
+const NOT_TRAINED = "This rating is saved, but the model will not learn from it.";
 let token = "";
 let messages = [];
 
@@ -38,7 +39,6 @@ async function ask(path, body) {
     throw new Problem("The service does not answer. Try again once it is back.");
   });
   if (response.status === 401) throw wrongToken();
-  if (response.status === 204) return null;
   const answer = await response.json().catch(() => null);
   if (response.ok && answer) return answer;
   const detail = answer?.detail?.[0]?.msg ?? answer?.detail;
@@ -89,11 +89,11 @@ function showReply(name, reply) {
   for (const button of buttons) {
     const rate = async () => {
       const run = await runningRun(name);
-      await ask(`${run.path}/feedback`, { id: reply.id, reward: Number(button.value) }).catch((error) => {
+      const answer = await ask(`${run.path}/feedback`, { id: reply.id, reward: Number(button.value) }).catch((error) => {
         throw error.status === 422 ? new Problem("The service no longer has this reply, so it cannot be rated.") : error;
       });
       for (const other of buttons) other.ariaPressed = other === button; // only once it is on disk
-      return run.note;
+      return run.note || (answer.will_train ? "" : NOT_TRAINED);
     };
     button.onclick = showingErrors(() => (rating = rating.then(rate, rate)));
   }

@@ -228,10 +228,11 @@ def make_app(recipes: dict[str, Config], output: Path, token: str) -> FastAPI:
             prompt = messages if trainer.config.data.apply_chat_template else messages[-1]["content"]
             return (await trainer.generate([prompt]))[0]
 
-    @app.post("/runs/{run_id}/feedback", status_code=204)
-    async def feedback(run_id: str, request: Feedback) -> None:
+    @app.post("/runs/{run_id}/feedback")
+    async def feedback(run_id: str, request: Feedback) -> dict[str, bool]:
         with find(run_id).asking() as trainer:
-            await trainer.feedback(request.id, request.reward, conversation=False)  # each reply has thumbs of its own
+            # Each reply has thumbs of its own.
+            return {"will_train": await trainer.feedback(request.id, request.reward, conversation=False)}
 
     @app.delete("/runs/{run_id}")
     async def cancel(run_id: str) -> dict[str, Any]:

@@ -49,7 +49,8 @@ async def test_the_service_stops_with_a_checkpoint_and_outlasts_a_failure_of_tra
     async def rate_two(http):
         for reward in (0, 1):
             reply = (await http.post("/runs/shop/chat", json={"messages": [{"role": "user", "content": "hi"}]})).json()
-            assert (await http.post("/runs/shop/feedback", json={"id": reply["id"], "reward": reward})).is_success
+            answer = await http.post("/runs/shop/feedback", json={"id": reply["id"], "reward": reward})
+            assert answer.json() == {"will_train": True}
 
     async with started() as http:
         await rate_two(http)
