@@ -169,10 +169,7 @@ class LivePolicy:
 
     def _answer(self, query: Query, index: int, request: Request) -> Choice:
         """Blocking."""
-        record = None
-        if self.feedback and query.store:
-            chat = query.prompt if isinstance(query.prompt, Chat) else None
-            record = functools.partial(self.feedback.record, query.id, index, request, chat)
+        record = self.feedback.begin(query, index, request) if self.feedback and query.store else None
         complete = functools.partial(self._complete, index > 0)
         return Choice(request, self._prompter.reader(query, request.prompt_ids), complete, query.id, record)
 

@@ -5,10 +5,14 @@ import contextlib
 import logging
 import math
 import sqlite3
+import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -18,10 +22,10 @@ from async_rlhf.engines.engine import Request
 from async_rlhf.errors import CheckpointError, JournalError, WorkerError
 from async_rlhf.models.text import decode
 from async_rlhf.options.live import LiveOptions
-from async_rlhf.serving.choice import Delivery
+from async_rlhf.serving.choice import Delivery, Record
 from async_rlhf.serving.journal import Journal, Receipt, ServedReply
 from async_rlhf.serving.links import Links, chat_links, text_links
-from async_rlhf.serving.query import Refusal, real_number
+from async_rlhf.serving.query import Query, Refusal, real_number
 from async_rlhf.tasks import Changes, cancel, in_thread
 from async_rlhf.types import Chat
 
@@ -32,6 +36,7 @@ T = TypeVar("T")
 LARGEST_REWARD = 1e6
 MOST_UNWRITTEN = 10_000  # replies that wait for a slow disk, or for a backup
 SWEEP_SECONDS = 1.0
+PREPARING_SECONDS = 60.0  # that a request may take from its arrival to `begin`
 ERASING_SHARE = 0.05  # of the time, at most, goes to erasing expired replies from other files
 # Another process that reads the journal holds up all writes. These are seconds.
 CALLER_PATIENCE, CLOSING_PATIENCE, RETRY = 60.0, 5.0, 0.05
@@ -44,6 +49,16 @@ class Learner(Protocol):
         """Whether this version's replies are too old for a rating that arrives now."""
 
     def will_train(self, receipt: Receipt) -> bool: ...
+
+
+@dataclass(eq=False)
+class OpenReply:
+    """A reply from its request until its record."""
+
+    query: Query
+    index: int
+    request: Request
+    forgotten: bool = False
 
 
 class Feedback:
@@ -60,7 +75,9 @@ class Feedback:
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "async-rlhf-journal")
         self._eraser = ThreadPoolExecutor(1, "async-rlhf-eraser")
-        self._arrived: deque[tuple[str, int, Request, Chat | None, Delivery]] = deque()
+        self._arrived: deque[tuple[OpenReply, Delivery]] = deque()
+        self._open = weakref.WeakSet[OpenReply]()  # one that fails before its first token just drops out
+        self._open_lock = threading.Lock()
         self._unwritten: list[tuple[ServedReply, Links]] = []  # the thread's
         self._failure: str | None = None  # why the last reply was not recorded
         self._journal: Journal
@@ -90,10 +107,16 @@ class Feedback:
                     raise _unusable(error) from error
             await asyncio.sleep(RETRY)
 
-    def record(self, reply_id: str, index: int, request: Request, chat: Chat | None, given: Delivery) -> Future[None]:
+    def begin(self, query: Query, index: int, request: Request) -> Record:
+        """A reply can be forgotten from here on. The result records it."""
+        with self._open_lock:
+            self._open.add(reply := OpenReply(query, index, request))
+        return partial(self._record, reply)
+
+    def _record(self, reply: OpenReply, given: Delivery) -> Future[None]:
         """It never fails, since serving must go on."""
         if len(self._arrived) + len(self._unwritten) < MOST_UNWRITTEN:
-            self._arrived.append((reply_id, index, request, chat, given))
+            self._arrived.append((reply, given))
             with contextlib.suppress(WorkerError):
                 return self._submit(self._try_to_write)
         self._not_recorded("the disk is too slow, or another process is reading the journal", 1)
@@ -109,25 +132,25 @@ class Feedback:
             raise Refusal("index must be the number of a choice, from 0.", "index")
         reply_id = _checked(reply_id)
 
-        def rate(journal: Journal) -> bool | None:
+        def rate(journal: Journal) -> bool:
             self._write(journal)
             if not (receipt := journal.rate(reply_id, int(choice), value, bool(conversation), self._is_stale)):
-                return None
+                raise self._why_missing(journal, reply_id, int(choice))
             self._loop.call_soon_threadsafe(self._announce)  # also if the caller has left meanwhile
             return self.learner.will_train(receipt) if self.learner else receipt.counts
 
-        if (will_train := await self.run(rate, CALLER_PATIENCE)) is None:
-            if failure := self._failure:
-                raise JournalError(f"The journal is not recording replies, so nothing was stored: {failure}.")
-            raise unknown_reply()
-        return will_train
+        return await self.run(rate, CALLER_PATIENCE)
 
     async def forget(self, reply_id: Any) -> bool:
         reply_id = _checked(reply_id)
 
         def forget(journal: Journal) -> bool:
             self._write(journal)
-            return journal.forget(reply_id)
+            found = journal.forget(reply_id)
+            for reply in self._open_replies():
+                if reply.query.id == reply_id:
+                    found = reply.forgotten = True
+            return found
 
         found = await self.run(forget, CALLER_PATIENCE)
         await self._erase()
@@ -139,6 +162,22 @@ class Feedback:
             return self._submit(lambda journal: journal.missing(replies)).result()
         except sqlite3.Error as error:
             raise _unusable(error) from error
+
+    def _open_replies(self) -> list[OpenReply]:
+        with self._open_lock:
+            return [reply for reply in self._open if not reply.forgotten]
+
+    def _why_missing(self, journal: Journal, reply_id: str, choice: int) -> Exception:
+        unfinished = [reply.index for reply in self._open_replies() if reply.query.id == reply_id]
+        if choice in unfinished:
+            message = "This reply is still being generated. Rate it once its stream has ended, or has been closed."
+            return Refusal(message, "id", status=409, code="reply_in_progress")
+        if self._failure:
+            return JournalError(f"The journal is not recording replies, so nothing was stored: {self._failure}.")
+        if others := sorted(journal.choices(reply_id) + unfinished):
+            message = f"This completion has no choice {choice}. Give one of these as index: {str(others)[1:-1]}."
+            return Refusal(message, "index", status=404, code="not_found")
+        return unknown_reply()
 
     def _submit(self, work: Callable[[Journal], T]) -> Future[T]:
         try:
@@ -156,7 +195,11 @@ class Feedback:
     def _write(self, journal: Journal) -> None:
         """All replies that wait, with one flush. If the journal is locked it raises, and they go on waiting."""
         for _ in range(len(self._arrived)):
-            self._unwritten.append(self._as_served(*self._arrived.popleft()))
+            reply, given = self._arrived.popleft()
+            with self._open_lock:
+                self._open.discard(reply)
+            if not reply.forgotten:
+                self._unwritten.append(self._as_served(reply, given))
         if not self._unwritten:
             return
         try:
@@ -168,16 +211,23 @@ class Feedback:
             self._not_recorded(_cause(error), len(self._unwritten))
         self._unwritten = []
 
-    def _as_served(
-        self, reply_id: str, index: int, request: Request, chat: Chat | None, given: Delivery
-    ) -> tuple[ServedReply, Links]:
+    def _catch_up(self, journal: Journal) -> None:
+        self._write(journal)
+        oldest = min((reply.query.received for reply in self._open_replies()), default=math.inf)
+        journal.lineage.release(min(oldest, time.monotonic() - PREPARING_SECONDS))
+
+    def _as_served(self, opened: OpenReply, given: Delivery) -> tuple[ServedReply, Links]:
+        query, index, request = opened.query, opened.index, opened.request
         ids, log_probs, versions = zip(*given.tokens, strict=True)
         sampling, truncated = request.sampling, given.finish_reason != "stop"
         arrays = request.prompt_ids, np.array(ids, np.int32), np.array(log_probs, np.float32), np.array(versions)
-        reply = ServedReply(reply_id, index, sampling.temperature, sampling.top_p, truncated, *arrays, request.images)
-        if chat:
-            return reply, chat_links(chat, given)
-        return reply, text_links(decode(self._tokenizer, request.prompt_ids.tolist(), special=True), given.text)
+        reply = ServedReply(query.id, index, sampling.temperature, sampling.top_p, truncated, *arrays, request.images)
+        if isinstance(query.prompt, Chat):
+            links = chat_links(query.prompt, given, reply.prompt_ids, reply.response_ids)
+        else:
+            prompt = decode(self._tokenizer, request.prompt_ids.tolist(), special=True)
+            links = text_links(prompt, given.text, reply.prompt_ids, reply.response_ids)
+        return reply, links._replace(user=query.user, received=query.received)
 
     def _not_recorded(self, cause: str, count: int) -> None:
         self._failure = cause
@@ -204,7 +254,7 @@ class Feedback:
         erase_from = 0.0
         while True:
             with contextlib.suppress(JournalError):  # callers hear of it, and the next sweep tries again
-                await self.run(self._write)
+                await self.run(self._catch_up)
                 while await self.run(Journal.expire):
                     pass
                 while await self.run(lambda journal: journal.rate_unrated(self._is_stale)):

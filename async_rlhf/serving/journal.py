@@ -5,7 +5,7 @@ Invariants:
   says how far a checkpoint has trained, and a missing place is a rating that has expired or been forgotten.
 - Once a batch has taken a rating, only deletion changes it. The batch's places are kept, so a run that goes back to an
   earlier checkpoint trains the same steps again.
-- A reply is deleted together with every later one whose prompt holds its text.
+- A reply is deleted together with the later ones whose prompts hold its text, as `lineage` finds them.
 - Every write is flushed to the disk before its method returns.
 """
 
@@ -24,6 +24,7 @@ import numpy as np
 from async_rlhf.errors import CheckpointError
 from async_rlhf.options.live import LiveOptions
 from async_rlhf.serving import journal_file
+from async_rlhf.serving.lineage import Lineage
 from async_rlhf.serving.links import Links
 from async_rlhf.types import Floats, Image, Images, Ints, PlacedImage
 
@@ -99,6 +100,7 @@ class Journal:
         self._db = db = journal_file.connect(path)
         try:
             self._padding = bytes(self._value("PRAGMA page_size"))
+            self.lineage = Lineage(db)
             self._use_vocabulary(path, vocabulary)
             # If the journal was lost, or is an older copy, new ratings must not pass for trained ones.
             db.execute(
@@ -114,7 +116,7 @@ class Journal:
         self._db.close()
 
     def record(self, replies: Iterable[tuple[ServedReply, Links]]) -> None:
-        """All or none of them, with one flush."""
+        """With one flush. A later turn of a reply that was deleted after its request came is left out."""
         with self._transaction():
             for reply, links in replies:
                 self._add_reply(reply, links)
@@ -146,7 +148,12 @@ class Journal:
     def forget(self, reply_id: str) -> bool:
         """Delete all choices of a completion, and their later turns. False if there is none."""
         rows = [row for (row,) in self._db.execute("SELECT row FROM replies WHERE id = ?", [reply_id])]
-        return self._delete(rows)
+        return self._delete(rows, requested=True)
+
+    def choices(self, reply_id: str) -> list[int]:
+        """Those of a completion that can be rated."""
+        query = "SELECT choice FROM replies WHERE id = ? AND created >= ? ORDER BY choice"
+        return [choice for (choice,) in self._db.execute(query, (reply_id, self._oldest_time()))]
 
     def missing(self, replies: Iterable[tuple[str, int]]) -> set[tuple[str, int]]:
         """Those of these ids and choices that it does not hold."""
@@ -210,7 +217,8 @@ class Journal:
         pages = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
         too_large = pages * self._value("PRAGMA page_size") > self._options.max_gib * 2**30
         oldest = self._db.execute("SELECT row, created FROM replies ORDER BY row LIMIT ?", [ROWS_AT_ONCE]).fetchall()
-        return self._delete([row for row, created in oldest if too_large or created < self._oldest_time()])
+        rows = [row for row, created in oldest if too_large or created < self._oldest_time()]
+        return self._delete(rows, requested=False)
 
     def rate_unrated(self, is_stale: IsStale) -> bool:
         """Give some overdue replies the default reward. One that a user has answered gets that of its conversation."""
@@ -252,39 +260,30 @@ class Journal:
             self._db.execute("INSERT INTO vocabulary VALUES (?, ?)", own)
 
     def _add_reply(self, reply: ServedReply, links: Links) -> None:
+        if not (ties := self.lineage.ties(links)):
+            return
         db = self._db
         arrays = reply.prompt_ids, reply.response_ids, reply.log_probs, reply.versions
         blobs = [array.astype(dtype).tobytes() for array, dtype in zip(arrays, _DTYPES, strict=True)]
         fields = reply.id, reply.choice, reply.temperature, reply.top_p, reply.truncated, *blobs
-        parent = self._value("SELECT max(row) FROM replies WHERE digest = ?", links.continues)
         row = db.execute(
-            f"INSERT INTO replies (created, version, parent, digest, padding, {_REPLY}) "
+            f"INSERT INTO replies (created, version, parent, user, padding, {_REPLY}) "
             f"VALUES (?, ?, ?, ?, ?{', ?' * len(fields)})",
-            (time.time(), reply.version, parent, links.digest, self._padding, *fields),
+            (time.time(), reply.version, ties.parent, ties.user, self._padding, *fields),
         ).lastrowid
-        if parent:  # which leads to all earlier turns; a mark might also be of the same words in somebody else's chat
-            db.execute("INSERT INTO quotes VALUES (?, ?)", (parent, row))
-        elif links.quoted:
-            db.execute(
-                "INSERT INTO quotes SELECT DISTINCT earlier, ? FROM (SELECT (SELECT max(reply) FROM marks "
-                "WHERE mark = value) AS earlier FROM json_each(?)) WHERE earlier IS NOT NULL",
-                (row, json.dumps(links.quoted)),
-            )
-        db.executemany("INSERT INTO marks VALUES (?, ?)", [(row, mark) for mark in links.marks])
+        assert row
+        self.lineage.add(row, links, ties)
         for image, start, end in reply.images:
             stored = image.digest, *image.size, self._padding, image.file
             db.execute("INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?)", stored)
             db.execute("INSERT INTO placed_images VALUES (?, ?, ?, ?)", (row, start, end, image.digest))
         self._add_to_totals(reply.version, 1, 0, 0)
 
-    def _delete(self, rows: list[int]) -> bool:
+    def _delete(self, rows: list[int], *, requested: bool) -> bool:
         if rows:
             with self._transaction():
-                self._db.execute(
-                    "DELETE FROM replies WHERE row IN (WITH RECURSIVE gone (row) AS (SELECT value FROM json_each(?) "
-                    "UNION SELECT later FROM gone JOIN quotes ON earlier = row) SELECT row FROM gone)",
-                    [json.dumps(rows)],
-                )
+                deleted = self.lineage.delete(rows, requested=requested)
+            self.lineage.remember(deleted)
             self.deletions += 1
         return bool(rows)
 

@@ -13,6 +13,8 @@ import sqlite3
 from pathlib import Path
 
 from async_rlhf.errors import CheckpointError
+from async_rlhf.serving.lineage import SURE
+from async_rlhf.serving.links import mark_of
 
 FORMAT = 3
 PAGE = 1024  # bytes; small, since each reply has a page of padding
@@ -22,13 +24,14 @@ _DRAFT = "-upgrade"
 
 _TABLES = """
 CREATE TABLE replies (
-    row INTEGER PRIMARY KEY AUTOINCREMENT, created REAL NOT NULL, version INTEGER NOT NULL, parent INTEGER, digest BLOB,
-    id TEXT NOT NULL, choice INTEGER NOT NULL, temperature REAL NOT NULL, top_p REAL NOT NULL,
+    row INTEGER PRIMARY KEY AUTOINCREMENT, created REAL NOT NULL, version INTEGER NOT NULL, parent INTEGER,
+    user INTEGER NOT NULL, id TEXT NOT NULL, choice INTEGER NOT NULL, temperature REAL NOT NULL, top_p REAL NOT NULL,
     truncated INTEGER NOT NULL, padding BLOB NOT NULL, prompt_ids BLOB NOT NULL, response_ids BLOB NOT NULL,
     log_probs BLOB NOT NULL, versions BLOB NOT NULL, UNIQUE (id, choice)
 );
-CREATE INDEX by_digest ON replies (digest) WHERE digest IS NOT NULL;
 CREATE INDEX by_parent ON replies (parent) WHERE parent IS NOT NULL;
+CREATE TABLE salt (salt BLOB NOT NULL);  -- of the digests in `user`
+INSERT INTO salt VALUES (randomblob(16));
 
 -- A later prompt that holds a reply's text is recognised by the reply's marks, and is deleted with it.
 CREATE TABLE marks (
@@ -36,9 +39,11 @@ CREATE TABLE marks (
 ) WITHOUT ROWID;
 CREATE INDEX by_mark ON marks (mark);
 CREATE TABLE quotes (
-    earlier INTEGER NOT NULL, later INTEGER NOT NULL REFERENCES replies ON DELETE CASCADE, PRIMARY KEY (later, earlier)
+    earlier INTEGER NOT NULL REFERENCES replies ON DELETE CASCADE,
+    later INTEGER NOT NULL REFERENCES replies ON DELETE CASCADE, certainty INTEGER NOT NULL,
+    PRIMARY KEY (earlier, later)
 ) WITHOUT ROWID;
-CREATE INDEX by_earlier ON quotes (earlier);
+CREATE INDEX by_later ON quotes (later);
 
 -- `revised` is a value that came after a batch had taken the rating. Only the totals use it.
 CREATE TABLE ratings (
@@ -69,11 +74,12 @@ WHEN NOT EXISTS (SELECT 1 FROM placed_images WHERE digest = old.digest)
 BEGIN DELETE FROM images WHERE digest = old.digest; END;
 """
 _FROM_FORMAT_1 = f"""
-INSERT INTO replies SELECT row, created, version, parent, digest, id, choice, temperature, top_p, truncated,
+INSERT INTO replies SELECT row, created, version, parent, 0, id, choice, temperature, top_p, truncated,
     zeroblob({PAGE}), prompt_ids, response_ids, log_probs, versions FROM old.replies;
 DELETE FROM main.sqlite_sequence;
 INSERT INTO main.sqlite_sequence SELECT * FROM old.sqlite_sequence;
-INSERT INTO quotes SELECT parent, row FROM old.replies WHERE parent IS NOT NULL;
+INSERT INTO marks SELECT row, mark_of(digest) FROM old.replies WHERE digest IS NOT NULL;
+INSERT INTO quotes SELECT parent, row, {SURE} FROM old.replies WHERE parent IN (SELECT row FROM old.replies);
 INSERT INTO ratings SELECT *, 0, NULL FROM old.ratings;
 INSERT INTO totals SELECT * FROM old.totals;
 UPDATE positions SET (last_place, last_swept_row) = (SELECT * FROM old.positions);
@@ -117,6 +123,7 @@ def _upgrade(path: Path, found: int) -> None:
         with contextlib.closing(_connect(draft)) as db:
             for setting in (f"page_size = {PAGE}", "journal_mode = OFF", "synchronous = FULL", "secure_delete = ON"):
                 db.execute(f"PRAGMA {setting}")
+            db.create_function("mark_of", 1, mark_of)
             db.execute("ATTACH ? AS old", [str(path)])
             db.executescript(f"BEGIN; {_TABLES} {_COPY_FROM[found]} PRAGMA main.user_version = {FORMAT}; COMMIT;")
         for suffix in _SIDE_FILES:

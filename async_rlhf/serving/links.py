@@ -1,51 +1,129 @@
-"""How a served reply is tied to earlier ones: the turn that it follows, and any whose text its prompt repeats."""
+"""Marks: the short digests by which a later prompt is found to hold a served reply, or a part of it."""
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from async_rlhf.models.chat_template import text_of
 from async_rlhf.serving.choice import Delivery
 from async_rlhf.serving.digests import digests, essence
-from async_rlhf.types import Chat
+from async_rlhf.types import Chat, Ints
+
+# In characters.
+LONG_TEXT = 64  # less may well be a greeting that a client has built in
+LONG_QUESTION = 16
+OPENING = 8  # of a reply that its client has cut short
+LONG_TOKENS = 16
 
 _OUTSIDE_WORDS = re.compile(r"\b|(?=\W)|\Z")
 
 
+class Clue(NamedTuple):
+    """A mark that an earlier reply would have, and what a match shows."""
+
+    mark: int
+    strong: bool = True  # it is no accident
+    long: bool = False  # enough to be a copy even if another user sends it
+    covers_earlier: bool = False  # that reply's prompt had all the turns before it too
+    exact: bool = False  # the chat is unchanged, so a rating may cover that reply
+
+
+class Turn(NamedTuple):
+    """A place in a prompt where an earlier reply may stand."""
+
+    clues: Sequence[Clue]  # the best first
+    is_last: bool = True
+
+
 class Links(NamedTuple):
-    """A rating follows the digests, which match whole chats. Forgetting also follows the marks, which match parts."""
+    marks: Sequence[int] = ()  # the reply's own
+    turns: Sequence[Turn] = ()  # of its prompt, backwards
+    prompt: int | None = None  # the one of its marks that a regenerated reply has too
+    user: str = ""  # as the client names them
+    received: float = float("inf")  # its request, by the monotonic clock
 
-    digest: bytes | None = None  # of the chat with this reply
-    continues: bytes | None = None  # of the chat up to the reply before it
-    marks: Sequence[int] = ()  # by which later prompts are found to hold this reply, or its question
-    quoted: Sequence[int] = ()  # the marks that replies in this prompt would have
 
-
-def chat_links(chat: Chat, given: Delivery) -> Links:
-    """The marks survive a client that changes its system prompt, drops early turns, or edits a reply."""
+def chat_links(chat: Chat, given: Delivery, prompt_ids: Ints, response_ids: Ints) -> Links:
+    """The marks survive a client that changes its system prompt, drops early messages, or edits or cuts a reply."""
     messages = [*chat.messages, {"role": "assistant", "content": given.text, "tool_calls": given.tool_calls}]
     before = list(digests(replace(chat, messages=messages)))
-    *earlier, own = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    spoken, size, found = hashlib.blake2b(), 0, []
+    for index, message in enumerate(messages):
+        if message["role"] == "system":
+            continue
+        spoken.update(essence(message))
+        asked, size = size, size + len(_text(message))
+        if message["role"] == "assistant":
+            chats = [
+                Clue(mark_of(before[index + 1]), True, size >= LONG_TEXT, covers_earlier=True, exact=True),
+                Clue(mark_of(spoken.digest()), asked > 0 or size >= LONG_TEXT, size >= LONG_TEXT, covers_earlier=True),
+            ]
+            edited = Clue(mark_of(before[index]), asked >= LONG_QUESTION, asked >= LONG_TEXT, covers_earlier=True)
+            found.append([*chats, *_parts(messages[index - 1] if index else None, message, edited)])
+    *earlier, own = found
+    turns = [Turn(clues, is_last=not number) for number, clues in enumerate(reversed(earlier))]
+    return Links([*(clue.mark for clue in own), _token_mark(prompt_ids, response_ids)], turns, mark_of(before[-2]))
 
-    def marks(index: int) -> list[int]:
-        exchange = b"".join(map(essence, messages[max(index - 1, 0) : index + 1]))
-        return [_mark(hashlib.blake2b(part).digest()) for part in (exchange, before[index])]
 
-    quoted = [mark for index in earlier for mark in marks(index)]
-    return Links(before[-1], before[earlier[-1] + 1] if earlier else None, marks(own), quoted)
-
-
-def text_links(prompt: str, reply: str) -> Links:
-    """A raw prompt repeats an earlier reply if it begins with that reply's prompt and text."""
-    digest, quoted = hashlib.blake2b(), []
+def text_links(prompt: str, reply: str, prompt_ids: Ints, response_ids: Ints) -> Links:
+    """A raw prompt holds an earlier reply if it begins with that reply's prompt and itself, as text or as tokens."""
+    digest, texts = hashlib.blake2b(), []
     for start, end in pairwise([0, *(found.start() for found in _OUTSIDE_WORDS.finditer(prompt))]):
         digest.update(prompt[start:end].encode())
-        quoted.append(_mark(digest.digest()))
+        texts.append(Clue(mark_of(digest.digest()), long=end >= LONG_TEXT))
     digest.update(reply.rstrip().encode())
-    return Links(marks=[_mark(digest.digest())] if reply.strip() else [], quoted=quoted)
+    asked = _mark(b"prompt", prompt.encode())
+    marks = [asked, _token_mark(prompt_ids, response_ids), *([mark_of(digest.digest())] if reply.strip() else [])]
+
+    digest, data, tokens = hashlib.blake2b(), _bytes(prompt_ids), []
+    for count in range(len(prompt_ids)):
+        digest.update(data[4 * count : 4 * count + 4])
+        tokens.append(Clue(mark_of(digest.digest()), long=count >= LONG_TOKENS))
+    return Links(marks, [Turn(texts[::-1]), Turn(tokens[::-1])], asked)
 
 
-def _mark(digest: bytes) -> int:
+def mark_of(digest: bytes) -> int:
     return int.from_bytes(digest[:8], "little", signed=True)
+
+
+def _parts(previous: Mapping[str, Any] | None, reply: Mapping[str, Any], edited: Clue) -> Iterator[Clue]:
+    question, asked = (essence(previous), len(_text(previous))) if previous else (b"", 0)
+    text, is_asked = _text(reply), previous is not None and previous["role"] != "system"
+    is_long = len(text) >= LONG_TEXT
+    if is_asked:
+        yield Clue(_mark(b"exchange", question, essence(reply)), long=asked + len(text) >= LONG_TEXT)
+    if is_long:
+        yield Clue(_mark(b"reply", essence(reply)), long=True)
+    yield edited
+    if is_asked and text:
+        yield Clue(_mark(b"opening", question, _encoded(text[:OPENING])), asked >= LONG_QUESTION, asked >= LONG_TEXT)
+    if is_long:
+        yield Clue(_mark(b"start", _encoded(text[:LONG_TEXT])), long=True)
+    elif text or reply.get("tool_calls"):
+        yield Clue(_mark(b"reply", essence(reply)), strong=False)
+    if is_asked and asked >= LONG_QUESTION:
+        yield Clue(_mark(b"question", question), strong=False)
+
+
+def _token_mark(prompt_ids: Ints, response_ids: Ints) -> int:
+    """Without the last token, since a client may leave out the one that ends a reply."""
+    return _mark(_bytes(prompt_ids), _bytes(response_ids[: max(len(response_ids) - 1, 1)]))
+
+
+def _text(message: Mapping[str, Any]) -> str:
+    return text_of(message.get("content")).strip()
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def _bytes(ids: Ints) -> bytes:
+    return ids.astype("<i4").tobytes()
+
+
+def _mark(*parts: bytes) -> int:
+    return mark_of(hashlib.blake2b(b"".join(parts)).digest())

@@ -35,9 +35,7 @@ MAX_STOP_CHARS = 1_000
 LOWEST_TEMPERATURE = 1e-4  # below it the logits would overflow, and clients mean greedy
 
 # These change nothing in a reply.
-_IGNORED = frozenset(
-    {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
-)
+_IGNORED = frozenset({"metadata", "service_tier", "prompt_cache_key", "prompt_cache_retention"})
 # Clients send these without being asked to, with the value that turns them off.
 _ONLY_VALUES: dict[str, Any] = {
     "frequency_penalty": 0,
@@ -105,6 +103,8 @@ class Parameters(_Strict):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     store: bool = True
+    user: Any = None
+    safety_identifier: Any = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -135,6 +135,7 @@ class Parameters(_Strict):
             "attempt": attempt,
             "id": new_id("chatcmpl" if cls.kind == "chat" else "cmpl"),
             "store": parameters.store,
+            "user": str(parameters.safety_identifier or parameters.user or ""),
         }
         return parameters, [
             Query(**shared | own, fingerprint=b"%s%d" % (fingerprint, number), first_index=number * parameters.n)

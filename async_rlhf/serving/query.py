@@ -2,7 +2,8 @@
 
 import math
 import secrets
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from async_rlhf.engines.engine import Sampling
@@ -30,6 +31,8 @@ class Query:
     id: str = ""  # of its completion
     first_index: int = 0  # of its replies among that completion's choices
     store: bool = True  # a live run records its replies
+    user: str = field(default="", repr=False)  # by which the journal tells the same text in two users' chats apart
+    received: float = field(default_factory=time.monotonic, compare=False)
 
     def sampling(self, default: Sampling, room: int) -> Sampling:
         """`room` is how many tokens the prompt leaves."""

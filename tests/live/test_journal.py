@@ -16,9 +16,11 @@ from async_rlhf.options.live import LiveOptions
 from async_rlhf.serving import feedback
 from async_rlhf.serving import journal as module
 from async_rlhf.serving.journal import Journal, ServedReply
-from async_rlhf.serving.links import Links
+from async_rlhf.serving.links import Clue, Links, Turn
 from tests import runs
 from tests.live.support import fingerprint, rated, step, train_on, trained
+
+FIRST, SECOND = Links([1]), Links([2], [Turn([Clue(1, exact=True)])])
 
 
 def reply(name, tokens=4):
@@ -67,7 +69,7 @@ def test_replies_expire_by_age_and_by_size_and_their_places_are_never_used_again
 
 def test_the_default_reward_goes_to_a_conversations_end_and_gives_way_to_a_rating(tmp_path):
     with opened(tmp_path, unrated_reward=-1, unrated_after=1e-9) as journal:
-        journal.record([(reply("first"), Links(b"a")), (reply("second"), Links(b"b", b"a")), (reply("own"), Links())])
+        journal.record([(reply("first"), FIRST), (reply("second"), SECOND), (reply("own"), Links())])
         assert journal.rate_unrated(bool) and not journal.rate_unrated(bool)
         assert journal.totals(1)[0].ratings == 0
         assert rate(journal, "own").counts
@@ -77,7 +79,7 @@ def test_the_default_reward_goes_to_a_conversations_end_and_gives_way_to_a_ratin
 
 def test_a_batch_stays_as_it_was_taken_while_the_totals_follow_the_users(tmp_path):
     with opened(tmp_path) as journal:
-        journal.record([(reply("first"), Links(b"a")), (reply("second"), Links(b"b", b"a"))])
+        journal.record([(reply("first"), FIRST), (reply("second"), SECOND)])
         rate(journal, "second", 0)
         assert episodes(journal, 0, 1) == [(0, ["second", "first"])]
         assert [rate(journal, "second", reward).counts for reward in (1, 0, 5)] == [False, True, False]
