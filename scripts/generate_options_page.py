@@ -99,7 +99,11 @@ def default(option: Option) -> str:
 
 def meaning(option: Option) -> str:
     only = "" if "rl" in option.scope else f" For {' and '.join(option.scope)}."
-    others = [f"`{default_text(option, name)}` in {name}" for name in OFFLINE if option.name in DEFAULTS[name]]
+    others = [
+        f"`{default_text(option, name)}` in {name}"
+        for name in OFFLINE
+        if option.name in DEFAULTS[name] and default_text(option, name)
+    ]
     return option.doc + only + (f" Default: {', '.join(others)}." if others else "")
 
 
