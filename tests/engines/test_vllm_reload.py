@@ -142,7 +142,7 @@ def test_lora_arrives_as_it_is_exported(engines, tmp_path, case):
     _, config = checkpoints(tmp_path, case, **LORA, **{"cluster.cpu_dtype": "bf16"})
     actor = actor_of(config)
     Rig(config, BF16, actor, []).update()
-    actor.export(tmp_path / "export")
+    actor.export(tmp_path / "export", rounds=True)  # or it would keep digits of the base that a bf16 actor lacks
     exported = make_config(str(tmp_path / "export"), "vllm")
     expected = engine.run(worker.freshly_loaded, exported)
     check_sync(engine, config, actor, expected)
