@@ -3,5 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
-(($#)) || set -- --numprocesses 2 --dist loadfile # each process starts a Ray of its own
+case "$*" in
+"" | "-m slow") set -- "$@" --numprocesses 2 --dist loadfile ;; # each process starts a Ray of its own
+esac
 exec .venv/bin/python -m pytest -q "$@"

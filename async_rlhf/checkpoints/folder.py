@@ -12,7 +12,7 @@ from async_rlhf.checkpoints import disk, origin, versions
 from async_rlhf.checkpoints.export import discard_stale, export_entries
 from async_rlhf.checkpoints.manifest import MANIFEST
 from async_rlhf.checkpoints.origin import with_bases
-from async_rlhf.checkpoints.run_folder import CHECKPOINTS, LOCK, RECORDS, STARTING_MODELS, RunFolder
+from async_rlhf.checkpoints.run_folder import CHECKPOINTS, LOCK, RECORDS, SIDE_FOLDERS, STARTING_MODELS, RunFolder
 from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
 from async_rlhf.config import Config
 from async_rlhf.config.root import listed_environments
@@ -55,7 +55,7 @@ def claim(config: Config, loaded: Config | None = None) -> Claim:
             _remove_earlier_run(config, loaded or config)
         RunFolder(output).shield(config.checkpoint_dir)
         if re.fullmatch(r"(eval|serve)-\d+", output.name):  # the hub reads only the rules at the top of an upload
-            RunFolder(output.parent).ignore([f"{output.name}/"])
+            RunFolder(output.parent).ignore(SIDE_FOLDERS)
         return Claim(locks.pop_all())
 
 

@@ -20,11 +20,12 @@ LOCK = ".async_rlhf.lock"
 CHECKPOINTS = "checkpoints"
 STARTING_MODELS = "starting_models"
 RECORDS = (files.METRICS, files.SAMPLES, files.EVALS, files.EVAL_SAMPLES, files.TRACE, files.REPORT, files.THUMBNAILS)
+SIDE_FOLDERS = ("eval-[0-9]*/", "serve-[0-9]*/")  # of those commands, where the output folder was in use
 _IGNORE_FILE = ".gitignore"
 _IGNORE_HEADING = "# Written by async_rlhf: these stay out of a commit, and of an upload to the hub."
 # Besides the private files: state that only this run can use, work in progress, and the options that W&B keeps.
 _UNSHARED = (
-    *(CHECKPOINTS, STARTING_MODELS, versions.FOLDER, "wandb", LOCK),
+    *(CHECKPOINTS, STARTING_MODELS, versions.FOLDER, *SIDE_FOLDERS, "wandb", LOCK),
     *(".*.tmp", ".export-*", ".model-*", ".staging*"),
 )
 
