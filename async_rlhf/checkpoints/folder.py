@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from async_rlhf.checkpoints import disk, origin, versions
 from async_rlhf.checkpoints.export import discard_stale, export_entries
-from async_rlhf.checkpoints.manifest import MANIFEST
+from async_rlhf.checkpoints.manifest import MANIFEST, has_tensors
 from async_rlhf.checkpoints.origin import with_bases
 from async_rlhf.checkpoints.run_folder import CHECKPOINTS, LOCK, RECORDS, SIDE_FOLDERS, STARTING_MODELS, RunFolder
 from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
@@ -87,7 +87,7 @@ def check_export(config: Config, loaded: Config, target: Path) -> None:
         other, remedy = RunFolder(target), "Save to another folder, or set --ckpt.overwrite to replace it."
         if not config.ckpt.overwrite and (found := other.foreign_model_files(own.run_id or "")):
             raise CheckpointError(f"{target} holds a model that this run did not write ({found[0].name}). {remedy}")
-        if (other.has_run and not config.ckpt.overwrite) or (target / MANIFEST).exists():
+        if (other.has_run and not config.ckpt.overwrite) or has_tensors(target):
             raise CheckpointError(f"{target} is another run's folder, or a checkpoint. Save to another folder.")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.export import has_weights
-from async_rlhf.checkpoints.manifest import MANIFEST, DamagedCheckpointError, read_manifest
+from async_rlhf.checkpoints.manifest import MANIFEST, DamagedCheckpointError, has_tensors, read_manifest
 from async_rlhf.checkpoints.origin import WEIGHTS, Origin, check_base, has_changed, read_origin, replaced_base
 from async_rlhf.checkpoints.run_folder import CHECKPOINTS, STARTING_MODELS, RunFolder, ServedFiles
 from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore, refuse_deepspeed
@@ -46,7 +46,7 @@ def find_weights(folder: Path, base: str | None = None) -> SavedPolicy | Path:
         if not base:
             check_base(folder)
         return folder
-    if (folder / MANIFEST).exists() or (folder / "actor/index.json").exists():
+    if not run.has_run and ((folder / MANIFEST).exists() or has_tensors(folder)):
         return _in_checkpoint(folder, base, None)
     if served := run.served():
         is_exported = read_origin(folder) == Origin(run.run_id, served.version.number)

@@ -62,6 +62,11 @@ class Manifest(BaseModel):
         (folder / MANIFEST).write_text(json.dumps(self.model_dump(), indent=2) + "\n", encoding="utf-8")
 
 
+def has_tensors(folder: Path) -> bool:
+    """Whether this is a checkpoint with weights. Other programs write a manifest.json too."""
+    return (folder / "actor/index.json").exists()
+
+
 def read_manifest(folder: Path) -> Manifest:
     """The manifest of a checkpoint whose files are all there at their full size."""
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from async_rlhf.checkpoints.export import export_entries, has_weights
 from async_rlhf.checkpoints.locate import SavedPolicy, find_weights
-from async_rlhf.checkpoints.manifest import MANIFEST
+from async_rlhf.checkpoints.manifest import has_tensors
 from async_rlhf.checkpoints.origin import with_bases
 from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.errors import OptionsError
@@ -36,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
     sources = [saved.base] if saved else filter(None, (str(folder), arguments.base))
     if any(out.resolve() in with_bases(source) for source in sources):
         raise OptionsError(f"{out} holds the model that this export is made from. Choose another folder.")
-    if (out / MANIFEST).exists():
+    if has_tensors(out):
         raise OptionsError(f"{out} is a checkpoint. Choose another folder.")
     if (taken := export_entries(out)) and not arguments.overwrite:
         raise OptionsError(

@@ -63,6 +63,7 @@ async def test_a_folder_stands_for_its_newest_weights(configure, tmp_path):
     await train(config.updated({"train.max_steps": 1}), **GIVEN)
     assert find_weights(run) == run
     newer = await stopped(config, 2)
+    (run / "manifest.json").write_text("{}")  # of the user's own project
     assert find_weights(run).path == newer
 
     (run / origin.FILE).unlink()
