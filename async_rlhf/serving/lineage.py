@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from async_rlhf.serving.links import Clue, Links, Turn, mark_of
+from async_rlhf.serving.links import Clue, Links, QuotedTurn, mark_of
 
 logger = logging.getLogger(__name__)
 
@@ -161,7 +161,9 @@ class Lineage:
     def _earlier(self, row: int) -> list[int]:
         return [earlier for (earlier,) in self._db.execute("SELECT earlier FROM quotes WHERE later = ?", [row])]
 
-    def _best_match(self, turn: Turn, known: set[int], user: int, received: float) -> tuple[Clue, list[Earlier]] | None:
+    def _best_match(
+        self, turn: QuotedTurn, known: set[int], user: int, received: float
+    ) -> tuple[Clue, list[Earlier]] | None:
         """The user's own replies come before all others."""
         clues = [clue for clue in turn.clues if clue.mark in known]
         for clue in clues if user else ():

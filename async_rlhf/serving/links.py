@@ -31,7 +31,7 @@ class Clue(NamedTuple):
     exact: bool = False  # the chat is unchanged, so a rating may cover that reply
 
 
-class Turn(NamedTuple):
+class QuotedTurn(NamedTuple):
     """A place in a prompt where an earlier reply may stand."""
 
     clues: Sequence[Clue]  # the best first
@@ -40,7 +40,7 @@ class Turn(NamedTuple):
 
 class Links(NamedTuple):
     marks: Sequence[int] = ()  # the reply's own
-    turns: Sequence[Turn] = ()  # of its prompt, backwards
+    turns: Sequence[QuotedTurn] = ()  # of its prompt, backwards
     prompt: int | None = None  # the one of its marks that a regenerated reply has too
     user: str = ""  # as the client names them
     received: float = float("inf")  # its request, by the monotonic clock
@@ -64,7 +64,7 @@ def chat_links(chat: Chat, given: Delivery, prompt_ids: Ints, response_ids: Ints
             edited = Clue(mark_of(before[index]), asked >= LONG_QUESTION, asked >= LONG_TEXT, covers_earlier=True)
             found.append([*chats, *_parts(messages[index - 1] if index else None, message, edited)])
     *earlier, own = found
-    turns = [Turn(clues, is_last=not number) for number, clues in enumerate(reversed(earlier))]
+    turns = [QuotedTurn(clues, is_last=not number) for number, clues in enumerate(reversed(earlier))]
     return Links([*(clue.mark for clue in own), _token_mark(prompt_ids, response_ids)], turns, mark_of(before[-2]))
 
 
@@ -82,7 +82,7 @@ def text_links(prompt: str, reply: str, prompt_ids: Ints, response_ids: Ints) ->
     for count in range(len(prompt_ids)):
         digest.update(data[4 * count : 4 * count + 4])
         tokens.append(Clue(mark_of(digest.digest()), long=count >= LONG_TOKENS))
-    return Links(marks, [Turn(texts[::-1]), Turn(tokens[::-1])], asked)
+    return Links(marks, [QuotedTurn(texts[::-1]), QuotedTurn(tokens[::-1])], asked)
 
 
 def mark_of(digest: bytes) -> int:

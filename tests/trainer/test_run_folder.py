@@ -108,7 +108,7 @@ def test_a_run_goes_on_with_the_models_that_it_took_from_another(source, configu
         assert command("export", first, first) == 0
     name = str(first if source == "exported" else tmp_path / source)
     assert command("train", "--recipe", "addition", "--actor.model_name_or_path", name, "--dry-run") == 0
-    assert "K parameters" in capfd.readouterr().out
+    assert "K parameters" in " ".join(capfd.readouterr().out.split())
 
     models = {"actor.model_name_or_path": name, "ref.model_name_or_path": f"{name}/"}
     still = configure(models | {"actor.adam.lr": 0} | RESUME)
