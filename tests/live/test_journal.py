@@ -16,11 +16,11 @@ from async_rlhf.options.live import LiveOptions
 from async_rlhf.serving import feedback
 from async_rlhf.serving import journal as module
 from async_rlhf.serving.journal import Journal, ServedReply
-from async_rlhf.serving.links import Clue, Links, Turn
+from async_rlhf.serving.links import Clue, Links, QuotedTurn
 from tests import runs
 from tests.live.support import fingerprint, rated, step, train_on, trained
 
-FIRST, SECOND = Links([1]), Links([2], [Turn([Clue(1, exact=True)])])
+FIRST, SECOND = Links([1]), Links([2], [QuotedTurn([Clue(1, exact=True)])])
 
 
 def reply(name, tokens=4):
