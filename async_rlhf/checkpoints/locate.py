@@ -54,11 +54,15 @@ def find_weights(folder: Path, base: str | None = None) -> SavedPolicy | Path:
     if not has_weights(folder):
         refuse_deepspeed(folder)
     store = _store(run)
-    if has_weights(folder):
-        with suppress(CheckpointError):  # checkpoints that are all damaged do not spoil the model
-            if store and (newest := store.latest()) and _is_newer(newest, run):
-                return _in_checkpoint(newest.path, base, run.run_id)
-        return folder
+    if store and has_weights(folder):
+        try:
+            newest = store.latest()
+        except CheckpointError:  # checkpoints that are all damaged do not spoil the model
+            return folder
+        if not (newest and _is_newer(newest, run)):
+            return folder
+        holds_weights = read_manifest(newest.path).files or has_weights(newest.path.with_name(f"{newest.path.name}_hf"))
+        return _in_checkpoint(newest.path, base, run.run_id) if holds_weights else folder
     return _in_checkpoint(newest.path, base, run.run_id) if store and (newest := store.latest()) else folder
 
 

@@ -78,6 +78,17 @@ async def test_a_folder_stands_for_its_newest_weights(configure, tmp_path):
     assert find_weights(run) == run
 
 
+async def test_a_folder_whose_base_is_gone_does_not_stand_for_its_older_model(configure, tiny_model, tmp_path):
+    base, run = shutil.copytree(tiny_model(), tmp_path / "base"), tmp_path / "run"
+    config = configure({"actor.model_name_or_path": str(base), "ckpt.save_steps": 1} | RESUME)
+    await train(config.updated({"train.max_steps": 1}), **GIVEN)
+    newer = await stopped(config, 2)
+    moved = base.rename(tmp_path / "moved")
+    with pytest.raises(CheckpointError, match="which is gone"):
+        find_weights(run)
+    assert find_weights(run, str(moved)).path == newer
+
+
 async def test_a_folder_never_stands_for_another_runs_weights(configure, tmp_path):
     shared = {"ckpt.path": str(tmp_path / "shared")}
     first = configure(shared | {"train.max_steps": 1}, "first")
