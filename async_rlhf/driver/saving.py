@@ -91,12 +91,12 @@ class Checkpointer:
 
     async def roll(self, roles: RoleSet, state: Callable[[], Awaitable[RunState]]) -> None:
         """Start the rolling checkpoint if it is due. One that cannot be saved is skipped."""
-        if not (self._rolls and self._timer.is_due(self._guess)) or self._committing:
+        if not (self._rolls and self.is_affordable) or self._committing:
             return
         await self.wait()
         try:
             cause = await self.obstacle(roles, exports=True)
-            if not cause and self._timer.is_due(self._guess):
+            if not cause and self.is_affordable:
                 self._in_background(self._or_skip(await self._copy(roles, await state(), rolling=True)))
         except (WorkerLostError, DivergedError):
             raise  # the next step would meet these too
