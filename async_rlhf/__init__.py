@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from async_rlhf.cluster.cluster import Cluster
     from async_rlhf.cluster.device_group import DeviceGroup
     from async_rlhf.config import Config
-    from async_rlhf.driver.requests import Reply
     from async_rlhf.environments.agents import Episode, EpisodeOver
     from async_rlhf.environments.environment import Environment
+    from async_rlhf.run.requests import Reply
     from async_rlhf.trainer import Result, Step, Trainer, train
     from async_rlhf.types import Sample
 
@@ -53,7 +53,7 @@ _MODULES = {
     "Environment": "environments.environment",
     "Episode": "environments.agents",
     "EpisodeOver": "environments.agents",
-    "Reply": "driver.requests",
+    "Reply": "run.requests",
     "Result": "trainer",
     "Sample": "types",
     "Step": "trainer",

@@ -4,12 +4,12 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from statistics import fmean
 
+from async_rlhf.batch import Batch, PromptGroup, Scored, select
 from async_rlhf.config import Config
-from async_rlhf.config.budget import token_budget
-from async_rlhf.driver.batch import Batch, PromptGroup, Scored, select
-from async_rlhf.driver.role import ModelRole
-from async_rlhf.driver.role_set import RoleSet
-from async_rlhf.driver.source import BatchSource
+from async_rlhf.placement.budget import token_budget
+from async_rlhf.roles.model_role import ModelRole
+from async_rlhf.roles.role_set import RoleSet
+from async_rlhf.sources.source import BatchSource
 from async_rlhf.tasks import gather
 from async_rlhf.worker.messages import Scores, StepSamples
 

@@ -9,14 +9,14 @@ import asyncio
 import functools
 
 from async_rlhf.algorithms.schedules import length_left
-from async_rlhf.driver.batch import Scored
-from async_rlhf.driver.progress import Progress
-from async_rlhf.driver.role import ModelRole
-from async_rlhf.driver.role_set import RoleSet
-from async_rlhf.driver.run import RunResources
-from async_rlhf.driver.source import OpenSource
+from async_rlhf.batch import Scored
 from async_rlhf.errors import WorkerError
 from async_rlhf.experience import make_experience
+from async_rlhf.roles.model_role import ModelRole
+from async_rlhf.roles.role_set import RoleSet
+from async_rlhf.run.progress import Progress
+from async_rlhf.run.resources import RunResources
+from async_rlhf.sources.source import OpenSource
 from async_rlhf.tasks import cancel, gather, observe
 
 

@@ -13,16 +13,6 @@ from async_rlhf.algorithms.plugin import UserFunction
 from async_rlhf.checkpoints.folder import check_export
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
-from async_rlhf.driver.dataset import DatasetSource
-from async_rlhf.driver.given import UserInputs
-from async_rlhf.driver.live.service import LiveService
-from async_rlhf.driver.live.source import LiveSource
-from async_rlhf.driver.live_queue import LiveQueue
-from async_rlhf.driver.pacing import Pacer
-from async_rlhf.driver.requests import LivePolicy, Reply
-from async_rlhf.driver.rollouts import RolloutSource
-from async_rlhf.driver.run import RunResources, open_run
-from async_rlhf.driver.source import OpenSource
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.environments.agents import Agent
 from async_rlhf.environments.environment import Environment
@@ -31,10 +21,20 @@ from async_rlhf.errors import (
     OptionsError,
     WorkerLostError,
 )
+from async_rlhf.live.service import LiveService
+from async_rlhf.live.source import LiveSource
 from async_rlhf.loop import Loop
+from async_rlhf.run.given import UserInputs
+from async_rlhf.run.requests import PolicyResponder, Reply
+from async_rlhf.run.resources import RunResources, open_run
+from async_rlhf.run.training import NOT_RUNNING, Step, Training, join
 from async_rlhf.serving.choice import Chunk
+from async_rlhf.serving.pacing import Pacer
+from async_rlhf.serving.queue import RequestQueue
+from async_rlhf.sources.dataset import DatasetSource
+from async_rlhf.sources.rollouts import RolloutSource
+from async_rlhf.sources.source import OpenSource
 from async_rlhf.tasks import finish, in_thread, spawn
-from async_rlhf.training import NOT_RUNNING, Step, Training, join
 from async_rlhf.worker import WORKER_CLASS
 
 if TYPE_CHECKING:
@@ -95,8 +95,8 @@ class Trainer:
         self._stack: contextlib.AsyncExitStack | None = None
         self._run: RunResources
         self._training: Training
-        self._queue: LiveQueue
-        self._policy: LivePolicy
+        self._queue: RequestQueue
+        self._policy: PolicyResponder
         self._pacer: Pacer
         self._finished = False  # `run` has trained to the end
 
@@ -112,9 +112,9 @@ class Trainer:
             layout, live = self._run.layout, self._run.live
             # Engines that train too keep half of their room for the rollouts.
             room = self.config.rollout.max_sequences * (layout.serving_engines or layout.engines / 2)
-            self._queue = LiveQueue(max(int(room), 1), self._serve)
+            self._queue = RequestQueue(max(int(room), 1), self._serve)
             prompter, status = self._run.inputs.prompter, self._run.status
-            self._policy = LivePolicy(
+            self._policy = PolicyResponder(
                 prompter, self.config.rollout, self._queue, live, status, lambda: self._serving_failure
             )
             self._pacer = Pacer()
@@ -319,7 +319,7 @@ class Trainer:
 
         return self._own(serve, may_end_run=False)  # a caller's odd prompt proves nothing about the weights
 
-    def _live_policy(self) -> LivePolicy:
+    def _live_policy(self) -> PolicyResponder:
         self._check_open()
         self._check_generates()
         return self._policy

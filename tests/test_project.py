@@ -21,24 +21,23 @@ SOURCES = sorted((ROOT / "async_rlhf").rglob("*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Each may import only those after it.
 ORDER = [
-    *(
-        "__main__",
-        "__init__",
-        "cli",
-        "doctor",
-        "trainer",
-        "training",
-        "loop",
-        "experience",
-        "driver",
-        "worker",
-        "cluster",
-        "plan",
-    ),
-    *("checkpoints", "tracking", "user_files", "compat", "environments", "serving", "engines", "weight_sync", "data"),
-    *("models", "processes", "config", "algorithms", "options", "recipes", "types", "tasks", "stopwatch", "errors"),
-    "tls",
+    *("__main__", "__init__", "cli", "doctor", "trainer", "run", "roles", "batch", "worker", "cluster"),
+    *("placement.plan", "checkpoints", "tracking", "user_files", "compat", "environments", "live.journal", "serving"),
+    *("engines", "weight_sync", "data", "models", "text", "model_files", "processes", "config", "placement"),
+    *("algorithms", "options", "recipes", "types", "tasks", "stopwatch", "errors", "tls"),
 ]
+# These still import each other.
+TOGETHER = dict.fromkeys(("loop", "experience", "sources", "live"), "run")
+TOGETHER |= dict.fromkeys(
+    ("live.journal", "live.journal_file", "live.feedback", "live.lineage", "live.links"), "serving"
+)
+TOGETHER |= {"text": "models"}
+
+
+def layer(module):
+    parts = module.split(".")
+    name = next(name for name in (".".join(parts[:2]), parts[0]) if name in ORDER or name in TOGETHER)
+    return ORDER.index(TOGETHER.get(name, name))
 
 
 def imports(path):
@@ -52,11 +51,11 @@ def imports(path):
 def test_imports_point_one_way_and_only_the_cluster_package_imports_ray():
     wrong = []
     for path in SOURCES:
-        part = path.relative_to(ROOT / "async_rlhf").parts[0].removesuffix(".py")
-        for top, second, *_ in (f"{name}.".split(".") for name in imports(path)):
-            upwards = top == "async_rlhf" and ORDER.index(second) < ORDER.index(part)
-            if upwards or (top == "ray" and part != "cluster"):
-                wrong.append(f"{path.relative_to(ROOT)} imports {top}.{second}")
+        module = ".".join(path.relative_to(ROOT / "async_rlhf").with_suffix("").parts)
+        for top, _, rest in (name.partition(".") for name in imports(path)):
+            upwards = top == "async_rlhf" and layer(rest) < layer(module)
+            if upwards or (top == "ray" and not module.startswith("cluster.")):
+                wrong.append(f"{module} imports {top}.{rest}")
     assert not wrong
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.origin import FILE, WEIGHTS, Origin, write_origin
-from async_rlhf.models.formats import ADAPTER_SETTINGS, TRAINED_ENDS
-from async_rlhf.models.trained_template import Template, write_template
+from async_rlhf.models.io.formats import ADAPTER_SETTINGS, TRAINED_ENDS
+from async_rlhf.text.trained_template import Template, write_template
 
 _STAGING = "export"
 _CONFIGS = r"(adapter_)?config\.json"  # without one of these, nothing loads the folder as a model

@@ -17,8 +17,8 @@ from torch import Tensor
 from async_rlhf.checkpoints.disk import write_error
 from async_rlhf.checkpoints.storage import Reader, Writer
 from async_rlhf.errors import CheckpointError
-from async_rlhf.models.names import TOKEN_ROW
-from async_rlhf.models.ranks import local
+from async_rlhf.models.io.names import TOKEN_ROW
+from async_rlhf.models.parallel.ranks import local
 
 
 class Saver:

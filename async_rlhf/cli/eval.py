@@ -14,10 +14,10 @@ from async_rlhf.cli.session import run_session, unless
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
 from async_rlhf.config.command_line import read_arguments
-from async_rlhf.driver.given import UserInputs, environments_of
-from async_rlhf.driver.inputs import check_quickly
-from async_rlhf.driver.standalone import WITHOUT_TRAINING, evaluate_model
 from async_rlhf.errors import OptionsError, RewardError
+from async_rlhf.run.given import UserInputs, environments_of
+from async_rlhf.run.inputs import check_quickly
+from async_rlhf.run.standalone import WITHOUT_TRAINING, evaluate_model
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.terminal import Messages

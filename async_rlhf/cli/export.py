@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> int:
     if other.has_run and not (arguments.overwrite or (saved and saved.origin.run == other.run_id)):
         raise OptionsError(f"{out} is another run's folder. Choose another, or add --overwrite.")
 
-    from async_rlhf.driver.conversion import convert  # slow to import, so slips are reported first
+    from async_rlhf.run.conversion import convert  # slow to import, so slips are reported first
 
     with _rebased(folder, arguments.base) if arguments.base and not saved else nullcontext(str(folder)) as model:
         convert(saved or model, out, arguments.dtype)

@@ -8,20 +8,20 @@ from typing import Any
 
 from async_rlhf.cli import wants_help
 from async_rlhf.config import Config
-from async_rlhf.config.layout import local_machine
 from async_rlhf.data import PromptSet, load_prompts
 from async_rlhf.data.example_encoder import ExampleEncoder
 from async_rlhf.data.example_set import load_examples
 from async_rlhf.data.lengths import longest_prompt
 from async_rlhf.data.rows import Form
-from async_rlhf.driver.given import UserInputs, environments_of
-from async_rlhf.driver.inputs import check_prompt_files, open_prompter, read_models
-from async_rlhf.driver.starting_models import without_converting
 from async_rlhf.errors import AsyncRLHFError, OptionsError
-from async_rlhf.models.text import decode_after
 from async_rlhf.options.offline import OFFLINE, respelt
-from async_rlhf.plan.words import count
+from async_rlhf.placement.layout import local_machine
+from async_rlhf.placement.plan.words import count
+from async_rlhf.run.given import UserInputs, environments_of
+from async_rlhf.run.inputs import check_prompt_files, open_prompter, read_models
+from async_rlhf.run.starting_models import without_converting
 from async_rlhf.serving.prompter import Prompter
+from async_rlhf.text.decoding import decode_after
 from async_rlhf.tracking.terminal import Messages
 from async_rlhf.tracking.text import printable
 from async_rlhf.types import Example, Images, Prompt

@@ -19,12 +19,12 @@ from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
 from async_rlhf.config.command_line import read_arguments
 from async_rlhf.config.environments import NO_PROMPTS, NO_REWARDS
-from async_rlhf.driver.given import UserInputs
-from async_rlhf.driver.inputs import check_quickly
-from async_rlhf.driver.served_model import ServedModel
-from async_rlhf.driver.standalone import WITHOUT_TRAINING
 from async_rlhf.errors import AsyncRLHFError, OptionsError, WorkerError
 from async_rlhf.options.live import live_defaults
+from async_rlhf.run.given import UserInputs
+from async_rlhf.run.inputs import check_quickly
+from async_rlhf.run.served_model import ServedModel
+from async_rlhf.run.standalone import WITHOUT_TRAINING
 from async_rlhf.serving.public import KEY_VARIABLE, public_app, read_key
 from async_rlhf.serving.server import GuestServer, address_of, listen
 from async_rlhf.tasks import cancel, finish

@@ -19,7 +19,7 @@ from async_rlhf.config.command_line import read_arguments
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import Support
 from async_rlhf.options.tree import OPTIONS
-from async_rlhf.serving.reward_server import KEY_VARIABLE, TextScorer, reward_app
+from async_rlhf.serving.rewards.app import KEY_VARIABLE, TextScorer, reward_app
 from async_rlhf.serving.server import GuestServer, address_of, listen
 from async_rlhf.tracking.terminal import Messages
 
@@ -93,7 +93,7 @@ def _load(config: Config) -> TextScorer:
 
     from async_rlhf.models.cuda import require_gpu
     from async_rlhf.models.device import Device
-    from async_rlhf.models.reward import RewardModel
+    from async_rlhf.models.roles.reward import RewardModel
 
     if config.cluster.device == "cuda":
         require_gpu()

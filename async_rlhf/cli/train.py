@@ -9,23 +9,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from async_rlhf import plan
 from async_rlhf.cli import wants_help
 from async_rlhf.cli.session import run_session, unless
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.cluster.connection import is_joined
 from async_rlhf.config import Config, arguments
-from async_rlhf.config.layout import local_machine, plan_layout
 from async_rlhf.data import count_prompts
 from async_rlhf.data.example_set import count_examples
 from async_rlhf.data.mixing import quotas
-from async_rlhf.driver.given import EnvironmentSpec, UserInputs, environments_of, settle
-from async_rlhf.driver.inputs import check_prompt_files, check_quickly
-from async_rlhf.driver.starting_models import without_converting
 from async_rlhf.errors import AsyncRLHFError, OptionsError
-from async_rlhf.models.trained_template import read_template, with_template
 from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
+from async_rlhf.placement import plan
+from async_rlhf.placement.layout import local_machine, plan_layout
+from async_rlhf.run.given import EnvironmentSpec, UserInputs, environments_of, settle
+from async_rlhf.run.inputs import check_prompt_files, check_quickly
+from async_rlhf.run.starting_models import without_converting
 from async_rlhf.tasks import in_thread
+from async_rlhf.text.trained_template import read_template, with_template
 from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.display import Display
 from async_rlhf.tracking.terminal import Messages

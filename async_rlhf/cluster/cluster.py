@@ -14,8 +14,8 @@ from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.cluster.spares import Spares
 from async_rlhf.cluster.worker import Placement
 from async_rlhf.config import Config
-from async_rlhf.config.layout import GroupLayout, Layout, Machine
 from async_rlhf.errors import PlacementError
+from async_rlhf.placement.layout import GroupLayout, Layout, Machine
 from async_rlhf.tasks import acquire, finish, in_thread
 
 
@@ -77,7 +77,7 @@ class Cluster:
                 await self._cleanup.aclose()
 
 
-class Lease:
+class Reservations:
     """One run's access to a cluster that it has entered."""
 
     def __init__(self, cluster: Cluster) -> None:

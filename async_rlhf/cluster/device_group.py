@@ -20,7 +20,7 @@ Work = Callable[[], Awaitable[Any] | Sequence[Awaitable[Any]]]
 
 
 @dataclass(frozen=True)
-class Resident:
+class Member:
     """A role that keeps state on the devices, and how it makes room for another."""
 
     key: Hashable
@@ -28,17 +28,17 @@ class Resident:
     restore: Work | None = field(default=None, compare=False)
 
 
-class Turn:
+class Lease:
     """The right to use a group's devices. It ends when the last of its users and of their remote calls has."""
 
-    def __init__(self, residents: tuple[Resident, ...], shared: bool) -> None:
-        self.residents = residents
+    def __init__(self, members: tuple[Member, ...], shared: bool) -> None:
+        self.members = members
         self.shared = shared
         self.ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.ready.add_done_callback(observe)
         self.ended = asyncio.Event()
         self.wanted = asyncio.Event()  # another turn waits behind it
-        self.takes_guests = True
+        self.admits_preemptible = True
         self.asked = self.began = asyncio.get_running_loop().time()
         self._holds = 0
 
@@ -77,9 +77,9 @@ class DeviceGroup:
     def __init__(self, name: str) -> None:
         self.name = name
         self._semaphore = asyncio.Semaphore(1)
-        self._turns: dict[Turn, asyncio.Task[None]] = {}  # in order of arrival
-        self._current: Turn | None = None
-        self._present: dict[Hashable, Resident] = {}
+        self._leases: dict[Lease, asyncio.Task[None]] = {}  # in order of arrival
+        self._current: Lease | None = None
+        self._present: dict[Hashable, Member] = {}
         self._vacated: set[Hashable] = set()
 
     async def run(
@@ -97,67 +97,67 @@ class DeviceGroup:
         role that are `shared` run at the same time. If one ref of a list fails, its error is raised at once, and the
         turn lasts until the others have ended.
         """
-        async with self.turn(Resident(role, vacate, restore), shared=shared) as turn:
-            return await turn.run(call)
+        async with self.lease(Member(role, vacate, restore), shared=shared) as lease:
+            return await lease.run(call)
 
     @contextlib.asynccontextmanager
-    async def turn(self, *residents: Resident, shared: bool = False, guest: bool = False) -> AsyncIterator[Turn]:
+    async def lease(self, *members: Member, shared: bool = False, preemptible: bool = False) -> AsyncIterator[Lease]:
         """Hold the devices, with all of `residents` on them. Internal: `run` is the public way in."""
-        turn = (shared and self._joinable(residents, guest)) or self._enqueue(Turn(residents, shared))
-        turn.hold()
+        lease = (shared and self._joinable(members, preemptible)) or self._enqueue(Lease(members, shared))
+        lease.hold()
         try:
-            await asyncio.shield(turn.ready)
-            yield turn
+            await asyncio.shield(lease.ready)
+            yield lease
         finally:
-            turn.release()
+            lease.release()
 
-    def forget(self, resident: Resident) -> None:
+    def forget(self, member: Member) -> None:
         """Internal: the processes of this role are gone, so it has nothing to vacate or restore."""
-        self._present.pop(resident.key, None)
-        self._vacated.discard(resident.key)
+        self._present.pop(member.key, None)
+        self._vacated.discard(member.key)
 
-    def _joinable(self, residents: tuple[Resident, ...], guest: bool) -> Turn | None:
-        live = [turn for turn in self._turns if not turn.ended.is_set()]
-        for turn in live:
-            closed = not turn.takes_guests if guest else turn is self._current and len(live) > 1
-            if turn.shared and turn.residents == residents and not closed:
-                return turn
+    def _joinable(self, members: tuple[Member, ...], preemptible: bool) -> Lease | None:
+        open_leases = [lease for lease in self._leases if not lease.ended.is_set()]
+        for lease in open_leases:
+            closed = not lease.admits_preemptible if preemptible else lease is self._current and len(open_leases) > 1
+            if lease.shared and lease.members == members and not closed:
+                return lease
         return None
 
-    def _enqueue(self, turn: Turn) -> Turn:
-        for earlier in self._turns:
+    def _enqueue(self, lease: Lease) -> Lease:
+        for earlier in self._leases:
             earlier.wanted.set()
-        self._turns[turn] = asyncio.create_task(self._serve(turn), name=f"turn on {self.name}")
-        return turn
+        self._leases[lease] = asyncio.create_task(self._serve(lease), name=f"turn on {self.name}")
+        return lease
 
-    async def _serve(self, turn: Turn) -> None:
+    async def _serve(self, lease: Lease) -> None:
         """Each turn has a task of its own, which no caller's cancellation reaches."""
         try:
             async with self._semaphore:
-                if turn.ended.is_set():  # its users gave up while they waited
+                if lease.ended.is_set():  # its users gave up while they waited
                     return
-                self._current = turn
+                self._current = lease
                 try:
-                    await self._hand_over(turn)
-                    turn.began = asyncio.get_running_loop().time()
-                    turn.ready.set_result(None)
+                    await self._hand_over(lease)
+                    lease.began = asyncio.get_running_loop().time()
+                    lease.ready.set_result(None)
                 except Exception as error:
-                    turn.ready.set_exception(error)
-                await turn.ended.wait()
+                    lease.ready.set_exception(error)
+                await lease.ended.wait()
         finally:
-            del self._turns[turn]
+            del self._leases[lease]
 
-    async def _hand_over(self, turn: Turn) -> None:
-        turn.hold()
+    async def _hand_over(self, lease: Lease) -> None:
+        lease.hold()
         try:
-            for resident in [r for r in self._present.values() if r not in turn.residents]:
-                if self._present.pop(resident.key, None) and resident.vacate:
-                    self._vacated.add(resident.key)
-                    await turn.run(resident.vacate)
-            for resident in turn.residents:
-                self._present[resident.key] = resident
-                if resident.key in self._vacated and resident.restore:
-                    await turn.run(resident.restore)
-                self._vacated.discard(resident.key)
+            for member in [r for r in self._present.values() if r not in lease.members]:
+                if self._present.pop(member.key, None) and member.vacate:
+                    self._vacated.add(member.key)
+                    await lease.run(member.vacate)
+            for member in lease.members:
+                self._present[member.key] = member
+                if member.key in self._vacated and member.restore:
+                    await lease.run(member.restore)
+                self._vacated.discard(member.key)
         finally:
-            turn.release()
+            lease.release()

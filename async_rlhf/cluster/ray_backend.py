@@ -18,9 +18,9 @@ from async_rlhf.cluster.ray_process import RayProcess, RayWorker
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.cluster.survey import Node, survey_local, survey_node
 from async_rlhf.config import Config
-from async_rlhf.config.layout import GroupLayout, Machine
-from async_rlhf.config.machine import GpuFault
 from async_rlhf.errors import PlacementError, WorkerError
+from async_rlhf.placement.layout import GroupLayout, Machine
+from async_rlhf.placement.machine import GpuFault
 from async_rlhf.tasks import finish, gather, in_thread
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from async_rlhf.config import Config
-from async_rlhf.config.machine import GpuFault, Machine, host_memory, local_machine, visible_gpus
 from async_rlhf.models import cuda
+from async_rlhf.placement.machine import GpuFault, Machine, host_memory, local_machine, visible_gpus
 
 
 class Node(NamedTuple):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from async_rlhf.config import Config
-from async_rlhf.config.layout import Layout
 from async_rlhf.options.base import Support
 from async_rlhf.options.tree import OPTIONS
+from async_rlhf.placement.layout import Layout
 
 _SIZES = ("num_nodes", "num_gpus_per_node")
 # A condition, the starts of the names of the options that it makes pointless, and the reason.

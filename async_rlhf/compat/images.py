@@ -8,7 +8,7 @@ import PIL.Image
 
 from async_rlhf.data.image_reader import ImageReader, source_of
 from async_rlhf.data.prompt_images import PromptImages
-from async_rlhf.models.processor import open_image
+from async_rlhf.models.vision.processor import open_image
 from async_rlhf.types import Image
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.environments.rewards.outcomes import UnusableError
-from async_rlhf.models.text import decode_after
+from async_rlhf.text.decoding import decode_after
 
 # Options that the engines do not have, with the value that switches each off.
 _UNSUPPORTED = {

@@ -8,7 +8,7 @@ from async_rlhf.data.cells import is_absent, objects_in, parse_cell, plain, with
 from async_rlhf.data.dialects import translated
 from async_rlhf.data.image_reader import source_of
 from async_rlhf.data.rows import BadRow, is_blank, is_message, is_turn, quoted
-from async_rlhf.models.chat_template import function_of, text_of
+from async_rlhf.text.chat_template import function_of, text_of
 from async_rlhf.types import Chat, Messages
 
 _NEVER_NULL = ("type", "enum", "items", "properties")  # in a JSON Schema

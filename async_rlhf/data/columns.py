@@ -30,7 +30,7 @@ from async_rlhf.data.rows import (
     is_blank,
     is_part_of_a_chat,
 )
-from async_rlhf.models.chat_template import text_of
+from async_rlhf.text.chat_template import text_of
 from async_rlhf.types import Chat, Messages
 
 DEFAULT_INPUT_KEY = "input"

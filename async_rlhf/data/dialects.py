@@ -11,7 +11,7 @@ from typing import Any
 
 from async_rlhf.data.cells import is_absent, is_empty, object_in, objects_in, plain, text_if_number
 from async_rlhf.data.rows import BadRow, is_blank, is_exchange, is_part_of_a_chat, is_turn, quoted
-from async_rlhf.models.chat_template import THOUGHT_KEYS
+from async_rlhf.text.chat_template import THOUGHT_KEYS
 from async_rlhf.types import Messages
 
 _CALL = "tool_call"

@@ -19,11 +19,11 @@ from async_rlhf.data.rows import BadRow, Form, Row, listed, quoted
 from async_rlhf.data.showing import TemplateCheck, refusal
 from async_rlhf.data.template import as_chat_template, split_template
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.chat_template import MARK, ChatTemplate, RefusedChat, function_of, images_in, parsed
-from async_rlhf.models.control_tokens import escaping_template
-from async_rlhf.models.escaping import BREAK, unescaped
-from async_rlhf.models.text import encode_broken
 from async_rlhf.options.tree import OPTIONS
+from async_rlhf.text.chat_template import MARK, ChatTemplate, RefusedChat, function_of, images_in, parsed
+from async_rlhf.text.control_tokens import escaping_template
+from async_rlhf.text.decoding import encode_broken
+from async_rlhf.text.escaping import BREAK, unescaped
 from async_rlhf.types import Chat, Images, Ints, Prompt
 
 if TYPE_CHECKING:

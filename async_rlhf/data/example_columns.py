@@ -26,7 +26,7 @@ from async_rlhf.data.columns import (
 from async_rlhf.data.dialects import ends_with_a_reply
 from async_rlhf.data.lookup import Cells, holds, missing_column, unshown
 from async_rlhf.data.rows import MISSING, BadRow, Dropped, Form, StoredRow, is_blank, is_message, is_turn, quoted
-from async_rlhf.models.chat_template import IMAGE_MARK, THOUGHT_KEYS, images_in, text_of, thought_of
+from async_rlhf.text.chat_template import IMAGE_MARK, THOUGHT_KEYS, images_in, text_of, thought_of
 from async_rlhf.types import Chat, Messages
 
 EMPTY = Dropped("bad_row", "the prompt or a response is empty, so the row is left out.")

@@ -24,9 +24,9 @@ from async_rlhf.data.replies import ReplyWriter
 from async_rlhf.data.rows import BadRow, Dropped, Row
 from async_rlhf.data.showing import TemplateCheck
 from async_rlhf.data.turns import TurnText, TurnWriter, prompts_of, whole_prompt
-from async_rlhf.models.chat_template import ChatTemplate, RefusedChat, images_in
-from async_rlhf.models.text import encode_after
-from async_rlhf.models.tokenizer import stop_token_ids
+from async_rlhf.text.chat_template import ChatTemplate, RefusedChat, images_in
+from async_rlhf.text.decoding import encode_after
+from async_rlhf.text.tokenizer import stop_token_ids
 from async_rlhf.types import Chat, Image, Images
 
 LEAST_ROOM = 3  # tokens that a prompt must leave under --data.truncate

@@ -18,7 +18,7 @@ import numpy as np
 import PIL.Image
 
 from async_rlhf.data.rows import BadRow, quoted
-from async_rlhf.models.processor import FORMATS, open_image, upright_in_8_bits
+from async_rlhf.models.vision.processor import FORMATS, open_image, upright_in_8_bits
 from async_rlhf.tls import client_context
 from async_rlhf.types import Image
 

@@ -11,7 +11,7 @@ from async_rlhf.data.cells import is_absent, is_empty, object_in, plain, text_if
 from async_rlhf.data.chats import before_last_reply, read_chat
 from async_rlhf.data.dialects import is_chat
 from async_rlhf.data.rows import MISSING, BadRow, listed, quoted
-from async_rlhf.models.chat_template import text_of
+from async_rlhf.text.chat_template import text_of
 
 
 class Cells:

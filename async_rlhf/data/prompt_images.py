@@ -14,8 +14,8 @@ from async_rlhf.data.image_reader import ImageReader
 from async_rlhf.data.reading import InFolder
 from async_rlhf.data.rows import BadRow
 from async_rlhf.errors import DataError
-from async_rlhf.models.chat_template import IMAGE_MARK, as_parts, images_in, is_image
-from async_rlhf.models.processor import ImageProcessor
+from async_rlhf.models.vision.processor import ImageProcessor
+from async_rlhf.text.chat_template import IMAGE_MARK, as_parts, images_in, is_image
 from async_rlhf.types import Image, Images, Ints, Messages
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from async_rlhf.data.lengths import Misfits
 from async_rlhf.data.ordering import Order
 from async_rlhf.data.rows import BadRow, Form, Row, quoted
 from async_rlhf.errors import DataError
-from async_rlhf.models.chat_template import identity_of
+from async_rlhf.text.chat_template import identity_of
 from async_rlhf.types import Chat, Image, Images, Ints, Prompt
 
 _MOST_COLUMNS = 1000

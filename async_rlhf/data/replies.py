@@ -10,7 +10,7 @@ from typing import Any
 from async_rlhf.data.rows import BadRow
 from async_rlhf.data.showing import ANOTHER_TEMPLATE, QUESTION, WORDS, refusal
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.chat_template import (
+from async_rlhf.text.chat_template import (
     MARK,
     THOUGHT_KEYS,
     ChatTemplate,
@@ -19,7 +19,7 @@ from async_rlhf.models.chat_template import (
     text_of,
     thought_of,
 )
-from async_rlhf.models.text import decode
+from async_rlhf.text.decoding import decode
 from async_rlhf.types import Chat
 
 _PIECE = re.compile(r"<[^<>\s]*>|.", re.DOTALL)  # a tag, or else a character

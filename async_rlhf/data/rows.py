@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from async_rlhf.errors import DataError
-from async_rlhf.models.chat_template import images_in, text_of
+from async_rlhf.text.chat_template import images_in, text_of
 from async_rlhf.types import Chat, Messages
 
 MAX_ROW_CHARS = 16_000_000  # about four million tokens

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from async_rlhf.data.rows import BadRow, is_blank, quoted
-from async_rlhf.models.chat_template import (
+from async_rlhf.text.chat_template import (
     THOUGHT_KEYS,
     ChatTemplate,
     RefusedChat,

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from async_rlhf.cluster.calls import Call, MethodNames
-from async_rlhf.cluster.cluster import Cluster, Lease
+from async_rlhf.cluster.cluster import Cluster, Reservations
 from async_rlhf.cluster.connection import is_joined
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.config import Config
-from async_rlhf.config.layout import GroupLayout, Layout, Machine, plan_layout
 from async_rlhf.doctor.checks import Case, SkippedError
 from async_rlhf.doctor.options import keeps_layout, tiny_config
-from async_rlhf.driver.role import WorkerSettings
+from async_rlhf.placement.layout import GroupLayout, Layout, Machine, plan_layout
+from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.tasks import gather, in_thread
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Bench:
         self.config = tiny_config(self.case, self.case.temporary)
         self.cluster = await self._stack.enter_async_context(Cluster(self.config.cluster.address, forward_logs=True))
         self._stack.push_async_callback(self.release)
-        self._lease = Lease(self.cluster)
+        self._lease = Reservations(self.cluster)
         self.machine: Machine = await self._lease.backend.machine(self.config)
         self.config = tiny_config(self.case, self._folder)
         return self

@@ -8,13 +8,13 @@ from collections import Counter, defaultdict
 from filelock import FileLock, Timeout
 
 from async_rlhf.cluster.calls import Call
-from async_rlhf.config.layout import check_gpus
 from async_rlhf.doctor import system
 from async_rlhf.doctor.bench import Bench, worker
 from async_rlhf.doctor.checks import MismatchError, SkippedError
 from async_rlhf.doctor.options import is_installed
 from async_rlhf.errors import PlacementError
 from async_rlhf.models.cuda import Build
+from async_rlhf.placement.layout import check_gpus
 from async_rlhf.tasks import in_thread
 
 COMPARED = ("Python ", "torch ", "async-rlhf ", "transformers ", "vllm ")  # of the versions

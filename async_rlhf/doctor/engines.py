@@ -7,17 +7,17 @@ import numpy as np
 
 from async_rlhf.cluster.calls import Call
 from async_rlhf.config import Config
-from async_rlhf.config.budget import engine_share
-from async_rlhf.config.layout import plan_layout
 from async_rlhf.doctor import plain
 from async_rlhf.doctor.bench import Bench, worker
 from async_rlhf.doctor.checks import MismatchError, SkippedError
 from async_rlhf.doctor.options import is_installed
-from async_rlhf.driver.generator import Generator
-from async_rlhf.driver.role_set import RoleSet
 from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.errors import OptionsError, PlacementError, WorkerError
 from async_rlhf.models.device import Device
+from async_rlhf.placement.budget import engine_share
+from async_rlhf.placement.layout import plan_layout
+from async_rlhf.roles.engine_pool import EnginePool
+from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.tasks import gather, in_thread
 from async_rlhf.trainer import Trainer
 from async_rlhf.types import Sample
@@ -47,7 +47,7 @@ class TinyRun:
         return self.trainer._loop.roles
 
     @property
-    def generator(self) -> Generator:
+    def generator(self) -> EnginePool:
         assert self.roles.generator
         return self.roles.generator
 
@@ -113,7 +113,7 @@ async def sleep(bench: Bench) -> str:
 
     await run.sampling_error()
     awake, total = await memory()
-    async with actor.turn(run.trainer.completed_steps):  # for which the engines make room
+    async with actor.lease(run.trainer.completed_steps):  # for which the engines make room
         asleep, _ = await memory()
     freed, due = min(asleep - awake), min(total) * engine_share(bench.config, True)
     if freed < due / 2:

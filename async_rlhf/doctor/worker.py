@@ -13,11 +13,11 @@ import torch.distributed as dist
 
 from async_rlhf.doctor import plain, system
 from async_rlhf.doctor.checks import MismatchError
-from async_rlhf.models import attention_kernels, attention_trial
-from async_rlhf.models.actor import Actor
+from async_rlhf.models.compute import attention_kernels, attention_trial
 from async_rlhf.models.device import has_flash_attention
-from async_rlhf.models.ranks import local
-from async_rlhf.models.reference import Reference
+from async_rlhf.models.parallel.ranks import local
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.reference import Reference
 from async_rlhf.types import Floats
 from async_rlhf.worker.model_worker import ModelWorker
 

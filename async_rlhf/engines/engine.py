@@ -39,7 +39,7 @@ class Request:
     prompt_ids: Ints
     seeds: tuple[int, ...]
     sampling: Sampling
-    live: bool = False  # a caller waits for it. It has one seed, goes first, and may be paused
+    interactive: bool = False  # a caller waits for it. It has one seed, goes first, and may be paused
     begun: Sequence[SampledToken] = ()  # what it had sampled when it was paused, or lost its engine
     listener: Listener | None = None  # for a request with one seed
     episode: int | None = None  # it is a turn of this episode, so a later request is likely to continue its tokens

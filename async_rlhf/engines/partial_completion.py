@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from async_rlhf.engines.engine import Completion, Listener, Request, SampledToken, Sampling
 from async_rlhf.errors import DataError, DivergedError
-from async_rlhf.models.processor import ImageProcessor
-from async_rlhf.models.text import decode_after, may_contain
+from async_rlhf.models.vision.processor import ImageProcessor
+from async_rlhf.text.decoding import decode_after, may_contain
 from async_rlhf.types import FinishReason, Images
 
 
@@ -29,7 +29,7 @@ class PartialCompletion:
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    live: bool = False
+    interactive: bool = False
     pause: threading.Event | None = None
     paused: bool = False
     listener: Listener | None = None
@@ -122,7 +122,7 @@ class CompletionFactory:
                 list(log_probs),
                 list(versions),
                 finished,
-                request.live,
+                request.interactive,
                 request.pause,
                 listener=request.listener,
                 images=request.images,

@@ -1,1 +1,1 @@
-"""The actor, critic, reference and reward model: plain blocking classes, one instance per rank."""
+"""The models as the workers hold them. Nothing here knows of Ray or the driver."""

@@ -14,8 +14,8 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from async_rlhf.config.machine import query_gpus, visible_gpus
 from async_rlhf.errors import PlacementError
+from async_rlhf.placement.machine import query_gpus, visible_gpus
 from async_rlhf.tasks import IMPORTING
 
 FIRST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version; its minor versions need no newer one

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from async_rlhf.engines.engine import Completion, Request, SampledToken
-from async_rlhf.models.replies import Delta, ReplyReader
 from async_rlhf.serving.query import Query
 from async_rlhf.tasks import cancel
+from async_rlhf.text.replies import Delta, ReplyReader
 from async_rlhf.types import FinishReason
 
 
@@ -139,7 +139,7 @@ class Choice:
         return hashlib.blake2b(key).hexdigest()[:9]
 
 
-class Policy(Protocol):
+class Responder(Protocol):
     """What answers the routes: a run's live policy, or one episode's view of it."""
 
     async def open(self, query: Query) -> list[Choice]:

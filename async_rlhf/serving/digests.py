@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from async_rlhf.models.chat_template import function_of, identity_of, parsed
+from async_rlhf.text.chat_template import function_of, identity_of, parsed
 from async_rlhf.types import Chat
 
 

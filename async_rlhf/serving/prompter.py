@@ -15,9 +15,9 @@ from async_rlhf.data.image_reader import is_data_url
 from async_rlhf.data.lengths import ModelLimits, overflowing_end
 from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.data.rows import BadRow, Row, listed
-from async_rlhf.models.chat_template import function_of, images_in, names_shown, parsed, text_of
-from async_rlhf.models.replies import ReplyFormat, ReplyReader
 from async_rlhf.serving.query import Query, Refusal, too_long
+from async_rlhf.text.chat_template import function_of, images_in, names_shown, parsed, text_of
+from async_rlhf.text.replies import ReplyFormat, ReplyReader
 from async_rlhf.types import Chat, Image, Images, Ints
 
 TOKENISED_WHOLE = 100_000  # characters; a longer text is first measured in pieces

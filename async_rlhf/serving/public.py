@@ -11,11 +11,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.serving.app import json_response, key_of, openai_app
+from async_rlhf.live.feedback import Feedback, unknown_reply
 from async_rlhf.serving.body import Bodies
-from async_rlhf.serving.choice import Policy
-from async_rlhf.serving.feedback import Feedback, unknown_reply
-from async_rlhf.serving.parameters import FeedbackParameters
+from async_rlhf.serving.choice import Responder
+from async_rlhf.serving.openai.app import json_response, key_of, openai_app
+from async_rlhf.serving.openai.parameters import FeedbackParameters
 from async_rlhf.serving.query import Refusal
 from async_rlhf.tasks import in_thread
 
@@ -23,7 +23,7 @@ KEY_VARIABLE = "ASYNC_RLHF_API_KEY"
 MAX_OPEN_REPLIES = 2048
 
 
-class PublicPolicy(Policy, Protocol):
+class PublicPolicy(Responder, Protocol):
     feedback: Feedback | None  # in a live run
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from async_rlhf.serving.journal import VersionTotals
+from async_rlhf.live.journal import VersionTotals
 from async_rlhf.tracking import files
 
 FORMAT = 1

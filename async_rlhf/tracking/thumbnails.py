@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from async_rlhf.models.processor import open_image
+from async_rlhf.models.vision.processor import open_image
 from async_rlhf.tracking import files
 
 SIDE = 160  # pixels

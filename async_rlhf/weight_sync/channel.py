@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 
 from torch.distributed import DistError, TCPStore
 
-from async_rlhf.models.rendezvous import join_store, open_store
+from async_rlhf.models.parallel.rendezvous import join_store, open_store
 from async_rlhf.weight_sync.link import Link, LinkError, Transport
 
 T = TypeVar("T")

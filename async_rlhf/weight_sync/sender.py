@@ -18,8 +18,8 @@ from async_rlhf.weight_sync.link import Link, LinkError, Transport
 
 if TYPE_CHECKING:
     from async_rlhf.config import Config
-    from async_rlhf.models.actor import Actor
     from async_rlhf.models.device import Device
+    from async_rlhf.models.roles.actor import Actor
 
 PICKUP_TIMEOUT = 30.0  # a receiver in this process comes at once, or was cancelled
 

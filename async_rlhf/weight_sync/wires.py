@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from async_rlhf.errors import WorkerError
-from async_rlhf.models.rendezvous import address_family
+from async_rlhf.models.parallel.rendezvous import address_family
 from async_rlhf.models.torch_private import gloo_group, nccl_options
 from async_rlhf.weight_sync.buckets import Bucket, BucketEntry
 from async_rlhf.weight_sync.channel import Channel

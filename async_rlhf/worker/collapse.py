@@ -11,9 +11,9 @@ from statistics import quantiles
 from typing import Any, NamedTuple
 
 from async_rlhf.errors import DivergedError
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.sampling import Sampled, Tokens, sample
-from async_rlhf.models.text import decode
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.sampling import Sampled, Tokens, sample
+from async_rlhf.text.decoding import decode
 from async_rlhf.types import Trajectory
 from async_rlhf.worker.messages import NOT_FINITE, FirstReplies
 
@@ -57,7 +57,7 @@ class CollapseCheck:
     def fault(self, first: FirstReplies, trained: Sequence[Trajectory]) -> str | None:
         """What is wrong, in words that quote no reply."""
         try:
-            self._actor.check_sound()
+            self._actor.check_finite()
         except DivergedError:
             return NOT_FINITE
         room = max(self._max_len - _longest(first.prompts), 0)  # --data.max_len may be lower by now

@@ -51,7 +51,7 @@ class EngineServer:
             asked = request.request
             if request.streamed:
                 asked = replace(asked, listener=partial(self._hear, number))
-            if asked.live:
+            if asked.interactive:
                 self._pauses[number] = threading.Event()
                 asked = replace(asked, pause=self._pauses[number])
             task = self._running[number] = asyncio.create_task(self._engine.generate(asked))

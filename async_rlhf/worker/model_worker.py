@@ -21,22 +21,22 @@ from async_rlhf.checkpoints.automatic import RankNeeds
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.cluster.user_code import PackedFunctions
 from async_rlhf.config import Config
-from async_rlhf.config.machine import free_memory
 from async_rlhf.engines.engine import Engine
 from async_rlhf.engines.local.engine import TransformersEngine
 from async_rlhf.engines.local.receiver import TransformersReceiver
 from async_rlhf.errors import CheckpointError
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
 from async_rlhf.models.cuda import require_gpu
 from async_rlhf.models.device import Device
-from async_rlhf.models.reference import AdapterOffReference, Reference
-from async_rlhf.models.rendezvous import join_store, open_store
-from async_rlhf.models.reward import RewardModel
-from async_rlhf.models.tokenizer import load_tokenizer, sharing_tokenizers, stop_token_ids
-from async_rlhf.models.trained_reward import TrainedRewardModel
+from async_rlhf.models.parallel.rendezvous import join_store, open_store
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import AdapterOffReference, Reference
+from async_rlhf.models.roles.reward import RewardModel
+from async_rlhf.models.roles.trained_reward import TrainedRewardModel
+from async_rlhf.placement.machine import free_memory
 from async_rlhf.processes.signals import keep_mask_for_children
 from async_rlhf.tasks import in_thread
+from async_rlhf.text.tokenizer import load_tokenizer, sharing_tokenizers, stop_token_ids
 from async_rlhf.types import Experience, Failure, Floats, Trajectory
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.weight_sync.files import check_weights, link_tower, tower_files, write_tower, write_weights
@@ -295,7 +295,7 @@ class ModelWorker:
 
     def save_version(self, folder: Path, version: int, vllm: bool, last: Path | None) -> WeightChecksum:
         """`last` is where the last version that this process wrote now lies. A frozen tower is taken from there."""
-        self.actor.check_sound()
+        self.actor.check_finite()
         frozen, limit = self.config.freezes_tower, self.config.rollout.sync_bucket_mb * 2**20
         part = partial(self.actor.weights, self.device.compute_dtype, checkpoint_names=vllm)
         tower, weights = part(part="tower") if frozen and not last else iter(()), part(part="text" if frozen else "all")
@@ -335,7 +335,7 @@ class ModelWorker:
     def start_saving(self, role: str, folder: Path) -> None:
         from async_rlhf.checkpoints.tensors import Saver
 
-        self.models[role].check_sound()
+        self.models[role].check_finite()
         if role not in self._savers:
             self._savers[role] = Saver()
         self._savers[role].start(self.models[role].state_dict(), folder)

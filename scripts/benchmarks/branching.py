@@ -15,10 +15,10 @@ from unittest import mock
 import numpy as np
 
 from async_rlhf import Config
-from async_rlhf.models import packing
-from async_rlhf.models.actor import Actor
+from async_rlhf.models.compute import packing
+from async_rlhf.models.compute.prefixes import PrefixTree
 from async_rlhf.models.device import Device
-from async_rlhf.models.prefixes import PrefixTree
+from async_rlhf.models.roles.actor import Actor
 from async_rlhf.types import Experience, TokenSequence, Trajectory
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,7 +12,7 @@ import sys
 import time
 
 from async_rlhf import Cluster, Config, DeviceGroup
-from async_rlhf.config.layout import Machine, plan_layout
+from async_rlhf.placement.layout import Machine, plan_layout
 
 TARGET = 1.05
 ROLES = ("reward", "actor", "critic", "ref")

@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from async_rlhf import Config, Trainer
-from async_rlhf.plan.memory import GIB
+from async_rlhf.placement.plan.memory import GIB
 from scripts.benchmarks.versus_trl import measure_trl, show
 from scripts.benchmarks.workloads import measure
 

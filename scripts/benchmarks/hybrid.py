@@ -16,8 +16,8 @@ import torch
 import transformers
 
 from async_rlhf import Config
-from async_rlhf.models.actor import Actor
 from async_rlhf.models.device import Device
+from async_rlhf.models.roles.actor import Actor
 from async_rlhf.types import Experience, Trajectory
 
 SAMPLES, PROMPT, RESPONSE, VOCABULARY = 64, 16, 16, 8192

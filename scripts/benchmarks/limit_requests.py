@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import PIL.Image
 
 from async_rlhf.data.image_reader import MAX_PIXELS
-from async_rlhf.serving import body, parameters, reward_server
+from async_rlhf.serving import body
+from async_rlhf.serving.openai import parameters
+from async_rlhf.serving.rewards import app as reward_server
 
 CHAT, TEXT, REWARD = "/chat/completions", "/completions", "/get_reward"
 IMAGES = 4

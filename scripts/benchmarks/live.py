@@ -24,10 +24,10 @@ import numpy as np
 import psutil
 
 from async_rlhf import Config, Trainer
+from async_rlhf.live.feedback import Feedback
+from async_rlhf.live.journal import ServedReply
+from async_rlhf.live.links import Links
 from async_rlhf.options.live import LiveOptions
-from async_rlhf.serving.feedback import Feedback
-from async_rlhf.serving.journal import ServedReply
-from async_rlhf.serving.links import Links
 from async_rlhf.serving.query import new_id
 from async_rlhf.tracking.trace import read_spans
 from scripts.benchmarks.simulated import Durations, SimulatedTrainer, save_simulated_model

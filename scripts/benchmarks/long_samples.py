@@ -9,7 +9,7 @@ It needs what scripts/benchmarks/memory.py does.
 import sys
 import tempfile
 
-from async_rlhf.plan.memory import GIB
+from async_rlhf.placement.plan.memory import GIB
 from tests.fake_cuda import checks
 from tests.fake_cuda.cases import H100, simulate
 from tests.fake_cuda.models import long_samples

@@ -8,7 +8,7 @@ It needs no GPU and no weights, but Linux, g++, and a torch that was built witho
 import argparse
 import tempfile
 
-from async_rlhf.plan.memory import GIB
+from async_rlhf.placement.plan.memory import GIB
 from tests.fake_cuda import checks
 from tests.fake_cuda.cases import Case, simulate
 from tests.fake_cuda.models import FULL_SIZE, VARIANTS

@@ -14,7 +14,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from async_rlhf import Cluster, Trainer
-from async_rlhf.driver.batch import PromptGroup
+from async_rlhf.batch import PromptGroup
 from scripts.benchmarks.dispatch import ROLES, openrlhf_order
 from scripts.benchmarks.pipeline import MODES
 from scripts.benchmarks.workloads import workload

@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from async_rlhf import Cluster, PlacementError, train
-from async_rlhf.cluster.cluster import Lease
+from async_rlhf.cluster.cluster import Reservations
 from async_rlhf.cluster.survey import survey_local
-from async_rlhf.config.layout import Machine, check_gpus
-from async_rlhf.config.machine import GpuFault, host_memory
 from async_rlhf.models import cuda
+from async_rlhf.placement.layout import Machine, check_gpus
+from async_rlhf.placement.machine import GpuFault, host_memory
 from async_rlhf.worker.model_worker import ModelWorker
 from tests import nvidia, runs
 
@@ -134,7 +134,7 @@ def test_a_faulty_node_stops_only_a_run_that_needs_it(configure, caplog):
 
 async def survey(config):
     async with Cluster(config.cluster.address) as cluster:
-        return await Lease(cluster).backend.machine(config)
+        return await Reservations(cluster).backend.machine(config)
 
 
 async def test_a_joined_cluster_gives_its_memory_and_names_its_faulty_nodes(ray_address, nvidia_smi, configure):

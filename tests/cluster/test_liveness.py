@@ -11,12 +11,12 @@ import pytest
 from async_rlhf import Cluster
 from async_rlhf.cluster import liveness, ray_process
 from async_rlhf.cluster.calls import Call
-from async_rlhf.cluster.cluster import Lease
-from async_rlhf.cluster.device_group import Resident
+from async_rlhf.cluster.cluster import Reservations
+from async_rlhf.cluster.device_group import Member
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.cluster.workers import WorkerGroup
-from async_rlhf.config.layout import GroupLayout, Layout
 from async_rlhf.errors import WorkerLostError
+from async_rlhf.placement.layout import GroupLayout, Layout
 from async_rlhf.tasks import cancel
 from tests.runs import eventually, is_alive
 
@@ -24,7 +24,7 @@ from tests.runs import eventually, is_alive
 @contextlib.asynccontextmanager
 async def probe(address, timeout):
     layout = Layout((GroupLayout("one", ("actor",), (1,), True),), False, "transformers", 1)
-    async with Cluster(address) as cluster, Lease(cluster).reserve(layout, 60) as devices:
+    async with Cluster(address) as cluster, Reservations(cluster).reserve(layout, 60) as devices:
         group = WorkerGroup(devices["one"].placement, [[0]], threads=1, timeout=3600, liveness_timeout=timeout)
         try:
             await group.start("tests.hosts:Probe")
@@ -42,9 +42,9 @@ async def test_a_frozen_worker_or_child_is_killed_and_the_next_turn_begins(metho
     async with probe(ray_address, 0.5) as (group, devices):
         (frozen := psutil.Process(await ask(group, method))).suspend()
         with pytest.raises(WorkerLostError, match=r"--cluster\.liveness_timeout"):
-            async with devices.turn(Resident("frozen")) as turn:
-                await ask(group, "act", "hang", cover=turn.cover)
-        async with devices.turn(Resident("another run's")):
+            async with devices.lease(Member("frozen")) as lease:
+                await ask(group, "act", "hang", cover=lease.cover)
+        async with devices.lease(Member("another run's")):
             assert not is_alive(frozen)
 
 
@@ -101,6 +101,6 @@ async def test_what_the_driver_stores_is_fetched_beside_what_workers_keep(ray_ad
     import ray
 
     async with Cluster(ray_address) as cluster:
-        stored = await Lease(cluster).backend.store({0: "episode"})
+        stored = await Reservations(cluster).backend.store({0: "episode"})
         assert stored.ref is None
         assert fetch([stored, RemoteValue(ref=ray.put("kept")), stored]) == [{0: "episode"}, "kept", {0: "episode"}]

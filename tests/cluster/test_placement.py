@@ -8,10 +8,10 @@ import pytest
 
 from async_rlhf import Cluster, Config, PlacementError
 from async_rlhf.cluster.calls import Call
-from async_rlhf.cluster.cluster import Lease
-from async_rlhf.config.layout import plan_layout
-from async_rlhf.driver.role import WorkerSettings
-from async_rlhf.driver.role_set import RoleSet
+from async_rlhf.cluster.cluster import Reservations
+from async_rlhf.placement.layout import plan_layout
+from async_rlhf.roles.role import WorkerSettings
+from async_rlhf.roles.role_set import RoleSet
 from tests.runs import eventually
 
 PAIRS = {"colocate_actor_ref": True, "colocate_critic_reward": True}
@@ -28,7 +28,7 @@ def machine(ray_address):
 
     async def survey():
         async with Cluster(ray_address) as cluster:
-            return await Lease(cluster).backend.machine(config_of())
+            return await Reservations(cluster).backend.machine(config_of())
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, survey()).result()
@@ -37,9 +37,9 @@ def machine(ray_address):
 async def devices_of(config, address, machine):
     """For each role, the node and the visible GPUs of each of its processes."""
     async with Cluster(address) as cluster:
-        lease = Lease(cluster)
+        reservations = Reservations(cluster)
         layout = plan_layout(config, machine)
-        async with lease.reserve(layout, 60) as devices:
+        async with reservations.reserve(layout, 60) as devices:
             roles = RoleSet(WorkerSettings(config, layout.gpu, None, ""), layout, machine, devices)
             hosts = {role.name: [role.workers] for role in roles.models.values()}
             hosts["rollout"] = [engine.workers for engine in roles.generator.engines]
@@ -88,9 +88,9 @@ async def test_what_cannot_fit_shows_what_was_asked_and_what_exists(ray_address,
 
     config = config_of(gpus, nodes, train=PAIRS)
     async with Cluster(ray_address) as cluster:
-        lease = Lease(cluster)
+        reservations = Reservations(cluster)
         with pytest.raises(PlacementError, match=asked) as caught:
-            async with lease.reserve(plan_layout(config, machine), timeout=1):
+            async with reservations.reserve(plan_layout(config, machine), timeout=1):
                 pass
     assert "2 node(s), with 4 GPU(s) and 2 core(s); 4 GPU(s)" in str(caught.value)
     assert "--cluster.placement_timeout (now 1 s)" in str(caught.value)

@@ -8,19 +8,19 @@ import pytest
 from async_rlhf import Cluster, WorkerError
 from async_rlhf.cluster import workers as workers_module
 from async_rlhf.cluster.calls import Call
-from async_rlhf.cluster.cluster import Lease
-from async_rlhf.cluster.device_group import Resident
+from async_rlhf.cluster.cluster import Reservations
+from async_rlhf.cluster.device_group import Member
 from async_rlhf.cluster.worker import CallResult, portable
 from async_rlhf.cluster.workers import WorkerGroup
-from async_rlhf.config.layout import GroupLayout, Layout
 from async_rlhf.errors import WorkerLostError
+from async_rlhf.placement.layout import GroupLayout, Layout
 from tests.runs import is_alive
 
 
 @pytest.fixture
 async def ranks(ray_address):
     layout = Layout((GroupLayout("pair", ("actor",), (2,), True),), False, "transformers", 1)
-    async with Cluster(ray_address) as cluster, Lease(cluster).reserve(layout, 60) as devices:
+    async with Cluster(ray_address) as cluster, Reservations(cluster).reserve(layout, 60) as devices:
         group = WorkerGroup(devices["pair"].placement, [[0], [1]], threads=1, timeout=3600)
         await group.start("tests.hosts:Probe")
         group.pids = [psutil.Process(reply.value) for reply in await group.call(group.each(Call("pid")), label="pid")]
@@ -63,9 +63,9 @@ async def test_a_worker_that_does_not_answer_is_found_by_the_deadline(ranks):
 async def test_a_cancelled_call_is_killed_after_its_grace_and_only_then_the_turn_ends(ranks, monkeypatch):
     monkeypatch.setattr(workers_module, "CANCEL_GRACE", 0.2)
     with pytest.raises(TimeoutError):
-        async with asyncio.timeout(0.2), ranks.devices.turn(Resident("a")) as turn:
-            await act(ranks, "hang", "hang", cover=turn.cover)
-    async with ranks.devices.turn(Resident("b")):
+        async with asyncio.timeout(0.2), ranks.devices.lease(Member("a")) as lease:
+            await act(ranks, "hang", "hang", cover=lease.cover)
+    async with ranks.devices.lease(Member("b")):
         assert not any(map(is_alive, ranks.pids))
 
 

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from async_rlhf.config import machine
-from async_rlhf.config.layout import Machine, local_machine, plan_layout
 from async_rlhf.errors import OptionsError, PlacementError
+from async_rlhf.placement import machine
+from async_rlhf.placement.layout import Machine, local_machine, plan_layout
 from tests.config.helpers import parse
 
 PAIRS = "--train.colocate_actor_ref --train.colocate_critic_reward"

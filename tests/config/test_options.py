@@ -234,8 +234,9 @@ def test_help_names_every_option():
 def test_a_dry_run_needs_no_heavy_import():
     code = """
 import sys
-from async_rlhf.config import Config, arguments, layout
-from async_rlhf.plan import describe
+from async_rlhf.placement import layout
+from async_rlhf.config import Config, arguments
+from async_rlhf.placement.plan import describe
 config = Config(actor={"model_name_or_path": "nobody/nothing"})
 assert not {"httpx", "huggingface_hub"} & set(sys.modules)
 machine = layout.local_machine(config)

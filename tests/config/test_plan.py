@@ -3,11 +3,11 @@ import re
 
 import pytest
 
-from async_rlhf.config.layout import Machine, plan_layout
 from async_rlhf.options.tree import OPTIONS
-from async_rlhf.plan import describe, memory_advice
-from async_rlhf.plan.memory import GIB, MARGIN, MemoryModel
-from async_rlhf.plan.shapes import Shape, find_shape, role_shapes
+from async_rlhf.placement.layout import Machine, plan_layout
+from async_rlhf.placement.plan import describe, memory_advice
+from async_rlhf.placement.plan.memory import GIB, MARGIN, MemoryModel
+from async_rlhf.placement.plan.shapes import Shape, find_shape, role_shapes
 from tests import tiny
 from tests.config.helpers import GPU_80_GB, LLAMA_8B, LLAMA_70B, model_folder, parse
 

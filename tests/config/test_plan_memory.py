@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from async_rlhf.config.layout import Machine, plan_layout
 from async_rlhf.config.recipes import recipe_text
-from async_rlhf.plan import activations, cautions, describe, host, roles
-from async_rlhf.plan.memory import GIB, MARGIN, MemoryModel
-from async_rlhf.plan.shapes import Shape, find_shape, role_shapes
+from async_rlhf.placement.layout import Machine, plan_layout
+from async_rlhf.placement.plan import activations, cautions, describe, host, roles
+from async_rlhf.placement.plan.memory import GIB, MARGIN, MemoryModel
+from async_rlhf.placement.plan.shapes import Shape, find_shape, role_shapes
 from tests import architectures
 from tests.config.helpers import GPU_80_GB, LLAMA_8B, model_folder, parse
 from tests.fake_cuda.models import MODELS, RECIPES
@@ -87,7 +87,7 @@ def test_an_adapter_has_the_shape_of_its_base(tmp_path):
 def test_the_constants_are_those_of_the_models():
     import torch
 
-    from async_rlhf.models import head, pack, recurrence
+    from async_rlhf.models.compute import head, pack, recurrence
     from async_rlhf.models.device import Device
 
     slices = [Device(torch.device(kind), torch.float32).logit_slice for kind in ("cuda", "cpu")]

@@ -8,11 +8,11 @@ import pytest
 
 from async_rlhf.algorithms.schedules import planned_steps, planned_updates
 from async_rlhf.config import Config
-from async_rlhf.config.layout import Machine, plan_layout
 from async_rlhf.config.names import ALIASES
 from async_rlhf.options.base import Support
 from async_rlhf.options.tree import OPTIONS
-from async_rlhf.plan import describe
+from async_rlhf.placement.layout import Machine, plan_layout
+from async_rlhf.placement.plan import describe
 from tests.config.helpers import GPU_80_GB, LLAMA_8B, LLAMA_70B, model_folder
 
 ROOT = Path(__file__).parents[2]

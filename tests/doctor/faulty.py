@@ -16,7 +16,7 @@ def faulty_host(ip, *args):
     import torch.distributed as dist
 
     from async_rlhf.doctor.worker import DoctorWorker
-    from async_rlhf.models import sharding
+    from async_rlhf.models.parallel import sharding
 
     class Faulty(DoctorWorker):
         def collectives(self):

@@ -9,21 +9,21 @@ import pytest
 import torch
 
 from async_rlhf import Config
-from async_rlhf.config.layout import Machine, plan_layout
 from async_rlhf.doctor import devices, options, system
 from async_rlhf.doctor.bench import Bench
 from async_rlhf.doctor.checks import CHECKS
 from async_rlhf.doctor.child import Checker
 from async_rlhf.doctor.supervisor import open_case
 from async_rlhf.doctor.worker import DoctorWorker
-from async_rlhf.driver.generator import Generator
 from async_rlhf.engines.local.engine import TransformersEngine
 from async_rlhf.errors import WorkerError
-from async_rlhf.models import attention_kernels, attention_trial
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.network import Network
-from async_rlhf.models.optimizer import Optimizer
-from async_rlhf.models.reference import Reference
+from async_rlhf.models.compute import attention_kernels, attention_trial
+from async_rlhf.models.compute.network import Network
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.optimizer import Optimizer
+from async_rlhf.models.roles.reference import Reference
+from async_rlhf.placement.layout import Machine, plan_layout
+from async_rlhf.roles.engine_pool import EnginePool
 from tests.models.flash import stand_in
 
 BY_NAME = {check.name: check for check in CHECKS}
@@ -94,14 +94,14 @@ def other_log_probs(patch, engine=TransformersEngine):
 
 
 def only_first_sync(patch):
-    original = Generator._transfer
+    original = EnginePool._transfer
 
     async def transfer(self):
         if self.version is None:
             await original(self)
         self.version = self._actor.version
 
-    patch.setattr(Generator, "_transfer", transfer)
+    patch.setattr(EnginePool, "_transfer", transfer)
 
 
 FAULTS = [
@@ -159,7 +159,7 @@ async def test_without_faults_all_that_applies_passes(changes, examine):
 
 
 async def test_a_first_sync_that_fails_is_not_blamed_on_the_engine(examine, monkeypatch):
-    monkeypatch.setattr(Generator, "_transfer", refuse)
+    monkeypatch.setattr(EnginePool, "_transfer", refuse)
     async with examine() as check:
         assert [(await check(name)).status for name in ("transformers", "sync colocated")] == ["skip", "FAIL"]
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from async_rlhf.engines.engine import Request, Sampling
-from async_rlhf.models.towers import tower_parameters
+from async_rlhf.models.vision.towers import tower_parameters
 from tests import vision_models
 
 RED, BLUE, TALL = vision_models.image(0), vision_models.image(1), vision_models.image(2, (64, 128))

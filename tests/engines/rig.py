@@ -15,8 +15,8 @@ from async_rlhf.engines.local.receiver import TransformersReceiver
 from async_rlhf.engines.vllm.engine import VllmEngine
 from async_rlhf.engines.vllm.environment import borrowed_environment, child_environment
 from async_rlhf.engines.vllm.receiver import VllmReceiver
-from async_rlhf.models.actor import Actor
 from async_rlhf.models.device import Device
+from async_rlhf.models.roles.actor import Actor
 from async_rlhf.types import Experience
 from async_rlhf.weight_sync.checksum import confirm
 from async_rlhf.weight_sync.sender import WeightSender

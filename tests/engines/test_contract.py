@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from async_rlhf.errors import DataError, WorkerError
-from async_rlhf.models.actor import Actor
+from async_rlhf.models.roles.actor import Actor
 from async_rlhf.weight_sync.checksum import confirm
 from tests import tiny
 from tests.engines.rig import LONG_PROMPT, LORA, PROMPT, Rig, make_config, request
@@ -279,7 +279,7 @@ async def test_lora_arrives_merged(rig):
 async def test_a_live_reply_that_is_paused_goes_on_under_new_weights(rig):
     pause = threading.Event()
     pause.set()
-    asked = replace(request(seeds=(1,), max_new_tokens=6, min_new_tokens=6), live=True)
+    asked = replace(request(seeds=(1,), max_new_tokens=6, min_new_tokens=6), interactive=True)
     [begun] = await rig.engine.generate(replace(asked, pause=pause))
     assert begun.paused and begun.versions.tolist() == [rig.version]
     await rig.engine.vacate()

@@ -10,8 +10,8 @@ from async_rlhf import Config, train
 from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.engines.local import attention, cache, decoder, kept, switch
 from async_rlhf.engines.local.jobs import Job
-from async_rlhf.models.actor import Actor
 from async_rlhf.models.device import Device
+from async_rlhf.models.roles.actor import Actor
 from tests import runs
 from tests.engines.test_live_rows import finish
 from tests.engines.test_local_engine import Passes
@@ -205,8 +205,8 @@ def test_any_traffic_gets_a_plain_forwards_log_probs_within_the_budgets(start, m
             cut = rng.integers(len(line)) if rng.random() < 0.3 or len(line) > 25 else len(line)
             prompt = [*line[: min(cut, 25)], *rng.integers(4, 64, rng.integers(not cut, 5))]
             seeds = tuple(rng.integers(1000, size=rng.integers(1, 3)).tolist())
-            episode, live = (None, 0, 1, 2)[rng.integers(4)], len(seeds) == 1 and rng.random() < 0.3
-            running.append(bench.ask(prompt, episode, int(rng.integers(1, 8)), seeds, live=live))
+            episode, interactive = (None, 0, 1, 2)[rng.integers(4)], len(seeds) == 1 and rng.random() < 0.3
+            running.append(bench.ask(prompt, episode, int(rng.integers(1, 8)), seeds, interactive=interactive))
         if running and rng.random() < 0.05:
             running.pop(rng.integers(len(running))).cancelled = True
         if rng.random() < 0.02:

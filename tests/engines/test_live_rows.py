@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from async_rlhf import Config, DataError
-from async_rlhf.config import machine
 from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.engines.local import cache, choice, decoder, intake, runners
 from async_rlhf.engines.local.jobs import Job
 from async_rlhf.engines.pace import Pace
 from async_rlhf.models.device import Device
+from async_rlhf.placement import machine
 from tests.engines.test_local_models import CPU, build, plain_log_probs
 
 
@@ -47,9 +47,9 @@ def test_a_live_request_passes_a_full_batch_and_its_queue(start):
     engine = start(rows=4)
     rollouts = [ask(engine, tokens=9, seed=seed) for seed in range(8)]
     engine.step()
-    live = ask(engine, tokens=1, live=True)
+    interactive = ask(engine, tokens=1, interactive=True)
     engine.step()
-    assert live.future.done() and not any(job.future.done() for job in rollouts)
+    assert interactive.future.done() and not any(job.future.done() for job in rollouts)
     finish(engine)
     alone = [ask(engine, tokens=9, seed=seed) for seed in range(8)]
     finish(engine)
@@ -60,7 +60,7 @@ def test_rollouts_keep_half_of_the_batch(start):
     engine = start(rows=4)
     rollouts = [ask(engine, seed=seed) for seed in range(2)]
     for seed in range(10):
-        ask(engine, tokens=50, seed=seed, live=True)
+        ask(engine, tokens=50, seed=seed, interactive=True)
     for _ in range(5):
         engine.step()
     assert all(job.future.done() for job in rollouts)
@@ -71,7 +71,7 @@ def test_a_long_prompt_does_not_lengthen_the_cache_of_short_ones(start, monkeypa
     monkeypatch.setattr(cache.Cache, "resize", lambda *args: (sizes.append(args[1] * args[2]), resize(*args)))
     jobs = [ask(engine, seed=seed, may_stop=True) for seed in range(100)]
     engine.step()
-    jobs += [ask(engine, prompt=2000, live=True, may_stop=True), ask(engine, prompt=4, tokens=3, may_stop=True)]
+    jobs += [ask(engine, prompt=2000, interactive=True, may_stop=True), ask(engine, prompt=4, tokens=3, may_stop=True)]
     finish(engine)
     assert max(sizes) == 2005
     for job in jobs[-3:]:
@@ -87,7 +87,7 @@ def test_a_request_too_large_for_a_container_fails_alone(start, monkeypatch, tmp
     (tmp_path / "memory.current").write_text(f"{9 << 20}\n")
     (tmp_path / "memory.stat").write_text(f"anon 1\ninactive_file {2 << 20}\nactive_file {1 << 20}\n")
     monkeypatch.setattr(machine, "CGROUP", tmp_path)
-    large, *others = ask(engine, prompt=2000, live=True), ask(engine, live=True), ask(engine)
+    large, *others = ask(engine, prompt=2000, interactive=True), ask(engine, interactive=True), ask(engine)
     finish(engine)
     with pytest.raises(DataError, match="memory for 1,024"):
         large.future.result(0)
@@ -107,7 +107,7 @@ def test_a_request_that_breaks_a_step_fails_alone(start, monkeypatch, together):
         return logits
 
     monkeypatch.setattr(runners.PackedRunner, "step", breaking)
-    *others, offender = ask(engine), ask(engine, live=True), ask(engine, prompt=40, live=True)
+    *others, offender = ask(engine), ask(engine, interactive=True), ask(engine, prompt=40, interactive=True)
     finish(engine)
     assert isinstance(offender.future.exception(0), MemoryError)
     assert [tokens_of(job) for job in others] == [tokens_of(expected)] * 2
@@ -126,11 +126,11 @@ def test_a_cancelled_row_leaves_its_slot_to_one_that_goes_on(start):
 
 def test_a_paused_reply_goes_on_as_if_it_had_not_been(start):
     engine, pause, begun = start(), threading.Event(), None
-    whole = ask(engine, live=True)
+    whole = ask(engine, interactive=True)
     finish(engine)
     pause.set()
     for length in range(1, 6):
-        job = ask(engine, live=True, pause=pause, begun=begun.tokens() if begun else ())
+        job = ask(engine, interactive=True, pause=pause, begun=begun.tokens() if begun else ())
         finish(engine)
         [begun] = job.future.result(0)
         assert (len(begun.token_ids), begun.paused) == (length, length < 5)
@@ -148,10 +148,12 @@ def sliced(start, monkeypatch):
 
 def test_the_replies_of_a_request_compute_their_prompt_once_and_equal_a_rollouts(sliced):
     engine, sizes = sliced
-    jobs = [ask(engine, 100, 3, seed, live=True, origin="one") for seed in range(20)]
+    jobs = [ask(engine, 100, 3, seed, interactive=True, origin="one") for seed in range(20)]
     while not jobs[0].future.done():
         engine.step()
-    jobs += [ask(engine, 100, 3, seed, live=True, origin="one") for seed in range(20, 24)]  # held up by the queue
+    jobs += [
+        ask(engine, 100, 3, seed, interactive=True, origin="one") for seed in range(20, 24)
+    ]  # the queue holds them up
     finish(engine)
     assert sum(sizes) <= 100 + 24 * 3 and max(sizes) <= 16
     rollouts = [ask(engine, 100, 3, seed) for seed in range(24)]
@@ -168,9 +170,9 @@ def test_the_replies_of_a_request_compute_their_prompt_once_and_equal_a_rollouts
 )
 def test_a_small_request_takes_two_short_steps_beside_large_ones(sliced, large):
     engine, sizes = sliced
-    jobs = [ask(engine, size, 4, seed, live=True, origin=origin) for seed, (size, origin) in enumerate(large)]
+    jobs = [ask(engine, size, 4, seed, interactive=True, origin=origin) for seed, (size, origin) in enumerate(large)]
     engine.step()
-    small = ask(engine, tokens=2, live=True, origin="small")
+    small = ask(engine, tokens=2, interactive=True, origin="small")
     engine.step()
     engine.step()
     assert small.future.done() and max(sizes) <= 48
@@ -180,7 +182,7 @@ def test_a_small_request_takes_two_short_steps_beside_large_ones(sliced, large):
 
 def test_a_half_computed_prompt_starts_again_under_new_weights_and_is_dropped_when_cancelled(sliced):
     engine, _ = sliced
-    kept, cancelled = (ask(engine, size, live=True, origin=str(size)) for size in (100, 200))
+    kept, cancelled = (ask(engine, size, interactive=True, origin=str(size)) for size in (100, 200))
     for _ in range(4):
         engine.step()
     engine.load({name: 1.5 * weight for name, weight in engine._model.state_dict().items()}.items(), 1, None)
@@ -204,7 +206,7 @@ def test_a_models_own_cache_is_continued_in_slices_if_it_passes_a_trial(tiny_mod
     model, sizes = build(kind, **hybrid if kind == "qwen3_next" else {}), []
     engine = decoder.BatchDecoder(Config(actor={"model_name_or_path": tiny_model()}), CPU, model)
     model.model.register_forward_hook(lambda _, args, out: sizes.append(out[0].shape[1]))
-    jobs = [ask(engine, 30, 3, seed, may_stop=True, live=True, origin="one") for seed in range(3)]
+    jobs = [ask(engine, 30, 3, seed, may_stop=True, interactive=True, origin="one") for seed in range(3)]
     finish(engine)
     assert sum(sizes) == 32 and (max(sizes) == 30 if forgets else max(sizes) <= 8)
     for job in jobs:

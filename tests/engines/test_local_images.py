@@ -10,8 +10,8 @@ from async_rlhf.engines.local import attention, cache, decoder, intake, runners,
 from async_rlhf.engines.local.jobs import Job
 from async_rlhf.engines.pace import Pace
 from async_rlhf.errors import DataError
-from async_rlhf.models.processor import ImageProcessor
-from async_rlhf.models.towers import text_model
+from async_rlhf.models.vision.processor import ImageProcessor
+from async_rlhf.models.vision.towers import text_model
 from tests import vision_models
 from tests.engines.images import BLUE, RED, SIGHTED, TALL, own_log_probs, prompt, request
 from tests.engines.test_live_rows import finish
@@ -102,13 +102,13 @@ def test_rows_keep_their_images_when_they_wait_again_pause_or_get_new_weights(st
     bench.check(bench.ask(ids, images, seeds=(1, 2), tokens=6))
     assert sent_back
 
-    job = bench.ask(ids, images, live=True, pause=(pause := threading.Event()))
+    job = bench.ask(ids, images, interactive=True, pause=(pause := threading.Event()))
     bench.begin()
     pause.set()
     finish(bench.engine)
     [paused] = job.future.result(0)
     assert paused.paused
-    bench.check(bench.ask(ids, images, live=True, begun=paused.tokens()))
+    bench.check(bench.ask(ids, images, interactive=True, begun=paused.tokens()))
 
     job = bench.ask(ids, images)
     bench.begin()
@@ -161,17 +161,20 @@ def test_a_callers_prompt_is_computed_in_slices_that_cut_through_images(start, m
     monkeypatch.setattr(intake, "Pace", lambda *_: Pace(3, 3))
     bench = start(kind)
     ids, images = bench.prompt(RED, TALL)
-    bench.check(*(bench.ask(ids, images, seeds=(seed,), live=True, origin="one") for seed in range(2)))
+    bench.check(*(bench.ask(ids, images, seeds=(seed,), interactive=True, origin="one") for seed in range(2)))
     assert bench.encoded == [RED, TALL] and (max(bench.sizes) < len(ids)) == (kind != "qwen3_5")
 
 
-@pytest.mark.parametrize("live", [False, True])
-def test_decoding_goes_on_while_an_image_is_prepared(start, live):
+@pytest.mark.parametrize("interactive", [False, True])
+def test_decoding_goes_on_while_an_image_is_prepared(start, interactive):
     bench, prepared = start("idefics3"), threading.Event()
     processor = bench.engine._vision.processor
     inputs = processor.inputs
     processor.inputs = lambda image: prepared.wait(30) and inputs(image)
-    photo, text = bench.ask(*bench.prompt(RED), live=live), bench.ask(*bench.prompt(), live=True, origin="text")
+    photo, text = (
+        bench.ask(*bench.prompt(RED), interactive=interactive),
+        bench.ask(*bench.prompt(), interactive=True, origin="text"),
+    )
     while not text.future.done():
         bench.engine.step()
     assert not photo.future.done()
@@ -184,6 +187,6 @@ def test_a_caller_whose_image_cannot_be_prepared_fails_alone(start):
     processor = bench.engine._vision.processor
     inputs = processor.inputs
     processor.inputs = lambda image: 1 / 0 if image == RED else inputs(image)
-    bad, good = (bench.ask(*bench.prompt(image), live=True) for image in (RED, BLUE))
+    bad, good = (bench.ask(*bench.prompt(image), interactive=True) for image in (RED, BLUE))
     bench.check(good)
     assert isinstance(bad.future.exception(0), ZeroDivisionError)

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, Glm4MoeConfig
 
 from async_rlhf.errors import WorkerError
-from async_rlhf.models.actor import Actor
 from async_rlhf.models.device import Device
+from async_rlhf.models.roles.actor import Actor
 from async_rlhf.weight_sync import wires
 from async_rlhf.weight_sync.checksum import WeightChecksum, confirm
 from async_rlhf.weight_sync.sender import WeightSender

@@ -10,7 +10,7 @@ from async_rlhf.data import PromptEncoder
 from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.engines.partial_completion import CompletionFactory
 from async_rlhf.environments.agents import open_agent
-from async_rlhf.models.text import decode, decode_after, encode_after
+from async_rlhf.text.decoding import decode, decode_after, encode_after
 from async_rlhf.types import Failure
 from tests import tiny
 from tests.rewards.agents import SAMPLING

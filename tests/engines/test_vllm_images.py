@@ -8,7 +8,7 @@ import pytest_asyncio
 
 from async_rlhf.engines.vllm.prompts import RequestPrompts
 from async_rlhf.errors import WorkerError
-from async_rlhf.models.processor import ImageProcessor
+from async_rlhf.models.vision.processor import ImageProcessor
 from async_rlhf.weight_sync.checksum import confirm
 from async_rlhf.weight_sync.files import write_tower, write_weights
 from tests import vision_models

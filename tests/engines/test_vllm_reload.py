@@ -15,10 +15,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 
-from async_rlhf.models.actor import Actor
 from async_rlhf.models.device import Device
-from async_rlhf.models.formats import Source
-from async_rlhf.models.vision import Vision
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.vision.images import Vision
 from async_rlhf.weight_sync.sender import WeightSender
 from tests import architectures, quantized, vision_models
 from tests.engines import images
@@ -263,7 +263,7 @@ def test_a_tower_is_loaded_by_one_sync_and_left_alone_by_the_next(engines, publi
 def test_vllm_gets_our_tokens_with_each_image_at_its_place(engines, published, kind):
     engine, path = engines(), published(kind)
     config = make_config(path, "vllm", **images.SIGHTED)
-    vision = Vision.of(vision_models.own_model(path), Source.read(config, "actor"), config, trained=False)
+    vision = Vision.of(vision_models.own_model(path), ModelFiles.read(config, "actor"), config, trained=False)
     sampled = [5, vision.processor.placeholder]
     ids, placed = images.prompt(vision.processor, images.RED, images.TALL, before=sampled)
     engine.run(worker.load, config, "layerwise")

@@ -11,8 +11,8 @@ from pathlib import Path
 from safetensors.numpy import save_file
 
 from async_rlhf.config import Config
-from async_rlhf.config.layout import Machine
 from async_rlhf.config.recipes import read_recipe
+from async_rlhf.placement.layout import Machine
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]

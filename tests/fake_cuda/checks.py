@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
-from async_rlhf.config.layout import plan_layout
-from async_rlhf.plan import host
-from async_rlhf.plan.memory import MemoryModel
-from async_rlhf.plan.shapes import role_shapes
+from async_rlhf.placement.layout import plan_layout
+from async_rlhf.placement.plan import host
+from async_rlhf.placement.plan.memory import MemoryModel
+from async_rlhf.placement.plan.shapes import role_shapes
 
 COMPUTING = ("compute_rewards", "forward", "train")
 MOVING = "optimizer.py:_move"  # an update begins by fetching offloaded state, a tensor at a time

@@ -5,9 +5,9 @@ from unittest import mock
 import torch
 
 from async_rlhf.algorithms.actions import ActionLayout
+from async_rlhf.models.compute.network import Network
 from async_rlhf.models.device import Device
-from async_rlhf.models.network import Network
-from async_rlhf.models.optimizer import Optimizer
+from async_rlhf.models.roles.optimizer import Optimizer
 from async_rlhf.worker.model_worker import ModelWorker
 
 

@@ -25,7 +25,7 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
 
-from async_rlhf.models import sharding
+from async_rlhf.models.parallel import sharding
 from tests.fake_cuda.replay import ReplayingMode
 
 aten = torch.ops.aten

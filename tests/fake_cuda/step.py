@@ -14,21 +14,21 @@ from unittest import mock
 import numpy as np
 import torch.distributed as dist
 
+from async_rlhf.batch import PromptGroup, Response
 from async_rlhf.checkpoints.tensors import Saver
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.device_group import DeviceGroup
 from async_rlhf.cluster.inline import InlineProcess
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.cluster.worker import CallResult
-from async_rlhf.config.budget import engine_share, token_budget
-from async_rlhf.config.layout import plan_layout
-from async_rlhf.config.parallelism import Parallelism
-from async_rlhf.driver.batch import PromptGroup, Response
-from async_rlhf.driver.role import WorkerSettings
-from async_rlhf.driver.role_set import RoleSet
-from async_rlhf.models.packing import ModelInput, micro_batches
-from async_rlhf.models.ranks import Ranks
-from async_rlhf.models.ulysses import SequenceSplit
+from async_rlhf.models.compute.packing import ModelInput, micro_batches
+from async_rlhf.models.parallel.ranks import Ranks
+from async_rlhf.models.parallel.ulysses import SequenceSplit
+from async_rlhf.placement.budget import engine_share, token_budget
+from async_rlhf.placement.layout import plan_layout
+from async_rlhf.placement.parallelism import Parallelism
+from async_rlhf.roles.role import WorkerSettings
+from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.types import Experience, Prompt, Sample
 from async_rlhf.worker.messages import TrajectoryRef, TrajectoryStats
 from async_rlhf.worker.model_worker import ModelWorker
@@ -77,7 +77,7 @@ class Simulation:
         await roles.start(None, 0)
         rollouts, experiences = self._samples()
         self._turn = "generation"
-        async with roles.generator.turn(1, shared=True):
+        async with roles.generator.lease(1, shared=True):
             self.on_first_engine("generate")
         for role in dict.fromkeys([*roles.scoring, roles.actor]):
             self._turn = f"{role.name} scoring"

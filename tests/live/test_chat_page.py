@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from async_rlhf.driver.role import ModelRole
+from async_rlhf.roles.model_role import ModelRole
 from tests import runs
 from tests.serving.support import listening
 

@@ -9,7 +9,7 @@ import transformers
 
 from async_rlhf import Config, Trainer
 from async_rlhf.checkpoints import automatic
-from async_rlhf.models.actor import Actor
+from async_rlhf.models.roles.actor import Actor
 from async_rlhf.tracking.report import write_report
 from async_rlhf.worker.collapse import CollapseCheck
 from tests import runs, tiny

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from async_rlhf import CheckpointError, Trainer, cli
 from async_rlhf.checkpoints.locate import find_weights
-from async_rlhf.driver.conversion import convert
+from async_rlhf.run.conversion import convert
 from tests import runs
 from tests.live.support import train_on
 

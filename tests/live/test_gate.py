@@ -10,9 +10,9 @@ import pytest
 from async_rlhf import CheckpointError, OptionsError, Trainer
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.versions import VersionStore
-from async_rlhf.driver.live.gate import GateState, judge
-from async_rlhf.driver.live.service import LiveService
-from async_rlhf.driver.role import ModelRole
+from async_rlhf.live.gate import GateState, judge
+from async_rlhf.live.service import LiveService
+from async_rlhf.roles.model_role import ModelRole
 from async_rlhf.tracking.report import write_report
 from tests import runs
 from tests.live.support import fingerprint, rated, step, train_on, trained

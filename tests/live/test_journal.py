@@ -12,11 +12,11 @@ import pytest
 import transformers
 
 from async_rlhf import CheckpointError, DataError, OptionsError, Trainer
+from async_rlhf.live import feedback
+from async_rlhf.live import journal as module
+from async_rlhf.live.journal import Journal, ServedReply
+from async_rlhf.live.links import Clue, Links, QuotedTurn
 from async_rlhf.options.live import LiveOptions
-from async_rlhf.serving import feedback
-from async_rlhf.serving import journal as module
-from async_rlhf.serving.journal import Journal, ServedReply
-from async_rlhf.serving.links import Clue, Links, QuotedTurn
 from tests import runs
 from tests.live.support import fingerprint, rated, step, train_on, trained
 

@@ -10,7 +10,7 @@ import transformers
 from async_rlhf import Config, DataError, Environment, OptionsError, Trainer, cli
 from async_rlhf.algorithms import PolicyGradient
 from async_rlhf.algorithms.running_baseline import RunningBaseline
-from async_rlhf.driver.live import reader, source
+from async_rlhf.live import reader, source
 from tests import runs
 from tests.live.support import fingerprint, rated, step, train_on, trained
 

@@ -18,9 +18,9 @@ from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.cli import serve
 from async_rlhf.cluster.worker import portable
 from async_rlhf.cluster.workers import reworded
-from async_rlhf.driver import status
-from async_rlhf.driver.role import ModelRole
-from async_rlhf.serving.journal import Journal
+from async_rlhf.live.journal import Journal
+from async_rlhf.roles.model_role import ModelRole
+from async_rlhf.run import status
 from async_rlhf.tracking import files
 from async_rlhf.tracking.terminal import Messages
 from async_rlhf.worker.model_worker import ModelWorker

@@ -6,7 +6,7 @@ import math
 import torch
 from torch.nn.attention import varlen
 
-from async_rlhf.models import attention_kernels
+from async_rlhf.models.compute import attention_kernels
 
 SIGNATURE = inspect.signature(varlen.varlen_attn)
 

@@ -18,11 +18,11 @@ from safetensors.torch import load_file, save_file
 
 from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.engines.local.engine import TransformersEngine
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.checks import check_models
-from async_rlhf.models.critic import Critic
-from async_rlhf.models.reference import AdapterOffReference, Reference
-from async_rlhf.models.reward import RewardModel
+from async_rlhf.models.io.checks import check_models
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import AdapterOffReference, Reference
+from async_rlhf.models.roles.reward import RewardModel
 from tests import architectures, tiny
 from tests.models.support import (
     CPU,
@@ -132,7 +132,7 @@ def check_actor(path, folder, lora):
     actor, before = Actor(config, CPU, 1), own_scores(own)
     same(actor.forward(trajectories), before)
 
-    with mock.patch("async_rlhf.models.trained.peak_flops", return_value=1e15):  # only a GPU has a known peak
+    with mock.patch("async_rlhf.models.roles.trained.peak_flops", return_value=1e15):  # only a GPU has a known peak
         assert actor.train(make_experiences(), 0.0)["mfu"] > 0
     after = actor.forward(trajectories)
     assert abs(after[0] - before[0]).max() > 2e-3

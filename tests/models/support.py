@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from async_rlhf.config import Config
+from async_rlhf.models.compute.packing import ModelInput
 from async_rlhf.models.device import Device
-from async_rlhf.models.packing import ModelInput
-from async_rlhf.models.ranks import whole
+from async_rlhf.models.parallel.ranks import whole
 from async_rlhf.types import Experience
 from tests import tiny
 

@@ -11,13 +11,13 @@ from peft import IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.checks import check_models
-from async_rlhf.models.critic import Critic
 from async_rlhf.models.device import Device
-from async_rlhf.models.formats import Source
-from async_rlhf.models.reference import AdapterOffReference, Reference
-from async_rlhf.models.reward import RewardModel
+from async_rlhf.models.io.checks import check_models
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import AdapterOffReference, Reference
+from async_rlhf.models.roles.reward import RewardModel
 from tests import architectures, tiny
 from tests.models.support import (
     CPU,
@@ -89,7 +89,7 @@ def test_our_own_adapters_start_a_run_also_after_another(model_of, tmp_path):
         if options:
             path = str(folder / "adapter")
             assert_close(Reference(make_config(path), CPU).forward(make_trajectories()), scores)
-    source = Source.read(make_config(path), "actor")
+    source = ModelFiles.read(make_config(path), "actor")
     assert (source.base_path, len(source.adapters), source.is_as_stored) == (model_of("qwen"), 1, False)
 
 

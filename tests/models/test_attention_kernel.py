@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from async_rlhf.models import attention
-from async_rlhf.models.attention_kernels import Scoring
-from async_rlhf.models.attention_trial import KERNEL_TOLERANCE, Heads, attention_error, kernel_fault
-from async_rlhf.models.pack import Pack
-from async_rlhf.models.packing import ModelInput
+from async_rlhf.models.compute import attention
+from async_rlhf.models.compute.attention_kernels import Scoring
+from async_rlhf.models.compute.attention_trial import KERNEL_TOLERANCE, Heads, attention_error, kernel_fault
+from async_rlhf.models.compute.pack import Pack
+from async_rlhf.models.compute.packing import ModelInput
 from tests.models.flash import stand_in
 from tests.models.support import branching_rows
 

@@ -7,8 +7,8 @@ import pytest
 
 from async_rlhf.config import Config
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.checks import check_models
-from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
+from async_rlhf.models.io.checks import check_models
+from async_rlhf.text.tokenizer import load_tokenizer, stop_token_ids
 from tests import tiny
 from tests.models.support import make_config, save_encoder, save_value_model
 
@@ -116,5 +116,5 @@ def test_a_token_that_no_text_has_needs_no_row(tmp_path, tiny_model):
 
 
 def test_the_driver_s_side_imports_neither_torch_nor_transformers():
-    code = "import sys, async_rlhf.models.checks; sys.exit(bool({'torch', 'transformers'} & sys.modules.keys()))"
+    code = "import sys, async_rlhf.models.io.checks; sys.exit(bool({'torch', 'transformers'} & sys.modules.keys()))"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -6,8 +6,8 @@ import torch
 from torch._dynamo.utils import counters
 
 from async_rlhf import OptionsError
-from async_rlhf.models import blocks
-from async_rlhf.models.actor import Actor
+from async_rlhf.models.compute import blocks
+from async_rlhf.models.roles.actor import Actor
 from tests import tiny
 from tests.models.support import CPU, assert_close, first_gradients, make_config, make_experiences
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from async_rlhf import WorkerError
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
 from async_rlhf.models.device import Device
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
 from tests.models.support import CPU, make_config, make_experiences
 
 FLOAT16 = Device(CPU.torch, torch.float16)
@@ -69,7 +69,7 @@ def test_finite_weights_that_give_no_finite_outputs_are_not_exported(model_of, t
 def test_a_ruined_weight_that_the_samples_do_not_reach_is_found(model_of):
     actor = Actor(make_config(model_of("llama")), CPU, 10)
     train(actor, scaled(1))
-    actor.check_sound()
+    actor.check_finite()
     actor.network.model.get_input_embeddings().weight.data[3] = np.inf
     with pytest.raises(WorkerError, match="not finite"):
-        actor.check_sound()
+        actor.check_finite()

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, ProcessorMixin
 
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.text import decode
-from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.text.decoding import decode
+from async_rlhf.text.tokenizer import load_tokenizer, stop_token_ids
 from tests import tiny, vision_models
 from tests.models.support import CPU, make_config
 

@@ -7,13 +7,13 @@ import transformers
 from safetensors.torch import load_file
 
 from async_rlhf.algorithms import UserFunctions, algorithm_of
-from async_rlhf.models import shortcuts
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
-from async_rlhf.models.decoders import Decoder
-from async_rlhf.models.head import LogitTransform, log_probs_from_hidden
-from async_rlhf.models.pack import Pack
-from async_rlhf.models.reference import Reference
+from async_rlhf.models.compute import shortcuts
+from async_rlhf.models.compute.decoders import Decoder
+from async_rlhf.models.compute.head import LogitTransform, log_probs_from_hidden
+from async_rlhf.models.compute.pack import Pack
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import Reference
 from tests import tiny
 from tests.models.support import (
     CPU,
@@ -255,4 +255,4 @@ def test_an_update_without_any_action_changes_nothing(model_of):
     actor = Actor(make_config(model_of("llama"), LOSSES["gspo"][0]), CPU, 1)
     metrics = actor.train([make_update()[3]])
     assert (metrics["policy_loss"], metrics["actor_grad_norm"], metrics["actor_skipped_updates"]) == (0, 0, 0)
-    actor.check_sound()
+    actor.check_finite()

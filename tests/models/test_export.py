@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from async_rlhf.errors import CheckpointError, OptionsError
-from async_rlhf.models import export
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
-from async_rlhf.models.reference import AdapterOffReference, Reference
+from async_rlhf.models.io import export
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from tests import tiny
 from tests.models.support import (
     CPU,

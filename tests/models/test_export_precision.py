@@ -8,9 +8,9 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from async_rlhf.checkpoints.locate import SavedPolicy
-from async_rlhf.driver.conversion import convert
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.run.conversion import convert
 from tests import tiny
 from tests.models.support import assert_close, make_config, make_experiences, plain_model
 from tests.models.test_export import LORA, scores_of

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from async_rlhf.models import flops, trained
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.packing import ModelInput
+from async_rlhf.models.compute import flops
+from async_rlhf.models.compute.packing import ModelInput
+from async_rlhf.models.roles import trained
+from async_rlhf.models.roles.actor import Actor
 from tests.models.support import CPU, make_config, make_experiences
 
 

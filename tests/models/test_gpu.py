@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
 from async_rlhf.models.device import Device
-from async_rlhf.models.reference import Reference
-from async_rlhf.models.reward import RewardModel
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import Reference
+from async_rlhf.models.roles.reward import RewardModel
 from tests import tiny
 from tests.models.support import (
     CPU,

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.checks import check_models
-from async_rlhf.models.critic import Critic
-from async_rlhf.models.reference import Reference
+from async_rlhf.models.io.checks import check_models
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import Reference
 from tests import architectures, tiny
 from tests.models.matrix import own_model, own_scores
 from tests.models.support import CPU, assert_close, before_actions, make_config, save_value_model

@@ -8,8 +8,8 @@ import pytest
 import transformers
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.critic import Critic
-from async_rlhf.models.reference import Reference
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import Reference
 from tests import architectures, tiny
 from tests.models import matrix
 from tests.models.support import CPU, make_config, make_experiences

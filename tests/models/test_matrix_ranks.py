@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
 from async_rlhf.models.device import Device
-from async_rlhf.models.reference import Reference
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import Reference
 from tests import quantized
 from tests.models import matrix
 from tests.models.support import CPU, make_config, make_experiences, make_trajectories, plain_model

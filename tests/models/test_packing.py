@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from async_rlhf.models.pack import MAX_EXPANSION, Pack
-from async_rlhf.models.packing import ModelInput, micro_batches, share_of
+from async_rlhf.models.compute.pack import MAX_EXPANSION, Pack
+from async_rlhf.models.compute.packing import ModelInput, micro_batches, share_of
 from tests import tiny
 from tests.models.support import branching_rows, random_tree
 

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from async_rlhf.models import device, kernels
-from async_rlhf.models.actor import Actor
+from async_rlhf.models import device
+from async_rlhf.models.compute import kernels
+from async_rlhf.models.compute.precision import kept_in_float32
 from async_rlhf.models.device import Device
-from async_rlhf.models.precision import kept_in_float32
-from async_rlhf.models.reference import AdapterOffReference, Reference
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from tests import architectures
 from tests.models.support import first_gradients, make_config, make_experiences, make_trajectories
 

@@ -10,12 +10,12 @@ import transformers
 from safetensors.torch import save_file
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.checks import check_models
-from async_rlhf.models.critic import Critic
-from async_rlhf.models.formats import Source
-from async_rlhf.models.reference import Reference
-from async_rlhf.models.reward import RewardModel
+from async_rlhf.models.io.checks import check_models
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import Reference
+from async_rlhf.models.roles.reward import RewardModel
 from tests import architectures, quantized, tiny
 from tests.models.matrix import own_model, own_scores, weights_of
 from tests.models.support import CPU, assert_close, make_config, make_trajectories
@@ -36,7 +36,7 @@ def test_the_roles_and_the_export_hold_the_values_that_the_files_stand_for(kind,
     config = make_config(path)
     check_models(config)
     assert f"stored in {method}" in caplog.text
-    assert not Source.read(config, "actor").is_as_stored
+    assert not ModelFiles.read(config, "actor").is_as_stored
     assert_close(Reference(config, CPU).forward(make_trajectories()), own_scores(own_model(plain)))
     assert_close(*(Critic(make_config(each), CPU, 1).network.model.state_dict() for each in (path, plain)), 0, 0)
 

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 from async_rlhf.checkpoints import tensors
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
 from async_rlhf.models.device import Device
-from async_rlhf.models.formats import Source
-from async_rlhf.models.loading import load_policy, named_blocks
-from async_rlhf.models.ranks import Ranks, local
-from async_rlhf.models.reference import AdapterOffReference, Reference
-from async_rlhf.models.reward import RewardModel
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.io.loading import load_policy, named_blocks
+from async_rlhf.models.parallel.ranks import Ranks, local
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import AdapterOffReference, Reference
+from async_rlhf.models.roles.reward import RewardModel
 from tests import tiny
 from tests.models.support import (
     CPU,
@@ -45,7 +45,7 @@ def join(store, rank, size):
 @contextmanager
 def group_of(size, folder):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "async_rlhf.models.lora", "async_rlhf.models.sharding"])
+    context.set_forkserver_preload([__name__, "async_rlhf.models.adapters.lora", "async_rlhf.models.parallel.sharding"])
     with ExitStack() as stack:
         pools = [
             stack.enter_context(ProcessPoolExecutor(1, context, join, (folder / "store", rank, size)))
@@ -159,7 +159,7 @@ def test_frozen_roles_give_the_same_scores(two_ranks, model_of, tmp_path, sharde
 
 
 def measure_holdings(config):
-    model = load_policy(Source.read(config, "actor"), config, Ranks(CPU, config), torch.float32)
+    model = load_policy(ModelFiles.read(config, "actor"), config, Ranks(CPU, config), torch.float32)
     loaded = [not next(block.parameters()).is_meta for _, block in named_blocks(model)]
     actor = Actor(config, CPU, 1)
     actor.forward(make_trajectories())

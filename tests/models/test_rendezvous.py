@@ -9,7 +9,7 @@ import pytest
 
 MEET = """
 import fcntl, socket, struct
-from async_rlhf.models.rendezvous import join_store, open_store
+from async_rlhf.models.parallel.rendezvous import join_store, open_store
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.replies import Delta, ReplyFormat, ToolCall
-from async_rlhf.models.text import decode_after
+from async_rlhf.text.decoding import decode_after
+from async_rlhf.text.replies import Delta, ReplyFormat, ToolCall
 from tests.tiny import make_sentencepiece_tokenizer, make_tokenizer
 from tests.tool_models import MARKERS, tool_tokenizer
 
@@ -330,5 +330,5 @@ def test_a_bad_option_is_refused_with_its_cause(option, cause):
 
 
 def test_the_package_imports_neither_torch_nor_transformers():
-    code = "import sys, async_rlhf.models.replies; assert not {'torch', 'transformers'} & set(sys.modules)"
+    code = "import sys, async_rlhf.text.replies; assert not {'torch', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

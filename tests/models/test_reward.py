@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.critic import Critic
-from async_rlhf.models.reward import RewardModel
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reward import RewardModel
 from tests import tiny
 from tests.models.support import (
     CPU,

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from async_rlhf.models.reward import RewardModel
-from async_rlhf.models.tokenizer import sharing_tokenizers
+from async_rlhf.models.roles.reward import RewardModel
+from async_rlhf.text.tokenizer import sharing_tokenizers
 from async_rlhf.types import Chat, Failure
 from tests import tiny
 from tests.models.support import CPU, assert_close, make_config, save_encoder, save_value_model

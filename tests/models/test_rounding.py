@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from async_rlhf.models.lora import round_fairly
+from async_rlhf.models.adapters.lora import round_fairly
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

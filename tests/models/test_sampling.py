@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.sampling import sample
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.sampling import sample
 from tests import tiny
 from tests.models import matrix
 from tests.models.support import CPU, make_config

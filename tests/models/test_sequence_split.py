@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from async_rlhf import Config
-from async_rlhf.config.parallelism import Parallelism
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
 from async_rlhf.models.device import Device
-from async_rlhf.models.trained_reward import TrainedRewardModel
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.trained_reward import TrainedRewardModel
+from async_rlhf.placement.parallelism import Parallelism
 from tests import tiny
 from tests.models import matrix
 from tests.models.support import (

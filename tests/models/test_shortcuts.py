@@ -5,10 +5,11 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from async_rlhf.models import attention, device, head, kernels, recurrence, shortcuts
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.head import LogitTransform
-from async_rlhf.models.reference import Reference
+from async_rlhf.models import device
+from async_rlhf.models.compute import attention, head, kernels, recurrence, shortcuts
+from async_rlhf.models.compute.head import LogitTransform
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.reference import Reference
 from tests import tiny
 from tests.models.flash import stand_in
 from tests.models.support import (

@@ -9,9 +9,9 @@ import transformers
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
-from async_rlhf.models.reference import Reference
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import Reference
 from tests import architectures
 from tests.models.support import CPU, assert_close, make_config, make_experiences, plain_model, token_ids
 from tests.models.test_adapters import save_adapter

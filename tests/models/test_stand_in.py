@@ -10,9 +10,9 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 
 from async_rlhf.checkpoints import export as publishing
-from async_rlhf.models import export
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
+from async_rlhf.models.io import export
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
 from tests import tiny
 from tests.models import matrix
 from tests.models.matrix import own_model, own_scores, weights_of

@@ -10,14 +10,14 @@ from safetensors.torch import load_file, save_file
 from async_rlhf.checkpoints import tensors
 from async_rlhf.checkpoints.locate import SavedPolicy
 from async_rlhf.config import Config
-from async_rlhf.driver.conversion import convert
 from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.engines.local.engine import TransformersEngine
 from async_rlhf.errors import CheckpointError, OptionsError
-from async_rlhf.models import lora
-from async_rlhf.models.actor import Actor
+from async_rlhf.models.adapters import lora
 from async_rlhf.models.device import Device
-from async_rlhf.models.reference import AdapterOffReference, Reference
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.reference import AdapterOffReference, Reference
+from async_rlhf.run.conversion import convert
 from tests import tiny
 from tests.models.support import (
     CPU,

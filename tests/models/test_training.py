@@ -8,11 +8,11 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from async_rlhf.checkpoints import tensors
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.critic import Critic
 from async_rlhf.models.device import Device
-from async_rlhf.models.optimizer import FIRST_LOSS_SCALE, orthogonalise
-from async_rlhf.models.reference import Reference
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.optimizer import FIRST_LOSS_SCALE, orthogonalise
+from async_rlhf.models.roles.reference import Reference
 from tests import tiny
 from tests.models.support import (
     CPU,

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from async_rlhf.models import attention, shortcuts
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.attention_kernels import Scoring
-from async_rlhf.models.attention_trial import attend_by_definition
-from async_rlhf.models.pack import MAX_EXPANSION, Pack
-from async_rlhf.models.packing import ModelInput
+from async_rlhf.models.compute import attention, shortcuts
+from async_rlhf.models.compute.attention_kernels import Scoring
+from async_rlhf.models.compute.attention_trial import attend_by_definition
+from async_rlhf.models.compute.pack import MAX_EXPANSION, Pack
+from async_rlhf.models.compute.packing import ModelInput
+from async_rlhf.models.roles.actor import Actor
 from tests.models import matrix
 from tests.models.flash import stand_in
 from tests.models.support import CPU, assert_close, branching_rows, make_config, plain_model, random_tree

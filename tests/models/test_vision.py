@@ -10,17 +10,18 @@ import pytest
 import torch
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.models import attention, shortcuts, vision
-from async_rlhf.models.actor import Actor
-from async_rlhf.models.attention_trial import kernel_fault
-from async_rlhf.models.checks import check_models
-from async_rlhf.models.critic import Critic
+from async_rlhf.models.compute import attention, shortcuts
+from async_rlhf.models.compute.attention_trial import kernel_fault
 from async_rlhf.models.device import Device
-from async_rlhf.models.processor import ImageProcessor
-from async_rlhf.models.reference import AdapterOffReference, Reference
-from async_rlhf.models.reward import RewardModel
-from async_rlhf.models.towers import tower_parameters
-from async_rlhf.plan.shapes import find_shape
+from async_rlhf.models.io.checks import check_models
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.reference import AdapterOffReference, Reference
+from async_rlhf.models.roles.reward import RewardModel
+from async_rlhf.models.vision import images as vision
+from async_rlhf.models.vision.processor import ImageProcessor
+from async_rlhf.models.vision.towers import tower_parameters
+from async_rlhf.placement.plan.shapes import find_shape
 from tests import tiny, vision_models
 from tests.models import matrix
 from tests.models.flash import stand_in

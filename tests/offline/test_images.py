@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from async_rlhf import train
-from async_rlhf.models.processor import ImageProcessor
+from async_rlhf.models.vision.processor import ImageProcessor
 from tests.engines.images import SIGHTED
 from tests.vision_models import data_url, image, own_log_probs, own_model
 

@@ -4,12 +4,13 @@ import re
 
 import pytest
 
-from async_rlhf import Config, DataError, plan, train
-from async_rlhf.config.layout import Machine, plan_layout
+from async_rlhf import Config, DataError, train
 from async_rlhf.data import turns
 from async_rlhf.data.example_encoder import ExampleEncoder
 from async_rlhf.data.example_set import load_examples
-from async_rlhf.models.chat_template import ChatTemplate
+from async_rlhf.placement import plan
+from async_rlhf.placement.layout import Machine, plan_layout
+from async_rlhf.text.chat_template import ChatTemplate
 from tests import runs, tiny
 
 TURNS = (

@@ -11,8 +11,8 @@ from async_rlhf import Config
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.algorithms.actions import Totals
 from async_rlhf.algorithms.algorithm import ScoredSamples
-from async_rlhf.models.pack import Pack
-from async_rlhf.models.packing import ModelInput, micro_batches, share_of
+from async_rlhf.models.compute.pack import Pack
+from async_rlhf.models.compute.packing import ModelInput, micro_batches, share_of
 from tests import tiny
 
 VALUES = json.loads(Path(__file__).with_name("offline-reference-values.json").read_text())

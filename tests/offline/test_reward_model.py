@@ -17,10 +17,11 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from async_rlhf import Config, OptionsError, Trainer, cli, train
 from async_rlhf.checkpoints import automatic
 from async_rlhf.cli import serve_rm
-from async_rlhf.models.checks import check_models
-from async_rlhf.models.formats import Source
-from async_rlhf.models.reward import RewardModel
-from async_rlhf.serving import batching, reward_server
+from async_rlhf.models.io.checks import check_models
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.roles.reward import RewardModel
+from async_rlhf.serving.rewards import app as reward_server
+from async_rlhf.serving.rewards import batching
 from async_rlhf.types import Chat
 from tests import architectures, runs, tiny
 from tests.models.support import CPU, save_encoder
@@ -111,7 +112,7 @@ def test_export_merges_its_adapter_and_converts_its_checkpoint(reward_model, tmp
     scaling = {"actor.model_name_or_path": base, "reward.normalize_enable": True}
     with pytest.raises(OptionsError, match=r"no mean and std for --reward.normalize_enable"):
         check_models(Config(**scaling, **{"reward.model_name_or_path": str(tmp_path / "unscaled")}))
-    adapter = Source.read(Config(**{"actor.model_name_or_path": str(reward_model / "adapter")}), "actor")
+    adapter = ModelFiles.read(Config(**{"actor.model_name_or_path": str(reward_model / "adapter")}), "actor")
     assert adapter.settings.trained_end_token_ids == original["trained_end_token_ids"] != []
     for folder in ("merged", "converted"):
         torch.testing.assert_close(classify(tmp_path / folder), classify(reward_model), atol=1e-4, rtol=0)

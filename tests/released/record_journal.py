@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from async_rlhf import types
+from async_rlhf.live.journal import FORMAT, Journal, ServedReply
 from async_rlhf.options.live import LiveOptions
-from async_rlhf.serving.journal import FORMAT, Journal, ServedReply
 
 
 def reply(name, version):

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from async_rlhf import Config, Trainer
-from async_rlhf.serving import journal_file
-from async_rlhf.serving.links import Links
+from async_rlhf.live import journal_file
+from async_rlhf.live.links import Links
 from async_rlhf.tracking import ratings
 from async_rlhf.tracking.report import write_report
 from tests import runs

@@ -10,9 +10,10 @@ import pytest
 from fastapi import FastAPI
 
 from async_rlhf import DataError, OptionsError, Trainer
-from async_rlhf.driver.generator import Generator
 from async_rlhf.engines.local.runners import PackedRunner
-from async_rlhf.serving import app, public
+from async_rlhf.roles.engine_pool import EnginePool
+from async_rlhf.serving import public
+from async_rlhf.serving.openai import app
 from tests import runs
 from tests.serving.support import ADD, END, KEY, Speaker, call, listening, say, user
 
@@ -43,7 +44,7 @@ def speak(monkeypatch, speaker):
     async def serve(self, request, step):
         return (await speaker(request))[0]
 
-    monkeypatch.setattr(Generator, "serve", serve)
+    monkeypatch.setattr(EnginePool, "serve", serve)
     return speaker
 
 
@@ -238,7 +239,7 @@ async def test_a_failure_is_an_error_in_the_stream_and_logs_no_text(served, toke
             await Speaker(tokenizer, "ok then")(request)
         raise ValueError(tokenizer.decode(request.prompt_ids))
 
-    monkeypatch.setattr(Generator, "serve", fail)
+    monkeypatch.setattr(EnginePool, "serve", fail)
     async with served() as (_, client, _):
         caplog.set_level(logging.INFO)
         with pytest.raises(openai.InternalServerError):

@@ -12,10 +12,10 @@ from async_rlhf.data import PromptEncoder
 from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.engines.engine import Sampling
 from async_rlhf.environments.agents import open_agent
-from async_rlhf.models.chat_template import ChatTemplate, with_reply
-from async_rlhf.models.processor import open_image
-from async_rlhf.models.tokenizer import load_tokenizer
-from async_rlhf.models.transcript import TranscriptReader
+from async_rlhf.models.vision.processor import open_image
+from async_rlhf.text.chat_template import ChatTemplate, with_reply
+from async_rlhf.text.tokenizer import load_tokenizer
+from async_rlhf.text.transcript import TranscriptReader
 from async_rlhf.types import Failure
 from tests.rewards.support import write
 from tests.serving.support import Speaker, client_of, say, user

@@ -10,7 +10,7 @@ import pytest
 from async_rlhf.data import PromptEncoder
 from async_rlhf.engines.engine import Sampling
 from async_rlhf.environments.agents import open_agent, runner
-from async_rlhf.models.transcript import TranscriptReader
+from async_rlhf.text.transcript import TranscriptReader
 from async_rlhf.types import Failure
 from tests import runs
 from tests.serving.support import ADD, END, Speaker, call, client_of, say, user

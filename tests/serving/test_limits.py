@@ -14,12 +14,13 @@ from starlette.responses import Response
 
 from async_rlhf.data import image_reader
 from async_rlhf.data.rows import BadRow
-from async_rlhf.driver.live_queue import LiveQueue
 from async_rlhf.engines.pace import SLICE_SECONDS, Pace
-from async_rlhf.serving import app, body, server
-from async_rlhf.serving.parameters import ChatParameters, TextParameters
+from async_rlhf.serving import body, server
+from async_rlhf.serving.openai import app
+from async_rlhf.serving.openai.parameters import ChatParameters, TextParameters
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.serving.query import Query, Refusal
+from async_rlhf.serving.queue import RequestQueue
 from async_rlhf.tasks import in_thread
 from async_rlhf.types import Chat
 from tests import runs
@@ -121,7 +122,7 @@ async def test_one_requests_further_replies_leave_room_for_another():
         if name != "small":
             await release.wait()
 
-    queue = LiveQueue(4, lambda name: asyncio.create_task(reply(name)))
+    queue = RequestQueue(4, lambda name: asyncio.create_task(reply(name)))
     many = asyncio.gather(*(queue.complete((n,), lambda name, _: name, further=n > 0) for n in range(20)))
     await runs.eventually(lambda: len(started) == 4)
     await queue.complete(("small",), lambda name, _: name)

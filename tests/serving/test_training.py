@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from async_rlhf import Trainer, train
-from async_rlhf.models.optimizer import Optimizer
+from async_rlhf.models.roles.optimizer import Optimizer
 from tests import runs
 from tests.serving.support import client_of, user
 

@@ -6,7 +6,7 @@ import pytest
 
 from async_rlhf import train
 from async_rlhf.algorithms.schedules import update_sizes
-from async_rlhf.models.trained import TrainedRole
+from async_rlhf.models.roles.trained import TrainedRole
 from tests import runs
 from tests.algorithms.helpers import ASYNC, actor_step, experience
 

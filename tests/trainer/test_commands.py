@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from async_rlhf import CheckpointError, Config, Trainer, cli, train
-from async_rlhf.models.actor import Actor
+from async_rlhf.models.roles.actor import Actor
 from async_rlhf.worker.model_worker import ModelWorker
 from tests import runs
 

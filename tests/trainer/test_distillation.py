@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from async_rlhf import CheckpointError, Config, Environment, OptionsError, RewardError, cli, train
 from async_rlhf.checkpoints.store import CheckpointStore
-from async_rlhf.models.reference import UNKNOWN_LOG_PROB
+from async_rlhf.models.roles.reference import UNKNOWN_LOG_PROB
 from tests import runs, tiny
 from tests.trainer.test_user_functions import DESCENT, PROMPTS, assert_plain_gradient
 

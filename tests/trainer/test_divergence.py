@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from async_rlhf import Trainer, WorkerError, cli, train
-from async_rlhf.models.optimizer import Optimizer
+from async_rlhf.models.roles.optimizer import Optimizer
 from tests import runs
 
 EVERY_STEP = {"ckpt.save_steps": 1, "ckpt.max_num": 1, "ckpt.load_enable": True}

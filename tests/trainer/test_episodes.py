@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from async_rlhf import Sample, train
+from async_rlhf.batch import PromptGroup, Response, responses_of, select
 from async_rlhf.cluster.remote_value import RemoteValue
-from async_rlhf.driver.batch import PromptGroup, Response, responses_of, select
-from async_rlhf.driver.sampler import Sampler
+from async_rlhf.sources.sampler import Sampler
 from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.report.run import read_run
 from async_rlhf.types import Chat, Prompt

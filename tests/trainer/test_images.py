@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 from async_rlhf import CheckpointError, Environment, train
-from async_rlhf.driver.given import UserInputs
-from async_rlhf.driver.inputs import check_quickly, open_inputs
+from async_rlhf.run.given import UserInputs
+from async_rlhf.run.inputs import check_quickly, open_inputs
 from tests import runs
 from tests.engines.images import SIGHTED
 from tests.trainer.test_commands import LORA, command, records

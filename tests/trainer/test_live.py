@@ -13,8 +13,8 @@ import torch
 
 from async_rlhf import DataError, OptionsError, Trainer, WorkerError
 from async_rlhf.cluster import workers
-from async_rlhf.driver import live_share
 from async_rlhf.engines.local.scheduler import Scheduler
+from async_rlhf.roles import preemption as live_share
 from async_rlhf.tasks import cancel, finish
 from tests import runs
 from tests.trainer.world import World, trainer_of
@@ -73,7 +73,7 @@ async def test_a_long_reply_is_paused_while_training_goes_on(options, configure,
     step, held = Scheduler.step, True
 
     def slowly(scheduler, *args):
-        live = [rows[0] for job, rows in scheduler.jobs.items() if job.request.live]
+        live = [rows[0] for job, rows in scheduler.jobs.items() if job.request.interactive]
         if held and len(live) == len(scheduler.jobs) == 1 and not live[0].pause.is_set() and live[0].limit > 10:
             return live[0].pause.wait(0.005)
         for row in live:
@@ -168,7 +168,7 @@ async def test_new_prompts_are_generated_while_a_short_batch_awaits_its_rewards(
 def test_the_heap_thaws_after_the_last_run_unless_the_host_froze_it():
     code = """
 import gc
-from async_rlhf.driver.collector import HOSTS_OWN, frozen_heap
+from async_rlhf.serving.collector import HOSTS_OWN, frozen_heap
 with frozen_heap:
     with frozen_heap:
         pass

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from async_rlhf import Trainer, cli, train
-from async_rlhf.driver.alternation import Alternation
+from async_rlhf.roles.alternation import Alternation
 from tests import runs
 
 EMA = {"train.enable_ema": True, "train.ema_beta": 0.5, "actor.adam.lr": 0.03, "eval.steps": 1}

@@ -1,6 +1,6 @@
 import asyncio
 
-from async_rlhf.driver.pacing import CALLS_AT_ONCE, Pacer
+from async_rlhf.serving.pacing import CALLS_AT_ONCE, Pacer
 
 
 async def test_a_burst_goes_through_in_order_and_in_parts_also_past_callers_who_left():

@@ -6,8 +6,8 @@ import contextlib
 import pytest
 
 from async_rlhf import CheckpointError, RewardError, WorkerError, tasks
-from async_rlhf.driver import restarts
 from async_rlhf.errors import WorkerLostError
+from async_rlhf.roles import restarts
 from tests import runs
 from tests.trainer.world import WatchedHost, World, trainer_of
 

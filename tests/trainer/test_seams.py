@@ -10,7 +10,7 @@ async def test_advantages_take_no_turn_on_the_actors_devices(configure):
     loop, free = asyncio.get_running_loop(), []
 
     async def take_a_turn():
-        async with trainer._loop.roles.actor.turn(0):
+        async with trainer._loop.roles.actor.lease(0):
             free.append(True)
 
     def advantage(rewards):

@@ -4,8 +4,9 @@ import pytest
 
 from async_rlhf import DataError, Trainer
 from async_rlhf.cluster.inline import InlinePlacement, InlineProcess
-from async_rlhf.driver import inputs, run
-from async_rlhf.models import tokenizer
+from async_rlhf.run import inputs
+from async_rlhf.run import resources as run
+from async_rlhf.text import tokenizer
 from tests import runs
 
 

@@ -12,7 +12,7 @@ from async_rlhf.engines.local.switch import decoding
 from async_rlhf.engines.partial_completion import PartialCompletion
 from async_rlhf.models.device import Device
 from async_rlhf.models.transformers_private import uses_attention_interface
-from async_rlhf.models.vision import Vision
+from async_rlhf.models.vision.images import Vision
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from async_rlhf.config import Config
-from async_rlhf.config.budget import token_budget
-from async_rlhf.config.machine import free_memory
 from async_rlhf.engines.local.choice import choose_runner, vocabulary_size
 from async_rlhf.engines.local.jobs import Job, reject
 from async_rlhf.engines.local.pixels import PixelSupply
@@ -18,15 +16,17 @@ from async_rlhf.engines.local.scheduler import Scheduler
 from async_rlhf.engines.local.switch import Packed, decoding, pack_weights
 from async_rlhf.engines.partial_completion import CompletionFactory, PartialCompletion
 from async_rlhf.errors import WorkerError, WorkerLostError
+from async_rlhf.models.compute.kernels import use_fast_kernels
+from async_rlhf.models.compute.offloading import Offloader
 from async_rlhf.models.device import Device
-from async_rlhf.models.formats import Source
-from async_rlhf.models.kernels import use_fast_kernels
-from async_rlhf.models.loading import load_policy
-from async_rlhf.models.offloading import Offloader
-from async_rlhf.models.ranks import Ranks
-from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
-from async_rlhf.models.vision import Vision
-from async_rlhf.models.weights import in_part
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.io.loading import load_policy
+from async_rlhf.models.io.weights import in_part
+from async_rlhf.models.parallel.ranks import Ranks
+from async_rlhf.models.vision.images import Vision
+from async_rlhf.placement.budget import token_budget
+from async_rlhf.placement.machine import free_memory
+from async_rlhf.text.tokenizer import load_tokenizer, stop_token_ids
 from async_rlhf.types import Images
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -43,7 +43,7 @@ class BatchDecoder:
     """
 
     def __init__(self, config: Config, device: Device, model: PreTrainedModel | None) -> None:
-        source = Source.read(config, "actor")
+        source = ModelFiles.read(config, "actor")
         self.version = 0
         self._device = device
         self._offloads = model is None and device.is_gpu and config.ds.enable_sleep
@@ -102,7 +102,7 @@ class BatchDecoder:
         try:
             self._advance()
         except BaseException as error:
-            if len(self._scheduler.jobs) > 1 and any(job.request.live for job in self._scheduler.jobs):
+            if len(self._scheduler.jobs) > 1 and any(job.request.interactive for job in self._scheduler.jobs):
                 self._fail_offenders(error)
             else:
                 self.fail(error)
@@ -127,10 +127,10 @@ class BatchDecoder:
         scheduler = self._scheduler
         scheduler.suspend()
         jobs = scheduler.remove(list(scheduler.jobs))
-        live = [job for job in jobs if job.request.live]
-        rollouts = [job for job in jobs if not job.request.live]
+        interactive = [job for job in jobs if job.request.interactive]
+        rollouts = [job for job in jobs if not job.request.interactive]
         failures: dict[Job, BaseException] = {}
-        for cohort in filter(None, [*([job] for job in live), rollouts]):
+        for cohort in filter(None, [*([job] for job in interactive), rollouts]):
             scheduler.put_back({job: jobs[job] for job in cohort})
             try:
                 self._wake()
@@ -139,7 +139,7 @@ class BatchDecoder:
                 failures |= dict.fromkeys(cohort, own)
             scheduler.remove([job for job in cohort if job in scheduler.jobs])
         if not failures:  # it was their size together, as when memory runs out
-            failures[max(live, key=lambda job: len(jobs[job][0].tokens))] = error
+            failures[max(interactive, key=lambda job: len(jobs[job][0].tokens))] = error
         scheduler.put_back({job: rows for job, rows in jobs.items() if job not in failures})
         self._end(failures)
 
@@ -222,7 +222,7 @@ class BatchDecoder:
         self._rest()
 
 
-def _load_model(source: Source, config: Config, device: Device) -> PreTrainedModel:
+def _load_model(source: ModelFiles, config: Config, device: Device) -> PreTrainedModel:
     # An engine holds every block, even in the process of one of the actor's ranks.
     model = load_policy(source, config, Ranks(device, config, alone=True), device.compute_dtype)
     use_fast_kernels(model, products=not device.is_gpu)

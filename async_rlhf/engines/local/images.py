@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from async_rlhf.engines.partial_completion import PartialCompletion
-from async_rlhf.models.towers import text_model
-from async_rlhf.models.vision import Slots, Vision
+from async_rlhf.models.vision.images import Slots, Vision
+from async_rlhf.models.vision.towers import text_model
 
 Blocks = Sequence[tuple[int, int]]  # stretches of a prompt whose tokens see each other, also ahead
 

@@ -26,7 +26,7 @@ _POSITIONS_PER_TOKEN = 512  # reading so many of a row's cache takes about as lo
 
 
 @dataclass(slots=True, eq=False)
-class _LivePrompt:
+class _InteractivePrompt:
     key: Hashable
     origin: Hashable
     tokens: Sequence[int]
@@ -72,14 +72,14 @@ class Intake:
         self._pixels = pixels
         self._max_rows, self._max_prefill = max_rows, max_prefill
         self._slice, self._share = Pace(LEAST_TOKENS, max_prefill), Pace(LEAST_TOKENS, max_prefill)
-        self._prompts: dict[Hashable, _LivePrompt] = {}  # the next to get a slice is first
-        self._of: dict[PartialCompletion, _LivePrompt] = {}
-        self._too_slow: set[_LivePrompt] = set()  # for the last release, without more slices
+        self._prompts: dict[Hashable, _InteractivePrompt] = {}  # the next to get a slice is first
+        self._of: dict[PartialCompletion, _InteractivePrompt] = {}
+        self._too_slow: set[_InteractivePrompt] = set()  # for the last release, without more slices
         self._held_back = False  # the last release was cut short by a request's share
 
     def take(self, row: PartialCompletion) -> bool:
         """False for a rollout, and for a program's own short prompt: it may send thousands, and wants them all soon."""
-        if not (row.live and (row.origin or row.images or len(row.tokens) > self._max_prefill)):
+        if not (row.interactive and (row.origin or row.images or len(row.tokens) > self._max_prefill)):
             return False
         self.remove([row])
         tokens = tuple(row.tokens[: len(row.tokens) - row.generated * (row.generated < SHORT_REPLY)])
@@ -87,7 +87,7 @@ class Intake:
         if not (prompt := self._prompts.get(key)):
             blocks = self._runner.blocks(row.images)
             unseen = self._pixels.missing(row.images)
-            prompt = self._prompts[key] = _LivePrompt(key, origin, tokens, row.images, blocks, unseen)
+            prompt = self._prompts[key] = _InteractivePrompt(key, origin, tokens, row.images, blocks, unseen)
             self._reset(prompt)
         self._of[row] = prompt
         prompt.waiting.append(row)
@@ -141,7 +141,7 @@ class Intake:
                 usages[prompt.origin].add([row])
         return [group for prompt in prompts for group in self._release(prompt, usages[prompt.origin], cache_tokens)]
 
-    def _release(self, prompt: _LivePrompt, usage: _Usage, cache_tokens: int) -> list[Group]:
+    def _release(self, prompt: _InteractivePrompt, usage: _Usage, cache_tokens: int) -> list[Group]:
         first = prompt.waiting[0]
         places = min(self._max_rows // 2 - usage.rows, (cache_tokens // 2 - usage.cache_tokens) // room(first))
         in_time = -((usage.work - self._share.amount) // _work(first))
@@ -183,11 +183,11 @@ class Intake:
                 return True
         return False
 
-    def _reset(self, prompt: _LivePrompt) -> None:
+    def _reset(self, prompt: _InteractivePrompt) -> None:
         """Give it an empty cache, which takes no memory before its first slice."""
         prompt.cache, prompt.done = self._runner.prompt_cache(len(prompt.tokens), prompt.images), 0
 
-    def _can_advance(self, prompt: _LivePrompt, cache_tokens: int) -> bool:
+    def _can_advance(self, prompt: _InteractivePrompt, cache_tokens: int) -> bool:
         if prompt.unseen:
             return self._pixels.ready(prompt.unseen[:1])
         if prompt.done:
@@ -202,13 +202,13 @@ class Intake:
                     self._reset(each)
         return fits
 
-    def _unseen(self, prompt: _LivePrompt) -> list[Image]:
+    def _unseen(self, prompt: _InteractivePrompt) -> list[Image]:
         """Another prompt may have shown some of its images to the tower meanwhile."""
         missing = self._pixels.missing(prompt.images) if prompt.unseen else []
         prompt.unseen = [image for image in prompt.unseen if image in missing]
         return prompt.unseen
 
-    def _advance(self, prompt: _LivePrompt) -> None:
+    def _advance(self, prompt: _InteractivePrompt) -> None:
         if prompt.unseen:
             self._pixels.encode([prompt.unseen.pop(0)])
             return

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from async_rlhf.models.vision import Vision
+from async_rlhf.models.vision.images import Vision
 from async_rlhf.types import Image, Images
 
 IMAGES_AHEAD = 8  # of the callers', and of the rollouts'; one's pixels can take hundreds of MiB

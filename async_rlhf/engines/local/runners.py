@@ -19,7 +19,7 @@ from async_rlhf.engines.local.attention import IMPLEMENTATION, Decode, DecodeSte
 from async_rlhf.engines.local.cache import Cache, Footprint, LengthClass, length_class
 from async_rlhf.engines.local.images import Blocks, opening_masks, position_ids, slots_from
 from async_rlhf.engines.partial_completion import PartialCompletion
-from async_rlhf.models.vision import Slots, Vision
+from async_rlhf.models.vision.images import Slots, Vision
 from async_rlhf.types import Images
 
 Group = list[PartialCompletion]  # rows with the same tokens and images

@@ -109,7 +109,7 @@ class Scheduler:
                 f"{most:,}. Shorten the prompt, or lower max_new_tokens."
             )
             for job, rows in self.jobs.items()
-            if job.request.live and len(rows[0].tokens) > most
+            if job.request.interactive and len(rows[0].tokens) > most
         }
         self.remove(refused)
         return refused
@@ -158,7 +158,7 @@ class Scheduler:
     def _unseen(self, group: Group) -> list[Image]:
         """The images that the group needs prepared. The intake has seen to those of callers."""
         row = group[0]
-        if row.live or not row.images:
+        if row.interactive or not row.images:
             return []
         return self._pixels.missing(row.images, len(row.tokens) - self._new_tokens(group))
 
@@ -227,10 +227,10 @@ class Scheduler:
                 kept.add([row])
         self._send_back(leaving)
 
-    def _goes_first(self, row: PartialCompletion, live: Footprint, cache_tokens: int) -> bool:
+    def _goes_first(self, row: PartialCompletion, interactive: Footprint, cache_tokens: int) -> bool:
         """If so, the row is added to `live`."""
-        if first := row.live and live.places(row, self._max_rows // 2, cache_tokens // 2) > 0:
-            live.add([row])
+        if first := row.interactive and interactive.places(row, self._max_rows // 2, cache_tokens // 2) > 0:
+            interactive.add([row])
         return first
 
     def _send_back(self, rows: list[PartialCompletion]) -> None:
@@ -241,7 +241,7 @@ class Scheduler:
     def _admit(self, cache_tokens: int) -> list[Group]:
         if not self._waiting:
             return []
-        admitted = self._admit_live(cache_tokens)
+        admitted = self._admit_interactive(cache_tokens)
         batch = Footprint([*self._runner.rows, *(row for group in admitted for row in group)])
         prefill = sum(map(self._new_tokens, admitted))
         while self._waiting:
@@ -260,23 +260,23 @@ class Scheduler:
             batch.add(admitted[-1])
         return admitted
 
-    def _admit_live(self, cache_tokens: int) -> list[Group]:
-        if not (candidates := [group for group in self._waiting if group[0].live]):
+    def _admit_interactive(self, cache_tokens: int) -> list[Group]:
+        if not (candidates := [group for group in self._waiting if group[0].interactive]):
             return []
-        live = Footprint(row for row in self._runner.rows if row.live)
+        interactive = Footprint(row for row in self._runner.rows if row.interactive)
         admitted: list[Group] = []
         prefill = 0
         for group in candidates:
             if admitted and prefill + self._new_tokens(group) > self._max_prefill:
                 break
-            if live.places(group[0], self._max_rows // 2, cache_tokens // 2) >= len(group):
-                live.add(group)
+            if interactive.places(group[0], self._max_rows // 2, cache_tokens // 2) >= len(group):
+                interactive.add(group)
                 self._waiting.remove(group)
                 admitted.append(group)
                 prefill += self._new_tokens(group)
-        others = sorted((row for row in self._runner.rows if not row.live), key=lambda row: row.arrival)
-        while admitted and others and live.places(others[0], self._max_rows, cache_tokens):
-            live.add([others.pop(0)])
+        others = sorted((row for row in self._runner.rows if not row.interactive), key=lambda row: row.arrival)
+        while admitted and others and interactive.places(others[0], self._max_rows, cache_tokens):
+            interactive.add([others.pop(0)])
         if admitted and others:
             self._send_back(others)
         return admitted

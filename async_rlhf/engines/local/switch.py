@@ -7,9 +7,9 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from async_rlhf.models.kernels import Product, prepacked
-from async_rlhf.models.towers import tower_parameters
+from async_rlhf.models.compute.kernels import Product, prepacked
 from async_rlhf.models.transformers_private import OWN_ATTENTION
+from async_rlhf.models.vision.towers import tower_parameters
 
 Packed = Mapping[nn.Module, Product]
 

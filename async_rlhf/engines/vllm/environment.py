@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from async_rlhf.config import Config
-from async_rlhf.models.formats import Source
+from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.weight_sync.allocator import plain_environment
 
 _LOCK = threading.Lock()  # a process has one environment, however many engines start in it
@@ -23,7 +23,7 @@ def child_environment(config: Config, gpu: bool) -> dict[str, str]:
     }
     # vLLM shares memory between its workers by CUDA IPC, and sleeps through an allocator of its own.
     required = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn", **plain_environment()}
-    source = Source.read(config, "actor")
+    source = ModelFiles.read(config, "actor")
     stated = getattr(source.settings.get_text_config(), "max_position_embeddings", None)
     if stated and stated < (source.context_length or 0):
         required["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"  # it computes YaRN's whole table, but would refuse to use it

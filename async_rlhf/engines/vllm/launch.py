@@ -4,13 +4,13 @@ from copy import deepcopy
 from typing import Any
 
 from async_rlhf.config import Config
-from async_rlhf.config.budget import engine_share
 from async_rlhf.engines.vllm.environment import borrowed_environment, child_environment
 from async_rlhf.engines.vllm.parent_watchdog import ParentWatchdog
 from async_rlhf.engines.vllm.patches import Patches
 from async_rlhf.errors import OptionsError, WorkerError
 from async_rlhf.models.device import Device
-from async_rlhf.models.formats import Source
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.placement.budget import engine_share
 
 TRANSFER_BACKEND = "async_rlhf"
 CPU_CACHE_BYTES = 1 << 30  # vLLM lets VLLM_CPU_KVCACHE_SPACE override it
@@ -58,7 +58,7 @@ def sleeps(config: Config, colocated: bool) -> bool:
 
 
 def engine_arguments(config: Config, gpu: bool, colocated: bool) -> dict[str, Any]:
-    options, source = config.vllm, Source.read(config, "actor")
+    options, source = config.vllm, ModelFiles.read(config, "actor")
     arguments: dict[str, Any] = {
         "model": source.base_path,
         "dtype": str(Device.detect(config, gpu).compute_dtype).removeprefix("torch."),
@@ -105,4 +105,4 @@ def without_quantization(settings: Any) -> Any:
 
 
 def max_model_len(config: Config) -> int:
-    return min(config.data.max_len, Source.read(config, "actor").context_length or config.data.max_len)
+    return min(config.data.max_len, ModelFiles.read(config, "actor").context_length or config.data.max_len)

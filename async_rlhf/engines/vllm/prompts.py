@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from async_rlhf.errors import WorkerError
-from async_rlhf.models.processor import ImageProcessor, open_image
+from async_rlhf.models.vision.processor import ImageProcessor, open_image
 from async_rlhf.tasks import in_thread
 from async_rlhf.types import Image, PlacedImage
 

@@ -9,10 +9,10 @@ from async_rlhf.engines.partial_completion import CompletionFactory, PartialComp
 from async_rlhf.engines.vllm.launch import max_model_len
 from async_rlhf.engines.vllm.prompts import ProcessedImages, RequestPrompts
 from async_rlhf.errors import WorkerError
-from async_rlhf.models.formats import Source
-from async_rlhf.models.processor import ImageProcessor
-from async_rlhf.models.tokenizer import load_tokenizer, stop_token_ids
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.vision.processor import ImageProcessor
 from async_rlhf.tasks import in_thread
+from async_rlhf.text.tokenizer import load_tokenizer, stop_token_ids
 
 
 class Sequences:
@@ -20,7 +20,7 @@ class Sequences:
         """Blocking."""
         path = config.actor.model_name_or_path
         self._tokenizer = load_tokenizer(path, config)
-        source = Source.read(config, "actor")
+        source = ModelFiles.read(config, "actor")
         processor = ImageProcessor(config, source) if source.sees(config) else None
         self._images = processor and ProcessedImages(processor, self._tokenizer)
         self._rows = CompletionFactory(
@@ -50,7 +50,7 @@ class Sequences:
             return row.completion(self._tokenizer)
         earlier = list(row.versions)
         for prompt in prompts.attempts(row.tokens):
-            async for output in llm.generate(prompt, sampling_params(row), name, priority=-int(row.live)):
+            async for output in llm.generate(prompt, sampling_params(row), name, priority=-int(row.interactive)):
                 reply = output.outputs[0]
                 if row.finish_reason is None:
                     self._extend(row, reply)

@@ -9,8 +9,8 @@ import numpy as np
 from async_rlhf.engines.engine import Sampling
 from async_rlhf.environments.agents.turns import Action, Played, PlayedSequence, Turns
 from async_rlhf.environments.rewards.outcomes import UnusableError
-from async_rlhf.models.chat_template import plain_messages
-from async_rlhf.models.text import decode, decode_after, readable_ids
+from async_rlhf.text.chat_template import plain_messages
+from async_rlhf.text.decoding import decode, decode_after, readable_ids
 from async_rlhf.types import Floats, Outcome, Sample, TokenSequence, Trajectory
 
 

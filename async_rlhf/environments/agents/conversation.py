@@ -32,7 +32,7 @@ class ApiCall:
 
 
 class Conversation:
-    """A `Policy`."""
+    """A `Responder`."""
 
     def __init__(self, turns: Turns, generate: Generate, open_history: Callable[[], tuple[Prompter, History]]) -> None:
         self.out_of_room = False  # a call was refused for the episode's limits

@@ -17,10 +17,10 @@ from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.environments.agents.conversation import Conversation, episode_ended
 from async_rlhf.environments.agents.history import History
 from async_rlhf.environments.agents.turns import Generate, Turns
-from async_rlhf.models.chat_template import ChatTemplate
-from async_rlhf.models.control_tokens import escaping_template
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.tasks import in_thread
+from async_rlhf.text.chat_template import ChatTemplate
+from async_rlhf.text.control_tokens import escaping_template
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -79,7 +79,7 @@ class Endpoint:
 
     def _serve(self, listener: socket.socket) -> None:
         with listener:
-            from async_rlhf.serving.app import openai_app
+            from async_rlhf.serving.openai.app import openai_app
             from async_rlhf.serving.server import GuestServer
 
             as_base64 = self._config.data.max_images_per_prompt * MAX_BYTES * 4 // 3  # any row's images must fit

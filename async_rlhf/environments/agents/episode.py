@@ -18,9 +18,9 @@ from async_rlhf.environments.agents.assembly import assemble
 from async_rlhf.environments.agents.endpoint import Endpoint, Session
 from async_rlhf.environments.agents.turns import Action, EpisodeOver, Generate, Played, PlayedSequence, Turns, as_ids
 from async_rlhf.environments.rewards.outcomes import UnusableError, as_outcome
-from async_rlhf.models.chat_template import RefusedChat, images_in, is_image, plain_messages
-from async_rlhf.models.text import decode_after, encode_after, special_text
 from async_rlhf.serving.query import CONTEXT_LENGTH_EXCEEDED
+from async_rlhf.text.chat_template import RefusedChat, images_in, is_image, plain_messages
+from async_rlhf.text.decoding import decode_after, encode_after, special_text
 from async_rlhf.types import Chat, Image, Ints, Messages
 
 Agent = Callable[["Episode"], Awaitable[Any]]

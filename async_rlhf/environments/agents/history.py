@@ -18,13 +18,13 @@ from typing import Any
 
 import numpy as np
 
-from async_rlhf.models.chat_template import RefusedChat, images_in, tag_of
-from async_rlhf.models.escaping import Unescaped
-from async_rlhf.models.text import decode, decode_after, encode_after, special_text
 from async_rlhf.serving.choice import Delivery
 from async_rlhf.serving.digests import digests, essence
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.serving.query import Query
+from async_rlhf.text.chat_template import RefusedChat, images_in, tag_of
+from async_rlhf.text.decoding import decode, decode_after, encode_after, special_text
+from async_rlhf.text.escaping import Unescaped
 from async_rlhf.types import Chat, Image, Images, Ints
 
 _TAG = re.compile("\ue004[0-9a-f]{32}")

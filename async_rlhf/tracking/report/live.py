@@ -4,7 +4,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from async_rlhf.serving.journal import VersionTotals
+from async_rlhf.live.journal import VersionTotals
 from async_rlhf.tracking import files, ratings
 
 _DECISIONS_SHOWN = 30

@@ -1,0 +1,328 @@
+"""The journal: served replies and their ratings, in SQLite. Every method blocks, and belongs to one thread.
+
+Invariants:
+- A reply's first rating gets the next *place*, for good. Places count from 1 and are never used twice. So one number
+  says how far a checkpoint has trained, and a missing place is a rating that has expired or been forgotten.
+- Once a batch has taken a rating, only deletion changes it. The batch's places are kept, so a run that goes back to an
+  earlier checkpoint trains the same steps again.
+- A reply is deleted together with the later ones whose prompts hold its text, as `lineage` finds them.
+- Every write is flushed to the disk before its method returns.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from async_rlhf.errors import CheckpointError
+from async_rlhf.live import journal_file
+from async_rlhf.live.lineage import Lineage
+from async_rlhf.live.links import Links
+from async_rlhf.options.live import LiveOptions
+from async_rlhf.types import Floats, Image, Images, Ints, PlacedImage
+
+ROWS_AT_ONCE = 64  # in a sweep, so that feedback never waits long behind one
+LOCK_MILLISECONDS = 5  # that a method waits for another process; its caller may try again
+
+IsStale = Callable[[int], bool]  # whether a version's replies are too old for a rating that arrives now
+
+_REPLY = "id, choice, temperature, top_p, truncated, prompt_ids, response_ids, log_probs, versions"
+_DTYPES = ("<i4", "<i4", "<f4", "<i4")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ServedReply:
+    id: str
+    choice: int
+    temperature: float
+    top_p: float
+    truncated: bool
+    prompt_ids: Ints
+    response_ids: Ints
+    log_probs: Floats
+    versions: Ints
+    images: Images = ()  # in the prompt
+
+    @property
+    def version(self) -> int:
+        return int(self.versions.min())
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.response_ids)
+
+
+class Rating(NamedTuple):
+    """A rating that waits, with what decides whether it can be trained on, and when."""
+
+    place: int
+    rated: float  # seconds since the epoch
+    stale: bool  # when it arrived
+    temperature: float
+    length: int  # tokens of its reply, with the prompt
+    size: int  # bytes of its conversation, at most
+
+
+class Receipt(NamedTuple):
+    """What became of a rating that has just arrived."""
+
+    reply: ServedReply
+    counts: bool  # it was not stale, and no batch has taken another value
+    taken: bool
+
+
+class RatedEpisode(NamedTuple):
+    place: int
+    reward: float
+    replies: list[ServedReply]  # the rated one, and then its conversation's earlier ones, backwards
+
+
+class VersionTotals(NamedTuple):
+    """They outlast the replies."""
+
+    version: int
+    replies: int
+    ratings: int
+    rewards: float  # their sum
+
+
+class Journal:
+    def __init__(self, path: Path, options: LiveOptions, vocabulary: Mapping[str, int], trained_up_to: int = 0) -> None:
+        self.deletions = 0  # since it was opened
+        self._options = options
+        self._db = db = journal_file.connect(path)
+        try:
+            self._padding = bytes(self._value("PRAGMA page_size"))
+            self.lineage = Lineage(db)
+            self._use_vocabulary(path, vocabulary)
+            # If the journal was lost, or is an older copy, new ratings must not pass for trained ones.
+            db.execute(
+                "UPDATE positions SET last_place = max(last_place, ?1), last_taken = ?1 WHERE last_taken < ?1",
+                [trained_up_to],
+            )
+            db.execute(f"PRAGMA busy_timeout = {LOCK_MILLISECONDS}")
+        except BaseException:
+            db.close()
+            raise
+
+    def close(self) -> None:
+        self._db.close()
+
+    def record(self, replies: Iterable[tuple[ServedReply, Links]]) -> None:
+        """With one flush. A later turn of a reply that was deleted after its request came is left out."""
+        with self._transaction():
+            for reply, links in replies:
+                self._add_reply(reply, links)
+
+    def rate(self, reply_id: str, choice: int, reward: float, conversation: bool, is_stale: IsStale) -> Receipt | None:
+        """None if there is no such reply. A later rating replaces an earlier one, until a batch has taken that."""
+        with self._transaction():
+            found = self._db.execute(
+                "SELECT row, place, reward, conversation, coalesce(revised, reward), by_default, stale "
+                "FROM replies LEFT JOIN ratings ON reply = row WHERE id = ? AND choice = ? AND created >= ?",
+                (reply_id, choice, self._oldest_time()),
+            ).fetchone()
+            if not found:
+                return None
+            row, place, kept_reward, kept_conversation, earlier, by_default, stale = found
+            reply = self._reply(row, self._image)
+            is_first = place is None or by_default
+            self._add_to_totals(reply.version, 0, is_first, reward if is_first else reward - earlier)
+            if place is None:
+                self._add_rating(row, reward, conversation, stale := is_stale(reply.version), by_default=False)
+            elif place <= self._value("SELECT last_taken FROM positions"):
+                self._db.execute("UPDATE ratings SET revised = ?, by_default = 0 WHERE place = ?", (reward, place))
+                return Receipt(reply, not stale and (reward, conversation) == (kept_reward, kept_conversation), True)
+            else:
+                change = "UPDATE ratings SET reward = ?, conversation = ?, by_default = 0 WHERE place = ?"
+                self._db.execute(change, (reward, conversation, place))
+            return Receipt(reply, not stale, False)
+
+    def forget(self, reply_id: str) -> bool:
+        """Delete all choices of a completion, and their later turns. False if there is none."""
+        rows = [row for (row,) in self._db.execute("SELECT row FROM replies WHERE id = ?", [reply_id])]
+        return self._delete(rows, requested=True)
+
+    def choices(self, reply_id: str) -> list[int]:
+        """Those of a completion that can be rated."""
+        query = "SELECT choice FROM replies WHERE id = ? AND created >= ? ORDER BY choice"
+        return [choice for (choice,) in self._db.execute(query, (reply_id, self._oldest_time()))]
+
+    def missing(self, replies: Iterable[tuple[str, int]]) -> set[tuple[str, int]]:
+        """Those of these ids and choices that it does not hold."""
+        query = "SELECT 1 FROM replies WHERE id = ? AND choice = ?"
+        with self._transaction("DEFERRED"):
+            return {reply for reply in replies if not self._db.execute(query, reply).fetchone()}
+
+    def ratings_after(self, place: int, limit: int, most_turns: int) -> list[Rating]:
+        query = """
+            SELECT place, rated, stale, temperature, (length(prompt_ids) + length(response_ids)) / 4, row
+            FROM ratings JOIN replies ON row = reply WHERE place > ? ORDER BY place LIMIT ?"""
+        size = """
+            WITH RECURSIVE chat (row, turn) AS (
+                SELECT ?, 1 UNION ALL SELECT parent, turn + 1 FROM chat JOIN replies USING (row) WHERE turn < ?
+            )
+            SELECT sum(length(prompt_ids) + 3 * length(response_ids) + (
+                SELECT coalesce(sum(length(file)), 0) FROM placed_images JOIN images USING (digest) WHERE reply = row
+            )) FROM chat JOIN replies USING (row)"""
+        with self._transaction("DEFERRED"):
+            found = self._db.execute(query, (place, limit)).fetchall()
+            return [Rating._make([*fields, self._value(size, row, most_turns)]) for *fields, row in found]
+
+    def end_of_batch(self, after: int) -> int | None:
+        """The last place of the batch that has followed this place before, if one has."""
+        found = self._db.execute("SELECT last_place FROM batches WHERE after_place = ?", [after]).fetchone()
+        return found[0] if found else None
+
+    def take(self, after: int, last: int, places: Sequence[int], most_turns: int) -> list[RatedEpisode]:
+        """Make a batch of the ratings from after one place up to another, and read those at `places` that are left.
+
+        A conversation goes back to a reply that has a rating of its own, in this batch or an earlier one.
+        """
+        rated = (
+            "SELECT reward, conversation, row FROM ratings JOIN replies ON row = reply WHERE place = ? AND created >= ?"
+        )
+        unrated_parent = (
+            "SELECT row FROM replies LEFT JOIN ratings ON reply = row "
+            "WHERE row = (SELECT parent FROM replies WHERE row = ?) AND (place IS NULL OR place > ?)"
+        )
+        episodes, image = [], functools.cache(self._image)
+        with self._transaction():
+            self._db.execute("INSERT OR IGNORE INTO batches VALUES (?, ?)", (after, last))
+            self._db.execute("UPDATE positions SET last_taken = ?1 WHERE last_taken < ?1", [last])
+            for place in places:
+                for reward, conversation, *rows in self._db.execute(rated, (place, self._oldest_time())).fetchall():
+                    while conversation and len(rows) < most_turns:
+                        if not (earlier := self._db.execute(unrated_parent, (rows[-1], last)).fetchone()):
+                            break
+                        rows += earlier
+                    episodes.append(RatedEpisode(place, reward, [self._reply(row, image) for row in rows]))
+        return episodes
+
+    def totals(self, versions: int) -> tuple[VersionTotals, list[VersionTotals]]:
+        """Over all versions, as version -1, and for each of the newest."""
+        whole = self._db.execute("SELECT -1, total(replies), total(ratings), total(rewards) FROM totals").fetchone()
+        newest = self._db.execute("SELECT * FROM totals ORDER BY version DESC LIMIT ?", [versions]).fetchall()
+        return VersionTotals(*whole), [VersionTotals(*row) for row in reversed(newest)]
+
+    def expire(self) -> bool:
+        """Remove some of the replies that are too old, or the oldest if the journal is too large. False if none was."""
+        pages = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
+        too_large = pages * self._value("PRAGMA page_size") > self._options.max_gib * 2**30
+        oldest = self._db.execute("SELECT row, created FROM replies ORDER BY row LIMIT ?", [ROWS_AT_ONCE]).fetchall()
+        rows = [row for row, created in oldest if too_large or created < self._oldest_time()]
+        return self._delete(rows, requested=False)
+
+    def rate_unrated(self, is_stale: IsStale) -> bool:
+        """Give some overdue replies the default reward. One that a user has answered gets that of its conversation."""
+        if (reward := self._options.unrated_reward) is None:
+            return False
+        rows = self._db.execute(
+            "SELECT row, created, version, EXISTS (SELECT 1 FROM ratings WHERE reply = own.row) "
+            "OR EXISTS (SELECT 1 FROM replies WHERE parent = own.row) "
+            "FROM replies AS own WHERE row > (SELECT last_swept_row FROM positions) ORDER BY row LIMIT ?",
+            [ROWS_AT_ONCE],
+        ).fetchall()
+        overdue = time.time() - self._options.unrated_after
+        if due := [(row, version, seen) for row, created, version, seen in rows if created < overdue]:
+            with self._transaction():
+                for row, version, seen in due:
+                    if not seen:
+                        self._add_rating(row, reward, True, is_stale(version), by_default=True)
+                self._db.execute("UPDATE positions SET last_swept_row = ?", due[-1][:1])
+        return bool(due)
+
+    def _use_vocabulary(self, path: Path, vocabulary: Mapping[str, int]) -> None:
+        """Stored ids must mean what they meant. Tokens may be added after them."""
+        tokens = sorted((number, token) for token, number in vocabulary.items())
+
+        def digest(size: int) -> bytes:
+            return hashlib.sha256(json.dumps(tokens[:size]).encode()).digest()
+
+        known, own = self._db.execute("SELECT * FROM vocabulary").fetchone(), (len(tokens), digest(len(tokens)))
+        if known == own:
+            return
+        if known and digest(known[0]) != known[1] and self._value("SELECT EXISTS (SELECT 1 FROM replies)"):
+            raise CheckpointError(
+                f"The journal {path} holds the token ids of another tokenizer, which would be other text to this "
+                "model. Go back to the model and the tokenizer that served those replies, or choose another "
+                "--ckpt.output_dir. Or move the journal away, to go on without its replies and ratings."
+            )
+        with self._transaction():
+            self._db.execute("DELETE FROM vocabulary")
+            self._db.execute("INSERT INTO vocabulary VALUES (?, ?)", own)
+
+    def _add_reply(self, reply: ServedReply, links: Links) -> None:
+        if not (ties := self.lineage.ties(links)):
+            return
+        db = self._db
+        arrays = reply.prompt_ids, reply.response_ids, reply.log_probs, reply.versions
+        blobs = [array.astype(dtype).tobytes() for array, dtype in zip(arrays, _DTYPES, strict=True)]
+        fields = reply.id, reply.choice, reply.temperature, reply.top_p, reply.truncated, *blobs
+        row = db.execute(
+            f"INSERT INTO replies (created, version, parent, user, padding, {_REPLY}) "
+            f"VALUES (?, ?, ?, ?, ?{', ?' * len(fields)})",
+            (time.time(), reply.version, ties.parent, ties.user, self._padding, *fields),
+        ).lastrowid
+        assert row
+        self.lineage.add(row, links, ties)
+        for image, start, end in reply.images:
+            stored = image.digest, *image.size, self._padding, image.file
+            db.execute("INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?)", stored)
+            db.execute("INSERT INTO placed_images VALUES (?, ?, ?, ?)", (row, start, end, image.digest))
+        self._add_to_totals(reply.version, 1, 0, 0)
+
+    def _delete(self, rows: list[int], *, requested: bool) -> bool:
+        if rows:
+            with self._transaction():
+                deleted = self.lineage.delete(rows, requested=requested)
+            self.lineage.remember(deleted)
+            self.deletions += 1
+        return bool(rows)
+
+    def _reply(self, row: int, image: Callable[[bytes], Image]) -> ServedReply:
+        found = self._db.execute(f"SELECT {_REPLY} FROM replies WHERE row = ?", [row]).fetchone()
+        reply_id, choice, temperature, top_p, truncated, *blobs = found
+        prompt, response, log_probs, versions = map(np.frombuffer, blobs, _DTYPES)
+        placed = self._db.execute("SELECT digest, start, stop FROM placed_images WHERE reply = ? ORDER BY start", [row])
+        images = tuple(PlacedImage(image(digest), start, end) for digest, start, end in placed.fetchall())
+        return ServedReply(
+            reply_id, choice, temperature, top_p, bool(truncated), prompt, response, log_probs, versions, images
+        )
+
+    def _image(self, digest: bytes) -> Image:
+        query = "SELECT width, height, file FROM images WHERE digest = ?"
+        width, height, file = self._db.execute(query, [digest]).fetchone()
+        return Image(digest, (width, height), file)
+
+    def _add_rating(self, row: int, reward: float, conversation: bool, stale: bool, *, by_default: bool) -> None:
+        self._db.execute("UPDATE positions SET last_place = last_place + 1")
+        fields = row, time.time(), reward, conversation, by_default, stale
+        self._db.execute("INSERT INTO ratings SELECT last_place, ?, ?, ?, ?, ?, ?, NULL FROM positions", fields)
+
+    def _add_to_totals(self, version: int, replies: int, ratings: int, rewards: float) -> None:
+        self._db.execute(
+            "INSERT INTO totals VALUES (?1, ?2, ?3, ?4) ON CONFLICT (version) "
+            "DO UPDATE SET replies = replies + ?2, ratings = ratings + ?3, rewards = rewards + ?4",
+            (version, replies, ratings, rewards),
+        )
+
+    def _oldest_time(self) -> float:
+        return time.time() - self._options.max_age_days * 86400
+
+    def _value(self, query: str, *parameters: object) -> int:
+        return self._db.execute(query, parameters).fetchone()[0]
+
+    @contextlib.contextmanager
+    def _transaction(self, kind: str = "EXCLUSIVE") -> Iterator[None]:
+        """A writer takes its lock first, so that a reader stops it before its work, and not at the commit."""
+        self._db.execute(f"BEGIN {kind}")
+        with self._db:
+            yield

@@ -1,0 +1,237 @@
+"""Decides after each step what users get: the new weights, the old ones, or the old ones for training too.
+
+Invariants:
+- Version numbers only grow. After a rollback, nothing is published until training has passed the newest version.
+- No version is published before it has been checked for a collapse.
+- With evaluation data, a version is published only once its checkpoint is on disk. That of the last one and that of the
+  best are kept: training may return to the first, and a restarted run evaluates the second again.
+- Without, every step is a version, and a checkpoint for each may cost too much. Training returns to the last that
+  passed and has one.
+- A write that fails is tried again where it stands, so no step is lost or trained twice.
+"""
+
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from async_rlhf.cluster.remote_value import RemoteValue
+from async_rlhf.errors import CheckpointError
+from async_rlhf.live.gate import judge
+from async_rlhf.live.questions import encode_questions
+from async_rlhf.live.source import LiveSource
+from async_rlhf.options.live import GATE_STEPS
+from async_rlhf.roles.role_set import RoleSet
+from async_rlhf.run.evaluation import RewardEvaluator
+from async_rlhf.run.resources import RunResources
+from async_rlhf.tasks import gather, in_thread
+from async_rlhf.tracking.text import number
+from async_rlhf.tracking.unsolved import Rewards
+from async_rlhf.types import Experience
+from async_rlhf.worker.messages import NOT_FINITE, FirstReplies
+
+logger = logging.getLogger(__name__)
+
+
+class Publisher:
+    """Gates and publishes new weights. Call it under the update lock."""
+
+    def __init__(
+        self,
+        run: RunResources,
+        roles: RoleSet,
+        source: LiveSource,
+        evaluator: RewardEvaluator,
+        checkpoint: Callable[[], Awaitable[Path]],
+        inconsistent: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`checkpoint` saves the last step that is done. Nothing is saved inside `inconsistent`, or after it fails."""
+        assert run.live
+        self._run, self._config, self._service, self._roles = run, run.config, run.live, roles
+        self._gate, self._evaluator, self._retry = source.gate, evaluator, run.status.retry
+        self._checkpoint = functools.partial(self._retry, checkpoint)
+        self._inconsistent = inconsistent
+        self._scored = run.inputs.can_gate  # by evaluations
+        self._publishes = self._returns = False  # what `decide` has left for `act`
+        self._asked_again = False  # for the best version's scores
+        self._last: Path | None = None  # the folder of the last version that these workers wrote
+
+    async def start(self, step: int) -> None:
+        """See to it that there is a checkpoint to go back to, and a version to serve."""
+        gate, newest = self._gate, self._service.versions.newest
+        if gate.first_replies is None:
+            questions = await in_thread(encode_questions, self._run.inputs.prompter)
+            gate.first_replies = await self._roles.actor.first_replies(questions)
+        if gate.passed is None:
+            gate.passed = step
+        if gate.best is None:
+            self._note_checkpoint(step)
+        gate.best = (gate.passed if gate.best is None else gate.best) if self._scored else None
+        self._run.checkpointer.protect({gate.passed, gate.best})
+        if not self._run.checkpointer.latest:
+            await self._checkpoint()
+        if gate.passed != step and (newest is None or self._too_stale(step)):
+            await self._return(step)
+        if newest is None or (step > newest and await self._passed_before_restart(newest, step)):
+            await self._publish()
+        await self._retry(self._service.serve_chosen)
+
+    def begin_step(self, done: int) -> None:
+        if not self._scored:
+            self._note_checkpoint(done)
+
+    @property
+    def knows_best(self) -> bool:
+        known = self._service.best_scores
+        return not self._scored or bool(known and known[0] == self._gate.best)
+
+    async def evaluate_best(self, step: int) -> None:
+        """Once in each process, since the prompts or the reward may have changed."""
+        best, latest = self._gate.best, self._run.checkpointer.latest
+        assert best is not None and latest
+        if best == step:
+            scores = self._evaluator.scores_of(step) or await self._evaluator.score(step)
+        else:
+            present = latest.path if latest.state.step == step else await self._checkpoint()
+            with self._inconsistent():
+                await self._load(self._run.checkpointer.path_of(best), step)
+                scores = await self._evaluator.score(step)
+                await self._load(present, step)
+        self._service.best_scores = best, scores
+
+    async def decide(self, step: int, sound: bool, trained: RemoteValue[list[Experience]]) -> dict[str, float]:
+        """After the step's evaluation, if it has one. Gives the metrics of the decision, and of the traffic."""
+        self.begin_step(step - 1)  # a caller may have saved a checkpoint since then
+        metrics = await self._retry(self._service.take_metrics)
+        newest, gate = self._service.versions.newest, self._gate
+        assert newest is not None
+        scores, fault = self._evaluator.scores_of(step) if self._scored and step > newest else None, None
+        self._publishes = False
+        if sound and (scores is not None or not self._scored):
+            if fault := await self._find_collapse(step, trained):
+                self._count(passed=False)
+                metrics |= {"gate/passed": 0, "gate/collapsed": 1}
+            elif scores is not None:
+                metrics |= self._judge(step, scores) | {"gate/collapsed": 0}
+            else:
+                self._count(passed=True)
+                self._publishes = step > newest
+                metrics |= {"gate/passed": 1, "gate/collapsed": 0}
+        if not self._publishes:
+            out_of_patience = gate.failures >= self._config.live.gate_patience
+            self._returns = out_of_patience or fault == NOT_FINITE or self._too_stale(step)
+            metrics |= {"gate/returned": 1} if self._returns else {}
+        pinned = self._service.versions.pinned
+        return metrics | {"live/served_version": (step if self._publishes else newest) if pinned is None else pinned}
+
+    async def act(self, step: int) -> bool:
+        """After the step's record. Returns whether it has saved a checkpoint."""
+        publishes, returns, self._publishes, self._returns = self._publishes, self._returns, False, False
+        if returns:
+            await self._return(step)
+        elif publishes and self._scored:
+            await self._checkpoint()
+            self._run.checkpointer.protect({self._gate.passed, self._gate.best})
+        if publishes:
+            await self._publish()
+        if due := publishes and not self._scored and self._needs_checkpoint(step):
+            await self._checkpoint()
+        return returns or (publishes and self._scored) or due
+
+    def _needs_checkpoint(self, step: int) -> bool:
+        """For training to return to, whatever --ckpt.save_steps is. An adapter's is far smaller than a version."""
+        assert self._gate.passed is not None
+        cheap = self._config.uses_lora or self._run.checkpointer.is_affordable
+        return cheap or self._gate.age(self._gate.passed, step) >= GATE_STEPS
+
+    def exports_served(self, step: int) -> bool:
+        """Whether the actor would export the served version. After a rollback, a step may end with other weights."""
+        served = self._service.served
+        is_own = served and (served.number, served.folder) == (step, self._last)
+        return bool(is_own) and not self._config.train.enable_ema
+
+    def _note_checkpoint(self, step: int) -> None:
+        """Training may return to this step from now on, if it has a checkpoint and has passed."""
+        gate, latest = self._gate, self._run.checkpointer.latest
+        assert gate.passed is not None
+        if latest and latest.state.step == step and not gate.failures and gate.age(gate.passed, step):
+            gate.passed = step
+            self._run.checkpointer.protect({step})
+
+    async def _passed_before_restart(self, newest: int, step: int) -> bool:
+        if self._scored:
+            return self._gate.passed == step
+        return bool(self._gate.age(newest, step)) and not await self._find_collapse(step, None)
+
+    async def _find_collapse(self, step: int, trained: RemoteValue[list[Experience]] | None) -> str | None:
+        assert self._gate.first_replies
+        if fault := await self._roles.actor.find_collapse(FirstReplies(*self._gate.first_replies), trained):
+            rate = f"--actor.{self._config.actor.optim}.lr"
+            text = "Version %d is not served, because it has collapsed: %s. Look at the ratings, or lower %s."
+            logger.warning(text, step, fault, rate)
+        return fault
+
+    def _count(self, *, passed: bool) -> None:
+        self._service.decisions["passed" if passed else "failed"] += 1
+        self._gate.failures = 0 if passed else self._gate.failures + 1
+
+    def _judge(self, step: int, scores: Mapping[int, Rewards]) -> dict[str, float]:
+        assert self._service.best_scores
+        gate, (best, best_scores) = self._gate, self._service.best_scores
+        if scores and not best_scores and not self._asked_again:  # the reward was down, and anything would pass
+            logger.warning("Version %d is not served: version %d got no rewards, and is evaluated again.", step, best)
+            self._service.best_scores, self._asked_again = None, True
+            return {}
+        verdict = judge(scores, best_scores)
+        self._count(passed=verdict.passed)
+        self._publishes = verdict.passed
+        if not scores:
+            logger.warning("Version %d is not served: none of its replies got a reward.", step)
+        elif not verdict.passed:
+            text = "Version %d is not served: it scores %s less than version %d, which is more than noise."
+            logger.warning(text, step, number(-verdict.change), best)
+        else:
+            gate.passed = step
+            if verdict.change > 0 or not best_scores:
+                gate.best, self._service.best_scores = step, (step, dict(scores))
+        return {"gate/passed": int(verdict.passed), "gate/change": verdict.change, "gate/change_high": verdict.most}
+
+    def _too_stale(self, step: int) -> bool:
+        """Whether training would stall, because it could use no reply of the newest version."""
+        newest = self._service.versions.newest
+        return newest is not None and self._gate.age(newest, step) > self._config.staleness
+
+    async def _publish(self) -> None:
+        vllm, versions = self._run.layout.engine == "vllm", self._service.versions
+
+        async def add() -> None:
+            last, self._last = self._last, None
+            await self._service.publish(functools.partial(self._roles.actor.save_version, vllm=vllm, last=last))
+            self._last = versions.kept[max(versions.kept)].folder
+
+        await self._retry(add)
+        await self._retry(self._service.serve_chosen)
+        await self._retry(functools.partial(self._service.prune, self._gate.best))
+
+    async def _return(self, step: int) -> None:
+        """The journal's place stays, so the ratings that led astray are not learnt again."""
+        assert self._gate.passed is not None
+        with self._inconsistent():
+            await self._load(self._run.checkpointer.path_of(self._gate.passed), step)
+        self._gate.note_return(step)
+        self._service.decisions["returned"] += 1
+        logger.warning("Training returns to version %d. The ratings since then are set aside.", self._gate.passed)
+        await self._checkpoint()
+
+    async def _load(self, checkpoint: Path, step: int) -> None:
+        async def load() -> None:
+            await self._run.checkpointer.wait()
+            if not await in_thread(checkpoint.is_dir):
+                other = ", or pass --eval.steps -1" * self._scored
+                raise CheckpointError(f"The gate needs {checkpoint}, which is gone. Restore it{other}.")
+            await gather(*(role.resume(checkpoint, step, 0) for role in self._roles.trained))
+
+        await self._retry(load)
+        if self._roles.generator:
+            self._roles.generator.outdate()

@@ -1,0 +1,152 @@
+"""Reads a step's ratings from the journal, and says of each arriving rating whether it will be trained.
+
+Invariants:
+- The same rules answer a rating's sender and pick what is trained. Staleness is judged once, when the rating arrives,
+  so that no wait in the journal takes the answer back.
+- A batch that has been read before is read again as it was, whatever has arrived since.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+from async_rlhf.algorithms.schedules import DECAYS, update_sizes
+from async_rlhf.config import Config
+from async_rlhf.live.gate import GateState
+from async_rlhf.live.journal import Journal, RatedEpisode, Rating, Receipt, ServedReply
+from async_rlhf.options.live import FLUSH_SECONDS, MOST_BATCHES
+from async_rlhf.run.resources import RunResources
+from async_rlhf.tasks import in_thread
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MOST_BYTES = 64 * 2**20  # of tokens and images; past them a backlog adds nothing to a step
+RATINGS_AT_ONCE = 256
+
+_WHY_DROPPED = {
+    "stale": "its reply's version was more than --train.max_staleness steps old",
+    "greedy": "its reply was sampled at temperature 0, and so has no probabilities to learn from",
+    "expired": "its reply has left the journal, by --live.max_age_days or --live.max_gib or by being forgotten",
+    "too_long": "its reply was served before --data.max_len was lowered, and does not fit",
+    "images": "its prompt has an image, and images have been turned off or --data.processor_kwargs has changed",
+}
+
+
+class RatingReader:
+    """The `Learner` of a run's feedback, from now on. `step` is the last one that has been trained."""
+
+    def __init__(self, run: RunResources, gate: GateState, step: int) -> None:
+        assert run.live
+        self._config, self._prompter, self._service, self._gate = run.config, run.inputs.prompter, run.live, gate
+        self._feedback, self._retry = run.live.feedback, run.status.retry
+        self._step = step  # the last one that has its ratings
+        self._most = most_ratings(run.config)
+        self._feedback.learner = self
+
+    def is_stale(self, version: int) -> bool:
+        return self._gate.age(version, self._step) > self._config.staleness
+
+    def will_train(self, receipt: Receipt) -> bool:
+        has_ended = self._step >= (self._config.train.max_steps or self._step + 1)
+        return receipt.counts and not self._fault(receipt.reply) and (receipt.taken or not has_ended)
+
+    async def batch_after(self, place: int, step: int) -> tuple[list[RatedEpisode], int, Counter[str]]:
+        """Wait for a step's episodes. They come with the place that they reach, and the ratings dropped on the way."""
+        dropped: Counter[str] = Counter()
+        while True:
+            episodes, place = await self._take(place, dropped)
+            if episodes:
+                self._step = step
+                return episodes, place, dropped
+
+    async def _take(self, after: int, dropped: Counter[str]) -> tuple[list[RatedEpisode], int]:
+        ratings, last = await self._choose(after, dropped)
+        places, turns = [rating.place for rating in ratings], self._config.agent.max_turns
+        episodes = await self._ask(lambda journal: journal.take(after, last, places, turns))
+        usable = await in_thread(lambda: [self._usable(each) for each in episodes if not self._fault(each.replies[0])])
+        self._drop(dropped, "expired", len(places) - len(episodes))
+        self._drop(dropped, "images", len(episodes) - len(usable))
+        return usable, last
+
+    async def _choose(self, after: int, dropped: Counter[str]) -> tuple[list[Rating], int]:
+        """Wait for a batch of ratings, or for the timeout of the oldest. Gives all that a step can take by then."""
+        feedback, least, turns = self._feedback, self._config.rollout.batch_size, self._config.agent.max_turns
+        timeout = self._config.data.flush_timeout or FLUSH_SECONDS
+        end = await self._ask(lambda journal: journal.end_of_batch(after))
+        chosen: list[Rating] = []
+        place, size = after, 0
+
+        def takes(rating: Rating) -> bool:
+            if end:
+                return rating.place <= end
+            return len(chosen) < least or (len(chosen) < self._most and size + rating.size <= MOST_BYTES)
+
+        while True:
+            heard = feedback.ratings
+            found = await self._ask(lambda journal: journal.ratings_after(place, RATINGS_AT_ONCE, turns))  # noqa: B023
+            for rating in found:
+                if not takes(rating):
+                    break
+                self._drop(dropped, "expired", rating.place - place - 1)
+                place = rating.place
+                if fault := self._fault(rating):
+                    self._drop(dropped, fault, 1)
+                else:
+                    chosen.append(rating)
+                    size += rating.size
+            if len(found) == RATINGS_AT_ONCE and place == found[-1].place:
+                continue
+            if end:
+                self._drop(dropped, "expired", end - place)
+                return chosen, end
+            left = min(chosen[0].rated + timeout - time.time(), timeout) if chosen else None
+            if len(chosen) >= least or (left is not None and left <= 0):
+                return chosen, place
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(feedback.changes.until(lambda: feedback.ratings != heard), left)  # noqa: B023
+
+    async def _ask(self, work: Callable[[Journal], T]) -> T:
+        """It outlasts a full disk, which can fail reads too while a write waits to be undone."""
+        return await self._retry(lambda: self._feedback.run(work))
+
+    def _usable(self, episode: RatedEpisode) -> RatedEpisode:
+        """Without the earlier turns that cannot be trained. Blocking."""
+        rated, *earlier = episode.replies
+        kept = [reply for reply in earlier if not (self._fault(reply) or self.is_stale(reply.version))]
+        return episode._replace(replies=[rated, *kept])
+
+    def _fault(self, reply: Rating | ServedReply) -> str | None:
+        """Why it cannot be trained. Blocking for a reply with images."""
+        if not reply.temperature:
+            return "greedy"
+        if reply.length > self._prompter.max_len:
+            return "too_long"
+        if isinstance(reply, Rating):
+            return "stale" if reply.stale else None
+        images = self._prompter.images
+        return "images" if reply.images and not (images and images.fit(reply.prompt_ids, reply.images)) else None
+
+    def _drop(self, dropped: Counter[str], reason: str, count: int) -> None:
+        """It warns, ever more rarely, since no step will show the count if all ratings are dropped."""
+        if count:
+            before = self._service.dropped[reason]
+            dropped[reason] += count
+            self._service.dropped[reason] = total = before + count
+            if not before or len(str(total)) > len(str(before)):
+                logger.warning("A rating is not trained on (%d so far), because %s.", total, _WHY_DROPPED[reason])
+
+
+def most_ratings(config: Config) -> int:
+    """In a step. A schedule that runs out is counted in updates, so under one a backlog adds no update to a step."""
+    most = MOST_BATCHES * config.rollout.batch_size
+    roles = (config.actor, config.critic) if config.has_critic else (config.actor,)
+    if not any(role.lr_scheduler in DECAYS for role in roles):
+        return most
+    room = len(update_sizes(config.samples_per_step, config.update_size)) * config.update_size - config.samples_per_step
+    return min(config.rollout.batch_size + room, most)

@@ -1,0 +1,1 @@
+"""LoRA adapters: training, stacking and merging them."""

@@ -1,0 +1,239 @@
+"""LoRA through peft. The layers are added in place, so the model stays an ordinary transformers model."""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from async_rlhf.config import Config
+from async_rlhf.errors import OptionsError
+from async_rlhf.models.adapters.stacking import (
+    AdapterChanges,
+    Factors,
+    adapted_weight,
+    as_one_adapter,
+    lora_layers,
+    starting_changes,
+)
+from async_rlhf.models.adapters.token_rows import PEFT_ROWS, add_token_rows
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.io.names import TOKEN_ROW
+from async_rlhf.models.vision.towers import tower_parameters
+from async_rlhf.text.tokenizer import first_line, load_tokenizer
+
+_NAME = "default"
+
+
+class Gathered(NamedTuple):
+    """An adapter's whole tensors, as its file needs them."""
+
+    tensors: dict[str, Tensor]  # under peft's names. With `changes`, the whole ones and the rows, under plain names
+    changes: AdapterChanges | None  # to the base, with those of the adapters that the model started from
+
+
+class Adapter:
+    """Adds LoRA layers to a model and freezes the rest of it. A policy also trains its untrained chat tokens' rows."""
+
+    def __init__(self, model: PreTrainedModel, config: Config, source: ModelFiles) -> None:
+        options, base = config.ds.lora, source.base_path
+        targets = options.target_modules
+        self._model = model
+        self._settings = LoraConfig(
+            r=options.rank,
+            lora_alpha=options.alpha,
+            lora_dropout=options.dropout,
+            target_modules=targets if isinstance(targets, str) else list(targets),
+            exclude_modules=_unadaptable(model) + _held_still(model, config) or None,
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+            base_model_name_or_path=str(Path(base).absolute()) if Path(base).is_dir() else base,
+            task_type="CAUSAL_LM" if model.can_generate() else None,
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(config.train.seed)
+            try:
+                inject_adapter_in_model(self._settings, model, _NAME)
+            except ValueError as error:
+                raise OptionsError(
+                    f"--ds.lora.target_modules does not fit {source.path!r}: {first_line(error)}"
+                ) from error
+        model.eval()
+        self._layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
+        for parameter in model.parameters():
+            if parameter.requires_grad:  # master weights, beside a frozen model in the compute dtype
+                parameter.data = parameter.data.float()
+
+        if tied_weights(model) & {id(adapted_weight(layer)) for layer in self._layers}:
+            raise OptionsError(
+                f"{source.path!r} ties its embedding to its output head, so an adapter on either cannot be merged. "
+                "Leave both out of --ds.lora.target_modules."
+            )
+        self._rows = add_token_rows(model, load_tokenizer(source.path, config)) if model.can_generate() else []
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        self._switch(on=False)
+        try:
+            yield
+        finally:
+            self._switch(on=True)
+
+    def _switch(self, *, on: bool) -> None:
+        # peft's own switch also flips requires_grad, which FSDP must not see change.
+        for layer in self._layers:
+            layer.set_scale(_NAME, int(on))
+        for rows in self._rows:
+            rows.enabled = on
+
+    @contextmanager
+    def dropping_out(self, seed: int, device: torch.device) -> Iterator[None]:
+        dropouts = nn.ModuleList(layer.lora_dropout for layer in self._layers)
+        on_gpu = device.type == "cuda"
+        with torch.random.fork_rng(devices=[device] if on_gpu else []):
+            (torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed)(seed)
+            dropouts.train()
+            try:
+                yield
+            finally:
+                dropouts.eval()
+
+    def adapted(self) -> dict[str, Tensor]:
+        """The frozen weights that have an adapter, under their names in the plain model."""
+        ids = {id(adapted_weight(layer)) for layer in self._layers}
+        return {name.replace(".base_layer", ""): p for name, p in self._model.named_parameters() if id(p) in ids}
+
+    def merged(
+        self, read: Callable[[Tensor], Tensor], dtype: torch.dtype, exact: Container[str], wanted: Callable[[str], bool]
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The state of the model without LoRA layers that computes the same. `read` gives a tensor's whole value.
+
+        Adapted weights are rounded to `dtype`, apart from those named in `exact`.
+        """
+        layers = {id(adapted_weight(layer)): layer for layer in self._layers}
+        tables = {id(rows.layer.weight): rows for rows in self._rows}
+        for name, tensor in self._model.state_dict(keep_vars=True).items():
+            if ".lora_" not in name and wanted(name):
+                plain_name, value = name.replace(".base_layer", ""), read(tensor)
+                if layer := layers.get(id(tensor)):
+                    value = value.float() + _delta(layer, read)
+                    if plain_name not in exact:
+                        value = round_fairly(value, dtype, zlib.crc32(name.encode()))
+                elif rows := tables.get(id(tensor)):
+                    # Both names of a tied table get one seed.
+                    own = torch.float32 if plain_name in exact else dtype
+                    trained = round_fairly(rows.values(value, read), own, zlib.crc32(rows.name.encode()))
+                    value = value.detach().to(own, copy=True)
+                    value[rows.ids] = trained.detach()
+                yield plain_name, value
+
+    def gather(self, read: Callable[[Tensor], Tensor], device: str) -> Gathered:
+        """Collective: what `save` writes, on `device`. A critic's head is among it."""
+
+        def fetch(tensor: Tensor) -> Tensor:
+            return read(tensor).detach().to(device)
+
+        trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad and TOKEN_ROW not in n}
+        if not (earlier := starting_changes(self._model)):
+            tensors = {name.replace(f".{_NAME}", ""): fetch(parameter) for name, parameter in trained.items()}
+            tensors |= {rows.name + PEFT_ROWS: rows.values(fetch(rows.layer.weight), fetch) for rows in self._rows}
+            return Gathered(tensors, None)
+
+        factors = {name: Factors.of(layer, _NAME, fetch) for name, layer in lora_layers(self._model).items()}
+        own = AdapterChanges(
+            factors, {rows.name: rows.ids for rows in self._rows}, {n for n in trained if ".lora_" not in n}
+        )
+        changes = earlier.followed_by(own)
+        state = {name.replace(".base_layer", ""): t for name, t in self._model.state_dict(keep_vars=True).items()}
+        tables = {id(rows.layer.weight): rows for rows in self._rows}
+
+        def value(name: str) -> Tensor:
+            tensor = fetch(state[name]).clone()
+            if rows := tables.get(id(state[name])):
+                tensor = tensor.float()
+                tensor[rows.ids] = rows.values(tensor, fetch)
+            return tensor
+
+        whole = {id(state[name]) for name in changes.whole if name in state}  # with the other side of a tie
+        tensors = {name: value(name) for name, tensor in state.items() if id(tensor) in whole}
+        tensors |= {name: value(f"{name}.weight")[ids].float() for name, ids in changes.rows.items()}
+        return Gathered(tensors, changes)
+
+    def save(self, gathered: Gathered, folder: Path, named: Callable[[str], str], others: dict[str, Tensor]) -> None:
+        """`named` gives a name in the model that peft is to load it into. `others` are of parts that were left out."""
+        settings, tensors = deepcopy(self._settings), gathered.tensors
+        settings.inference_mode = True
+        if gathered.changes:
+            settings, tensors = as_one_adapter(self._model, settings, gathered.changes, tensors)
+        else:
+            settings.trainable_token_indices = {rows.name: rows.ids for rows in self._rows} or None
+            if isinstance(settings.target_modules, str):  # a pattern for whole paths, which `named` may change
+                settings.target_modules = [name.removesuffix(".weight") for name in lora_layers(self._model)]
+        settings.save_pretrained(str(folder))
+        tensors = {named(name): tensor for name, tensor in tensors.items()} | others
+        tensors = {f"base_model.model.{name}": tensor.contiguous() for name, tensor in tensors.items()}
+        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def round_fairly(value: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Round up or down at random, so that the mean is kept. The seed makes every rank and every sync agree.
+
+    Frozen weights lie exactly on the grid of their dtype, so rounding to the nearest would erase a small update.
+    """
+    nearest = value.to(dtype)
+    if dtype == value.dtype:
+        return nearest
+    error = value - nearest
+    other = torch.nextafter(nearest, torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
+    chance = torch.rand(value.shape, device=value.device, generator=torch.Generator(value.device).manual_seed(seed))
+    return torch.where(chance < error / (other.float() - nearest), other, nearest)
+
+
+def tied_weights(model: nn.Module) -> set[int]:
+    """The ids of the parameters that several layers share."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    return {key for key, count in uses.items() if count > 1}
+
+
+def _unadaptable(model: nn.Module) -> list[str]:
+    """Layers that pass for linear ones, by class or by name, and that peft cannot wrap.
+
+    Llama 4's router returns a pair. Gemma 4's towers keep a `q_proj` and its kin inside a module that clips.
+    """
+    return [
+        name
+        for name, module in model.named_modules()
+        if type(module).__name__ == "Llama4Router" or type(module).__name__.endswith("ClippableLinear")
+    ]
+
+
+def _held_still(model: PreTrainedModel, config: Config) -> list[str]:
+    if not config.freezes_tower:
+        return []
+    return sorted({name.rpartition(".")[0] for name in tower_parameters(model)})
+
+
+def _delta(layer: Any, read: Callable[[Tensor], Tensor]) -> Tensor:
+    """Let peft multiply the factors, with their whole values standing in for the live shards."""
+    live = {name: parameter for name, parameter in layer.named_parameters() if name.startswith("lora_")}
+
+    def install(parameters: dict[str, nn.Parameter]) -> None:
+        for name, parameter in parameters.items():
+            holder, _, leaf = name.rpartition(".")
+            layer.get_submodule(holder).register_parameter(leaf, parameter)
+
+    install({name: nn.Parameter(read(parameter), requires_grad=False) for name, parameter in live.items()})
+    try:
+        return layer.get_delta_weight(_NAME)
+    finally:
+        install(live)

@@ -1,0 +1,126 @@
+"""Train a few rows of a frozen embedding or output head, for chat tokens that the base model has never seen.
+
+Such tokens share one row, or nearly, so no adapter on the layers between could make one likelier than the others.
+peft's own layer for this copies the whole table in every forward, and gives it a whole gradient. So only its file
+format is used.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+from async_rlhf.models.io.names import TOKEN_ROW
+from async_rlhf.text.template_tokens import template_tokens
+
+PEFT_ROWS = ".token_adapter.trainable_tokens_delta"  # after a layer's name. Despite its name, it holds whole rows.
+# Distances, as shares of a typical row's distance from the mean. In SmolLM2-135M the nearest row to a chat token's is
+# at 0.03 or less in the base model, and at 0.17 or more in the instruct model.
+NEAR_ANOTHER = 0.1
+NEAR_NOTHING = 0.25  # to zero or to the mean, where new rows are put
+_CHUNK = 8192  # rows that are widened at a time
+
+
+class TokenRows:
+    """Trained offsets to some rows of a layer's weight. Each is a vector on that layer, named after its token."""
+
+    def __init__(self, name: str, layer: nn.Embedding | nn.Linear, ids: Sequence[int]) -> None:
+        self.name, self.layer, self.ids = name, layer, list(ids)
+        self.enabled = True
+        for token in ids:
+            layer.register_parameter(f"{TOKEN_ROW}{token}", nn.Parameter(torch.zeros(layer.weight.shape[1])))
+        layer.register_buffer("token_row_ids", torch.tensor(ids), persistent=False)
+
+    def offsets(self, read: Callable[[Tensor], Tensor] = lambda offset: offset) -> Tensor:
+        return torch.stack([read(self.layer.get_parameter(f"{TOKEN_ROW}{token}")) for token in self.ids])
+
+    def values(self, table: Tensor, read: Callable[[Tensor], Tensor]) -> Tensor:
+        """The trained rows in float32. `table` is the whole weight, and `read` gives a tensor's whole value."""
+        return table[self.ids].float() + self.offsets(read)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """What the offsets add to their tokens' logits."""
+        return F.linear(hidden, self.offsets().to(hidden.dtype))
+
+    def attach(self, layer: nn.Embedding | nn.Linear) -> None:
+        """Make its own layer, or one that is tied to that, compute with the offsets."""
+        if isinstance(layer, nn.Embedding):
+            layer.forward = partial(self._embed, layer.forward)  # type: ignore[method-assign]
+        else:
+            layer.register_forward_hook(self._add_logits)
+            vars(layer)["token_rows"] = self
+
+    def _embed(self, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if not self.enabled:
+            return forward(*args, **kwargs)
+        with _AddingOffsets(self.layer.get_buffer("token_row_ids"), self.offsets()):
+            return forward(*args, **kwargs)
+
+    def _add_logits(self, _: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+        if not self.enabled:
+            return logits
+        return logits.index_add(-1, self.layer.get_buffer("token_row_ids"), self.logits(args[0]).to(logits.dtype))
+
+
+class _AddingOffsets(TorchFunctionMode):
+    """Adds them at the look-up itself, since some embeddings go on to scale or normalise its result."""
+
+    def __init__(self, ids: Tensor, offsets: Tensor) -> None:
+        super().__init__()
+        self._ids, self._offsets = ids, offsets
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is not F.embedding:
+            return result
+        matches = (args[0][..., None] == self._ids).to(result.dtype)
+        return result + (matches @ self._offsets.to(result.dtype)).to(result.dtype)
+
+
+def rows_of(head: nn.Module) -> TokenRows | None:
+    """The offsets that an output head computes with at present."""
+    rows: TokenRows | None = vars(head).get("token_rows")
+    return rows if rows and rows.enabled else None
+
+
+def add_token_rows(model: PreTrainedModel, tokenizer: Any) -> list[TokenRows]:
+    """Give offsets to the chat tokens whose rows are untrained. A layer that has a LoRA adapter needs none."""
+    tokens, names = template_tokens(tokenizer), {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    written = tokens.written | {tokenizer.eos_token_id} - {None}
+    sides: list[tuple[list[Any], Collection[int]]] = [([embedding], tokens.used), ([head], written)]
+    if embedding.weight is head.weight:
+        sides = [([embedding, head], tokens.used | written)]
+    added = []
+    for layers, candidates in sides:
+        if isinstance(own := layers[0], nn.Embedding | nn.Linear) and (ids := untrained(own.weight, candidates)):
+            added.append(rows := TokenRows(names[own], own, ids))
+            for layer in layers:
+                rows.attach(layer)
+    return added
+
+
+@torch.no_grad()
+def untrained(table: Tensor, candidates: Collection[int]) -> list[int]:
+    """The candidates whose rows lie next to another row, to zero or to the mean."""
+    ids = sorted(token for token in candidates if token < len(table))
+    if not ids:
+        return []
+
+    def widened(rows: Tensor) -> Tensor:
+        return rows.bfloat16().float()  # so that a checkpoint finds the same tokens in any dtype
+
+    sample = widened(table[:: -(-len(table) // _CHUNK)])
+    mean = sample.mean(0)
+    typical = (sample - mean).norm(dim=1).median()
+    rows = widened(table[ids])
+    distances = torch.cat([torch.cdist(rows - mean, widened(chunk) - mean) for chunk in table.split(_CHUNK)], dim=1)
+    distances[range(len(ids)), ids] = torch.inf
+    shared = distances.amin(1) <= NEAR_ANOTHER * typical
+    empty = torch.minimum(rows.norm(dim=1), (rows - mean).norm(dim=1)) <= NEAR_NOTHING * typical
+    return [token for token, found in zip(ids, (shared | empty).tolist(), strict=True) if found]

@@ -1,0 +1,1 @@
+"""How a model computes a micro-batch: packing, attention, the output head and precision."""

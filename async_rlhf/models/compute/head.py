@@ -1,0 +1,148 @@
+"""Log-probabilities and entropies from hidden states, a slice of the vocabulary at a time.
+
+Slicing the vocabulary, and not the tokens, reads the weight once and writes each row of its gradient once.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from async_rlhf.models.adapters.token_rows import rows_of
+from async_rlhf.models.compute.kernels import outer_sum, product
+
+KEPT_LOGITS = 2**26  # this many (256 MiB) are kept for the backward pass, which computes the others again
+
+
+@dataclass(frozen=True, slots=True)
+class LogitTransform:
+    """What a model does to its head's output: cap * tanh(scale * x / cap). A tensor has a row per read."""
+
+    scale: float | Tensor = 1.0
+    cap: float | Tensor | None = None
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> Self:
+        """A guess from the usual names. It is checked against the model before it is used."""
+
+        def option(name: str) -> Any:
+            return getattr(config.get_text_config(), name, None)
+
+        scale = (option("logit_scale") or option("lm_head_multiplier") or 1.0) / (option("logits_scaling") or 1.0)
+        return cls(scale, option("final_logit_softcapping") or option("logits_soft_cap") or None)
+
+    def at(self, temperature: float | Tensor) -> "LogitTransform":
+        return LogitTransform(self.scale / temperature, None if self.cap is None else self.cap / temperature)
+
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits.mul_(self.scale) if isinstance(self.scale, Tensor) or self.scale != 1 else logits
+
+
+def log_probs_from_hidden(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, transform: LogitTransform, *, slice_size: int, entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Per row of `hidden`, in float32. Products run in `hidden`'s dtype, on about `slice_size` logits at a time."""
+    width = max(slice_size // len(hidden) // 64, 1) * 64
+    kept = KEPT_LOGITS // (width * len(hidden)) if torch.is_grad_enabled() else 0
+    extra, ids = (rows.logits(hidden), rows.ids) if (rows := rows_of(head)) else (None, [])
+    return _SlicedHead.apply(hidden, head.weight, head.bias, extra, ids, targets, transform, width, kept, entropy)
+
+
+def log_probs_from_logits(logits: Tensor, targets: Tensor, *, entropy: bool) -> tuple[Tensor, Tensor | None]:
+    log_probs = logits.log_softmax(-1)
+    chosen = log_probs.gather(1, targets[:, None])[:, 0].clone()  # FSDP warns of an output that is a view
+    return chosen, -(log_probs.exp() * log_probs.nan_to_num(neginf=0.0)).sum(-1) if entropy else None
+
+
+def _logits(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, extra: Any, part: slice) -> Tensor:
+    bias = None if bias is None else bias[part].to(hidden.dtype)
+    logits = product(hidden, weight[part].to(hidden.dtype), bias).float()
+    for number, column in _columns(ctx.ids, part):
+        logits[:, column] += extra[:, number]
+    return ctx.transform.apply_(logits)
+
+
+def _columns(ids: list[int], part: slice) -> list[tuple[int, int]]:
+    """For the ids in this slice, their places among the ids and in the slice."""
+    return [(number, token - part.start) for number, token in enumerate(ids) if part.start <= token < part.stop]
+
+
+def _locate(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
+    """Each row's target as a column of this slice, and whether it really lies in it."""
+    offsets = (targets - start)[:, None]
+    columns = offsets.clamp(0, width - 1)
+    return columns, columns == offsets
+
+
+class _SlicedHead(torch.autograd.Function):
+    """`extra` has a column for each of `ids`, which is added to that token's logit."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        extra: Tensor | None,
+        ids: list[int],
+        targets: Tensor,
+        transform: LogitTransform,
+        width: int,
+        kept: int,
+        entropy: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        ctx.parts = [slice(start, start + width) for start in range(0, len(weight), width)]
+        ctx.transform, ctx.ids, ctx.kept = transform, ids, {}
+        ctx.set_materialize_grads(False)  # an entropy that is only logged costs nothing backwards
+        chosen = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+        log_sums, means = [], []
+        for number, part in enumerate(ctx.parts):
+            logits = _logits(ctx, hidden, weight, bias, extra, part)
+            columns, inside = _locate(targets, part.start, logits.shape[1])
+            chosen = torch.where(inside, logits.gather(1, columns), chosen)
+            top = logits.amax(1, keepdim=True)
+            masses = (logits - top).exp_()
+            total = masses.sum(1, keepdim=True)
+            log_sums.append(top + total.log())
+            if entropy:
+                means.append(masses.mul_(logits).sum(1, keepdim=True) / total)
+            if number < kept:
+                ctx.kept[number] = logits
+        by_part = torch.cat(log_sums, 1)
+        log_sum = by_part.logsumexp(1, keepdim=True)
+        mean = (by_part.softmax(1) * torch.cat(means, 1)).sum(1, keepdim=True) if entropy else None  # of the logits
+        ctx.save_for_backward(hidden, weight, bias, extra, targets, log_sum, mean)
+        return chosen[:, 0] - log_sum[:, 0], None if mean is None else log_sum[:, 0] - mean[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, grad_chosen: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, extra, targets, log_sum, mean = ctx.saved_tensors
+        transform = ctx.transform
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        grad_extra = None if extra is None else torch.empty_like(extra)
+        grad_chosen = torch.zeros_like(log_sum) if grad_chosen is None else grad_chosen[:, None] * transform.scale
+        for number, part in enumerate(ctx.parts):
+            logits = ctx.kept.pop(number) if number in ctx.kept else _logits(ctx, hidden, weight, bias, extra, part)
+            # By logit z: d log p(target) = onehot - p, and d entropy = p * (mean - z).
+            factor = -grad_chosen
+            if grad_entropy is not None:
+                factor = (mean - logits).mul_(grad_entropy[:, None] * transform.scale).add_(factor)
+            slope = None if transform.cap is None else 1 - (logits / transform.cap).square_()
+            columns, inside = _locate(targets, part.start, logits.shape[1])
+            grad = logits.sub_(log_sum).exp_().mul_(factor).scatter_add_(1, columns, grad_chosen * inside)
+            grad = (grad if slope is None else grad.mul_(slope)).to(hidden.dtype)
+            grad_hidden += product(grad, weight[part].to(hidden.dtype).T)
+            if grad_weight is not None:
+                grad_weight[part] = outer_sum(grad, hidden)
+            if grad_bias is not None:
+                grad_bias[part] = grad.sum(0)
+            if grad_extra is not None:
+                for place, column in _columns(ctx.ids, part):
+                    grad_extra[:, place] = grad[:, column]
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, grad_extra, None, None, None, None, None, None

@@ -1,0 +1,159 @@
+"""How a micro-batch's samples lie in one row of tokens without padding, and what each kind of layer needs of that."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from async_rlhf.models.compute.packing import ModelInput, prefix_tree
+from async_rlhf.models.parallel.ulysses import SequenceSplit
+
+if TYPE_CHECKING:
+    from async_rlhf.models.vision.images import Slots, Vision
+
+# Attention copies a prefix's keys and values for each branch. It holds at most this many per token of the pack.
+MAX_EXPANSION = 4
+
+Segment = tuple[np.ndarray, int]  # the places of the tokens that it sees, and how many of the last are its own
+
+
+class Segments(NamedTuple):
+    """Consecutive segments of a pack, with the keys that each attends to: those of its prefix, and then its own."""
+
+    query_lengths: list[int]
+    key_lengths: list[int]
+    key_places: Tensor
+    query_offsets: Tensor  # the lengths summed up from 0, for a variable-length kernel
+    key_offsets: Tensor
+    causal: bool
+
+    @property
+    def bounds(self) -> tuple[Tensor, Tensor, int, int]:
+        return self.query_offsets, self.key_offsets, max(self.query_lengths), max(self.key_lengths)
+
+
+class Pack:
+    """The prefix tree of some rows, laid end to end. A prefix that several rows have in common comes once.
+
+    A segment is what one row adds to those before it. So there is one for each leaf, however often the tree forks.
+    A *place* counts in the whole pack. With a `split`, the tensors for the model hold this rank's `own` places.
+    """
+
+    def __init__(
+        self,
+        rows: Sequence[ModelInput],
+        device: torch.device,
+        vision: "Vision | None" = None,
+        split: SequenceSplit | None = None,
+    ) -> None:
+        self.device, self.split = device, split
+        self.size = 0
+        self.places: list[np.ndarray] = [np.empty(0)] * len(rows)  # per row: where its tokens lie in the pack
+        self.segments: list[Segment] = []
+        self.blocks: list[Segment] = []  # the images, in the layers of these types:
+        self.two_way = vision.two_way if vision and any(row.images for row in rows) else frozenset()
+        self.layouts: dict[object, object] = {}  # by what layers have asked for
+        tokens, positions, slots = [], [], []
+        places = np.empty(0, np.int64)
+        for index, shared, added in zip(*prefix_tree(rows), strict=True):
+            row = rows[index]
+            self.places[index] = places = np.concatenate([places[:shared], self.size + np.arange(added)])
+            tokens.append(row.tokens[shared:])
+            positions.append((vision.positions(len(row), row.images) if vision else np.arange(len(row)))[..., shared:])
+            self.size += int(added)
+            if added:
+                self.segments.append((places, int(added)))
+            if new := tuple(placed for placed in row.images if placed.start >= shared):
+                assert vision, "the samples have images, and this model is given none"
+                slots += [each._replace(places=places[each.places]) for each in map(vision.slots, new)]
+                self.blocks += [(places[:end], end - start) for start, end in vision.blocks(new)]
+
+        self.own = own = split.share(self.size) if split else slice(0, self.size)
+        self.slots: list[Slots] = [each.within(own.start, own.stop) for each in slots]
+        self.tokens, self.positions = (self._own_part(parts).unsqueeze(-2) for parts in (tokens, positions))
+
+        reads = np.concatenate([places[row.reads] for row, places in zip(rows, self.places, strict=True)])
+        self._read_count = len(reads)
+        self._own_reads = np.flatnonzero((own.start <= reads) & (reads < own.stop))
+        if split:  # the head must run on every rank, so each has a spare read
+            self._own_reads = np.append(self._own_reads, len(reads))
+        self.reads = self.tensor([np.append(reads - own.start, 0)[self._own_reads]])
+        self.targets = self.at_reads([row.targets for row in rows]).long()
+
+    def tensor(self, parts: Sequence[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(parts, axis=-1, dtype=np.int64)).to(self.device)
+
+    def _own_part(self, parts: Sequence[np.ndarray]) -> Tensor:
+        padding = np.zeros((*parts[0].shape[:-1], max(self.own.stop - self.size, 0)), np.int64)
+        return self.tensor([np.concatenate([*parts, padding], axis=-1)[..., self.own]])
+
+    @property
+    def computed(self) -> int:
+        """This rank's tokens, without padding."""
+        return len(range(self.size)[self.own])
+
+    def at_reads(self, per_row: Sequence[np.ndarray]) -> Tensor:
+        """From an array per row, with an entry per read, to the entries that go with `reads`."""
+        values = np.concatenate(per_row)
+        return torch.from_numpy(np.append(values, np.ones(1, values.dtype))[self._own_reads]).to(self.device)
+
+    def gather(self, values: Tensor) -> Tensor:
+        """Collective: from the results at `reads` to those at all reads of all rows."""
+        if not self.split:
+            return values
+        whole = values.new_zeros(self._read_count + 1, *values.shape[1:])
+        return self.split.total(whole.index_copy(0, self.tensor([self._own_reads]), values))[:-1].clone()
+
+    def row_means(self, values: Tensor) -> Tensor:
+        """Collective: from [own tokens, width] to the mean over each row's tokens."""
+        own = [places[(self.own.start <= places) & (places < self.own.stop)] - self.own.start for places in self.places]
+        rows = zip(self.tensor(own).split([len(places) for places in own]), self.places, strict=True)
+        means = torch.stack([values[mine].sum(0) / len(places) for mine, places in rows])
+        return self.split.total(means) if self.split else means
+
+    def layout(self, window: int | None, chunk: int | None = None) -> list[Segments]:
+        """All segments, for attention with this sliding window or in chunks of this size."""
+        if (window, chunk) not in self.layouts:
+            segments = list(_in_chunks(self.segments, chunk)) if chunk else self.segments
+            self.layouts[window, chunk] = self._in_parts(segments, window, causal=True)
+        return self.layouts[window, chunk]  # type: ignore[return-value]
+
+    def image_layout(self, window: int | None) -> tuple[Tensor, list[Segments]]:
+        """The places of the images' tokens, and a segment for each image."""
+        if (window, "images") not in self.layouts:
+            places = self.tensor([places[-own:] for places, own in self.blocks])
+            self.layouts[window, "images"] = places, self._in_parts(self.blocks, window, causal=False)
+        return self.layouts[window, "images"]  # type: ignore[return-value]
+
+    def _in_parts(self, segments: Sequence[Segment], window: int | None, *, causal: bool) -> list[Segments]:
+        """In as few parts as MAX_EXPANSION allows. Keys that have left the window are left out."""
+        keys = [places[-(own + window - 1) :] if window else places for places, own in segments]
+        parts: list[tuple[list[int], list[int]]] = []
+        room = 0
+        for (_, own), places in zip(segments, keys, strict=True):
+            if len(places) > room:
+                parts.append(([], []))
+                room = MAX_EXPANSION * self.size
+            parts[-1][0].append(own)
+            parts[-1][1].append(len(places))
+            room -= len(places)
+        # A copy to a GPU waits for all work before it, so the parts travel together.
+        key_places = self.tensor(keys).split([sum(key_lengths) for _, key_lengths in parts])
+        sums = [np.cumsum([0, *lengths]) for part in parts for lengths in part]
+        offsets = self.tensor(sums).int().split([len(part) for part in sums])
+        return [
+            Segments(*part, places, query_offsets, key_offsets, causal)
+            for part, places, query_offsets, key_offsets in zip(
+                parts, key_places, offsets[::2], offsets[1::2], strict=True
+            )
+        ]
+
+
+def _in_chunks(segments: Sequence[Segment], chunk: int) -> Iterator[Segment]:
+    for places, own in segments:
+        first = len(places) - own
+        for start, end in pairwise([*range(first - first % chunk, len(places), chunk), len(places)]):
+            yield places[start:end], end - max(start, first)

@@ -1,0 +1,135 @@
+"""Which samples a rank computes, and which of them together."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from async_rlhf.models.compute.prefixes import PrefixTree
+from async_rlhf.types import Floats, Image, Images, Ints, Trajectory
+
+# Different prompts are kept together for a common prefix of this many tokens. Less is chance, or a template's header.
+MIN_PREFIX = 64
+FIRST_IMAGE_KEY = 2**30  # above every token id
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ModelInput:
+    """What a model is fed for one sample, and where its output is read."""
+
+    prompt: Ints  # rows with the same are kept together, however short it is
+    rest: Ints
+    reads: np.ndarray  # positions in prompt + rest
+    targets: Ints  # per read: the token whose log-probability is wanted
+    unit: int | None = None  # consecutive rows with one number are never split over ranks or micro-batches
+    temperatures: Floats | None = None  # per read, if they are not all the run's
+    images: Images = ()
+
+    @classmethod
+    def of_actions(cls, trajectory: Trajectory) -> Self:
+        """Read before each action. The last action, and whatever follows it, is never fed."""
+        actions = np.flatnonzero(trajectory.action_mask)
+        prompt, response = trajectory.prompt_ids, trajectory.response_ids
+        rest = response[: actions.max(initial=0)]
+        images = tuple(placed for placed in trajectory.images if placed.start < len(prompt) + len(rest))
+        return cls(prompt, rest, len(prompt) - 1 + actions, response[actions], images=images)
+
+    @classmethod
+    def of_last_token(cls, prompt: ArrayLike, rest: ArrayLike = (), images: Images = ()) -> Self:
+        prompt, rest = np.asarray(prompt, np.int32), np.asarray(rest, np.int32)
+        return cls(prompt, rest, np.array([len(prompt) + len(rest) - 1]), np.zeros(1, np.int32), images=images)
+
+    @property
+    def tokens(self) -> Ints:
+        return np.concatenate([self.prompt, self.rest])
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.rest)
+
+
+def prefix_tree(rows: Sequence[ModelInput]) -> PrefixTree:
+    """A prefix is the same only if its images are, so each image's tokens count as a number of its own."""
+    numbers: dict[Image, int] = {}
+    sequences = [row.tokens for row in rows]
+    for row, tokens in zip(rows, sequences, strict=True):
+        for image, start, end in row.images:
+            tokens[start:end] = numbers.setdefault(image, FIRST_IMAGE_KEY + len(numbers))
+    return PrefixTree.of(sequences)
+
+
+class _Line:
+    """The units, in the order of their first rows' prefix tree. A row that names no unit is one by itself.
+
+    A stretch of the line computes what each of its units adds, and again the prefix that its first unit shares.
+    """
+
+    def __init__(self, rows: Sequence[ModelInput]) -> None:
+        units: list[list[int]] = []
+        for unit, run in groupby(range(len(rows)), key=lambda index: rows[index].unit):
+            indices = list(run)
+            units += [[index] for index in indices] if unit is None else [indices]
+        tree = prefix_tree([rows[unit[0]] for unit in units])
+        self.units = [units[number] for number in tree.order]
+        self.shared = np.append(tree.shared, 0)
+        members = [[rows[index] for index in unit] for unit in self.units]
+        sizes = [prefix_tree(unit).added.sum() if unit[1:] else len(unit[0]) for unit in members]
+        self.added = np.array(sizes, np.int64) - tree.shared
+        # Equal responses add no tokens, but the output head runs for each. A row's first read is at its prompt's end.
+        self.reads = np.array([sum(len(row.reads[1:]) for row in unit) for unit in members], np.int64)
+        self._prompts = np.array([len(unit[0].prompt) for unit in members], np.int64)
+
+    def rows(self, start: int, end: int) -> list[int]:
+        return [index for unit in sorted(self.units[start:end]) for index in unit]
+
+    def runs(self, limits: np.ndarray) -> Iterator[tuple[np.ndarray, list[int]]]:
+        """Cut each subtree that is worth keeping together into runs within the limits: their loads, and their rows."""
+        totals = np.cumsum([np.append(0, part) for part in (self.added, self.reads, np.ones_like(self.added))], axis=1)
+        related = self.shared[1:-1] >= np.minimum(self._prompts[:-1], self._prompts[1:]).clip(max=MIN_PREFIX)
+        for start, stop in pairwise([0, *np.flatnonzero(~related) + 1, len(self.units)]):
+            while start < stop:
+                before = totals[:, start] - [self.shared[start], 0, 0]
+                fitting = min(map(np.searchsorted, totals, before + limits + 1)) - 1
+                ends = np.arange(np.clip(fitting, start + 1, stop), start, -1)
+                # Cut where the most tokens are done for each that the next run must compute again.
+                end = ends[((totals[0, ends] - totals[0, start]) / (self.shared[ends] + MIN_PREFIX)).argmax()]
+                yield totals[:, end] - before, self.rows(start, end)
+                start = end
+
+
+def share_of(rows: Sequence[ModelInput], rank: int, ranks: int) -> list[int]:
+    """A stretch of the line for each rank, so that the busiest computes as few tokens as it can."""
+    line = _Line(rows)
+    totals = np.append(0, np.maximum(line.added, line.reads).cumsum())
+
+    def cuts(most: int) -> list[int]:
+        ends = [0]
+        for _ in range(ranks):
+            start = ends[-1]
+            ends.append(max(start, int(totals.searchsorted(totals[start] - line.shared[start] + most, "right")) - 1))
+        return ends
+
+    least = bisect_left(range(totals[-1]), len(line.units), key=lambda most: cuts(most)[-1])
+    return line.rows(*cuts(least)[rank : rank + 2])
+
+
+def micro_batches(rows: Sequence[ModelInput], budget: int, max_units: int | None) -> list[list[int]]:
+    """Few batches of at most `budget` distinct tokens. A unit that has more gets a batch of its own."""
+    limits = np.array([budget, budget, max_units or len(rows)])  # tokens, reads and units
+    runs = list(_Line(rows).runs(limits))
+
+    # First fit, largest first.
+    loads = np.zeros((len(runs), 3), np.int64)
+    batches: list[list[int]] = []
+    for load, members in sorted(runs, key=lambda run: -run[0][0]):
+        fitting = np.flatnonzero((loads[: len(batches)] + load <= limits).all(axis=1))
+        if len(fitting):
+            loads[fitting[0]] += load
+            batches[fitting[0]] += members
+        else:
+            loads[len(batches)] = load
+            batches.append(members)
+    return batches

@@ -1,0 +1,1 @@
+"""Reading models from their files, and writing them."""

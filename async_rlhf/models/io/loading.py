@@ -1,0 +1,195 @@
+"""Load a pretrained model. With several ranks, each reads only its own share of the blocks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_MAPPING,
+    GenerationConfig,
+    PreTrainedModel,
+)
+from transformers.utils import logging as transformers_logging
+
+from async_rlhf.config import Config
+from async_rlhf.models.device import Device
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.io.names import Names
+from async_rlhf.models.io.stored import StoredFloat32, stored_tensors
+from async_rlhf.models.parallel.ranks import Ranks
+from async_rlhf.models.vision.towers import text_model, tower_parameters
+from async_rlhf.text.tokenizer import first_line
+
+
+def named_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The repeated layers: the unit of loading, sharding and gradient checkpointing."""
+    for name, child in module.named_children():
+        if not isinstance(module, nn.ModuleList):
+            yield from named_blocks(child, f"{prefix}{name}.")
+        elif next(child.parameters(), None) is not None:
+            yield prefix + name, child
+
+
+def load_policy(source: ModelFiles, config: Config, ranks: Ranks, dtype: torch.dtype) -> PreTrainedModel:
+    return _load(policy_class(source, sees=source.sees(config)), source, config, ranks, dtype)
+
+
+def load_towers(source: ModelFiles, config: Config, dtype: torch.dtype) -> PreTrainedModel:
+    """An image-text model in this process alone. The blocks of its text model are on the meta device."""
+    ranks = Ranks(Device(torch.device("cpu"), dtype), config, alone=True)
+    return _load(policy_class(source, sees=True), source, config, ranks, dtype, text_blocks=False)
+
+
+def policy_class(source: ModelFiles, *, sees: bool = False) -> Any:
+    """transformers' language model for this config. Some image-text models have one without their vision tower."""
+    kind = type(source.settings)
+    if kind in MODEL_FOR_CAUSAL_LM_MAPPING and not sees:
+        return MODEL_FOR_CAUSAL_LM_MAPPING[kind]
+    return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
+
+
+def load_backbone(
+    source: ModelFiles, config: Config, ranks: Ranks, dtype: torch.dtype, head: str | None
+) -> PreTrainedModel:
+    """The model without its output head, and with the linear `head` that the checkpoint holds beside it."""
+    return _load(backbone_class(source), source, config, ranks, dtype, head)
+
+
+def backbone_class(source: ModelFiles) -> Any:
+    kind, text = type(source.settings), type(source.settings.get_text_config())
+    backbones: Any = MODEL_MAPPING
+    # What transformers lists as Llama 4's base model is the whole image-text model, with its output head.
+    if kind not in backbones or backbones[kind].can_generate():
+        kind = text
+    if kind not in backbones or getattr(kind, "is_encoder_decoder", False):  # as the base model of BART's decoder is
+        raise source.refuse(
+            f"is a {source.settings.model_type} model, whose decoder transformers has only with its output head, so it "
+            "cannot carry a value head. Name another --critic.model_name_or_path, or an estimator without a critic."
+        )
+    return backbones[kind]
+
+
+def load_classifier(source: ModelFiles, config: Config, ranks: Ranks, dtype: torch.dtype) -> PreTrainedModel:
+    return _load(MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(source.settings)], source, config, ranks, dtype)
+
+
+def _load(
+    architecture: Any,
+    source: ModelFiles,
+    config: Config,
+    ranks: Ranks,
+    dtype: torch.dtype,
+    head: str | None = None,
+    *,
+    text_blocks: bool = True,
+) -> PreTrainedModel:
+    """The model on the CPU. Block i is loaded by rank i % ranks.size, and is on the meta device on the others."""
+    settings = source.settings
+    if architecture.config_class is settings.sub_configs.get("text_config"):  # the text part of a multimodal model
+        settings = settings.get_text_config()
+    left_out: dict[str, nn.Module] = {}
+
+    def build(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+        architecture.__init__(model, *args, **kwargs)
+        if isinstance(getattr(model, "pooler", None), nn.Module) and model.base_model is model:
+            # No value reads the pooler of BERT's kin, and their language models have none.
+            model.pooler = None  # type: ignore[assignment]
+        if head:
+            model.add_module(head, nn.Linear(hidden_width(model), source.outputs, bias=False))
+        unwanted = set() if text_blocks else set(text_model(model).modules())
+        for number, (name, block) in enumerate(list(named_blocks(model))):
+            if number % ranks.size != ranks.rank or block in unwanted:
+                left_out[name] = block
+                model.set_submodule(name, nn.Identity())
+
+    # transformers looks up how to read a checkpoint by the class's name and module.
+    loader: Any = type(
+        architecture.__name__, (architecture,), {"__init__": build, "__module__": architecture.__module__}
+    )
+    options = {
+        "config": deepcopy(settings),
+        "dtype": dtype,
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,  # to name them below
+        **_kernels(source, config),
+    }
+    compute_dtype = ranks.device.compute_dtype
+    # A text backbone's own classes do not know the prefixes of a multimodal checkpoint.
+    unwraps = settings is not source.settings and not architecture.can_generate()
+    try:
+        tensors = stored_tensors(source, compute_dtype) if unwraps or not source.is_as_stored else None
+        with _quietly():
+            if tensors is None:
+                model, report = loader.from_pretrained(source.base_path, **options)
+            else:
+                state = {name.replace("language_model.", "", 1) if unwraps else name: t for name, t in tensors.items()}
+                model, report = loader.from_pretrained(None, state_dict=state, **options)
+                _take_identity(model, source)
+        stored = tensors or stored_tensors(source, compute_dtype)
+        model.stored_names, model.stored_float32 = Names(stored), StoredFloat32.of(stored)
+    except (OSError, SafetensorError) as error:
+        raise source.refuse(f"cannot be loaded: {first_line(error)} Check that its weight files are whole.") from error
+    except ImportError as error:
+        raise source.refuse(f"needs a package that is not installed: {first_line(error)}") from error
+    model.__class__ = architecture
+    for name, block in left_out.items():
+        model.set_submodule(name, block)
+
+    missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    if source.adapters:
+        from async_rlhf.models.adapters.merging import merge_adapters  # peft takes a while to import
+
+        missing -= merge_adapters(model, source, compute_dtype, remember=config.uses_lora)
+    if missing:
+        remedy = "--ds.value_head_prefix names the head" if f"{head}.weight" in missing else "Name a trained model"
+        names = ", ".join(sorted(missing)[:3])
+        raise source.refuse(f"has no fitting weights for {names}, which would be random. {remedy}.")
+    trains_tower = source.sees(config) and not config.actor.freeze_visual_encoder
+    # Weight decay would wear down the parts that no sample reaches.
+    for name, parameter in tower_parameters(model).items():
+        parameter.requires_grad_(trains_tower and "audio" not in name)
+    return model.eval()
+
+
+def _take_identity(model: PreTrainedModel, source: ModelFiles) -> None:
+    """What `from_pretrained` takes from a path besides the weights."""
+    model.name_or_path = model.config.name_or_path = source.path
+    if model.can_generate():
+        for path in (source.base_path, *source.adapters):
+            with suppress(OSError):  # a generation config is optional
+                model.generation_config = GenerationConfig.from_pretrained(path)
+
+
+def hidden_width(model: PreTrainedModel) -> int:
+    text = model.config.get_text_config()
+    return getattr(text, "word_embed_proj_dim", text.hidden_size)
+
+
+def _kernels(source: ModelFiles, config: Config) -> dict[str, str]:
+    """The kernels of the model's own, unpacked computation."""
+    text = source.settings.get_text_config()
+    attention = "eager" if getattr(text, "attn_logit_softcapping", None) else None  # sdpa drops the cap in silence
+    routes = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
+    experts = config.ds.experts_implementation if routes else None
+    kernels = {"attn_implementation": attention, "experts_implementation": experts}
+    return {name: kernel for name, kernel in kernels.items() if kernel}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers would draw a progress bar, and list all weights that are left out on purpose."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(hook)
+        transformers_logging.set_verbosity(verbosity)

@@ -1,0 +1,63 @@
+"""A role's ranks, and tensors that may be spread over them."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from async_rlhf.config import Config
+from async_rlhf.models.device import Device
+from async_rlhf.placement.parallelism import Parallelism
+
+
+class Ranks:
+    """The default process group, and this process's place in its grid."""
+
+    def __init__(self, device: Device, config: Config, *, alone: bool = False) -> None:
+        self.device = device
+        self.rank, self.size = (
+            (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() and not alone else (0, 1)
+        )
+        self.grid = Parallelism.of(config, self.size)
+        self.data_rank = self.rank // self.grid.width
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def max(self, value: int) -> int:
+        if self.size == 1:
+            return value
+        values = torch.tensor(value, device=self.device.torch)
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+        return int(values)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, as a view."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of it, on every rank. Collective."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def spread_like(tensor: Tensor, other: Tensor) -> Tensor:
+    """Cut a tensor that all ranks hold in the way that `other` is cut."""
+    if not isinstance(other, DTensor):
+        return tensor
+    return distribute_tensor(tensor, other.device_mesh, other.placements, src_data_rank=None)
+
+
+def count_parts(tensor: Tensor) -> int:
+    """Into how many different parts the tensor is cut. The remaining ranks hold copies."""
+    if not isinstance(tensor, DTensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())

@@ -1,6 +1,0 @@
-"""Turns sampled tokens into what a client gets: content, reasoning and tool calls, whole or as a stream."""
-
-from async_rlhf.models.replies.parser import Delta, ToolCall
-from async_rlhf.models.replies.reader import ReplyFormat, ReplyReader
-
-__all__ = ["Delta", "ReplyFormat", "ReplyReader", "ToolCall"]

@@ -1,0 +1,93 @@
+"""The policy that is trained."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from async_rlhf.algorithms import Algorithm, algorithm_of
+from async_rlhf.algorithms.actions import Totals
+from async_rlhf.config import Config
+from async_rlhf.models.compute.decoders import Output, PolicyNetwork
+from async_rlhf.models.device import Device
+from async_rlhf.models.io.export import with_checkpoint_names
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.io.loading import load_policy
+from async_rlhf.models.io.weights import Part, in_part, is_delicate, plain_weights
+from async_rlhf.models.parallel.ranks import Ranks, whole
+from async_rlhf.models.roles.trained import TrainedRole, prepare_for_training
+from async_rlhf.models.vision.images import Vision
+from async_rlhf.types import Experience
+
+
+class Actor(TrainedRole):
+    name = "actor"
+
+    def __init__(
+        self, config: Config, device: Device, total_updates: int | None, algorithm: Algorithm | None = None
+    ) -> None:
+        self._algorithm = algorithm or algorithm_of(config)
+        source, ranks = ModelFiles.read(config, "actor"), Ranks(device, config)
+        model = load_policy(source, config, ranks, device.compute_dtype if config.uses_lora else torch.float32)
+        adapter = prepare_for_training(model, config, source)
+        super().__init__(
+            PolicyNetwork(model, config, ranks, Vision.of(model, source, config, trained=True)),
+            adapter,
+            config.actor,
+            total_updates,
+            head=model.get_output_embeddings(),
+            ema_beta=config.train.ema_beta if config.train.enable_ema else None,
+        )
+
+    def weights(
+        self, dtype: torch.dtype, *, checkpoint_names: bool, part: Part = "all"
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Collective: what a generator needs, as whole tensors. They may be the live ones, so do not change them.
+
+        `checkpoint_names` is for vLLM. It gets what it may hold in float32 unrounded, and narrows the rest itself.
+        """
+        self.network.restore()
+        model = self.network.model
+        named = ((name.replace(".base_layer", ""), parameter) for name, parameter in model.named_parameters())
+        exact = {name: p for name, p in named if checkpoint_names and is_delicate(name, p)}
+        exact_ids = set(map(id, exact.values()))
+
+        def read(tensor: Tensor) -> Tensor:
+            # Narrowed first, which halves the gather. LoRA's factors must keep their precision until they are merged.
+            narrow = self.adapter is None and isinstance(tensor, nn.Parameter) and id(tensor) not in exact_ids
+            return whole(tensor.detach().to(dtype) if narrow else tensor)
+
+        weights = plain_weights(model, self.adapter, dtype, read, exact, in_part(model, part))
+        return with_checkpoint_names(model, weights) if checkpoint_names else weights
+
+    def shared_model(self) -> PreTrainedModel | None:
+        """The live model, for an engine in this process. From now on its weights are never offloaded."""
+        if self._ranks.size > 1:
+            return None
+        self.network.restore()
+        self._lent = True
+        return self.network.model
+
+    def _loss(
+        self, batch: Sequence[Experience], output: Output, totals: Totals, kl_coef: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        return self._algorithm.actor_loss(batch, output.values, output.entropy, kl_coef, totals)
+
+    @property
+    def _wants_entropy(self) -> bool:
+        return self._algorithm.wants_entropy
+
+    @property
+    def _couples_actions(self) -> bool:
+        return self._algorithm.couples_actions
+
+    def _has_gradient(self, experience: Experience) -> bool:
+        return self._algorithm.has_gradient(experience)
+
+    def _known_output(self, experiences: Sequence[Experience]) -> Output | None:
+        scored = [experience.old_log_probs for experience in experiences if experience.old_log_probs is not None]
+        if len(scored) < len(experiences) or self._wants_entropy or self.config.off_policy:
+            return None
+        return Output(torch.from_numpy(np.concatenate(scored)).to(self.network.device.torch))

@@ -1,0 +1,61 @@
+"""A frozen policy that the actor is compared with: the reference of the KL term, or a teacher."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from async_rlhf.config import Config
+from async_rlhf.models.compute.decoders import PolicyNetwork
+from async_rlhf.models.compute.network import FrozenRole
+from async_rlhf.models.compute.packing import ModelInput
+from async_rlhf.models.device import Device
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.io.loading import load_policy
+from async_rlhf.models.parallel.ranks import Ranks
+from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.episodes import action_input, score_episodes
+from async_rlhf.models.vision.images import Vision
+from async_rlhf.types import Floats, Ints, Trajectory
+
+UNKNOWN_LOG_PROB = -20.0  # as good as never, and yet finite
+
+
+class Reference(FrozenRole):
+    network: PolicyNetwork
+
+    def __init__(self, config: Config, device: Device, role: str = "ref") -> None:
+        source, ranks = ModelFiles.read(config, config.model_section(role)), Ranks(device, config)
+        model = load_policy(source, config, ranks, device.compute_dtype).requires_grad_(False)
+        self.network = PolicyNetwork(model, config, ranks, Vision.of(model, source, config, trained=False))
+        self.offloads = getattr(config, role).offload or config.ds.enable_sleep
+        self._vocabulary = model.config.get_text_config().vocab_size
+
+    def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
+        """Collective: the log-probability per action, for this rank's share of the samples."""
+        return score_episodes(self._score, trajectories, action_input)
+
+    def _score(self, rows: Sequence[ModelInput]) -> list[Floats]:
+        # An actor that pads its vocabulary further can sample ids that this model lacks. They are read as id 0.
+        known = self._known
+        scores = self.network.score(
+            [replace(row, prompt=known(row.prompt), rest=known(row.rest), targets=known(row.targets)) for row in rows]
+        )
+        for row, own in zip(rows, scores, strict=True):
+            own[row.targets >= self._vocabulary] = UNKNOWN_LOG_PROB
+        return scores
+
+    def _known(self, ids: Ints) -> Ints:
+        return ids * (ids < self._vocabulary)
+
+
+class AdapterOffReference:
+    """With LoRA the actor still holds the original weights, so the reference needs none of its own."""
+
+    def __init__(self, actor: Actor) -> None:
+        if actor.adapter is None:
+            raise ValueError("The actor has no adapter to switch off.")
+        self._actor, self._adapter = actor, actor.adapter
+        self.network = actor.network
+
+    def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
+        with self._adapter.switched_off():
+            return self._actor.forward(trajectories)

@@ -1,0 +1,321 @@
+"""What all trained models have in common: the updates of a step, their state, and their export."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import accumulate, pairwise
+from pathlib import Path
+from statistics import fmean
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from async_rlhf.algorithms.objectives import Totals
+from async_rlhf.algorithms.schedules import update_sizes
+from async_rlhf.config import Config, TrainedOptions
+from async_rlhf.errors import DivergedError
+from async_rlhf.models.compute.decoders import Decoder, Output
+from async_rlhf.models.compute.flops import peak_flops, training_flops
+from async_rlhf.models.compute.packing import ModelInput
+from async_rlhf.models.io.export import ExportLayout, export_model
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.parallel.ranks import local
+from async_rlhf.models.roles.episodes import Share, action_input, score_episodes, share_episodes
+from async_rlhf.models.roles.optimizer import Optimizer
+from async_rlhf.types import Experience, Floats, Trajectory
+
+if TYPE_CHECKING:
+    from async_rlhf.models.adapters.lora import Adapter
+
+logger = logging.getLogger(__name__)
+
+MOST_FAILED_UPDATES = 3
+
+Measure = Callable[[Sequence[Experience], Output], Tensor]  # gives the loss, and notes the metrics
+
+
+def prepare_for_training(model: PreTrainedModel, config: Config, source: ModelFiles) -> "Adapter | None":
+    """Add what has to be there before the model is sharded."""
+    if not config.uses_lora:
+        return None
+    from async_rlhf.models.adapters.lora import Adapter  # peft takes a while to import
+
+    return Adapter(model, config, source)
+
+
+def _sequences_of(experiences: Iterable[Experience]) -> Iterator[Trajectory]:
+    """Those that have actions."""
+    return (sequence for each in experiences for sequence in each.trajectory.split() if len(sequence.log_probs))
+
+
+class TrainedRole:
+    name: str  # the prefix of its metrics
+
+    def __init__(
+        self,
+        network: Decoder,
+        adapter: "Adapter | None",
+        options: TrainedOptions,
+        total_updates: int | None,
+        *,
+        head: nn.Module,
+        ema_beta: float | None = None,
+    ) -> None:
+        self.network, self.adapter, self.config = network, adapter, network.config
+        self._ranks = network.ranks
+        self._failures = 0  # updates in a row whose gradient was not finite
+        self._has_learnt = False
+        self._probe: Trajectory | None = None  # a short sequence of the last step
+        self._lent = False  # an engine computes with these very weights
+        self._optimizer = Optimizer(
+            network.model,
+            options,
+            network.ranks,
+            total_updates,
+            heads=[head],
+            ema_beta=ema_beta,
+            offload=self.config.ds.adam_offload,
+        )
+        text = network.model.config.get_text_config()
+        has_routers = hasattr(text, "output_router_logits") and hasattr(text, "num_experts_per_tok")
+        self._aux_coef = self.config.actor.aux_loss_coef if has_routers else 0.0
+        if self.config.actor.aux_loss_coef and not has_routers and self._ranks.rank == 0:
+            logger.warning("--actor.aux_loss_coef does nothing for the %s: it reports no expert routers.", self.name)
+
+    def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
+        """Collective: the output per action, for this rank's share of the samples."""
+        return score_episodes(self.network.score, trajectories, self._input)
+
+    def evaluate(self, experiences: Sequence[Experience]) -> dict[str, float]:
+        """Collective: the metrics of an update on these samples, for the weights that are exported. None changes."""
+        with self.averaged():
+            return self._accumulate(experiences, 0.0, learns=False)
+
+    def use_average(self, wanted: bool) -> None:
+        """Put the moving average into the model, if there is one, or the trained weights back."""
+        self.network.restore()
+        self._optimizer.use_average(wanted)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside, the model holds the weights that are exported."""
+        self.use_average(True)
+        try:
+            yield
+        finally:
+            self.use_average(False)
+
+    def train(self, experiences: Sequence[Experience], kl_coef: float = 0.0) -> dict[str, float]:
+        """Collective: every rank gets the whole step, and returns the same metrics."""
+        ends = accumulate(update_sizes(len(experiences), self.config.update_size), initial=0)
+        updates = [experiences[start:end] for start, end in pairwise(ends)]
+        history, rate, skipped = defaultdict(list), 0.0, 0
+        started = monotonic()
+        self.network.restore()
+        self._optimizer.restore()
+        for number, update in enumerate(updates * self.config.passes):
+            metrics = self._accumulate(update, kl_coef, first=number == 0)
+            # float16 finds its loss scale by overflowing, which is no failure as long as the forward was sound.
+            searching = self._optimizer.loss_scale > 1 and all(map(math.isfinite, metrics.values()))
+            rate, norm = self._optimizer.step()
+            skipped += not math.isfinite(norm)
+            if not math.isfinite(norm):
+                self._failures += not searching
+            elif norm > 0:  # an update without a gradient, as from rewards without variance, shows nothing
+                self._failures, self._has_learnt = 0, True
+            if self._failures >= MOST_FAILED_UPDATES:
+                raise self._broken(f"had a gradient that is not finite in {self._failures} updates in a row")
+            for name, value in {**metrics, f"{self.name}_grad_norm": norm}.items():
+                if math.isfinite(value):
+                    history[name].append(value)
+        means = {name: fmean(values) for name, values in history.items()}
+        self._probe = min(_sequences_of(experiences), key=len, default=self._probe)
+        means |= self._utilisation(experiences, monotonic() - started)
+        return means | {f"{self.name}_lr": rate, f"{self.name}_skipped_updates": float(skipped)}
+
+    def _utilisation(self, experiences: Sequence[Experience], seconds: float) -> dict[str, float]:
+        if self.name != "actor" or not (peak := peak_flops(self.network.device.torch)):
+            return {}
+        rows = [self._input(sequence) for sequence in _sequences_of(filter(self._has_gradient, experiences))]
+        flops = training_flops(self.network.model, rows) * self.config.passes
+        return {"mfu": flops / (seconds * peak * self._ranks.size)}
+
+    def check_finite(self) -> None:
+        """Collective: raise if the last update has ruined the weights, before they replace sound ones on disk.
+
+        Training needs no such check, since the next step's forwards would show it.
+        """
+        if self._probe is None:
+            return
+        [outputs] = self.forward([self._probe])
+        sums = torch.stack([local(parameter).sum() for parameter in self._optimizer.parameters().values()])
+        if self._ranks.max(int(not (np.isfinite(outputs).all() and sums.isfinite().all()))):
+            raise self._broken("has weights that give outputs that are not finite")
+
+    def _broken(self, symptom: str) -> DivergedError:
+        rate = f"--{self.name}.{getattr(self.config, self.name).optim}.lr"
+        narrow = ", or use --ds.param_dtype bf16" if self.network.device.compute_dtype == torch.float16 else ""
+        remedy = f"{'Lower' if self.config.offline else 'Check the scale of the rewards, or lower'} {rate}{narrow}."
+        return DivergedError(f"Training has diverged: the {self.name} {symptom}. {remedy}")
+
+    def _accumulate(
+        self, update: Sequence[Experience], kl_coef: float, *, first: bool = False, learns: bool = True
+    ) -> dict[str, float]:
+        """Return the update's metrics. If it `learns`, its gradient is left on the parameters."""
+        ranks, device = self._ranks, self.network.device.torch
+        totals, nothing = Totals.of(update), torch.zeros(0, device=device)
+        sums = dict(self._loss([], Output(nothing, nothing if self._wants_entropy else None), totals, kl_coef)[1])
+        if self._aux_coef:
+            sums[f"{self.name}_aux_loss"] = nothing.sum()
+
+        def measure(batch: Sequence[Experience], output: Output) -> Tensor:
+            if not batch:
+                return output.values.sum() * 0
+            loss, metrics = self._loss(batch, output, totals, kl_coef)
+            if output.imbalance is not None:
+                weights = output.imbalance.new_tensor([len(each.advantages) / each.sample_actions for each in batch])
+                imbalance = (weights * output.imbalance).sum() / totals.samples
+                loss = loss + self._aux_coef * imbalance
+                metrics = {**metrics, f"{self.name}_aux_loss": imbalance.detach()}
+            for name, value in metrics.items():
+                sums[name] = sums[name] + value
+            return loss
+
+        learning: list[Experience] = []
+        idle: list[Experience] = []
+        for experience in update:
+            if len(experience.trajectory.log_probs):
+                (learning if learns and (self._aux_coef or self._has_gradient(experience)) else idle).append(experience)
+
+        with self.network.computing():
+            with torch.enable_grad():
+                self._learn(learning, measure)
+            with torch.no_grad():  # idle samples count only in the metrics
+                if idle and first and (known := self._known_output(idle)) is not None:
+                    measure(idle if ranks.data_rank == 0 else [], known)
+                elif idle:
+                    self._observe(idle, measure)
+        if self.network.sharding and learns:
+            self.network.sharding.finish_gradients()
+        values = ranks.sum(torch.stack([value.double() for value in sums.values()])) / ranks.grid.width
+        return dict(zip(sums, values.tolist(), strict=True))
+
+    def _learn(self, episodes: Sequence[Experience], measure: Measure) -> None:
+        # FSDP averages over the ranks, whose shares of the samples and of their tokens must add up instead.
+        grid = self._ranks.grid
+        scale = (grid.shards if self.network.split else grid.data) * self._optimizer.loss_scale
+        direct, spanning = share_episodes(self.network, episodes, self._input, coupled=self._couples_actions)
+        with self._dropping_out():
+            for batch, output in self._outputs(direct):
+                (measure(batch, output) * scale).backward()
+        if not spanning.batches:
+            return
+
+        # The loss needs more outputs at once than there is memory to keep activations for. So it is differentiated by
+        # outputs that have no graph. Then each micro-batch is computed again, with the same dropout, to pass that on.
+        with torch.no_grad(), self._dropping_out(spanning=True):
+            leaves = [output.as_leaves() for _, output in self._outputs(spanning)]
+        if spanning.sequences:
+            (measure(spanning.sequences, spanning.join(leaves)) * scale).backward()
+        with self._dropping_out(spanning=True):
+            for (_, output), own in zip(self._outputs(spanning), leaves, strict=True):
+                output.backward_from(own)
+
+    def _observe(self, episodes: Sequence[Experience], measure: Measure) -> None:
+        direct, spanning = share_episodes(self.network, episodes, self._input, coupled=self._couples_actions)
+        for batch, output in self._outputs(direct):
+            measure(batch, output)
+        outputs = [output for _, output in self._outputs(spanning)]
+        if spanning.sequences:
+            measure(spanning.sequences, spanning.join(outputs))
+
+    def _outputs(self, share: Share) -> Iterator[tuple[list[Experience], Output]]:
+        """Collective: compute a share, a micro-batch at a time."""
+        for batch in share.batches:
+            output = self.network.compute(
+                [share.rows[index] for index in batch],
+                entropy=self._wants_entropy,
+                imbalance=bool(self._aux_coef),
+                unit_size=2 if self.config.paired else 1,
+            )
+            yield [share.sequences[index] for index in batch], output
+
+    def _dropping_out(self, *, spanning: bool = False) -> AbstractContextManager[None]:
+        if self.adapter is None or not self.config.ds.lora.dropout:
+            return nullcontext()
+        seed = hash((self.config.train.seed, self._optimizer.updates, self._ranks.rank // self._ranks.grid.tensor))
+        return self.adapter.dropping_out(seed + spanning, self.network.device.torch)
+
+    def _input(self, trajectory: Trajectory) -> ModelInput:
+        return action_input(trajectory)
+
+    def _loss(
+        self, batch: Sequence[Experience], output: Output, totals: Totals, kl_coef: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """A micro-batch's share of the update's loss, and of its metrics."""
+        raise NotImplementedError
+
+    @property
+    def _wants_entropy(self) -> bool:
+        return False
+
+    @property
+    def _couples_actions(self) -> bool:
+        return False
+
+    def _has_gradient(self, experience: Experience) -> bool:
+        return True
+
+    def _known_output(self, experiences: Sequence[Experience]) -> Output | None:
+        """What a forward would give before the step's first update, if that is known without one."""
+        return None
+
+    def vacate(self) -> None:
+        if self.config.ds.enable_sleep and not self._lent:
+            self.network.offload()
+        self.keep_only_weights()
+
+    def keep_only_weights(self) -> None:
+        """Give back what an update has left on the device, as far as the options allow."""
+        if self.config.ds.enable_sleep:
+            self._optimizer.offload()
+        self.network.device.empty_cache()
+
+    def restore(self) -> None:
+        """The optimizer's state comes back only for an update, since most turns have no use for it."""
+        self.network.restore()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The trained weights and the optimizer's state. The tensors are the live ones, not copies."""
+        self.restore()
+        weights = {name: parameter.detach() for name, parameter in self._optimizer.parameters().items()}
+        return {"model": weights, "optimizer": self._optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, parameter in self._optimizer.parameters().items():
+            local(parameter).copy_(local(state["model"][name]))
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._has_learnt = self._optimizer.applied > 0
+
+    def extend_schedule(self, updates_left: int) -> None:
+        self._optimizer.extend_schedule(updates_left)
+
+    def export(self, folder: str | Path, *, rounds: bool = False) -> None:
+        """Collective: write the model, or its moving average, in the dtype that it computes in.
+
+        What the original stores in float32 stays so. With `rounds`, only if that is not most of it.
+        """
+        if self._failures and not self._has_learnt:
+            raise self._broken("has never had a finite gradient, so it is still the model that it started as")
+        self.check_finite()
+        averages = self._optimizer.averages()
+        export_model(self.name, self.network, self.adapter, averages, Path(folder), self._export_layout(), rounds)
+
+    def _export_layout(self) -> ExportLayout:
+        return ExportLayout(self.network.model, ModelFiles.read(self.config, "actor"))

@@ -1,0 +1,96 @@
+"""A trained backbone with a linear head: what the critic and a reward model in training have in common."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from async_rlhf.config import Config, TrainedOptions
+from async_rlhf.models.compute.decoders import ValueNetwork
+from async_rlhf.models.device import Device
+from async_rlhf.models.io.export import (
+    ExportLayout,
+    Weights,
+    stored_names,
+    unconverted,
+    write_settings,
+)
+from async_rlhf.models.io.formats import ModelFiles
+from async_rlhf.models.io.loading import hidden_width, load_backbone
+from async_rlhf.models.io.names import Names
+from async_rlhf.models.parallel.ranks import Ranks
+from async_rlhf.models.roles.trained import TrainedRole, prepare_for_training
+from async_rlhf.models.vision.images import Vision
+
+
+class ValueRole(TrainedRole):
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        total_updates: int | None,
+        options: TrainedOptions,
+        source: ModelFiles,
+        *,
+        has_head: bool,
+    ) -> None:
+        """Without a head of its own, the model gets one that is 0."""
+        self._source, ranks = source, Ranks(device, config)
+        saved_head = source.head_name(config) if has_head else None
+        model = load_backbone(
+            source, config, ranks, device.compute_dtype if config.uses_lora else torch.float32, saved_head
+        )
+
+        # The head is trained in full, so LoRA must not see it.
+        head = nn.utils.skip_init(nn.Linear, hidden_width(model), 1, bias=False)
+        with torch.no_grad():
+            head.weight.copy_(getattr(model, saved_head).weight if saved_head else torch.zeros(()))
+        if saved_head:
+            delattr(model, saved_head)
+        adapter = prepare_for_training(model, config, source)
+        self._head = saved_head or config.ds.value_head_prefix
+        model.add_module(self._head, head)
+
+        vision = Vision.of(model, source, config, trained=True)
+        network = ValueNetwork(model, config, ranks, self._head, source.normalisation(config), vision)
+        super().__init__(network, adapter, options, total_updates, head=head)
+
+
+class ValueLayout(ExportLayout):
+    """OpenRLHF's layout: the backbone under its usual prefix, and the head beside it."""
+
+    def __init__(self, model: PreTrainedModel, source: ModelFiles, head: str, settings: dict[str, Any]) -> None:
+        """`settings` go into its config.json."""
+        super().__init__(model, source)
+        self._head = head
+        self.settings = deepcopy(model.config)
+        self.settings.update({"value_head_prefix": head, **settings})
+
+    def named(self, state: Weights) -> Weights:
+        prefix, tied = self.model.base_model_prefix + ".", self.model.all_tied_weights_keys
+        own = Names(name for name, _ in self.model.named_parameters())
+        for stored, tensor in unconverted(self.model, (item for item in state if item[0] not in tied)):
+            # Under the prefix, transformers 5.17 no longer knows the old spelling of Gemma 3's and LLaVA's text.
+            name = own.spell(stored) if stored.startswith("language_model.model.") else stored
+            # Qwen2-VL has its tower outside the prefix, and takes all that is under it for text.
+            is_outside = name.startswith("visual.") and name in stored_names(self.model)
+            yield name if is_outside or name.startswith((prefix, f"{self._head}.")) else prefix + name, tensor
+
+    def adapter_name(self, name: str) -> str:
+        """As in a sequence classifier, and in OpenRLHF's models."""
+        return name if name.startswith(f"{self._head}.") else f"{self.model.base_model_prefix}.{name}"
+
+    def completed(self, weights: Weights, towers: PreTrainedModel | None, dtype: torch.dtype) -> Weights:
+        return weights
+
+    def adapted_towers(self, config: Config, dtype: torch.dtype) -> None:
+        return None
+
+    def write_settings(self, folder: Path, dtype: torch.dtype) -> None:
+        write_settings(self.settings, folder, dtype)
+
+    def has_processor(self, config: Config) -> bool:
+        return self.source.sees(config)

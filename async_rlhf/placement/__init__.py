@@ -1,0 +1,1 @@
+"""Which roles get which devices, and the plan that says whether they fit."""

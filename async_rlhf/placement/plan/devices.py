@@ -1,0 +1,78 @@
+"""The part of the plan that says where each role runs, and how much memory it needs."""
+
+from collections.abc import Iterator
+
+from async_rlhf.placement.layout import GroupLayout, Layout, Machine
+from async_rlhf.placement.parallelism import Parallelism
+from async_rlhf.placement.plan.host import node_needs
+from async_rlhf.placement.plan.memory import MemoryModel, TurnMemory
+from async_rlhf.placement.plan.words import count, gibibytes, listing, paragraph, table
+
+
+def device_lines(model: MemoryModel, machine: Machine) -> Iterator[str]:
+    layout = model.layout
+    peaks = [model.peak(group) for group in layout.groups]
+    rows = [("roles", "devices", "memory per device")]
+    rows += [
+        (", ".join(g.roles), _devices(layout, g), _memory(p, g)) for g, p in zip(layout.groups, peaks, strict=True)
+    ]
+    yield f"Devices: {_summary(layout, machine)}"
+    yield from table(rows)
+
+    turns = ["Roles in one row take turns."] if any(len(group.roles) > 1 for group in layout.groups) else []
+    if len(layout.groups) > 1:
+        turns.append("Different rows work at the same time.")
+    yield ""
+    if turns:
+        yield paragraph(" ".join(turns))
+    for role, what, number in (("rollout", "Rollout", layout.engines), ("serve", "Serving", layout.serving_engines)):
+        if number:
+            engines = count(number, "vLLM engine" if layout.engine == "vllm" else "transformers engine")
+            width = layout.group_of(role).size // number
+            yield paragraph(f"{what} runs on {engines}" + (f" of {width} devices each." if width > 1 else "."))
+    for group in layout.groups:
+        if group.spread and (split := Parallelism.of(model.config, group.size).sequence) > 1:
+            roles = listing([role for role in group.roles if role not in group.engine_roles])
+            yield paragraph(f"For the {roles}, each sample's tokens are split over {split} devices.")
+    if any(peaks):
+        yield paragraph(f"Memory is estimated for samples that fill --data.max_len {model.config.data.max_len}.")
+    if layout.gpu and (needs := node_needs(model, machine)):
+        present = f", and the smallest has {gibibytes(machine.memory)}" if machine.memory else ""
+        yield paragraph(f"A node needs up to {gibibytes(sum(needs.values()))} of host memory{present}.")
+    yield from map(paragraph, unchecked(model, machine))
+
+
+def unchecked(model: MemoryModel, machine: Machine) -> Iterator[str]:
+    """Why the plan may lack a warning that the run deserves."""
+    config, layout = model.config, model.layout
+    roles = [role for group in layout.groups for role in group.roles if not model.shapes[role]]
+    if names := list(dict.fromkeys(getattr(config, config.model_section(role)).model_name_or_path for role in roles)):
+        yield (
+            f"The size of {listing(names)} is not known, so nothing has checked that the run fits. "
+            "That takes a transformer's config.json, in the model's folder or in the hub's cache."
+        )
+    sizes = {"GPUs": machine.gpu_memory or not layout.gpu, "nodes": machine.memory}
+    if unknown := [f"the {name}" for name, size in sizes.items() if not size]:
+        yield f"The memory of {listing(unknown)} is not known here, so the estimate has not been checked against it."
+
+
+def _summary(layout: Layout, machine: Machine) -> str:
+    devices = sum(group.size for group in layout.groups)
+    if machine.inline:
+        return f"{'one GPU' if layout.gpu else 'the CPU'}, inside this process"
+    if not layout.gpu:
+        memory = f" with {gibibytes(machine.memory)} of memory" if machine.memory else ""
+        return f"{count(devices, 'CPU worker')} on {count(machine.cores, 'core')}{memory}"
+    return count(devices, "GPU") + (f" of {gibibytes(machine.gpu_memory)}" if machine.gpu_memory else "")
+
+
+def _devices(layout: Layout, group: GroupLayout) -> str:
+    devices = count(group.size, "GPU" if layout.gpu else "CPU worker")
+    return f"{devices} on {len(group.bundles)} nodes" if group.spread and len(group.bundles) > 1 else devices
+
+
+def _memory(peak: TurnMemory | None, group: GroupLayout) -> str:
+    if peak is None:
+        return "unknown"
+    turn = "the weight sync" if peak.work == "sync" else f"the {peak.role.replace('serve', 'server')}'s turn"
+    return f"about {gibibytes(peak.bytes)}" + (f", in {turn}" if len(group.roles) > 1 else "")

@@ -1,0 +1,265 @@
+"""The bytes that a model role's tensors take on one device of its group."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from async_rlhf.algorithms import RoleSpec, algorithm_of
+from async_rlhf.config import Config
+from async_rlhf.config.environments import own_options
+from async_rlhf.placement.budget import token_budget
+from async_rlhf.placement.parallelism import Parallelism
+from async_rlhf.placement.plan.activations import FLOAT32, MicroBatch
+from async_rlhf.placement.plan.blocks import Block
+from async_rlhf.placement.plan.shapes import Shape
+
+# As in models/compute/head.py, models/device.py and models/compute/pack.py, which import torch.
+KEPT_LOGITS = GPU_LOGIT_SLICE = 2**26
+CPU_LOGIT_SLICE = 2**21
+MAX_EXPANSION = 4
+
+
+def compute_width(config: Config, gpu: bool) -> int:
+    """Bytes per number in the compute type."""
+    return 2 if gpu or config.cluster.cpu_dtype == "bf16" else FLOAT32
+
+
+def _has_agent(config: Config) -> bool:
+    """As far as the options show. An agent that is passed from Python is not among them."""
+    listed = (own_options(entry).get("train.agent_func_path") for entry in config.environments)
+    return bool(config.train.agent_func_path) or any(listed)
+
+
+@dataclass(frozen=True)
+class RoleMemory:
+    config: Config
+    role: str
+    shape: Shape
+    devices: int
+    gpu: bool
+
+    # What it holds for the whole run
+
+    @cached_property
+    def _spec(self) -> RoleSpec:
+        return algorithm_of(self.config).roles[self.role]
+
+    @property
+    def trains(self) -> bool:
+        return self._spec.trained
+
+    @cached_property
+    def trained_weights(self) -> float:
+        """In float32. Their gradients are as large."""
+        if not self.trains:
+            return 0
+        if self.config.uses_lora:
+            return FLOAT32 * sum(map(self._adapter, self.shape.blocks)) / self._shards
+        return FLOAT32 * (self._own_parameters + self._trained_tower / self._shards)
+
+    @cached_property
+    def frozen_weights(self) -> float:
+        tower = (self.shape.tower_parameters - self._trained_tower) / self._shards
+        return self.width * (self._own_parameters + tower) if self._frozen else FLOAT32 * tower
+
+    @property
+    def weights(self) -> float:
+        return self.trained_weights + self.frozen_weights
+
+    @property
+    def optimizer(self) -> float:
+        """Its moments, and the moving average."""
+        if not self.trains:
+            return 0
+        states = 2 * self.trained_weights
+        if getattr(self.config, self.role).optim == "muon" and not self.config.uses_lora:
+            states = self.trained_weights + FLOAT32 * self._tables / self._shards  # the tables stay with AdamW
+        return states + (self.trained_weights if self.role == "actor" and self.config.train.enable_ema else 0)
+
+    @property
+    def checkpoint(self) -> float:
+        """On disk, for all of its devices together."""
+        whole = replace(self, devices=1)
+        return whole.trained_weights + whole.optimizer
+
+    @property
+    def optimizer_on_device(self) -> float:
+        return 0 if self.gpu and self.config.ds.adam_offload else self.optimizer
+
+    @property
+    def offloads(self) -> bool:
+        own = not self.trains and getattr(self.config, self.role).offload
+        return self.gpu and (self.config.ds.enable_sleep or own)
+
+    @property
+    def idle(self) -> float:
+        """What stays on the device during another role's turn."""
+        return 0 if self.offloads else self.weights + self.optimizer_on_device
+
+    @property
+    def loading(self) -> float:
+        """The host memory that loading takes. A rank reads the tables, and every so many blocks."""
+        blocks = math.ceil(len(self.shape.blocks) / self.devices) * self._largest(lambda block: block.parameters)
+        return (self.width if self._frozen else FLOAT32) * (self._tables + self.shape.tower_parameters + blocks)
+
+    # The peak of each of its turns
+
+    def scoring(self) -> float:
+        """Without the optimizer's state."""
+        batch = self._micro_batch(training=False)
+        work = max(self._largest(batch.forward), 3 * batch.stream + max(self._logits(batch, 4), self._gathering))
+        return self.weights + self._compute_weights + max(work, self._encoding(batch))
+
+    def update(self) -> float:
+        """The backward pass goes from the head through the blocks to the embedding. Any of them may be the worst."""
+        batch, shape, sharded = self._micro_batch(training=True), self.shape, self.devices > 1
+        recomputes = self.config.actor.gradient_checkpointing_enable
+        kept = len(shape.blocks) * batch.stream if recomputes else sum(map(batch.kept, shape.blocks))
+        if self._sees and not self.config.actor.freeze_visual_encoder:
+            kept += shape.vision.kept(self._image_tokens(batch), self.width, recomputes=recomputes)
+        # Gradients come in the compute type. FSDP holds them until their block is done, and reduces a float32 copy.
+        tables = 0 if self._frozen else self._tables + self._trained_tower
+        head = 0 if self._frozen or self._spec.output != "log_probs" else self.width * shape.vocabulary * shape.hidden
+        reducing = FLOAT32 * self._largest(self._trained_in) if sharded else 0
+
+        def in_block(block: Block) -> float:
+            activations = (batch.kept(block) if recomputes else 0) + batch.backward(block)
+            gathering = self.width * self._whole(block) if sharded else 0
+            return reducing + self.width * self._trained_in(block) + max(activations, gathering)
+
+        at_head = kept + head + batch.norm + 5 * batch.stream + self._logits(batch, 5)
+        waiting = head if sharded or not shape.head_parameters else 0  # for the embedding's gradient
+        at_blocks = kept + waiting + self._largest(in_block)
+        at_embedding = reducing + 2 * batch.stream + self.width * tables + (0 if shape.head_parameters else 2 * head)
+        backward = self._compute_weights + max(self._gathering, at_head, at_blocks, at_embedding, self._encoding(batch))
+        at_end = reducing + 2 * batch.stream + (self.width + FLOAT32 + FLOAT32 / self._shards) * tables * sharded
+        state = self.weights + self.trained_weights + self.optimizer_on_device
+        return state + max(backward, at_end, self._stepping)
+
+    def sending(self) -> float:
+        """The actor's side of the weight sync: its weights, a bucket, the tensors that fill it, and the next tensor."""
+        shape = self.shape
+        merging = 8 * FLOAT32 * self._largest(lambda block: block.largest_tensor) if self.config.uses_lora else 0
+        bucket = min(self.config.rollout.sync_bucket_mb * 2**20, self.width * shape.parameters)
+        bucket = max(bucket, self.width * shape.largest_tensor)
+        return self.weights + bucket + max(2 * bucket, merging)
+
+    # The parts of those
+
+    @property
+    def width(self) -> int:
+        return compute_width(self.config, self.gpu)
+
+    @property
+    def _frozen(self) -> bool:
+        return self.config.uses_lora or not self.trains
+
+    @property
+    def _split(self) -> int:
+        return self._grid.tensor
+
+    @property
+    def _shards(self) -> int:
+        return self._grid.shards
+
+    @cached_property
+    def _grid(self) -> Parallelism:
+        return Parallelism.of(self.config, self.devices)
+
+    @property
+    def _sees(self) -> bool:
+        return bool(self.config.data.max_images_per_prompt and self.shape.vision.layers)
+
+    @property
+    def _trained_tower(self) -> int:
+        trains = self._sees and not (self._frozen or self.config.actor.freeze_visual_encoder)
+        return self.shape.vision.parameters if trains else 0
+
+    def _image_tokens(self, batch: MicroBatch) -> float:
+        """Only the data knows. At worst all tokens that the policy does not sample are of images."""
+        sampled = 0 if _has_agent(self.config) or self.config.offline else self.config.rollout.max_new_tokens or 0
+        return batch.tokens * max(1 - sampled / batch.longest, 0)
+
+    def _encoding(self, batch: MicroBatch) -> float:
+        """The tower takes one image at a time."""
+        tokens = min(self._image_tokens(batch), batch.longest)
+        return 2 * batch.stream + self.shape.vision.layer(tokens, self.width) if self._sees else 0
+
+    @property
+    def _tables(self) -> int:
+        """The embedding and the head, which a critic and a reward model lack."""
+        return self.shape.embedding_parameters + (self.shape.head_parameters if self._spec.output == "log_probs" else 0)
+
+    @cached_property
+    def _own_parameters(self) -> float:
+        return (self._tables + sum(map(self._whole, self.shape.blocks))) / self._shards
+
+    def _whole(self, block: Block) -> float:
+        """A block's parameters once they are gathered. Experts are sharded by their number, with padding."""
+        padded = math.ceil(block.experts / self._shards) * self._shards / (block.experts or 1)
+        return (block.parameters - block.expert_parameters) / self._split + padded * block.expert_parameters
+
+    def _adapter(self, block: Block) -> float:
+        """LoRA's parameters, if it is on every matrix."""
+        experts = block.experts * (2 * self.shape.hidden + 3 * block.expert_width)
+        return self.config.ds.lora.rank * (sum(map(sum, block.linears)) + experts)
+
+    def _trained_in(self, block: Block) -> float:
+        return self._adapter(block) if self.config.uses_lora else self._whole(block)
+
+    def _largest(self, size: Callable[[Block], float]) -> float:
+        return max(map(size, set(self.shape.blocks)))
+
+    @property
+    def _compute_weights(self) -> float:
+        """The weights that it computes with, where those are not the ones that it keeps."""
+        if self.devices == 1:
+            masters = self.trained_weights if self._frozen else self.weights
+            return 0 if self.width == FLOAT32 else masters * self.width / FLOAT32
+        blocks = largest = self._largest(self._whole)
+        if self.config.ds.zero_stage not in (None, 3):
+            blocks = sum(map(self._whole, self.shape.blocks))
+        tower = self.shape.tower_parameters if self._sees else 0
+        return self.width * (self._tables + tower + blocks + largest)  # with the buffer of the next gather
+
+    @property
+    def _gathering(self) -> float:
+        """A gather fills a buffer, and copies out of it while the buffer before it is still alive."""
+        gathered = max(self._tables, self._largest(self._whole)) if self.devices > 1 else 0
+        return self.width * gathered * (1 + 1 / self._shards)
+
+    @property
+    def _stepping(self) -> float:
+        """The optimizer updates one tensor at a time. Muon needs it whole, and offloaded state visits the device."""
+        tensor = FLOAT32 * (self._largest(self._adapter) if self.config.uses_lora else self.shape.largest_tensor)
+        muon = getattr(self.config, self.role).optim == "muon"
+        matrix = FLOAT32 * self._largest(lambda block: block.largest_tensor) if muon else 0
+        return 4 * matrix + (3 * tensor / self._shards if self.optimizer_on_device == 0 else 0)
+
+    def _logits(self, batch: MicroBatch, slices: int) -> float:
+        """The head works on a slice of the vocabulary at a time, and so many slices are alive at once."""
+        if self._spec.output != "log_probs":
+            return 0
+        most = slices * GPU_LOGIT_SLICE if self.gpu else KEPT_LOGITS + slices * CPU_LOGIT_SLICE
+        return FLOAT32 * min(most, slices * batch.tokens * self.shape.vocabulary)
+
+    def _micro_batch(self, *, training: bool) -> MicroBatch:
+        """The largest that can occur."""
+        config, shape = self.config, self.shape
+        options = config.train if training else config.rollout
+        group, unit = config.samples_per_row, 2 if config.paired and training else 1
+        samples = config.rows_per_step * group
+        samples = math.ceil((min(samples, config.update_size) if training else samples) / self._grid.data)
+        if options.micro_batch_size and not config.train.dynamic_batch_enable:
+            samples = min(samples, unit * options.micro_batch_size)
+        # Each turn of an agent may start a sequence of its own.
+        turns = config.agent.max_turns if _has_agent(config) else 1
+        sequences = max(samples, unit) * turns if shape.packs else unit
+        longest = min(config.data.max_len, shape.context or config.data.max_len)
+        split = self._grid.sequence if shape.packs else 1
+        budget = max(split * token_budget(config, self.gpu, scoring=not training), unit * longest)
+        tokens = min(budget, sequences * longest) / split
+        expansion, adapted = min(MAX_EXPANSION, sequences), config.uses_lora and self.trains
+        eager = shape.eager or (shape.kind == "gpt_oss" and not self.gpu)  # only the flash kernel is fused for sinks
+        return MicroBatch(shape, tokens, longest, expansion, self.width, self._split, adapted, split, eager)

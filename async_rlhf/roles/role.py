@@ -1,0 +1,117 @@
+"""The driver's handle on a role: every call takes a turn on the role's own device group, and is traced."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from async_rlhf.cluster.calls import Call
+from async_rlhf.cluster.cluster import Devices
+from async_rlhf.cluster.device_group import Lease, Member
+from async_rlhf.cluster.timeline import Timeline
+from async_rlhf.cluster.user_code import PackedFunctions
+from async_rlhf.cluster.worker import CallResult, OutOfMemoryError
+from async_rlhf.cluster.workers import WorkerGroup
+from async_rlhf.config import Config
+from async_rlhf.errors import WorkerError
+from async_rlhf.placement.plan import memory_advice
+from async_rlhf.roles.restarts import RestartBudget
+from async_rlhf.types import Span, SpanKind
+from async_rlhf.worker import WORKER_CLASS, worker
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass
+class WorkerSettings:
+    """What all roles of one run have in common."""
+
+    config: Config
+    gpu: bool
+    total_updates: int | None
+    host: str = WORKER_CLASS  # what a worker process hosts
+    functions: PackedFunctions | None = None
+    timeline: Timeline = field(default_factory=Timeline)
+    budget: RestartBudget = field(default_factory=RestartBudget)
+
+    async def start(self, workers: WorkerGroup) -> None:
+        await workers.start(self.host, self.config, self.gpu, self.total_updates, self.functions)
+        if workers.size > 1:
+            label = "Connecting the ranks"
+            [meeting] = await workers.call({0: Call.of(worker.listen)}, label=label)
+            joins = {rank: Call.of(worker.join, meeting.value, rank, workers.size) for rank in range(workers.size)}
+            await workers.call(joins, label=label)
+
+    def count_restart(self, what: str, cause: object, *, rollback: bool = False, serving: bool = False) -> None:
+        """Allow one more restart, or end the run."""
+        if (recent := self.budget.recent(serving)) >= self.config.cluster.max_restarts:
+            raise WorkerError(
+                f"{cause}\nThe run has had {recent} recent restart(s), which is all that --cluster.max_restarts allows."
+            )
+        self.budget.spend(rollback, serving)
+        logger.warning("%s %s", what, cause)
+
+
+class Role:
+    """What model roles and the generator have in common."""
+
+    def __init__(self, name: str, devices: Devices, settings: WorkerSettings) -> None:
+        self.name = name
+        self.group = devices.group
+        self.place = devices.layout.name  # runs that share a group may each have another name for it
+        self.settings = settings
+        self.member = Member(self, self._vacate, self._restore)
+
+    @contextlib.asynccontextmanager
+    async def lease(
+        self, step: int, *beside: "Role", shared: bool = False, preemptible: bool = False
+    ) -> AsyncIterator[Lease]:
+        members = [role.member for role in (self, *beside)]
+        async with contextlib.AsyncExitStack() as stack:
+            with self.settings.timeline.waiting(self.place, self.name, step):
+                lease = await stack.enter_async_context(
+                    self.group.lease(*members, shared=shared, preemptible=preemptible)
+                )
+            yield lease
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            with self.settings.timeline.busy[self.place]:
+                yield
+        except OutOfMemoryError as error:
+            advice = memory_advice(self.name, self.settings.config)
+            raise WorkerError(f"The {self.name} role ran out of memory. {advice}\n{error}") from error
+
+    async def call(
+        self, lease: Lease | None, workers: WorkerGroup, by_rank: Mapping[int, Call[T]], *, name: str, step: int
+    ) -> list[CallResult[T]]:
+        """Without a turn of its own, the call is part of a hand-over."""
+        with self.working():
+            cover = lease.cover if lease else asyncio.shield
+            replies = await workers.call(by_rank, label=name, cover=cover)
+        for rank, reply in zip(by_rank, replies, strict=True):
+            kind: SpanKind = "work" if lease else "handover"
+            span = Span(name, self.place, reply.start, reply.end, step, workers.first + rank, kind, reply.tokens)
+            self.settings.timeline.spans.append(span)
+        return replies
+
+    async def hand_over(self, workers: WorkerGroup, call: Call[None], verb: str) -> None:
+        """A failure here must not reach the next role, which may be another run's. This role finds it later."""
+        if workers.lost:
+            return
+        try:
+            name, step = f"{verb}:{self.name}", self.settings.timeline.step
+            await self.call(None, workers, workers.each(call), name=name, step=step)
+        except WorkerError as error:
+            await workers.stop(str(error))
+
+    async def _vacate(self) -> None:
+        raise NotImplementedError
+
+    async def _restore(self) -> None:
+        """Nothing, unless a role says otherwise."""

@@ -1,0 +1,1 @@
+"""A run around its loop: set-up, recovery, progress, evaluation and saving."""

@@ -1,0 +1,236 @@
+"""Evaluation: pass@1 and pass@n for each environment and data source, with the run's own rewards.
+
+The engines are synced first, and the caller starts no update meanwhile. So no reply is stale, also in async mode.
+With --train.enable_ema the moving average is scored, since that is what the run exports.
+"""
+
+import hashlib
+import logging
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count, islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from async_rlhf.algorithms import algorithm_of
+from async_rlhf.batch import PromptGroup, responses_of
+from async_rlhf.cluster.cluster import Backend
+from async_rlhf.config import Config
+from async_rlhf.roles.role_set import RoleSet
+from async_rlhf.run.inputs import Inputs
+from async_rlhf.sources.sampler import Sampler
+from async_rlhf.sources.summary import records_of, samples_per_step
+from async_rlhf.tasks import gather, in_thread
+from async_rlhf.tracking import Recorder
+from async_rlhf.tracking.unsolved import LowestRewards, Rewards
+from async_rlhf.types import Reward
+from async_rlhf.worker.messages import gather_scores
+
+logger = logging.getLogger(__name__)
+
+_WITHOUT_TEXT = ("row", "sample", "earlier", "reward", "truncated", "staleness", "environment")
+
+
+class _Answered(NamedTuple):
+    """One prompt of an evaluation."""
+
+    environment: str
+    source: str
+    rewards: Rewards
+
+
+class Evaluator(ABC):
+    """Decides when a run evaluates, does so on one set of workers, and records the result."""
+
+    def __init__(self, config: Config, roles: RoleSet, recorder: Recorder, *, has_data: bool) -> None:
+        self._config = config
+        self._roles = roles
+        self._recorder = recorder
+        self._has_data = has_data
+
+    def scheduled(self, step: int) -> bool:
+        """Whether --eval.steps asks for this step. Only these evaluations pick the best checkpoint."""
+        return self._config.eval.interval > 0 and step % self._config.eval.interval == 0
+
+    async def evaluate_if_due(self, step: int, *, last: bool) -> dict[str, float]:
+        """The metrics of the weights after `step`, or none if that step needs no evaluation or has had one."""
+        due = (last or step == 0 or self.scheduled(step)) and self._recorder.evaluated != step
+        if not (due and self._has_data):
+            return {}
+        with self._roles.actor.settings.timeline.phases["eval"]:
+            metrics = await self._evaluate(step)
+        await in_thread(self._recorder.record_evaluation, step, metrics)
+        return metrics
+
+    async def model_settings(self, *, quickly: bool = False) -> dict[str, float]:
+        """What an export of the present weights should say in its config.json. `quickly` measures it on a few rows."""
+        return {}
+
+    @abstractmethod
+    async def _evaluate(self, step: int) -> dict[str, float]: ...
+
+
+class RewardEvaluator(Evaluator):
+    """Has the policy answer the held-out prompts, and scores the replies with the run's rewards."""
+
+    def __init__(self, config: Config, inputs: Inputs, roles: RoleSet, backend: Backend, recorder: Recorder) -> None:
+        self._inputs = inputs
+        self._backend = backend
+        self._sets = {name: each.eval_set for name, each in inputs.environments.items() if each.eval_set}
+        self._latest: tuple[int, dict[int, Rewards]] | None = None
+        self._lowest: LowestRewards | None = None  # read from the records when a reward first fails
+        super().__init__(config, roles, recorder, has_data=bool(self._sets))
+
+    def scores_of(self, step: int) -> dict[int, Rewards] | None:
+        """What `score` gives, if a live run's latest evaluation is that step's."""
+        return self._latest[1] if self._latest and self._latest[0] == step else None
+
+    async def score(self, step: int) -> dict[int, Rewards]:
+        """Each prompt's rewards under the trained weights, which a live run serves. Nothing is recorded."""
+        return _by_prompt((await self._run(step, record=False, averaged=False))[1])
+
+    async def _evaluate(self, step: int) -> dict[str, float]:
+        averaged = self._config.train.enable_ema and step > 0
+        metrics, answered = await self._run(step, record=True, averaged=averaged)
+        if self._config.live.enable:
+            self._latest = step, await self.score(step) if averaged else _by_prompt(answered)
+        return await in_thread(self._pass_rates, answered) | metrics
+
+    def _pass_rates(self, answered: Sequence[_Answered]) -> dict[str, float]:
+        """pass@1 is the mean reward, and pass@n the mean of each prompt's best. Blocking."""
+        if not self._lowest and any(None in prompt.rewards for prompt in answered):
+            self._lowest = LowestRewards.recorded(Path(self._config.ckpt.output_dir), self._setup())
+        lowest, n = self._lowest or LowestRewards(), self._config.eval.n_samples_per_prompt
+        for prompt in answered:
+            lowest.note(prompt.environment, prompt.rewards)
+        figures: defaultdict[str, list[float]] = defaultdict(list)
+        for prompt in answered:
+            if counted := lowest.counted(prompt.environment, prompt.rewards):
+                for name in dict.fromkeys(filter(None, (prompt.environment, prompt.source))):
+                    figures[f"eval_{name}_pass1"].append(fmean(counted))
+                    if n > 1:
+                        figures[f"eval_{name}_pass{n}"].append(max(counted))
+        return {name: fmean(values) for name, values in figures.items()}
+
+    async def _run(self, step: int, *, record: bool, averaged: bool) -> tuple[dict[str, float], list[_Answered]]:
+        """Gives all metrics but the scores, and the prompts in their order."""
+        config, n, generator = self._config, self._config.eval.n_samples_per_prompt, self._roles.generator
+        assert generator
+        await generator.sync()
+        sizes = {name: len(eval_set) for name, eval_set in self._sets.items()}
+        sampler = Sampler(config, self._inputs, generator, self._backend, sizes, evaluating=True, averaged=averaged)
+        figures: defaultdict[str, list[float]] = defaultdict(list)
+        answered: list[_Answered] = []
+
+        # In batches, to bound the memory. A step's prompts alone may be too few to fill the engines.
+        size = max(config.rollout.batch_size, config.rollout.max_sequences * len(generator.engines) // n)
+        prompts = self._groups()
+        while groups := await in_thread(lambda: list(islice(prompts, size))):
+            rewards = await self._answer(sampler, groups, step)
+            for group, own in zip(groups, rewards, strict=True):
+                failed_episodes = [None] * (n - len(own))  # they have left no response
+                answered.append(_Answered(group.prompt.environment, group.prompt.source, [*own, *failed_episodes]))
+                for response in group.responses:
+                    figures["eval_response_length_mean"].append(response.stats.response_length)
+                    figures["eval_truncated_rate"].append(response.sample.truncated)
+            for name, values in (await self._algorithm_figures(groups, step, averaged)).items():
+                figures[f"eval_{name}"] += values
+            if record:
+                await in_thread(self._record_samples, groups, rewards, step)
+        if averaged:  # before the next update, so that rollouts get the version that they would have had
+            await generator.sync()
+
+        if failures := sampler.counts["reward_failures"]:
+            logger.warning(
+                "%d of the evaluation's %d replies got no reward, and count as unsolved.",
+                failures,
+                n * sum(sizes.values()),
+            )
+        doubts = {
+            "eval_prompts_in_training": self._inputs.eval_prompts_in_training,
+            "eval_prompts_too_long": sum(eval_set.misfits.count for eval_set in self._sets.values()),
+            "eval_prompts_cut": sum(eval_set.cut for eval_set in self._sets.values()),
+        }
+        metrics = {name: fmean(values) for name, values in figures.items()} | {"eval_reward_failures": failures}
+        return metrics | {name: number for name, number in doubts.items() if number}, answered
+
+    def _groups(self) -> Iterator[PromptGroup]:
+        """All environments' prompts, numbered end to end. Blocking."""
+        numbers = count()
+        for name, eval_set in self._sets.items():
+            for row in range(len(eval_set)):
+                prompt = eval_set[row]
+                if name:
+                    source = name if prompt.source == "default" else f"{name}/{prompt.source}"
+                    prompt = replace(prompt, environment=name, source=source)
+                yield PromptGroup(next(numbers), prompt)
+
+    async def _answer(self, sampler: Sampler, groups: Sequence[PromptGroup], step: int) -> list[list[float | None]]:
+        """Generate and reward. Gives each prompt's rewards, with None where one failed or the run has none."""
+
+        async def answer(group: PromptGroup) -> None:
+            await sampler.generate(group, step)
+            await sampler.ask_sources(group)
+
+        await gather(*map(answer, groups))
+        await gather(*(role.score(groups, step) for role in self._roles.scoring if role.spec.output == "reward"))
+        rewards: list[list[float | None]] = []
+        for group in groups:
+            outcomes = [sampler.combine(group, response.outcomes) for response in group.responses]
+            sampler.note(group, outcomes)
+            rewards.append(
+                [
+                    outcome.reward if isinstance(outcome, Reward) and response.outcomes else None
+                    for outcome, response in zip(outcomes, group.responses, strict=True)
+                ]
+            )
+        return rewards
+
+    async def _algorithm_figures(
+        self, groups: Sequence[PromptGroup], step: int, averaged: bool
+    ) -> dict[str, list[float]]:
+        roles = [role for role in self._roles.models.values() if role.spec.evaluates]
+        if not (roles and (keys := [sample.key for sample in responses_of(groups)])):
+            return {}
+        parts = await gather(*(role.score(groups, step, averaged=averaged) for role in roles))
+        scores = {role.name: await in_thread(gather_scores, own, keys) for role, own in zip(roles, parts, strict=True)}
+        return await in_thread(algorithm_of(self._config).evaluate, scores)
+
+    def _record_samples(self, groups: Sequence[PromptGroup], rewards: list[list[float | None]], step: int) -> None:
+        samples = list(responses_of(groups))
+        rewarded, setup = [reward for own in rewards for reward in own], self._setup()
+        by_sample = records_of(samples, rewarded, step, self._inputs.prompter.tokenizer)
+        # A model that learns from private traffic may repeat it, whatever it is asked.
+        if not samples_per_step(self._config, streamed=self._inputs.feed.size is None):
+            by_sample = [
+                [{name: line[name] for name in _WITHOUT_TEXT if name in line} for line in own] for own in by_sample
+            ]
+        by_group: dict[int, list[dict[str, Any]]] = {group.id: [] for group in groups}
+        for lines, (_, group, _) in zip(by_sample, samples, strict=True):
+            by_group[group.id] += lines
+        for group in groups:  # an episode that failed has no text, and counts all the same
+            named = {"environment": group.prompt.environment} if group.prompt.environment else {}
+            failed = range(len(group.responses), self._config.eval.n_samples_per_prompt)
+            by_group[group.id] += [{"sample": index, "reward": None, **named} for index in failed]
+        records = [
+            line | {"row": group.id, "source": group.prompt.source, "setup": setup}
+            for group in groups
+            for line in by_group[group.id]
+        ]
+        self._recorder.add_eval_samples(step, records)
+
+    def _setup(self) -> str:
+        """Identifies the prompts and the sampling. If a resumed run changes them, its scores do not compare."""
+        config, rollout = self._config, self._config.rollout
+        sampling = config.eval.n_samples_per_prompt, config.eval.temperature, rollout.top_p, rollout.max_new_tokens
+        prompts = "".join(name + eval_set.fingerprint for name, eval_set in self._sets.items())
+        return hashlib.blake2b(repr((prompts, sampling, self._inputs.max_len)).encode(), digest_size=4).hexdigest()
+
+
+def _by_prompt(answered: Sequence[_Answered]) -> dict[int, Rewards]:
+    """Without the environments in which nothing got a reward."""
+    rewarded = {prompt.environment for prompt in answered if any(reward is not None for reward in prompt.rewards)}
+    return {row: prompt.rewards for row, prompt in enumerate(answered) if prompt.environment in rewarded}

@@ -1,0 +1,240 @@
+"""Generation for callers and HTTP clients, from the live policy. Every call is checked here, before it is queued."""
+
+import asyncio
+import contextlib
+import functools
+import importlib
+import secrets
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from async_rlhf.config import RolloutOptions
+from async_rlhf.data.chats import read_tools
+from async_rlhf.data.image_reader import is_address
+from async_rlhf.engines.engine import Completion, Request, Sampling
+from async_rlhf.errors import DataError, OptionsError
+from async_rlhf.live.service import LiveService
+from async_rlhf.run.status import TrainingStatus
+from async_rlhf.serving.choice import Choice, Chunk, recorded
+from async_rlhf.serving.prompter import Prompter
+from async_rlhf.serving.query import Query, new_id, real_number
+from async_rlhf.serving.queue import RequestQueue
+from async_rlhf.serving.traffic import Traffic
+from async_rlhf.tasks import in_thread, on_loop
+from async_rlhf.text.chat_template import images_in
+from async_rlhf.types import Chat, FinishReason, Prompt
+
+_ONE_PROMPT = "generate takes a list of prompts. Put a single prompt, or a single chat, in a list."
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What `Trainer.generate` gives for one prompt."""
+
+    text: str  # up to a stop string, and without the calls of `tools`
+    token_ids: list[int]  # all that were sampled
+    finish_reason: FinishReason
+    policy_version: int  # how many steps the weights had been trained for when the reply began
+    id: str = field(default="", compare=False)
+    log_probs: list[float] = field(default_factory=list, compare=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)  # in OpenAI's form
+
+    @classmethod
+    def of(cls, completion: Completion) -> "Reply":
+        return cls(
+            completion.text,
+            completion.token_ids.tolist(),
+            completion.finish_reason,
+            int(completion.versions[0]),
+            new_id(),
+            completion.log_probs.tolist(),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class CallSettings:
+    """What a Python caller has asked for, in plain values."""
+
+    sampling: Sampling
+    seed: int | None
+    tools: Any
+    store: bool
+
+
+class PolicyResponder:
+    """A `Policy` for the HTTP routes, and the two ways to ask from Python."""
+
+    def __init__(
+        self,
+        prompter: Prompter,
+        options: RolloutOptions,
+        queue: RequestQueue,
+        live: LiveService | None = None,
+        training: TrainingStatus | None = None,
+        failure: Callable[[], Exception | None] = lambda: None,
+    ) -> None:
+        """`failure` says why no engine will answer again."""
+        self._training, self._failure = training, failure
+        self.tokenizer = prompter.tokenizer
+        self.feedback = live.feedback if live else None
+        self._prompter, self._queue, self._live = prompter, queue, live
+        self._traffic = live.traffic if live else Traffic()
+        self._default = Sampling(options.max_new_tokens or prompter.max_len, options.temperature, options.top_p)
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def given_up(self) -> bool:
+        return self._failure() is not None
+
+    def health(self) -> dict[str, object]:
+        return self._training.health() if self._training else {}
+
+    def settings(
+        self, max_new_tokens: Any, temperature: Any, top_p: Any, seed: int | None, stop: Any, tools: Any, store: bool
+    ) -> CallSettings:
+        sampling = _sampling(self._default, max_new_tokens, temperature, top_p, _stops(stop))
+        return CallSettings(sampling, seed, tools, store)
+
+    async def generate(self, prompts: Iterable[Any], settings: CallSettings) -> list[Reply]:
+        rows = tuple(prompts) if isinstance(prompts, list | tuple) else await in_thread(_listed, prompts)
+        if settings.tools or settings.sampling.stop or (settings.store and self.feedback):
+            return await self._generate_choices(rows, settings)
+        with self._traffic.answering(len(rows)):
+            completions = await self._queue.complete(rows, lambda row, index: self._request(settings, row, index)[0])
+        return list(map(Reply.of, completions))
+
+    async def _generate_choices(self, rows: tuple[Any, ...], settings: CallSettings) -> list[Reply]:
+        """The slower way, for replies that are parsed or recorded."""
+        choices: dict[int, Choice] = {}
+
+        def prepare(row: Any, index: int) -> Request:
+            choices[index] = self._choice(settings, row, index)
+            return choices[index].request
+
+        def read(index: int, completion: Completion) -> tuple[Reply, Future[None] | None]:
+            chunk = choices[index].finish(completion)
+            reply = replace(Reply.of(completion), text=chunk.text, tool_calls=chunk.tool_calls, id=chunk.id)
+            return reply, choices[index].record()
+
+        with self._traffic.answering(len(rows)):
+            completions = await self._queue.complete(rows, prepare)
+        results = await in_thread(lambda: [read(*each) for each in enumerate(completions)])
+        await recorded([write for _, write in results])
+        return [reply for reply, _ in results]
+
+    async def stream(self, prompt: Any, settings: CallSettings) -> AsyncGenerator[Chunk, None]:
+        if isinstance(prompt, list | tuple) and any(isinstance(item, str | list) for item in prompt):
+            raise DataError("stream takes one prompt: a text, or the messages of one chat.")
+        choice = await in_thread(self._choice, settings, prompt, 0)
+        async with contextlib.aclosing(choice.chunks()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def open(self, query: Query) -> list[Choice]:
+        return await in_thread(self._open, query)
+
+    async def metrics(self) -> bytes:
+        async def collect() -> bytes:
+            await in_thread(importlib.import_module, "prometheus_client.core")
+            live = await self._live.metrics() if self._live else []
+            return self._traffic.exposition(live + (self._training.metrics() if self._training else []))
+
+        return await on_loop(self._loop, collect())
+
+    def _open(self, query: Query) -> list[Choice]:
+        self._prompter.check_size(query)
+        ids, images = self._prompter.tokens(query := self._prompter.with_images(query))
+        sampling, prompt = query.sampling(self._default, self._prompter.max_len - len(ids)), Prompt(0, "", ids)
+        seeds = (_seed(prompt, query.seed, index) for index in range(query.count))
+        requests = (Request(ids, (seed,), sampling, images=images, origin=query.id) for seed in seeds)
+        return [self._answer(query, index, request) for index, request in enumerate(requests, query.first_index)]
+
+    async def _complete(self, further: bool, request: Request) -> Completion:
+        """From any thread's loop, since a host may run its web server on another."""
+
+        async def complete() -> Completion:
+            with self._traffic.answering(1):
+                return (await self._queue.complete((request,), lambda request, _: request, further=further))[0]
+
+        return await on_loop(self._loop, complete())
+
+    def _choice(self, settings: CallSettings, row: Any, index: int) -> Choice:
+        """Blocking."""
+        request, prompt = self._request(settings, row, index)
+        stop, calls_tools = settings.sampling.stop, bool(settings.tools)
+        query = Query(prompt.chat or prompt.text, stop=stop, calls_tools=calls_tools, id=new_id(), store=settings.store)
+        return self._answer(query, 0, request)
+
+    def _answer(self, query: Query, index: int, request: Request) -> Choice:
+        """Blocking."""
+        record = self.feedback.begin(query, index, request) if self.feedback and query.store else None
+        complete = functools.partial(self._complete, index > 0)
+        return Choice(request, self._prompter.reader(query, request.prompt_ids), complete, query.id, record)
+
+    def _request(self, settings: CallSettings, given: Any, index: int) -> tuple[Request, Prompt]:
+        """Blocking."""
+        encoder, max_len = self._prompter.encoder, self._prompter.max_len
+        if isinstance(given, Mapping) and "role" in given:
+            raise DataError(_ONE_PROMPT)
+        row = encoder.columns.read(given, need_label=False)
+        if encoder.images and any(map(is_address, [*row.images, *images_in(row.chat.messages if row.chat else [])])):
+            raise DataError(
+                f"Prompt {index} names an image by its URL. Fetch it first, since other callers would wait."
+            )
+        if settings.tools:
+            if not (tools := read_tools(settings.tools, [])):
+                raise OptionsError("tools must be a list of JSON schemas, or of functions with docstrings.")
+            chat = row.chat or Chat([{"role": "user", "content": row.prompt}])
+            row = replace(row, chat=replace(chat, tools=tools))
+        prompt, _ = encoder.encode_row(row, index)
+        if settings.tools and prompt.chat:
+            self._prompter.check_tools(prompt.chat, prompt.text)
+        if (room := max_len - len(prompt.token_ids)) < 1:
+            raise DataError(f"Prompt {index} leaves no room for a reply within {max_len} tokens.")
+        sampling = replace(settings.sampling, max_new_tokens=min(settings.sampling.max_new_tokens, room))
+        return Request(prompt.token_ids, (_seed(prompt, settings.seed, 0),), sampling, images=prompt.images), prompt
+
+
+def _seed(prompt: Prompt, given: int | None, sample: int) -> int:
+    return secrets.randbits(63) if given is None else prompt.seed(given, sample)
+
+
+def _listed(prompts: Any) -> tuple[Any, ...]:
+    """Blocking, since an iterable may read a file."""
+    if isinstance(prompts, str | bytes | Mapping):
+        raise DataError(_ONE_PROMPT)
+    if hasattr(prompts, "iterrows"):  # it would give the names of its columns
+        raise DataError("generate takes a list of prompts. A DataFrame gives its rows with .to_dict('records').")
+    try:
+        rows = iter(prompts)
+    except TypeError:
+        raise DataError(
+            f"generate takes a list of prompts, or another iterable, not {type(prompts).__name__}."
+        ) from None
+    return tuple(rows)
+
+
+def _sampling(default: Sampling, max_new_tokens: Any, temperature: Any, top_p: Any, stop: tuple[str, ...]) -> Sampling:
+    """What is None is as in `default`. The result holds plain numbers, whatever kind was given."""
+    tokens = default.max_new_tokens if max_new_tokens is None else real_number(max_new_tokens)
+    heat = default.temperature if temperature is None else real_number(temperature)
+    share = default.top_p if top_p is None else real_number(top_p)
+    if not (tokens >= 1 and tokens % 1 == 0):
+        raise OptionsError(f"max_new_tokens must be a whole number of at least 1, not {max_new_tokens!r}.")
+    if not (heat == 0 or 1e-4 <= heat <= 1e4):  # beyond these the logits overflow
+        raise OptionsError(f"temperature must be 0, or from 0.0001 to 10,000, not {temperature!r}.")
+    if not 0 < share <= 1:
+        raise OptionsError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
+    return _shared_sampling(int(tokens), heat, share, stop=stop)
+
+
+_shared_sampling = functools.lru_cache(maxsize=64)(Sampling)  # a burst of calls has few settings
+
+
+def _stops(stop: Any) -> tuple[str, ...]:
+    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set | frozenset) else (stop,)
+    if not all(isinstance(each, str) and each for each in stops):
+        raise OptionsError("stop must be a string or a list of strings, and none may be empty.")
+    return stops

@@ -1,0 +1,263 @@
+"""Checkpoints and exports, from the driver's side. The caller keeps training still while one is started."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Set
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from async_rlhf.checkpoints import automatic
+from async_rlhf.checkpoints.export import add_settings, add_template, discard, publish, stage
+from async_rlhf.checkpoints.locate import served_policy
+from async_rlhf.checkpoints.origin import Origin
+from async_rlhf.checkpoints.run_folder import RunFolder
+from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore, RunState
+from async_rlhf.config import Config
+from async_rlhf.errors import AsyncRLHFError, CheckpointError, DivergedError, WorkerLostError
+from async_rlhf.roles.role_set import RoleSet
+from async_rlhf.tasks import IMPORTING, cancel, gather, in_thread, observe
+from async_rlhf.text.trained_template import Template
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+async def export(
+    config: Config, roles: RoleSet, folder: Path, settings: Mapping[str, float], template: Template
+) -> None:
+    """Write the policy for `from_pretrained`, with `settings` in its config. The folder never holds half a model."""
+    run_id = await in_thread(lambda: RunFolder(config.ckpt.output_dir).run_id)
+    staging = await in_thread(stage, folder)
+    try:
+        await roles.actor.export(staging)
+        if settings:
+            await in_thread(add_settings, staging, settings)
+        if config.has_critic and config.critic.save_value_network:
+            await roles.models["critic"].export(staging / "critic")
+        await in_thread(add_template, staging, template)
+        await in_thread(publish, staging, folder, Origin(run_id, roles.actor.version))
+    finally:
+        await in_thread(discard, staging)
+
+
+def export_served(config: Config, folder: Path) -> None:
+    """Write the version that a live run serves, from the disk, since the workers hold other weights. Blocking."""
+    with IMPORTING:
+        from async_rlhf.run.conversion import convert
+    run = RunFolder(config.ckpt.output_dir)
+    served = run.served()
+    assert served
+    convert(served_policy(run, served), folder)
+
+
+class Checkpointer:
+    """Training pauses while the workers copy their state, and goes on while they write it. One is written at a time.
+
+    Broken weights may show only in the next step's gradient. So a checkpoint counts as sound once its weights have
+    been trained on, and until then the last sound one is kept too.
+    """
+
+    def __init__(
+        self, config: Config, store: CheckpointStore, resumed: Checkpoint | None, lack_of_memory: str | None = None
+    ) -> None:
+        """`lack_of_memory` is the plan's reason to skip the rolling checkpoint."""
+        self.latest = resumed  # the one to roll back to
+        self._config = config
+        self._store = store
+        self._writing: asyncio.Task[Any] | None = None
+        self._newest = resumed  # like `latest`, but also with --ckpt.disable_ds
+        self._spared: Checkpoint | None = None
+        self._sound_step = -1
+        self._rolls = automatic.rolls(config) and not lack_of_memory
+        self._timer = automatic.Timer()
+        self._guess = 0.0  # the seconds that the first checkpoint will take
+        self._skipping = self._committing = False
+
+    @property
+    def is_affordable(self) -> bool:
+        """Whether the last checkpoint is so long ago that another costs the run little."""
+        return self._timer.is_due(self._guess)
+
+    def has(self, step: int) -> bool:
+        return bool(self._newest and self._newest.state.step == step)
+
+    async def start(self, roles: RoleSet, state: RunState) -> asyncio.Task[Path]:
+        await self.wait()
+        return self._in_background(await self._copy(roles, state, rolling=False))
+
+    async def roll(self, roles: RoleSet, state: Callable[[], Awaitable[RunState]]) -> None:
+        """Start the rolling checkpoint if it is due. One that cannot be saved is skipped."""
+        if not (self._rolls and self.is_affordable) or self._committing:
+            return
+        await self.wait()
+        try:
+            cause = await self.obstacle(roles, exports=True)
+            if not cause and self.is_affordable:
+                self._in_background(self._or_skip(await self._copy(roles, await state(), rolling=True)))
+        except (WorkerLostError, DivergedError):
+            raise  # the next step would meet these too
+        except AsyncRLHFError as error:
+            cause = str(error)
+        if cause:
+            self._skip(cause)
+
+    async def obstacle(self, roles: RoleSet, *, exports: bool) -> str | None:
+        """Why a checkpoint cannot be saved now. With `exports`, the final model must still fit after it."""
+        if self._config.ckpt.disable_ds:  # it holds no tensors
+            return None
+        folder = self._config.checkpoint_dir.absolute()
+        by_role = await gather(*(role.checkpoint_needs(folder) for role in roles.trained))
+        ranks = [rank for needs in by_role for rank in needs]
+        self._guess = automatic.guessed_cost(sum(rank.share for rank in ranks), len({rank.node for rank in ranks}))
+        try:
+            return await in_thread(partial(automatic.obstacle, folder, ranks, exports=exports))
+        except OSError as error:
+            return f"{error}."
+
+    async def look_ahead(self, roles: RoleSet) -> None:
+        """Say before the first step that the rolling checkpoint will be skipped, where only the workers can tell."""
+        if self._rolls and (cause := await self.obstacle(roles, exports=True)):
+            self._skip(cause)
+
+    async def drop_rolling(self) -> None:
+        await in_thread(self._store.drop_rolling)
+        if self.latest and not await in_thread(self.latest.path.exists):
+            self.latest = self._newest = self._spared = None
+
+    async def _or_skip(self, commit: Awaitable[Path]) -> None:
+        try:
+            await commit
+            self._skipping = False
+        except CheckpointError as error:
+            self._skip(str(error))
+
+    def _skip(self, cause: str) -> None:
+        if not self._skipping:
+            logger.warning("The rolling checkpoint is skipped, and training goes on: %s", cause)
+        self._skipping = True
+        self._timer.restart()
+
+    def _in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._writing = task = asyncio.create_task(work)
+        task.add_done_callback(observe)
+        return task
+
+    async def _copy(self, roles: RoleSet, state: RunState, *, rolling: bool) -> Coroutine[Any, Any, Path]:
+        """Have the workers copy their state. Gives the rest of the work, beside which training may go on."""
+        began = time.monotonic()
+        staging = await in_thread(self._store.begin, state.step)
+        try:
+            if not self._config.ckpt.disable_ds:
+                await gather(*(role.start_saving(staging) for role in roles.trained))
+        except BaseException:
+            await in_thread(self._store.abort, staging)
+            raise
+        self._committing = True
+        return self._commit(roles, staging, state, rolling, began)
+
+    async def _commit(self, roles: RoleSet, staging: Path, state: RunState, rolling: bool, began: float) -> Path:
+        try:
+            if not self._config.ckpt.disable_ds:
+                await gather(*(role.finish_saving() for role in roles.trained))
+            if self._newest and (self._is_sound(self._newest) or not self._spared):
+                self._spared = self._newest
+            spare = self._spared.state.step if self._spared else None
+            checkpoint = await in_thread(partial(self._store.commit, staging, state, spare, rolling=rolling))
+        finally:
+            self._timer.restart(time.monotonic() - began)
+            self._committing = False
+            await in_thread(self._store.abort, staging)
+        if not self._config.ckpt.disable_ds:
+            self.latest = checkpoint
+        self._newest = checkpoint
+        await self._prune()
+        return checkpoint.path
+
+    def protect(self, steps: Set[int | None]) -> None:
+        """Keep these steps' checkpoints, in place of those that were protected before."""
+        self._store.protected = frozenset(steps)
+
+    def path_of(self, step: int) -> Path:
+        return self._store.path_of(step)
+
+    def export_path(self, step: int) -> Path:
+        return self._store.export_path(step)
+
+    async def confirm(self, step: int) -> None:
+        """The weights after this step are sound. Older checkpoints are removed in the background."""
+        self._sound_step = step
+        await self.check()
+        if self._spared and not self._writing:
+            self._in_background(self._prune())
+
+    def _is_sound(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.state.step <= self._sound_step
+
+    async def _prune(self) -> None:
+        if self._spared and self._newest and self._is_sound(self._newest):
+            self._spared = None
+            await in_thread(self._store.prune, self._newest)
+
+    def way_back(self) -> str:
+        """What to tell the user of a run that has diverged."""
+        if not self.latest:
+            return "There is no checkpoint to go back to. --ckpt.save_steps N saves one every N steps."
+        text = f"Go back to {self.latest.path} with --ckpt.load_enable and a lower learning rate."
+        if self._spared and self._spared.path != self.latest.path:
+            text += f" If that diverges at once, remove it to go back to {self._spared.path}."
+        return text
+
+    async def wait(self) -> None:
+        """Wait for the checkpoint that is being written, if there is one. Its failure is raised once."""
+        if not (writing := self._writing):
+            return
+        await asyncio.wait([writing])
+        if self._writing is writing:
+            self._writing = None
+        writing.result()
+
+    async def check(self) -> None:
+        """Raise if a checkpoint has failed in the background."""
+        if self._writing and self._writing.done():
+            await self.wait()
+
+    async def abandon(self) -> None:
+        writing, self._writing = self._writing, None
+        await cancel([writing] if writing else [])
+
+
+def all_updates_skipped(role: str, metrics: Mapping[str, float]) -> bool:
+    """Whether a trained role had no finite gradient in this step."""
+    return bool(metrics.get(f"{role}_skipped_updates")) and f"{role}_grad_norm" not in metrics
+
+
+@dataclass
+class Best:
+    """The best evaluation so far, whose checkpoint is kept."""
+
+    score: float | None = None
+    step: int | None = None
+    metric: str | None = None
+
+    def improves(self, config: Config, step: int, evaluation: Mapping[str, float]) -> bool:
+        scores = [name for name in sorted(evaluation) if name.endswith("_pass1")]
+        fallback = "eval_loss" if config.offline else "eval_teacher_kl"
+        # A resumed run may evaluate more, or less. Its scores compare only with those of the same metric.
+        default = self.metric if self.metric in evaluation else next(iter(scores), fallback)
+        key = config.ckpt.best_metric_key or str(default)
+        if not evaluation or key == "none":
+            return False
+        if key not in evaluation:
+            logger.warning(
+                "No best checkpoint is kept: --ckpt.best_metric_key is not one of %s.", ", ".join(evaluation)
+            )
+            return False
+        sign = -1 if key.endswith(("_kl", "_loss")) else 1
+        if self.score is not None and self.metric in (None, key) and sign * evaluation[key] <= sign * self.score:
+            return False
+        self.score, self.step, self.metric = evaluation[key], step, key
+        return True

@@ -1,0 +1,200 @@
+"""The training of a run: its steps one at a time, its rollbacks, and what is kept when it fails."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from async_rlhf.data.stream import StreamFeed
+from async_rlhf.errors import AsyncRLHFError, DivergedError, WorkerError, WorkerLostError
+from async_rlhf.loop import Loop
+from async_rlhf.run.resources import RunResources
+from async_rlhf.run.status import is_storage_failure
+from async_rlhf.sources.source import OpenSource
+from async_rlhf.tasks import cancel, gather, in_thread, spawn
+
+T = TypeVar("T")
+
+NOT_RUNNING = "The Trainer is not running. Use it inside `async with Trainer(...) as trainer:`."
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # from 1; after a rollback, numbers come again
+    metrics: dict[str, float]
+
+
+class Training:
+    """Runs the loop in tasks of its own, so that a caller's cancellation cannot leave work half done."""
+
+    def __init__(self, run: RunResources, source: OpenSource) -> None:
+        self._run, self._source = run, source
+        self.loop = Loop(run, source)  # a rollback replaces it
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.diverged: DivergedError | None = None
+        self.stopping: asyncio.Task[Path] | None = None
+        self._starting: asyncio.Task[None] | None = None
+        self._stepping: asyncio.Task[Step | None] | None = None
+        self._consuming = asyncio.Lock()
+        self._recovering = asyncio.Lock()
+        self._closed = False
+
+    def start_in_background(self) -> None:
+        """For a restarted service, which answers while its trained roles load."""
+
+        async def start() -> None:
+            try:
+                try:
+                    await self.loop.start()
+                except Exception as error:
+                    if not self._can_recover(error):
+                        raise
+                    await self._recover(error)
+            except Exception:
+                self._run.status.note_failure()
+                raise
+
+        self._starting = spawn(self.tasks, start())
+
+    async def steps(self) -> AsyncIterator[Step]:
+        while True:
+            async with self._consuming:
+                if self.stopping and not self._stepping:
+                    return
+                if not self._stepping:
+                    self._stepping, self._run.status.failed = self.own(self._step), False
+                    self._stepping.add_done_callback(self._note_outcome)
+                await asyncio.wait([self._stepping])
+                if self.stopping and self._stepping.cancelled():
+                    return
+                step = await join(self._stepping)  # a failed step stays, so that the run stays failed
+                self._stepping = None
+            if not step:
+                return
+            yield step
+
+    async def stop(self) -> Path:
+        async def last_checkpoint(loop: Loop) -> Path:
+            await loop.source.close()  # first, since the step in progress may be waiting for it with its sync
+            return await loop.progress.checkpoint(before=self._halt)
+
+        self._run.status.stop_retrying()
+        self.stopping = self.stopping or self.own(last_checkpoint)
+        return await join(self.stopping)
+
+    async def keep_progress(self, *, halt: bool = False) -> None:
+        """Save a checkpoint after a failure outside a step, if the weights are sound. It raises nothing of its own."""
+
+        async def keep(loop: Loop) -> None:
+            if halt:
+                await loop.source.close()
+            await loop.progress.keep(before=self._halt if halt else None)
+
+        with contextlib.suppress(AsyncRLHFError):
+            if not self._starting or self._starting.done():
+                await join(self.own(keep))
+
+    def own(self, work: Callable[[Loop], Awaitable[T]], *, may_end_run: bool = True) -> asyncio.Task[T]:
+        """Start `work` on the current loop, once no start or rollback is in progress."""
+        if self._closed:
+            raise RuntimeError(NOT_RUNNING)
+
+        async def after_recovery() -> T:
+            if self._starting:
+                await join(self._starting)
+            async with self._recovering:
+                loop = self.loop
+            if self.diverged:
+                raise self.diverged
+            try:
+                return await work(loop)
+            except DivergedError as error:
+                if not may_end_run:
+                    raise
+                raise await self._give_up(error) from error
+
+        return spawn(self.tasks, after_recovery())
+
+    async def roll_back(self, cause: Exception | None) -> None:
+        """Start all workers again, from the last checkpoint. A `cause` is a death, which counts as a restart."""
+        run = self._run
+        async with self._recovering:
+            while True:
+                await self.loop.halt()  # its workers stay for now, so that a surviving actor can still be saved
+                with contextlib.suppress(WorkerError):
+                    await run.checkpointer.wait()  # it may have been written before the death
+                if not (checkpoint := run.checkpointer.latest):
+                    raise WorkerError(
+                        f"{cause}\nThere is no checkpoint to roll back to. --ckpt.save_steps N saves one every N steps."
+                    ) from cause
+                if cause:
+                    run.settings.count_restart(f"Rolling back to step {checkpoint.state.step}.", cause, rollback=True)
+                await self.loop.close()
+                self.loop.source.rewind(checkpoint.state)
+                run.settings.timeline.spans.clear()
+                await in_thread(run.recorder.rewind, checkpoint.state.step)
+                self.loop = Loop(run, self._source)
+                try:
+                    return await self.loop.start()
+                except WorkerLostError as error:
+                    cause = error
+
+    async def close(self) -> None:
+        self._closed = True
+        await cancel(self.tasks)
+        await self._run.checkpointer.abandon()
+        await self.loop.close()
+
+    async def _step(self, _: Loop) -> Step | None:
+        while True:
+            try:
+                metrics = await self.loop.run_step()
+                return Step(self.loop.progress.step, metrics) if metrics else None
+            except Exception as error:
+                if self.stopping and self._can_recover(error):  # which reports what is wrong
+                    return None
+                if self._can_recover(error):
+                    await self._recover(error)
+                    continue
+                await self.loop.halt()  # a failed run leaves the devices to others, and can still be saved
+                if not isinstance(error, DivergedError) or self._is_from_stream(error):
+                    await self.loop.progress.keep()
+                raise
+
+    def _can_recover(self, error: Exception) -> bool:
+        mendable = isinstance(error, WorkerLostError) or (self._run.live and is_storage_failure(error))
+        return bool(mendable) and not self._is_from_stream(error)
+
+    async def _recover(self, error: Exception) -> None:
+        """A live run's writes are tried again where they stand. Any other failure of its storage ends up here."""
+        deaths = iter([error] if isinstance(error, WorkerLostError) else [])  # one restart, however many tries
+        pause = None if isinstance(error, WorkerLostError) else error
+        await self._run.status.retry(lambda: self.roll_back(next(deaths, None)), after=pause)
+
+    def _note_outcome(self, step: asyncio.Task[Step | None]) -> None:
+        if not step.cancelled():
+            (self._run.status.note_failure if step.exception() else self._run.status.note_step)()
+
+    async def _halt(self) -> None:
+        await gather(cancel([self._stepping] if self._stepping else []), self.loop.halt())
+
+    def _is_from_stream(self, error: Exception) -> bool:
+        feed = self._run.inputs.feed
+        return isinstance(feed, StreamFeed) and error is feed.error
+
+    async def _give_up(self, cause: DivergedError) -> DivergedError:
+        """From now on the run trains, saves and serves nothing. Gives the error that says so."""
+        with contextlib.suppress(AsyncRLHFError):
+            await self._run.checkpointer.wait()
+        self.diverged = DivergedError(f"{cause}\nNo model is exported. {self._run.checkpointer.way_back()}")
+        return self.diverged
+
+
+async def join(task: asyncio.Task[T]) -> T:
+    """The result of one of the run's tasks, which goes on if the caller is cancelled."""
+    await asyncio.wait([task])
+    if task.cancelled():
+        raise WorkerError("The run has ended.")
+    return task.result()

@@ -1,0 +1,245 @@
+"""Reads the body of a Chat Completions or Completions request. What cannot be honoured is refused by name."""
+
+import hashlib
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic_core
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from async_rlhf.data.chats import read_messages
+from async_rlhf.data.rows import BadRow, quoted
+from async_rlhf.serving.body import JsonBudget
+from async_rlhf.serving.query import Query, Refusal, new_id
+from async_rlhf.text.chat_template import function_of
+from async_rlhf.types import Chat
+
+MAX_MESSAGES = 10_000
+MAX_PARTS = 10_000  # of all messages together
+MAX_TOOLS = 1_000
+MAX_TOKEN_IDS = 2**21
+MAX_CHOICES = 128
+MAX_FIELDS = 1_000  # of one object that is validated, since each unknown one makes an error
+MAX_STOPS = 16
+MAX_STOP_CHARS = 1_000
+LOWEST_TEMPERATURE = 1e-4  # below it the logits would overflow, and clients mean greedy
+
+# These change nothing in a reply.
+_IGNORED = frozenset({"metadata", "service_tier", "prompt_cache_key", "prompt_cache_retention"})
+# Clients send these without being asked to, with the value that turns them off.
+_ONLY_VALUES: dict[str, Any] = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "top_logprobs": 0,
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+    "echo": False,
+    "suffix": "",
+    "best_of": 1,
+}
+
+
+# Without fail_fast, each wrong item of a list would make an error of its own.
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
+_Texts = Annotated[list[str], Field(fail_fast=True)]
+_TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+_ManyTokenIds = Annotated[list[_TokenIds], Field(fail_fast=True)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_fields(cls, given: Any) -> Any:
+        """So many fields are sure to hold an unknown one, and the first error is all that is told."""
+        return dict(islice(given.items(), MAX_FIELDS)) if isinstance(given, dict) else given
+
+
+class StreamOptions(_Strict):
+    include_usage: bool | None = False
+    include_obfuscation: Literal[False] | None = False
+
+
+class FeedbackParameters(_Strict):
+    id: str
+    reward: StrictFloat | StrictBool
+    index: int = Field(0, ge=0, lt=MAX_CHOICES)
+    conversation: bool = True
+
+    @classmethod
+    def read(cls, body: bytes | bytearray) -> Self:
+        try:
+            return cls.model_validate(_json_object(body, JsonBudget()))
+        except ValidationError as error:
+            raise _refusal(error) from None
+
+
+class Parameters(_Strict):
+    """What both routes take."""
+
+    kind: ClassVar[Literal["chat", "text"]]
+    token_ids: ClassVar[int] = 0  # how many its body may hold
+
+    model: str = Field("policy", max_length=1000)
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = None
+    stop: list[_Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    store: bool = True
+    user: Any = None
+    safety_identifier: Any = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [value] * bool(value) if isinstance(value, str) else value
+
+    @classmethod
+    def read(cls, body: bytes | bytearray, attempt: int) -> tuple[Self, list[Query]]:
+        """Also gives a query for each prompt. Blocking."""
+        budget = JsonBudget(numbers=cls.token_ids)
+        given = {name: value for name, value in _json_object(body, budget).items() if name not in _IGNORED}
+        for name in given.keys() & _ONLY_VALUES.keys():
+            if given.pop(name) != _ONLY_VALUES[name]:
+                only = pydantic_core.to_json(_ONLY_VALUES[name]).decode()
+                raise Refusal(f"{name} can only be {only} here. Leave it out.", name, code="unsupported_value")
+        try:
+            parameters = cls.model_validate(given)
+        except ValidationError as error:
+            raise _refusal(error) from None
+        temperature, fingerprint = parameters.temperature, hashlib.blake2b(body, digest_size=16).digest()
+        shared: dict[str, Any] = {
+            "count": parameters.n,
+            "max_new_tokens": parameters.max_tokens,
+            "temperature": 0.0 if temperature and temperature < LOWEST_TEMPERATURE else temperature,
+            "top_p": parameters.top_p,
+            "seed": parameters.seed,
+            "stop": tuple(parameters.stop),
+            "attempt": attempt,
+            "id": new_id("chatcmpl" if cls.kind == "chat" else "cmpl"),
+            "store": parameters.store,
+            "user": str(parameters.safety_identifier or parameters.user or ""),
+        }
+        return parameters, [
+            Query(**shared | own, fingerprint=b"%s%d" % (fingerprint, number), first_index=number * parameters.n)
+            for number, own in enumerate(parameters._prompts(budget))
+        ]
+
+    @property
+    def wants_log_probs(self) -> bool:
+        raise NotImplementedError
+
+    def _prompts(self, budget: JsonBudget) -> list[dict[str, Any]]:
+        """For each prompt, the fields of its query that depend on the route."""
+        raise NotImplementedError
+
+
+class ChatParameters(Parameters):
+    kind = "chat"
+
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def wants_log_probs(self) -> bool:
+        return self.logprobs
+
+    def _prompts(self, budget: JsonBudget) -> list[dict[str, Any]]:
+        for tool in self.tools:
+            function = tool.get("function")
+            if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
+                raise Refusal('Each tool must be like {"type": "function", "function": {"name": ...}}.', "tools")
+        calls_tools = bool(self.tools) and self.tool_choice == "auto"
+        if calls_tools and not self.parallel_tool_calls:
+            raise Refusal("parallel_tool_calls cannot be false: nothing keeps the model to one.", "parallel_tool_calls")
+        if "tools" in self.chat_template_kwargs:
+            raise Refusal("chat_template_kwargs cannot hold tools. Send them as tools.", "chat_template_kwargs")
+        if sum(len(parts) for each in self.messages if isinstance(parts := each.get("content"), list)) > MAX_PARTS:
+            raise Refusal(f"The messages may have {MAX_PARTS:,} parts together. Join their texts.", "messages")
+        try:
+            messages = read_messages([_as_templates_expect(message, budget) for message in self.messages], images=True)
+        except BadRow as error:
+            raise Refusal(f"The messages cannot be used: {error}", "messages") from None
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return [
+            {
+                "prompt": Chat(messages, self.tools or None, self.chat_template_kwargs | effort),
+                "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+                "calls_tools": calls_tools,
+                "thoughts": True,
+            }
+        ]
+
+
+class TextParameters(Parameters):
+    kind = "text"
+    token_ids = MAX_TOKEN_IDS
+
+    prompt: str | _Texts | _TokenIds | _ManyTokenIds
+    logprobs: Literal[0] | None = None  # how many other tokens to list beside the sampled one
+
+    @property
+    def wants_log_probs(self) -> bool:
+        return self.logprobs is not None
+
+    def _prompts(self, budget: JsonBudget) -> list[dict[str, Any]]:
+        given = self.prompt
+        prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise Refusal(f"A request may ask for {MAX_CHOICES} replies: its prompts times n.", "prompt")
+        return [{"prompt": prompt} for prompt in prompts]
+
+
+def _json_object(body: bytes | bytearray, budget: JsonBudget) -> dict[str, Any]:
+    """Without its nulls, which mean that a parameter is left out."""
+    given = budget.parse(body)
+    if not isinstance(given, dict):
+        raise Refusal("The body must be a JSON object.")
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _as_templates_expect(message: dict[str, Any], budget: JsonBudget) -> dict[str, Any]:
+    role = message.get("role")
+    if role not in ("system", "developer", "user", "assistant", "tool"):  # a template may drop any other in silence
+        raise BadRow(f"a message's role is {quoted(role)}, and must be system, developer, user, assistant or tool")
+    if message.get("function_call"):
+        raise BadRow("a message has the old function_call", "Write it as tool_calls.")
+    calls = message.get("tool_calls") or []
+    if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
+        raise BadRow("a message's tool_calls are not a list of JSON objects")
+    for call in calls:  # templates get these parsed
+        if isinstance(arguments := function_of(call).get("arguments"), str):
+            budget.count(arguments.encode())
+    return {"content": None, **message, "role": "system" if role == "developer" else role}
+
+
+def _refusal(error: ValidationError) -> Refusal:
+    first = error.errors(include_input=False, include_url=False)[0]
+    name = str(first["loc"][0])[:100]
+    if first["type"] == "extra_forbidden":
+        whole = ".".join(map(str, first["loc"]))[:100]
+        return Refusal(f"{whole} is not supported here. Leave it out.", name, code="unsupported_parameter")
+    return Refusal(f"{name} is not valid here: {first['msg']}.", name, code="invalid_value")

@@ -1,0 +1,111 @@
+"""Writes replies in the shapes of OpenAI's Chat Completions and Completions."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from async_rlhf.serving.choice import Choice, Chunk
+from async_rlhf.serving.openai.parameters import Parameters
+from async_rlhf.text.decoding import decode_after
+
+Json = dict[str, Any]
+_CONTEXT = 8  # tokens before one, by which its text is read
+
+
+class ResponseWriter:
+    """The response to one request. `choices` are those of all its prompts, in order."""
+
+    def __init__(self, parameters: Parameters, choices: Sequence[Choice], tokenizer: Any, reply_id: str) -> None:
+        self._parameters = parameters
+        self._choices = choices
+        self._tokenizer = tokenizer
+        self._chat = parameters.kind == "chat"
+        self._begun: set[int] = set()
+        self._offsets = [0] * len(choices)  # the characters of each one's tokens so far
+        self._head = {
+            "id": reply_id,
+            "created": int(time.time()),
+            "model": parameters.model,
+        }
+
+    def whole(self, chunks: Sequence[Chunk]) -> Json:
+        """Blocking, with log-probs."""
+        choices = [self._choice(index, chunk) for index, chunk in enumerate(chunks)]
+        for choice, chunk in zip(choices, chunks, strict=True):
+            if self._chat:
+                content = chunk.text or (None if chunk.tool_calls else "")
+                choice["message"] = {"role": "assistant", "content": content, **_extras(chunk, chunk.tool_calls)}
+        return self._wrap("chat.completion", choices) | {"usage": self._usage()}
+
+    def event(self, index: int, chunk: Chunk) -> Json | None:
+        """None for a chunk that has nothing to tell this client."""
+        first, parameters = index not in self._begun, self._parameters
+        shows_tokens = parameters.wants_log_probs or parameters.return_token_ids
+        if not (first or shows_tokens or chunk.text or chunk.reasoning or chunk.tool_calls or chunk.finish_reason):
+            return None
+        self._begun.add(index)
+        choice = self._choice(index, chunk, first)
+        if self._chat:
+            earlier = len(self._choices[index].delivery.tool_calls) - len(chunk.tool_calls)
+            calls = [{"index": number, **call} for number, call in enumerate(chunk.tool_calls, earlier)]
+            role, content = {"role": "assistant"} if first else {}, {"content": chunk.text} if chunk.text else {}
+            if chunk.finish_reason and not (self._choices[index].delivery.text or earlier or calls):
+                content = {"content": ""}  # an empty reply adds up to "", as it does when it is not streamed
+            choice["delta"] = role | content | _extras(chunk, calls)
+        return self._wrap("chat.completion.chunk", [choice])
+
+    def usage_event(self) -> Json:
+        return self._wrap("chat.completion.chunk", []) | {"usage": self._usage()}
+
+    def _wrap(self, kind: str, choices: list[Json]) -> Json:
+        return {**self._head, "object": kind if self._chat else "text_completion", "choices": choices}
+
+    def _choice(self, index: int, chunk: Chunk, first: bool = True) -> Json:
+        choice = self._choices[index]
+        called = chunk.finish_reason == "stop" and choice.delivery.tool_calls
+        written: Json = {
+            "index": index,
+            "finish_reason": "tool_calls" if called else chunk.finish_reason,
+            "logprobs": self._log_probs(index, chunk) if self._parameters.wants_log_probs else None,
+        }
+        if not self._chat:
+            written["text"] = chunk.text
+        if self._parameters.return_token_ids:
+            written["token_ids"] = chunk.token_ids
+            if first:
+                written["prompt_token_ids"] = choice.request.prompt_ids.tolist()
+        return written
+
+    def _log_probs(self, index: int, chunk: Chunk) -> Json:
+        choice, count = self._choices[index], len(chunk.token_ids)
+        recent = [token.id for token in choice.delivery.tokens[-count - _CONTEXT :]]
+        ids = choice.request.prompt_ids[-_CONTEXT:].tolist() + recent
+        texts = [
+            decode_after(self._tokenizer, ids[max(place - _CONTEXT, 0) : place], [ids[place]], special=True)
+            for place in range(len(ids) - count, len(ids))
+        ]
+        if self._chat:
+            entries = [
+                {"token": text, "logprob": log_prob, "bytes": _bytes(text), "top_logprobs": []}
+                for text, log_prob in zip(texts, chunk.log_probs, strict=True)
+            ]
+            return {"content": entries, "refusal": None}
+        offsets = []
+        for text in texts:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(text)
+        return {"tokens": texts, "token_logprobs": chunk.log_probs, "top_logprobs": None, "text_offset": offsets}
+
+    def _usage(self) -> Json:
+        prompt = sum(len(choice.request.prompt_ids) for choice in self._choices[:: self._parameters.n])
+        completion = sum(len(choice.delivery.tokens) for choice in self._choices)
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+def _extras(chunk: Chunk, calls: list[Json]) -> Json:
+    return {name: value for name, value in (("reasoning_content", chunk.reasoning), ("tool_calls", calls)) if value}
+
+
+def _bytes(text: str) -> list[int] | None:
+    """None for a token that holds only a part of a character."""
+    return None if "\ufffd" in text else list(text.encode())

@@ -1,0 +1,1 @@
+"""A reward model as a server, in OpenRLHF's protocol."""

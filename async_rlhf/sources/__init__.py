@@ -1,0 +1,1 @@
+"""Batch sources: where the samples of a step come from."""
