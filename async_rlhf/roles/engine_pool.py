@@ -20,14 +20,14 @@ from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.device_group import Lease
 from async_rlhf.engines.engine import Completion, Request
-from async_rlhf.errors import WorkerError, WorkerLostError
+from async_rlhf.errors import WorkerLostError
 from async_rlhf.roles.alternation import Alternation
 from async_rlhf.roles.engine_client import EngineClient, Resumption
 from async_rlhf.roles.model_role import ModelRole
 from async_rlhf.roles.preemption import Preemption
 from async_rlhf.roles.role import Role, WorkerSettings
+from async_rlhf.roles.weight_transfer import WeightTransfer
 from async_rlhf.tasks import cancel, gather, spawn
-from async_rlhf.weight_sync.checksum import confirm
 from async_rlhf.weight_sync.link import Transport
 from async_rlhf.worker import worker
 from async_rlhf.worker.messages import EngineRequest, SampledReply, TrajectoryRef
@@ -53,7 +53,7 @@ class EnginePool(Role):
         self._actor = actor
         self._transport = transport
         self._vllm = vllm
-        self._linked = False
+        self._link: WeightTransfer | None = None
         self._wanted = Alternation()
         self._averaged = False  # the engines hold the moving average, or are being sent it
         self._episode_numbers = itertools.count()
@@ -196,7 +196,7 @@ class EnginePool(Role):
                     raise WorkerLostError(self._actor.workers.lost)
                 try:
                     if cause := next((e.workers.lost for e in self.engines if e.workers.lost), cause):
-                        self.version, self._linked = None, False
+                        self.version, self._link = None, None
                         self.settings.count_restart("Restarting an engine.", cause)
                         await self.start()
                     await self._transfer()
@@ -209,13 +209,13 @@ class EnginePool(Role):
 
     async def _transfer(self) -> None:
         actor, step = self._actor, self._actor.version
+        link = self._link = self._link or WeightTransfer(actor, self, self.engines, self._transport)
         async with contextlib.AsyncExitStack() as stack:
             if self.group is actor.group:
                 async with actor.lease(step):
                     pass  # an engine that is awake gives up its cache, which need not fit beside the actor
                 ours = theirs = await stack.enter_async_context(self.lease(step, actor))
-                if self._transport != "shared":
-                    await self._ask_actor(theirs, Call.of(worker.prepare_sync))
+                await link.prepare(theirs)
             else:
                 # With partial rollouts the sync joins the generation turn, instead of waiting for it to end.
                 shared = self.settings.config.train.partial_rollout_enable
@@ -225,64 +225,14 @@ class EnginePool(Role):
             for engine in self.engines:
                 stack.enter_context(engine.syncing())
             try:
-                keep_tower = await self._keep_tower(ours)
-                if not self._linked:
-                    await self._link(ours, theirs)
                 version = actor.version
                 if self._averaged != self._wanted.averaged:
                     self.version, self._averaged = None, self._wanted.averaged
-                send = worker.send_average if self._averaged else worker.send_weights
-                sent, *received = await self._together(
-                    self._ask_actor(theirs, Call.of(send, version, keep_tower)),
-                    [
-                        self._ask(ours, engine, Call.of(worker.receive_weights, version, keep_tower))
-                        for engine in self.engines
-                    ],
-                )
-                confirm(sent, received)
+                await link.send(ours, theirs, version, self._averaged)
             except BaseException:
-                self.version, self._linked = None, False
+                self.version, self._link = None, None
                 raise
             self.version = version
-
-    async def _keep_tower(self, lease: Lease) -> bool:
-        """Whether a frozen tower can be left out, because every engine still has it from an earlier sync."""
-        if not (self.settings.config.freezes_tower and self._linked) or self._transport == "shared":
-            return False
-        return all(await gather(*(self._ask(lease, engine, Call.of(worker.can_keep_tower)) for engine in self.engines)))
-
-    async def _link(self, ours: Lease, theirs: Lease) -> None:
-        link = await self._ask_actor(theirs, Call.of(worker.open_link, self._transport, len(self.engines)))
-        if link:
-            failures = await self._together(
-                self._ask_actor(theirs, Call.of(worker.connect_sender, link)),
-                [self._ask(ours, e, Call.of(worker.connect_receiver, link, i)) for i, e in enumerate(self.engines)],
-            )
-            if failure := next(filter(None, failures), None):
-                raise WorkerLostError(f"The engines could not connect to the actor: {failure}")
-        self._linked = True
-
-    async def _together(self, sending: Awaitable[T], receiving: Sequence[Awaitable[T]]) -> list[T]:
-        """Run both sides. If an engine fails, the actor is let go gently, since its ranks must survive."""
-        failures: list[WorkerError] = []
-
-        async def receive(call: Awaitable[T]) -> T | None:
-            try:
-                return await call
-            except WorkerError as error:
-                failures.append(error)
-                workers = self._actor.workers
-                await workers.call(workers.each(Call.of(worker.abort_sync)), label="Ending the sync")
-                return None
-
-        results = await gather(sending, *map(receive, receiving))
-        if failures:
-            raise failures[0]
-        return results
-
-    async def _ask_actor(self, lease: Lease, call: Call[T]) -> T:
-        actor, workers = self._actor, self._actor.workers
-        return (await actor.call(lease, workers, workers.each(call), name="actor.sync", step=actor.version))[0].value
 
     async def _ask(self, lease: Lease, engine: EngineClient, call: Call[T], what: str = "sync") -> T:
         name, step = f"rollout.{what}", self._actor.version

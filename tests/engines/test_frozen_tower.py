@@ -8,7 +8,7 @@ from async_rlhf import Trainer
 from async_rlhf.errors import CheckpointError, WorkerError
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.vision.processor import ImageProcessor
-from async_rlhf.roles.engine_pool import EnginePool
+from async_rlhf.roles.weight_transfer import WeightTransfer
 from async_rlhf.weight_sync import files
 from tests import runs
 from tests.engines.images import FROZEN, RED, SIGHTED, gap, nudge, prompt, request
@@ -88,14 +88,14 @@ async def test_a_trained_tower_is_synced(start, lora):
 async def test_a_run_sends_a_frozen_tower_first_and_to_an_engine_that_restarts(
     configure, vision_model, ray_address, monkeypatch
 ):
-    kept, ask = {}, EnginePool._ask_actor
+    kept, ask = {}, WeightTransfer._ask_actor
 
     def noting(generator, turn, call):
         if call.method == "send_weights":
             kept.setdefault(call.args[0], []).append(call.args[1])
         return ask(generator, turn, call)
 
-    monkeypatch.setattr(EnginePool, "_ask_actor", noting)
+    monkeypatch.setattr(WeightTransfer, "_ask_actor", noting)
     options = {"actor.model_name_or_path": vision_model("qwen3_vl"), "cluster.address": ray_address}
     config = configure(FROZEN | options | {"actor.adam.lr": 0.02, "vllm.num_engines": 1})
     async with Trainer(config, prompts=PICTURES, reward=runs.letters) as trainer:

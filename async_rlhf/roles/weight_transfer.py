@@ -1,0 +1,85 @@
+"""The driver's side of a weight sync: the actor sends, the engines receive, and their checksums are compared."""
+
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
+
+from async_rlhf.cluster.calls import Call
+from async_rlhf.cluster.device_group import Lease
+from async_rlhf.errors import WorkerError, WorkerLostError
+from async_rlhf.roles.engine_client import EngineClient
+from async_rlhf.roles.model_role import ModelRole
+from async_rlhf.roles.role import Role
+from async_rlhf.tasks import gather
+from async_rlhf.weight_sync.checksum import confirm
+from async_rlhf.weight_sync.link import Transport
+from async_rlhf.worker import worker
+
+T = TypeVar("T")
+
+
+class WeightTransfer:
+    """Sends an actor's weights to a set of engines. It serves until a send fails or an engine is replaced."""
+
+    def __init__(self, actor: ModelRole, pool: Role, engines: Sequence[EngineClient], transport: Transport) -> None:
+        self._actor, self._pool, self._engines, self._transport = actor, pool, engines, transport
+        self._linked = False
+
+    async def prepare(self, theirs: Lease) -> None:
+        """Have the actor make room for engines that share its devices."""
+        if self._transport != "shared":
+            await self._ask_actor(theirs, Call.of(worker.prepare_sync))
+
+    async def send(self, ours: Lease, theirs: Lease, version: int, averaged: bool) -> None:
+        """`ours` is the engines' lease and `theirs` the actor's. It returns once every engine has confirmed."""
+        keep_tower = await self._keep_tower(ours)
+        if not self._linked:
+            await self._link(ours, theirs)
+        send = worker.send_average if averaged else worker.send_weights
+        sent, *received = await self._together(
+            self._ask_actor(theirs, Call.of(send, version, keep_tower)),
+            [self._ask(ours, engine, Call.of(worker.receive_weights, version, keep_tower)) for engine in self._engines],
+        )
+        confirm(sent, received)
+
+    async def _keep_tower(self, lease: Lease) -> bool:
+        """Whether a frozen tower can be left out, because every engine still has it from an earlier sync."""
+        if not (self._pool.settings.config.freezes_tower and self._linked) or self._transport == "shared":
+            return False
+        return all(await gather(*(self._ask(lease, e, Call.of(worker.can_keep_tower)) for e in self._engines)))
+
+    async def _link(self, ours: Lease, theirs: Lease) -> None:
+        link = await self._ask_actor(theirs, Call.of(worker.open_link, self._transport, len(self._engines)))
+        if link:
+            failures = await self._together(
+                self._ask_actor(theirs, Call.of(worker.connect_sender, link)),
+                [self._ask(ours, e, Call.of(worker.connect_receiver, link, i)) for i, e in enumerate(self._engines)],
+            )
+            if failure := next(filter(None, failures), None):
+                raise WorkerLostError(f"The engines could not connect to the actor: {failure}")
+        self._linked = True
+
+    async def _together(self, sending: Awaitable[T], receiving: Sequence[Awaitable[T]]) -> list[T]:
+        """Run both sides. If an engine fails, the actor is let go gently, since its ranks must survive."""
+        failures: list[WorkerError] = []
+
+        async def receive(call: Awaitable[T]) -> T | None:
+            try:
+                return await call
+            except WorkerError as error:
+                failures.append(error)
+                workers = self._actor.workers
+                await workers.call(workers.each(Call.of(worker.abort_sync)), label="Ending the sync")
+                return None
+
+        results = await gather(sending, *map(receive, receiving))
+        if failures:
+            raise failures[0]
+        return results
+
+    async def _ask_actor(self, lease: Lease, call: Call[T]) -> T:
+        actor, workers = self._actor, self._actor.workers
+        return (await actor.call(lease, workers, workers.each(call), name="actor.sync", step=actor.version))[0].value
+
+    async def _ask(self, lease: Lease, engine: EngineClient, call: Call[T]) -> T:
+        calls, step = {engine.rank: call}, self._actor.version
+        return (await self._pool.call(lease, engine.workers, calls, name="rollout.sync", step=step))[0].value
