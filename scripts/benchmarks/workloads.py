@@ -14,7 +14,7 @@ import yaml
 
 from async_rlhf import Config
 
-RECIPES = Path(__file__).parents[1] / "recipes"
+RECIPES = Path(__file__).parents[2] / "async_rlhf" / "recipes"
 
 
 def workload(name, gsm8k="openai/gsm8k:main"):

@@ -1,7 +1,7 @@
 """A small training service on FastAPI: start runs, stream their metrics, generate from the live policy, cancel.
 
     export SERVICE_TOKEN=$(python -c "import secrets; print(secrets.token_hex())")
-    python scripts/examples/service.py --recipes scripts/recipes --output runs/service
+    python scripts/examples/service.py --recipes async_rlhf/recipes --output runs/service
 
 It listens on loopback, and every route but the chat page needs the token. A request names a recipe of the server's, and
 can give no path, option or code. Runs share one `Cluster`, so they take turns on the same devices.

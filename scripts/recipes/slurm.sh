@@ -2,7 +2,7 @@
 # Starts Ray on the nodes of a Slurm job, and trains on it with the options given. Not yet run on a Slurm cluster.
 # Submit it from a folder that all nodes share, with the project's environment active:
 #
-#   sbatch --nodes 6 scripts/recipes/slurm.sh --config scripts/recipes/grpo-70b.yaml
+#   sbatch --nodes 6 scripts/recipes/slurm.sh --recipe grpo-70b
 #
 #SBATCH --job-name=async-rlhf
 #SBATCH --ntasks-per-node=1

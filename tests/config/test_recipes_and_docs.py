@@ -16,7 +16,7 @@ from async_rlhf.placement.plan import describe
 from tests.config.helpers import GPU_80_GB, LLAMA_8B, LLAMA_70B, model_folder
 
 ROOT = Path(__file__).parents[2]
-RECIPES = ROOT / "scripts" / "recipes"
+RECIPES = ROOT / "async_rlhf" / "recipes"
 
 
 def plan(config, nodes):
@@ -52,7 +52,7 @@ def test_the_large_recipes_fit_80_gb_by_the_estimate(tmp_path, name, sizes, node
 
 
 def test_the_slurm_launcher_parses():
-    subprocess.run(["bash", "-n", RECIPES / "slurm.sh"], check=True)
+    subprocess.run(["bash", "-n", ROOT / "scripts" / "recipes" / "slurm.sh"], check=True)
 
 
 def test_the_options_page_is_current():

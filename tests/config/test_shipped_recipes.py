@@ -35,7 +35,6 @@ def test_a_recipe_its_printed_copy_and_its_run_yaml_agree_in_any_folder(name, tm
     assert Config.from_file("run.yaml").to_dict() == config.to_dict()
     for path in (config.data.prompt_dataset, config.eval.dataset, config.train.agent_func_path):
         assert not (path or "").endswith((".jsonl", ".py")) or Path(path).is_file()
-    assert (ROOT / "scripts" / "recipes" / f"{name}.yaml").samefile(recipes.FOLDER / f"{name}.yaml")
 
 
 def test_flags_and_later_files_override_a_recipe(tmp_path):
@@ -99,9 +98,9 @@ def test_a_recipe_trains_from_a_wheel_outside_the_checkout(tiny_model, tmp_path)
     run(sys.executable, "-m", "build", "--outdir", "dist", ROOT)  # an sdist, and a wheel from that
     [sdist], [wheel] = tmp_path.glob("dist/*.tar.gz"), tmp_path.glob("dist/*.whl")
     with tarfile.open(sdist) as archive:
-        for path in ("recipes/sentiment.yaml", "recipes/data/review-openings.jsonl", "examples/calculator_agent.py"):
-            packed = archive.extractfile(f"async_rlhf-{VERSION}/scripts/{path}").read()
-            assert packed == (ROOT / "scripts" / path).read_bytes()
+        for path in ("sentiment.yaml", "data/review-openings.jsonl", "calculator_agent.py"):
+            packed = archive.extractfile(f"async_rlhf-{VERSION}/async_rlhf/recipes/{path}").read()
+            assert packed == (recipes.FOLDER / path).read_bytes()
 
     # A path in a .pth file lends this environment's dependencies, without its editable install of the checkout.
     run(sys.executable, "-m", "venv", "--without-pip", "venv")

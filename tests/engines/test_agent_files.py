@@ -21,7 +21,7 @@ from tests import tiny
 from tests.rewards.agents import SAMPLING, BareTokenizer, Script, make_prompt
 from tests.rewards.support import configure, until, write
 
-EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
+RECIPES = Path(__file__).parents[2] / "async_rlhf" / "recipes"
 
 MULTI_TURN = """
     import numpy as np
@@ -291,12 +291,12 @@ async def test_a_missing_or_broken_file_is_a_short_error_at_the_start(agent_file
 
 
 async def test_the_calculator_example(agent_file, tokenizer):
-    rows = [json.loads(line) for line in (EXAMPLES / "calculator_prompts.jsonl").read_text().splitlines()]
+    rows = [json.loads(line) for line in (RECIPES / "data" / "calculator_prompts.jsonl").read_text().splitlines()]
     expression, label = rows[0]["input"].split("What is ")[1].rstrip("?"), rows[0]["label"]
     results = {expression: label, "1/4": "0.25", "1/0": "error: division by zero"}
     refused = "error: use numbers, + - * / and brackets"
     results |= {"9**9**9": refused, "print(1)": refused, "(": refused}
-    async with agent_file(EXAMPLES / "calculator_agent.py", max_len=256, bare=False) as play:
+    async with agent_file(RECIPES / "calculator_agent.py", max_len=256, bare=False) as play:
         for call, result in results.items():
             script = Script(tokenizer, f"<calc>{call}</calc>", f"<answer>{label}</answer>")
             played = await play(script, label)

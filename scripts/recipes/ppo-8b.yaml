@@ -1,1 +1,0 @@
-../../async_rlhf/recipes/ppo-8b.yaml
