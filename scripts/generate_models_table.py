@@ -1,4 +1,4 @@
-"""Write the table of supported models in docs/models.md, from the matrix that the tests run.
+"""Write the table of supported models in docs/reference/models.md, from the matrix that the tests run.
 
 python -m scripts.generate_models_table
 """
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.models.matrix import SUPPORTED
 
-PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "models.md"
 START, END = "<!-- scripts/generate_models_table.py writes this table. -->", "<!-- End of the table. -->"
 
 

@@ -1,4 +1,4 @@
-"""Write docs/options.md from the options' own declarations. Run it after changing an option."""
+"""Write docs/reference/options.md from the options' own declarations. Run it after changing an option."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from async_rlhf.options.base import Support
 from async_rlhf.options.offline import DEFAULTS, OFFLINE
 from async_rlhf.options.tree import OPTIONS, Option
 
-PAGE = Path(__file__).parent.parent / "docs" / "options.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "options.md"
 
 INTRODUCTION = """\
 # Options
@@ -15,7 +15,7 @@ INTRODUCTION = """\
 <!-- Written by scripts/generate_options_page.py. Edit the options in async_rlhf/config, then run it. -->
 
 Every option has one dotted name, which is the same as a flag, in YAML and in Python. The names are
-[OpenRLHF's](openrlhf.md). These three give the same options:
+[OpenRLHF's](../guides/openrlhf.md). These three give the same options:
 
 ```sh
 async-rlhf train --actor.model_name_or_path distilbert/distilgpt2 --actor.adam.lr 5e-5 --data.no_shuffle
@@ -49,9 +49,10 @@ config = Config(
 
 Relative paths start from the working directory, also in a file. A file is UTF-8 or UTF-16, of at most 256 KiB.
 `run.yaml` holds no W&B key, and has `***` in place of a URL's credentials and query. Give those again as flags.
-A URL's path is saved as written, and [`${NAME}`](rewards.md#servers) by its name alone.
+A URL's path is saved as written, and [`${NAME}`](../guides/rewards.md#servers) by its name alone.
 
-`async-rlhf sft --help` and its kin list the options of [SFT, reward models and DPO](offline.md), in their own spelling.
+`async-rlhf sft --help` and its kin list the options of \
+[SFT, reward models and DPO](../guides/offline.md), in their own spelling.
 
 ## Batch sizes
 
@@ -69,7 +70,8 @@ Nothing has to divide evenly: a short last step is trained, and a step's samples
 
 A run starts by printing its plan: the batch sizes in words, the devices of each role, the options that have no effect
 on it, and warnings. It estimates memory from each model's `config.json`, for samples that fill `--data.max_len`.
-If that is more than a device has, it proposes options and gives the estimate with them. [Memory](memory.md) says how
+If that is more than a device has, it proposes options and gives the estimate with them. \
+[Memory](../guides/memory.md) says how
 close the estimate is."""
 
 BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}

@@ -2,7 +2,8 @@
 
 python -m scripts.benchmarks.memory [--only dapo] [--variants]
 
-It needs no GPU and no weights, but Linux, g++, and a torch that was built without CUDA. docs/memory.md has the method.
+It needs no GPU and no weights, but Linux, g++, and a torch that was built without CUDA.
+docs/background/performance.md has the method.
 """
 
 import argparse

@@ -61,7 +61,9 @@ def test_the_options_page_is_current():
 
 
 def test_the_three_forms_on_the_options_page_agree(tmp_path):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "options.md").read_text(), re.DOTALL))
+    blocks = dict(
+        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "reference" / "options.md").read_text(), re.DOTALL)
+    )
     (tmp_path / "a.yaml").write_text(blocks["yaml"])
     names = {}
     exec(blocks["python"], names)
@@ -69,5 +71,7 @@ def test_the_three_forms_on_the_options_page_agree(tmp_path):
 
 
 def test_the_openrlhf_page_names_only_real_flags_and_all_that_are_not_honoured():
-    named = set(re.findall(r"--(\w+\.[\w.]*\w|local_rank|use_ms)", (ROOT / "docs" / "openrlhf.md").read_text()))
+    named = set(
+        re.findall(r"--(\w+\.[\w.]*\w|local_rank|use_ms)", (ROOT / "docs" / "guides" / "openrlhf.md").read_text())
+    )
     assert {name for name in OPTIONS if OPTIONS[name].support is not Support.HONOURED} <= named <= {*OPTIONS, *ALIASES}

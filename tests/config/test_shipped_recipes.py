@@ -61,7 +61,7 @@ def test_the_list_and_the_version(capsys):
     assert cli.main(["recipes"]) == 0
     listed = dict(re.findall(r"(?m)^([a-z\d-]+)  +(\w.{20,140}\.)$", capsys.readouterr().out))
     assert list(listed) == recipes.names()
-    assert all(f"`{name}`" in (ROOT / "docs" / "recipes.md").read_text() for name in listed)
+    assert all(f"`{name}`" in (ROOT / "docs" / "guides" / "train.md").read_text() for name in listed)
     assert cli.main(["--version"]) == 0
     assert capsys.readouterr().out == f"async-rlhf {VERSION}\n"
 

@@ -1,6 +1,6 @@
 """The supported models, and the checks that hold each role to a model's own forward.
 
-docs/models.md lists `SUPPORTED`, through scripts/generate_models_table.py.
+docs/reference/models.md lists `SUPPORTED`, through scripts/generate_models_table.py.
 """
 
 import asyncio

@@ -7,7 +7,9 @@ from tests import tiny
 from tests.rewards.agents import SAMPLING, BareTokenizer, Script, make_prompt
 from tests.rewards.support import configure, rewards, samples, source, write
 
-PAGES = "".join((Path(__file__).parents[2] / "docs" / name).read_text() for name in ("rewards.md", "agents.md"))
+PAGES = "".join(
+    (Path(__file__).parents[2] / "docs" / "guides" / name).read_text() for name in ("rewards.md", "agents.md")
+)
 EXAMPLES = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", PAGES, re.DOTALL))
 
 
