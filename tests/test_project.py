@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "async_rlhf").rglob("*.py"))
 # Each may import only those after it.
 ORDER = [
-    *("__main__", "__init__", "cli", "doctor", "trainer", "run", "roles", "batch", "worker", "cluster"),
+    *("__main__", "__init__", "cli", "doctor", "trainer", "run", "policy", "roles", "batch", "worker", "cluster"),
     *("placement.plan", "checkpoints", "tracking", "user_files", "compat", "environments", "live.journal", "serving"),
     *("engines", "weight_sync", "data", "models", "text", "model_files", "processes", "config", "placement"),
     *("algorithms", "options", "recipes", "types", "tasks", "stopwatch", "errors", "tls"),

@@ -1,0 +1,89 @@
+"""`Policy`: weights that can sample and learn. The loop, agents, evaluations and the services all use its calls.
+
+await policy.sample(request, step)                # the engine pool generates
+await policy.forward_backward(update, loss)       # the actor's ranks add up gradients
+await policy.optim_step()                         # and apply them
+await policy.publish()                            # the engines get the new weights
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from async_rlhf.batch import PromptGroup
+from async_rlhf.cluster.cluster import Backend
+from async_rlhf.engines.engine import Completion, Request
+from async_rlhf.roles.engine_pool import EnginePool
+from async_rlhf.roles.model_role import ModelRole
+from async_rlhf.types import Trajectory
+from async_rlhf.worker.images import sharing_images
+from async_rlhf.worker.messages import SampledReply, Scores, TrajectoryRef
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A model as its users see it: engines that sample from it, an actor that trains it, or both.
+
+    A policy that is only served has no actor, and one that learns from a data set has no engines. A `step` says where
+    the work shows in the trace.
+    """
+
+    backend: Backend
+    engines: EnginePool | None = None
+    actor: ModelRole | None = None
+    uses_average: bool = False
+
+    def averaged(self) -> Self:
+        """The same policy, sampling and scoring with the moving average of its weights."""
+        return replace(self, uses_average=True)
+
+    @property
+    def version(self) -> int:
+        """The steps that the weights which sample had been trained for."""
+        if self.engines and self.engines.version is not None:
+            return self.engines.version
+        return self.actor.version if self.actor else 0
+
+    # Sampling
+
+    async def generate(self, request: Request, step: int) -> Completion:
+        """A reply for a caller who waits. It goes before the rollouts."""
+        return await self._engines.serve(request, step)
+
+    async def sample(self, request: Request, step: int) -> tuple[list[SampledReply], TrajectoryRef]:
+        """Replies to train on. Their tokens stay with the workers."""
+        return await self._engines.sample(request, step, averaged=self.uses_average)
+
+    def episode(self, step: int) -> AbstractContextManager[Callable[[Request], Awaitable[list[Completion]]]]:
+        """Gives the function that generates an agent's turns. They all go to one engine, which has their cache."""
+        return self._engines.episode(step, averaged=self.uses_average)
+
+    async def store(self, trajectories: Sequence[Trajectory]) -> TrajectoryRef:
+        """Put trajectories that the driver has assembled where the workers can fetch them."""
+        return TrajectoryRef(await self.backend.store({0: sharing_images(trajectories)}), 0)
+
+    # Learning
+
+    async def log_probs(self, groups: Sequence[PromptGroup], step: int) -> list[Scores]:
+        """The log-probability of each action. They stay with the workers."""
+        return await self._actor.score(groups, step, averaged=self.uses_average)
+
+    async def publish(self) -> int:
+        """The weight sync: give the engines the actor's present weights. Returns their version."""
+        return await self._engines.sync()
+
+    async def save(self, folder: Path) -> None:
+        """Write the model for `from_pretrained`."""
+        await self._actor.export(folder)
+
+    @property
+    def _engines(self) -> EnginePool:
+        assert self.engines, "this policy cannot sample"
+        return self.engines
+
+    @property
+    def _actor(self) -> ModelRole:
+        assert self.actor, "this policy cannot learn"
+        return self.actor
