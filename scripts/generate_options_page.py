@@ -39,7 +39,7 @@ config = Config(
 
 | To | Write |
 |---|---|
-| read a YAML file, such as one of `async_rlhf/recipes` | `--config FILE`. Flags override it, and so does a later file. |
+| read a YAML file, such as a printed recipe | `--config FILE`. Flags override it, and so does a later file. |
 | check the options and see the plan, without Ray, downloads or a GPU | `--dry-run` |
 | turn off a switch that a file turned on | `--data.no_shuffle=false` |
 | unset an option that a file set | `--reward.remote_url null` |

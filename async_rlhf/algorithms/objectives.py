@@ -19,8 +19,6 @@ from async_rlhf.algorithms.user_loss import Actions, call_loss
 from async_rlhf.options.tree import Options
 from async_rlhf.types import Experience
 
-__all__ = ["Totals", "actor_loss", "critic_loss"]
-
 
 def actor_loss(
     config: Options,

@@ -7,10 +7,10 @@ from typing import Any
 
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.export import has_weights
-from async_rlhf.checkpoints.manifest import MANIFEST, DamagedCheckpointError, has_tensors, read_manifest
+from async_rlhf.checkpoints.manifest import MANIFEST, Checkpoint, DamagedCheckpointError, has_tensors, read_manifest
 from async_rlhf.checkpoints.origin import WEIGHTS, Origin, check_base, has_changed, read_origin, replaced_base
 from async_rlhf.checkpoints.run_folder import CHECKPOINTS, STARTING_MODELS, RunFolder, ServedFiles
-from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore, refuse_deepspeed
+from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError
 

@@ -27,8 +27,6 @@ from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError
 
-__all__ = ["Checkpoint", "CheckpointStore", "RunState", "refuse_deepspeed"]
-
 logger = logging.getLogger(__name__)
 
 _CHECKPOINT = r"global_step(\d+)(\.replaced-[0-9a-f]+)?"

@@ -15,7 +15,7 @@ from async_rlhf.data.lengths import longest_prompt
 from async_rlhf.data.rows import Form
 from async_rlhf.errors import AsyncRLHFError, OptionsError
 from async_rlhf.options.offline import OFFLINE, respelt
-from async_rlhf.placement.layout import local_machine
+from async_rlhf.placement.machine import local_machine
 from async_rlhf.placement.plan.words import count
 from async_rlhf.run.given import UserInputs, environments_of
 from async_rlhf.run.inputs import check_prompt_files, open_prompter, read_models

@@ -20,7 +20,8 @@ from async_rlhf.data.mixing import quotas
 from async_rlhf.errors import AsyncRLHFError, OptionsError
 from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
 from async_rlhf.placement import plan
-from async_rlhf.placement.layout import local_machine, plan_layout
+from async_rlhf.placement.layout import plan_layout
+from async_rlhf.placement.machine import local_machine
 from async_rlhf.run.given import EnvironmentSpec, UserInputs, environments_of, settle
 from async_rlhf.run.inputs import check_prompt_files, check_quickly
 from async_rlhf.run.starting_models import without_converting

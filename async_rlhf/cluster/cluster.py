@@ -15,7 +15,9 @@ from async_rlhf.cluster.spares import Spares
 from async_rlhf.cluster.worker import Placement
 from async_rlhf.config import Config
 from async_rlhf.errors import PlacementError
-from async_rlhf.placement.layout import GroupLayout, Layout, Machine
+from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.layout import Layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.tasks import acquire, finish, in_thread
 
 

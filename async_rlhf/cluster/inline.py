@@ -11,7 +11,8 @@ from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.cluster.survey import survey_local
 from async_rlhf.cluster.worker import CallResult, Worker
 from async_rlhf.config import Config
-from async_rlhf.placement.layout import GroupLayout, Machine
+from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.tasks import acquire, in_thread, spawn
 
 

@@ -19,8 +19,8 @@ from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.cluster.survey import Node, survey_local, survey_node
 from async_rlhf.config import Config
 from async_rlhf.errors import PlacementError, WorkerError
-from async_rlhf.placement.layout import GroupLayout, Machine
-from async_rlhf.placement.machine import GpuFault
+from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.machine import GpuFault, Machine
 from async_rlhf.tasks import finish, gather, in_thread
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,9 @@ from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.config import Config
 from async_rlhf.doctor.checks import Case, SkippedError
 from async_rlhf.doctor.options import keeps_layout, tiny_config
-from async_rlhf.placement.layout import GroupLayout, Layout, Machine, plan_layout
+from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.layout import Layout, plan_layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.tasks import gather, in_thread
 

@@ -18,7 +18,8 @@ from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import CheckpointError, WorkerError, WorkerLostError
-from async_rlhf.placement.layout import Layout, Machine
+from async_rlhf.placement.layout import Layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.engine_client import EngineClient, Resumption
 from async_rlhf.roles.preemption import Preemption
 from async_rlhf.roles.role import Role, WorkerSettings

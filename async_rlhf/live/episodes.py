@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from async_rlhf.batch import RatedAs, Response
-from async_rlhf.config import RolloutOptions
 from async_rlhf.live.journal import RatedEpisode, ServedReply
+from async_rlhf.options.learning import RolloutOptions
 from async_rlhf.sources.summary import text_fields
 from async_rlhf.types import Floats, Sample, TokenSequence, Trajectory
 from async_rlhf.worker.messages import TrajectoryStats

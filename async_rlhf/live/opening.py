@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from async_rlhf.checkpoints.store import Checkpoint
+from async_rlhf.checkpoints.manifest import Checkpoint
 from async_rlhf.config import Config
 from async_rlhf.live.feedback import Feedback
 from async_rlhf.tasks import in_thread

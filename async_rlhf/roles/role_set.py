@@ -7,7 +7,9 @@ from pathlib import Path
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.workers import WorkerGroup
-from async_rlhf.placement.layout import GroupLayout, Layout, Machine
+from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.layout import Layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.engine_client import EngineClient
 from async_rlhf.roles.engine_pool import EnginePool
 from async_rlhf.roles.model_role import ModelRole

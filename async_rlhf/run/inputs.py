@@ -21,7 +21,7 @@ from async_rlhf.environments.rewards import RewardSource, check_weights, open_so
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.placement import plan
-from async_rlhf.placement.layout import Machine
+from async_rlhf.placement.machine import Machine
 from async_rlhf.run.eval_set import count_in_training
 from async_rlhf.run.examples import OpenExamples, open_examples
 from async_rlhf.run.given import EnvironmentSpec, UserInputs, environments_of, settle

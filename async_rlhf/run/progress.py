@@ -10,7 +10,7 @@ from pathlib import Path
 from async_rlhf.algorithms.kl_control import next_kl_coef
 from async_rlhf.batch import Scored
 from async_rlhf.checkpoints import automatic
-from async_rlhf.checkpoints.store import RunState
+from async_rlhf.checkpoints.manifest import RunState
 from async_rlhf.errors import AsyncRLHFError, CheckpointError, DivergedError, WorkerError, WorkerLostError
 from async_rlhf.live.publisher import Publisher
 from async_rlhf.live.source import LiveSource

@@ -10,12 +10,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from async_rlhf.config import RolloutOptions
 from async_rlhf.data.chats import read_tools
 from async_rlhf.data.image_reader import is_address
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.errors import DataError, OptionsError
 from async_rlhf.live.service import LiveService
+from async_rlhf.options.learning import RolloutOptions
 from async_rlhf.run.status import TrainingStatus
 from async_rlhf.serving.choice import Choice, Chunk, recorded
 from async_rlhf.serving.prompter import Prompter

@@ -11,8 +11,8 @@ from async_rlhf.algorithms.schedules import length_left, planned_steps, planned_
 from async_rlhf.checkpoints import folder
 from async_rlhf.checkpoints.compatibility import check_resumable
 from async_rlhf.checkpoints.defaults import decided, names_other_data
-from async_rlhf.checkpoints.manifest import Meaning
-from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore
+from async_rlhf.checkpoints.manifest import Checkpoint, Meaning
+from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.cluster.cluster import Backend, Cluster, Devices, Reservations
 from async_rlhf.cluster.user_code import PackedFunctions
 from async_rlhf.config import Config
@@ -24,7 +24,8 @@ from async_rlhf.live.opening import open_feedback
 from async_rlhf.live.service import LiveService
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.placement import plan
-from async_rlhf.placement.layout import Layout, Machine, check_gpus, plan_layout
+from async_rlhf.placement.layout import Layout, check_gpus, plan_layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.run.given import UserInputs

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 from async_rlhf.checkpoints import automatic
 from async_rlhf.checkpoints.export import add_settings, add_template, discard, publish, stage
 from async_rlhf.checkpoints.locate import served_policy
+from async_rlhf.checkpoints.manifest import Checkpoint, RunState
 from async_rlhf.checkpoints.origin import Origin
 from async_rlhf.checkpoints.run_folder import RunFolder
-from async_rlhf.checkpoints.store import Checkpoint, CheckpointStore, RunState
+from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.config import Config
 from async_rlhf.errors import AsyncRLHFError, CheckpointError, DivergedError, WorkerLostError
 from async_rlhf.roles.role_set import RoleSet

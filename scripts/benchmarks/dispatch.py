@@ -12,7 +12,8 @@ import sys
 import time
 
 from async_rlhf import Cluster, Config, DeviceGroup
-from async_rlhf.placement.layout import Machine, plan_layout
+from async_rlhf.placement.layout import plan_layout
+from async_rlhf.placement.machine import Machine
 
 TARGET = 1.05
 ROLES = ("reward", "actor", "critic", "ref")

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from async_rlhf.algorithms.actions import Totals
 from async_rlhf.algorithms.advantages import ESTIMATORS
-from async_rlhf.algorithms.objectives import Totals, critic_loss
+from async_rlhf.algorithms.objectives import critic_loss
 from async_rlhf.algorithms.running_baseline import RunningBaseline
 from tests.algorithms.helpers import ESTIMATOR, build, floats, make_config
 

@@ -8,8 +8,8 @@ from transformers.optimization import get_scheduler
 
 from async_rlhf.algorithms.kl_control import next_kl_coef
 from async_rlhf.algorithms.schedules import learning_rate_factor, planned_steps, planned_updates
-from async_rlhf.config import TrainedOptions
 from async_rlhf.errors import OptionsError
+from async_rlhf.options.roles import TrainedOptions
 from tests.algorithms.helpers import make_config
 
 SCHEDULES = get_args(TrainedOptions.model_fields["lr_scheduler"].annotation)

@@ -2,7 +2,8 @@ import errno
 import os
 import shutil
 
-from async_rlhf.checkpoints.store import CheckpointStore, RunState
+from async_rlhf.checkpoints.manifest import RunState
+from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.config import Config
 
 

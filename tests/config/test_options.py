@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from async_rlhf.config import ActorOptions, Config
+from async_rlhf.config import Config
 from async_rlhf.config.arguments import help_text
 from async_rlhf.errors import OptionsError
+from async_rlhf.options.roles import ActorOptions
 from async_rlhf.options.tree import OPTIONS
 from tests.config.helpers import parse
 

@@ -22,7 +22,8 @@ from async_rlhf.models.compute.network import Network
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.optimizer import Optimizer
 from async_rlhf.models.roles.reference import Reference
-from async_rlhf.placement.layout import Machine, plan_layout
+from async_rlhf.placement.layout import plan_layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.engine_pool import EnginePool
 from tests.models.flash import stand_in
 

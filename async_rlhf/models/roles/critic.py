@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from async_rlhf.algorithms.objectives import Totals, critic_loss
+from async_rlhf.algorithms.actions import Totals
+from async_rlhf.algorithms.objectives import critic_loss
 from async_rlhf.config import Config
 from async_rlhf.models.compute.decoders import Output
 from async_rlhf.models.device import Device

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from async_rlhf.algorithms.schedules import learning_rate_factor
-from async_rlhf.config import TrainedOptions
 from async_rlhf.models.parallel.ranks import Ranks, count_parts, local, spread_like, whole
+from async_rlhf.options.roles import TrainedOptions
 
 FIRST_LOSS_SCALE = 2.0**14
 UPDATES_PER_DOUBLING = 1000

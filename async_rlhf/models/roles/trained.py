@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from async_rlhf.algorithms.objectives import Totals
+from async_rlhf.algorithms.actions import Totals
 from async_rlhf.algorithms.schedules import update_sizes
-from async_rlhf.config import Config, TrainedOptions
+from async_rlhf.config import Config
 from async_rlhf.errors import DivergedError
 from async_rlhf.models.compute.decoders import Decoder, Output
 from async_rlhf.models.compute.flops import peak_flops, training_flops
@@ -28,6 +28,7 @@ from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.parallel.ranks import local
 from async_rlhf.models.roles.episodes import Share, action_input, score_episodes, share_episodes
 from async_rlhf.models.roles.optimizer import Optimizer
+from async_rlhf.options.roles import TrainedOptions
 from async_rlhf.types import Experience, Floats, Trajectory
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from async_rlhf.config import Config, TrainedOptions
+from async_rlhf.config import Config
 from async_rlhf.models.compute.decoders import ValueNetwork
 from async_rlhf.models.device import Device
 from async_rlhf.models.io.export import (
@@ -24,6 +24,7 @@ from async_rlhf.models.io.names import Names
 from async_rlhf.models.parallel.ranks import Ranks
 from async_rlhf.models.roles.trained import TrainedRole, prepare_for_training
 from async_rlhf.models.vision.images import Vision
+from async_rlhf.options.roles import TrainedOptions
 
 
 class ValueRole(TrainedRole):

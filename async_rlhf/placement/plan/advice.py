@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.config import Config
 from async_rlhf.placement.budget import token_budget
-from async_rlhf.placement.groups import ENGINE_ROLES, share_devices
-from async_rlhf.placement.layout import GroupLayout
+from async_rlhf.placement.groups import ENGINE_ROLES, GroupLayout, share_devices
 from async_rlhf.placement.parallelism import Parallelism
 from async_rlhf.placement.plan.memory import GIB, MemoryModel, TurnMemory
 

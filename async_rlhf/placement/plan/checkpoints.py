@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from async_rlhf.checkpoints import automatic
-from async_rlhf.placement.layout import Machine
+from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan import host
 from async_rlhf.placement.plan.fitting import USABLE
 from async_rlhf.placement.plan.memory import MemoryModel

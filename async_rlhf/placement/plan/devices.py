@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from async_rlhf.placement.layout import GroupLayout, Layout, Machine
+from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.layout import Layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.parallelism import Parallelism
 from async_rlhf.placement.plan.host import node_needs
 from async_rlhf.placement.plan.memory import MemoryModel, TurnMemory

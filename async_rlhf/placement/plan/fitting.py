@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from async_rlhf.config import Config
 from async_rlhf.errors import PlacementError
 from async_rlhf.placement.budget import engine_share
-from async_rlhf.placement.layout import GroupLayout, Machine, fits, plan_layout
+from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.layout import fits, plan_layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.parallelism import Parallelism
 from async_rlhf.placement.plan import host
 from async_rlhf.placement.plan.advice import make_fit

@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from async_rlhf.placement.layout import GroupLayout, Machine
+from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan.memory import GIB, MARGIN, MemoryModel
 
 # What takes it, in the plan's words.

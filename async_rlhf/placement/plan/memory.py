@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from async_rlhf.config import Config
 from async_rlhf.placement.budget import engine_share
-from async_rlhf.placement.groups import sized_roles
-from async_rlhf.placement.layout import GroupLayout, Layout
+from async_rlhf.placement.groups import GroupLayout, sized_roles
+from async_rlhf.placement.layout import Layout
 from async_rlhf.placement.plan.roles import RoleMemory, compute_width
 from async_rlhf.placement.plan.shapes import Shape
 

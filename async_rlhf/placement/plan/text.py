@@ -12,7 +12,8 @@ from async_rlhf.config.root import listed_environments
 from async_rlhf.options.base import conceal
 from async_rlhf.options.offline import respelt
 from async_rlhf.options.tree import OPTIONS
-from async_rlhf.placement.layout import Layout, Machine
+from async_rlhf.placement.layout import Layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan import checkpoints, live, offline
 from async_rlhf.placement.plan.devices import device_lines, unchecked
 from async_rlhf.placement.plan.fitting import fit_warnings
