@@ -30,7 +30,7 @@ from async_rlhf.checkpoints.manifest import read_manifest
 from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.processes.ending import kill_all
 from scripts.chaos_driver import CLIENTS
-from tests import runs, tiny
+from testkit import runs, tiny
 
 WORKERS = ("actor", "ref", "rollout")
 KINDS = {

@@ -6,7 +6,7 @@ python -m scripts.generate_models_table
 import re
 from pathlib import Path
 
-from tests.models.matrix import SUPPORTED
+from testkit.supported_models import SUPPORTED
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "models.md"
 START, END = "<!-- scripts/generate_models_table.py writes this table. -->", "<!-- End of the table. -->"

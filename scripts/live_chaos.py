@@ -22,7 +22,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from tests import runs, tiny
+from testkit import runs, tiny
 
 KEY, CLIENTS, DEADLINE = "a-key", 4, 180
 FAULTS = ("killed all", "killed the actor", "filled the disk", "killed all", "used up the files", "killed all")

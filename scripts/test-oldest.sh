@@ -17,6 +17,6 @@ if ! cmp -s "$pins" "$venv/constraints.txt"; then
     cp "$pins" "$venv/constraints.txt"
 fi
 
-part=(tests/models)
+part=(tests/models tests/text/test_{replies,end_tokens}.py)
 (($#)) || set -- "${part[@]}"
 exec "$venv/bin/python" -m pytest -q "$@"

@@ -23,4 +23,4 @@ fi
 export VLLM_CACHE_ROOT=$PWD/$venv/cache
 
 "$venv/bin/python" -m scripts.check_pins
-exec "$venv/bin/python" -m pytest -m vllm tests/engines/test_vllm_{reload,signatures,arguments}.py "$@"
+exec "$venv/bin/python" -m pytest -m vllm tests/engines/vllm/test_{reload,signatures,arguments}.py "$@"

@@ -2,16 +2,20 @@ import functools
 import importlib.util
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from async_rlhf import Config
 from async_rlhf.cluster import connection
-from tests import tiny
+from async_rlhf.cluster.inline import InlineBackend
+from testkit import tiny
 from tests.nvidia import write_nvidia_smi
 
 # Tiny models gain nothing from threads, and collectives stay on loopback.
@@ -33,7 +37,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vision_model(tmp_path_factory):
     """`vision_model("gemma3")` is the folder of such a model with its processor, built once for each seed."""
-    from tests import vision_models
+    from testkit import vision_models
 
     return functools.cache(lambda kind, seed=0: vision_models.save(tmp_path_factory.mktemp(kind), kind, seed))
 
@@ -98,6 +102,90 @@ def configure(tiny_model, tmp_path):
         return Config(**base | dict(changes))
 
     return build
+
+
+@pytest.fixture
+def offline(tiny_model, tmp_path):
+    """`offline("dpo", {"model.beta": 0.5})` is a tiny run in inline mode, with these changes."""
+
+    def build(name, changes=(), folder="run"):
+        base = {
+            "algo.name": name,
+            "model.model_name_or_path": tiny_model(),
+            "adam.lr": 1e-3,
+            "lr_scheduler": "constant",
+            "train.batch_size": 7,
+            "train.max_epochs": 1,
+            "data.max_len": 64,
+            "data.no_shuffle": True,
+            "logger.samples_per_step": -1,
+            "ckpt.output_dir": str(tmp_path / folder),
+            "cluster.address": "inline",
+            "cluster.device": "cpu",
+        }
+        return Config(**base).updated(({"data.input_template": "{}"} if name == "sft" else {}) | dict(changes))
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def simulated_model(tmp_path_factory):
+    from testkit.simulated import Durations, save_simulated_model
+
+    return save_simulated_model(tmp_path_factory.mktemp("simulated"), Durations())
+
+
+@pytest.fixture
+def simulate(simulated_model, tmp_path, monkeypatch):
+    """Any layout, with all of its workers in this process."""
+    from tests.world import WatchedHost
+
+    machine = InlineBackend.machine
+
+    async def any_layout(self, config):
+        return replace(await machine(self, config), inline=False)
+
+    monkeypatch.setattr(InlineBackend, "machine", any_layout)
+
+    def build(world, options):
+        monkeypatch.setattr(WatchedHost, "world", world)
+        base = {
+            "actor.model_name_or_path": simulated_model,
+            "actor.num_gpus_per_node": 1,
+            "reward.model_name_or_path": f"{simulated_model}/reward",
+            "reward.max_failure_rate": 1,
+            "rollout.max_new_tokens": 16,
+            "rollout.n_samples_per_prompt": 2,
+            "train.max_tokens_per_gpu": 16,
+            "logger.samples_per_step": -1,
+            "ckpt.output_dir": str(tmp_path),
+            "cluster.device": "cpu",
+            "cluster.max_restarts": 10_000,
+        }
+        return Config(**base | options)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def fake_cuda(tmp_path_factory):
+    """`fake_cuda(cases)` gives the calls of each case, by name."""
+    import torch
+
+    from testkit.fake_cuda import cases
+
+    if sys.platform != "linux" or torch.version.cuda:
+        pytest.skip("needs Linux, and a torch that was built without CUDA")
+    folder = tmp_path_factory.mktemp("fake-cuda")
+    return lambda named: cases.simulate(named, folder)
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """A disk with room for the plans of large machines. Set `free` for less."""
+    usage = SimpleNamespace(free=10**15)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    return usage
 
 
 def pytest_runtest_setup(item):

@@ -32,7 +32,7 @@ TOOL_TEMPLATE = r"""
 
 
 def tool_tokenizer(*, markers=MARKERS, special=False, chat_template=TOOL_TEMPLATE):
-    """A token for each byte, "ab" and each marker. Its pad, start and end tokens have the ids of tests/tiny.py.
+    """A token for each byte, "ab" and each marker. Its pad, start and end tokens have the ids of testkit/tiny.py.
 
     The markers are ordinary added tokens, as Qwen's are, unless `special`. With `markers=()` they are spelt in bytes.
     A model for it is `save_model(folder, tokenizer=tokenizer, vocab_size=len(tokenizer))`.

@@ -21,9 +21,9 @@ from pathlib import Path
 import psutil
 
 from async_rlhf import Cluster, Config, Trainer, WorkerError
-from scripts.benchmarks.simulated import Durations, SimulatedTrainer, save_simulated_model
 from scripts.benchmarks.workloads import workload
-from tests import runs, tiny
+from testkit import runs, tiny
+from testkit.simulated import Durations, SimulatedTrainer, save_simulated_model
 
 
 async def heartbeat(folder):

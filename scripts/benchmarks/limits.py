@@ -30,7 +30,7 @@ import psutil
 
 from scripts.benchmarks import limit_requests as requests
 from scripts.benchmarks.limit_requests import Case
-from tests import tiny, vision_models
+from testkit import tiny, vision_models
 
 MIB = 2**20
 KEY = secrets.token_hex()

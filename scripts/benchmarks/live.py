@@ -30,9 +30,9 @@ from async_rlhf.live.links import Links
 from async_rlhf.options.live import LiveOptions
 from async_rlhf.serving.query import new_id
 from async_rlhf.tracking.trace import read_spans
-from scripts.benchmarks.simulated import Durations, SimulatedTrainer, save_simulated_model
 from scripts.examples.rate_reviews import CLASSIFIER, load_classifier, openings, rounds
-from tests.serving.support import KEY, listening
+from testkit.servers import KEY, listening
+from testkit.simulated import Durations, SimulatedTrainer, save_simulated_model
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

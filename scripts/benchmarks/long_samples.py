@@ -10,9 +10,9 @@ import sys
 import tempfile
 
 from async_rlhf.placement.plan.memory import GIB
-from tests.fake_cuda import checks
-from tests.fake_cuda.cases import H100, simulate
-from tests.fake_cuda.models import long_samples
+from testkit.fake_cuda import checks
+from testkit.fake_cuda.cases import H100, simulate
+from testkit.fake_cuda.models import long_samples
 
 LENGTH, SHORT, SPLITS, TARGET = 128_000, 2048, (1, 2, 4, 8), 3.5
 

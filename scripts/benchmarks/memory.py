@@ -10,9 +10,9 @@ import argparse
 import tempfile
 
 from async_rlhf.placement.plan.memory import GIB
-from tests.fake_cuda import checks
-from tests.fake_cuda.cases import Case, simulate
-from tests.fake_cuda.models import FULL_SIZE, VARIANTS
+from testkit.fake_cuda import checks
+from testkit.fake_cuda.cases import Case, simulate
+from testkit.fake_cuda.models import FULL_SIZE, VARIANTS
 
 
 def rows(name: str, case: Case, calls: list[dict], folder: str) -> list[str]:

@@ -21,7 +21,7 @@ import psutil
 
 from async_rlhf import Cluster, Config
 from async_rlhf.types import Prompt
-from scripts.benchmarks.simulated import Durations, SimulatedTrainer, save_simulated_model
+from testkit.simulated import Durations, SimulatedTrainer, save_simulated_model
 
 MODES = {
     "stage barriers": {"no_streaming": True},

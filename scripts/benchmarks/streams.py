@@ -17,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 import openai
 
 from async_rlhf import Config, Trainer
-from tests.serving.support import KEY, listening
+from testkit.servers import KEY, listening
 
 PROMPTS = [f"Chapter {number}. Once upon a time" for number in range(32)]
 TOKENS, ROUNDS, TARGET = 64, 3, 0.9

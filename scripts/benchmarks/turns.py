@@ -12,7 +12,7 @@ import tempfile
 import numpy as np
 
 from async_rlhf import Config, train
-from tests import runs, tiny
+from testkit import runs, tiny
 
 TURNS = (20, 200)
 SAMPLED, OBSERVED = 4, 16

@@ -6,7 +6,7 @@ from async_rlhf.algorithms.objectives import Totals, actor_loss
 from async_rlhf.algorithms.targets import build_experience
 from async_rlhf.config import Config
 from async_rlhf.types import Experience
-from tests.tiny import trajectory
+from testkit.tiny import trajectory
 
 ESTIMATOR = "algo.advantage.estimator"
 CORRECTION = "algo.advantage.is_correction_"

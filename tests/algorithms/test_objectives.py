@@ -7,8 +7,8 @@ import torch
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.algorithms.objectives import Totals, actor_loss, critic_loss
 from async_rlhf.types import Experience
+from testkit.tiny import episode
 from tests.algorithms.helpers import ASYNC, CORRECTION, KL_LOSS, actor_step, experience, make_config
-from tests.tiny import episode
 
 GSPO = {"actor.policy_loss_type": "gspo"}
 TOKEN, SEQ = {CORRECTION + "level": "token"}, {CORRECTION + "level": "seq"}

@@ -11,8 +11,8 @@ from async_rlhf.algorithms import targets
 from async_rlhf.algorithms.advantages import advantages_and_returns
 from async_rlhf.algorithms.kl_control import next_kl_coef
 from async_rlhf.algorithms.objectives import Totals, critic_loss
+from testkit.tiny import trajectory
 from tests.algorithms.helpers import KL_LOSS, actor_step, build, experience, make_config
-from tests.tiny import trajectory
 
 REFERENCE = json.loads(Path(__file__).with_name("reference-values.json").read_text())
 INPUTS = REFERENCE["inputs"]

@@ -1,6 +1,6 @@
 """A worker that only sleeps, and so starts without torch, but writes checkpoints."""
 
-from scripts.benchmarks.simulated import SleepingHost
+from testkit.simulated import SleepingHost
 
 
 class SavingHost(SleepingHost):

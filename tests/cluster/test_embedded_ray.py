@@ -8,7 +8,7 @@ import pytest
 HOST = """
 import asyncio, os, psutil, sys
 from async_rlhf import Cluster
-from tests.runs import is_alive
+from testkit.runs import is_alive
 
 class Heavy:
     def fill(self):

@@ -19,7 +19,8 @@ from async_rlhf.models import cuda
 from async_rlhf.placement.layout import Machine, check_gpus
 from async_rlhf.placement.machine import GpuFault, host_memory
 from async_rlhf.worker.model_worker import ModelWorker
-from tests import nvidia, runs
+from testkit import runs
+from tests import nvidia
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the faults are those of a machine without GPUs")
 

@@ -18,7 +18,7 @@ from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.errors import WorkerLostError
 from async_rlhf.placement.layout import GroupLayout, Layout
 from async_rlhf.tasks import cancel
-from tests.runs import eventually, is_alive
+from testkit.runs import eventually, is_alive
 
 
 @contextlib.asynccontextmanager

@@ -12,7 +12,7 @@ from async_rlhf.cluster.cluster import Reservations
 from async_rlhf.placement.layout import plan_layout
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
-from tests.runs import eventually
+from testkit.runs import eventually
 
 PAIRS = {"colocate_actor_ref": True, "colocate_critic_reward": True}
 

@@ -15,8 +15,8 @@ import pytest
 
 from async_rlhf.cluster import connection
 from async_rlhf.processes.ending import kill_session
-from scripts.benchmarks.simulated import Durations, save_simulated_model
-from tests.trainer.test_cli import launch, read_until
+from testkit.simulated import Durations, save_simulated_model
+from tests.cli.test_cli import launch, read_until
 
 HOST = """
 import asyncio, os, sys, psutil

@@ -14,7 +14,7 @@ from async_rlhf.cluster.worker import CallResult, portable
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.errors import WorkerLostError
 from async_rlhf.placement.layout import GroupLayout, Layout
-from tests.runs import is_alive
+from testkit.runs import is_alive
 
 
 @pytest.fixture

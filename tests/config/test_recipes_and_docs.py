@@ -13,7 +13,8 @@ from async_rlhf.options.base import Support
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.placement.layout import Machine, plan_layout
 from async_rlhf.placement.plan import describe
-from tests.config.helpers import GPU_80_GB, LLAMA_8B, LLAMA_70B, model_folder
+from testkit.model_sizes import LLAMA_8B, LLAMA_70B
+from tests.config.helpers import GPU_80_GB, model_folder
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "async_rlhf" / "recipes"

@@ -2,7 +2,7 @@ import pytest
 
 from async_rlhf.config import Config
 from async_rlhf.data import load_prompts
-from tests import tiny
+from testkit import tiny
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from async_rlhf.data import PromptEncoder, StreamFeed, load_prompts
 from async_rlhf.data.rows import BadRow
 from async_rlhf.errors import DataError, OptionsError
 from async_rlhf.text.chat_template import plain_messages
-from tests import tiny
+from testkit import tiny
 
 # It prints all that it is given, so any added null, widened number or unparsed argument shows.
 EVERYTHING = (

@@ -10,7 +10,7 @@ from async_rlhf import Config, DataError
 from async_rlhf.data import load_prompts
 from async_rlhf.data.example_encoder import ExampleEncoder
 from async_rlhf.data.example_set import load_examples
-from tests import tiny
+from testkit import tiny
 
 _TOOLS = "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}"
 _ASK = "{% if add_generation_prompt %}<s>assistant:{% endif %}"

@@ -12,7 +12,7 @@ import pytest
 
 from async_rlhf.data import PromptEncoder, load_prompts
 from async_rlhf.errors import DataError, OptionsError
-from tests import tiny
+from testkit import tiny
 
 A, B, C, D = 4, 5, 6, 7  # the ids of those letters
 

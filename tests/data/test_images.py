@@ -23,7 +23,7 @@ from async_rlhf.errors import DataError
 from async_rlhf.models.vision.processor import open_image
 from async_rlhf.run.eval_set import count_in_training
 from async_rlhf.text.tokenizer import load_tokenizer
-from tests.vision_models import MODELS, data_url, image, own_inputs, picture, png
+from testkit.vision_models import MODELS, data_url, image, own_inputs, picture, png
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -13,7 +13,7 @@ import pytest
 from async_rlhf import cli
 from async_rlhf.doctor import supervisor
 from async_rlhf.doctor.checks import CHECKS, Check
-from tests import runs
+from testkit import runs
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 
 from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.models.vision.towers import tower_parameters
-from tests import vision_models
+from testkit import vision_models
 
 RED, BLUE, TALL = vision_models.image(0), vision_models.image(1), vision_models.image(2, (64, 128))
 SIGHTED = {"data.max_images_per_prompt": 2, "data.max_len": 512}

@@ -20,7 +20,7 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.types import Experience
 from async_rlhf.weight_sync.checksum import confirm
 from async_rlhf.weight_sync.sender import WeightSender
-from tests import tiny
+from testkit import tiny
 
 PROMPT = [1, 9, 14, 7, 22, 30]
 # Long enough to fill a block of vLLM's prefix cache, which has 128 tokens on a CPU.

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from async_rlhf.errors import DataError, WorkerError
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.weight_sync.checksum import confirm
-from tests import tiny
+from testkit import tiny
 from tests.engines.rig import LONG_PROMPT, LORA, PROMPT, Rig, make_config, request
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -10,8 +10,8 @@ import torch
 from async_rlhf.models.device import Device
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.weight_sync.checksum import confirm
-from tests.engines.digests import digest
 from tests.engines.rig import LONG_PROMPT, LORA, PROMPT, Rig, make_config, receiver_for, request, start_engine
+from tests.weight_sync.digests import digest
 
 pytestmark = pytest.mark.gpu
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from tests import runs
+from testkit import runs
 
 
 async def rated(trainer, rewards, **settings):

@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 from async_rlhf.roles.model_role import ModelRole
-from tests import runs
-from tests.serving.support import listening
+from testkit import runs
+from testkit.servers import listening
 
 pytest.importorskip("fastapi")
 SERVICE = Path(__file__).parents[2] / "scripts/examples/service.py"

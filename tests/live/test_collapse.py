@@ -12,7 +12,7 @@ from async_rlhf.checkpoints import automatic
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.tracking.report import write_report
 from async_rlhf.worker.collapse import CollapseCheck
-from tests import runs, tiny
+from testkit import runs, tiny
 from tests.live.support import fingerprint, rated, step, train_on, trained
 from tests.models.support import CPU
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from async_rlhf import CheckpointError, Trainer, cli
 from async_rlhf.checkpoints.locate import find_weights
 from async_rlhf.run.conversion import convert
-from tests import runs
+from testkit import runs
 from tests.live.support import train_on
 
 LORA = {"ds.lora.rank": 2, "actor.adam.lr": 1e-2}

@@ -19,7 +19,7 @@ from async_rlhf.options.live import LiveOptions
 from async_rlhf.serving.choice import Delivery
 from async_rlhf.tracking.report import write_report
 from async_rlhf.types import Chat
-from tests import runs
+from testkit import runs
 from tests.live.support import step
 
 

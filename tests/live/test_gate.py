@@ -14,7 +14,7 @@ from async_rlhf.live.gate import GateState, judge
 from async_rlhf.live.service import LiveService
 from async_rlhf.roles.model_role import ModelRole
 from async_rlhf.tracking.report import write_report
-from tests import runs
+from testkit import runs
 from tests.live.support import fingerprint, rated, step, train_on, trained
 
 GATED = {"eval.steps": 1, "eval.n_samples_per_prompt": 1, "live.gate_patience": 2, "ckpt.max_num": 1}

@@ -9,10 +9,10 @@ import pytest
 
 from async_rlhf import Trainer
 from async_rlhf.types import PlacedImage
-from tests import runs
+from testkit import runs
+from testkit.vision_models import image, png
 from tests.live.support import rated, step
 from tests.live.test_journal import opened, rate, record, reply
-from tests.vision_models import image, png
 
 
 def about(name, *seeds):

@@ -17,7 +17,7 @@ from async_rlhf.live import journal as module
 from async_rlhf.live.journal import Journal, ServedReply
 from async_rlhf.live.links import Clue, Links, QuotedTurn
 from async_rlhf.options.live import LiveOptions
-from tests import runs
+from testkit import runs
 from tests.live.support import fingerprint, rated, step, train_on, trained
 
 FIRST, SECOND = Links([1]), Links([2], [QuotedTurn([Clue(1, exact=True)])])

@@ -11,7 +11,7 @@ from async_rlhf import Config, DataError, Environment, OptionsError, Trainer, cl
 from async_rlhf.algorithms import PolicyGradient
 from async_rlhf.algorithms.running_baseline import RunningBaseline
 from async_rlhf.live import reader, source
-from tests import runs
+from testkit import runs
 from tests.live.support import fingerprint, rated, step, train_on, trained
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from async_rlhf import Trainer
-from tests import runs
+from testkit import runs
 from tests.live.support import fingerprint, train_on
 
 

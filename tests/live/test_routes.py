@@ -6,9 +6,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from async_rlhf import Trainer, WorkerError
-from tests import runs
+from testkit import runs
+from testkit.servers import KEY, listening
 from tests.live.support import step, trained
-from tests.serving.support import KEY, listening, user
+from tests.serving.support import user
 
 AUTHORISED = {"authorization": f"Bearer {KEY}"}
 

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests import tiny
+from testkit import tiny
 from tests.models import support
 
 
@@ -21,7 +21,7 @@ def model_of(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    from tests.models.test_ranks import group_of
+    from tests.models.parallel.test_ranks import group_of
 
     with group_of(2, tmp_path_factory.mktemp("two")) as run:
         yield run
@@ -29,7 +29,7 @@ def two_ranks(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def four_ranks(tmp_path_factory):
-    from tests.models.test_ranks import group_of
+    from tests.models.parallel.test_ranks import group_of
 
     with group_of(4, tmp_path_factory.mktemp("four")) as run:
         yield run

@@ -1,13 +1,9 @@
-"""The supported models, and the checks that hold each role to a model's own forward.
-
-docs/reference/models.md lists `SUPPORTED`, through scripts/generate_models_table.py.
-"""
+"""The checks that hold each role of a supported model to the model's own forward."""
 
 import asyncio
 import copy
 import json
 from pathlib import Path
-from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -23,7 +19,7 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from async_rlhf.models.roles.reward import RewardModel
-from tests import architectures, tiny
+from testkit import architectures, tiny
 from tests.models.support import (
     CPU,
     assert_close,
@@ -36,35 +32,6 @@ from tests.models.support import (
     plain_log_probs,
     token_ids,
 )
-
-
-class Support(NamedTuple):
-    family: str
-    batches: bool = True  # the transformers engine decodes all prompts at once
-
-
-SUPPORTED = {
-    "llama": Support("Llama 3"),
-    "llama4": Support("Llama 4", batches=False),
-    "qwen2": Support("Qwen 2 and 2.5"),
-    "qwen2_moe": Support("Qwen 2 and 2.5"),
-    "qwen3": Support("Qwen 3"),
-    "qwen3_moe": Support("Qwen 3"),
-    "qwen3_next": Support("Qwen3-Next", batches=False),
-    "qwen3_5": Support("Qwen 3.5", batches=False),
-    "qwen3_5_moe": Support("Qwen 3.5", batches=False),
-    "gemma3_text": Support("Gemma 3"),
-    "gemma3": Support("Gemma 3"),
-    "gemma4_text": Support("Gemma 4"),
-    "gemma4": Support("Gemma 4"),
-    "mistral": Support("Mistral"),
-    "ministral3": Support("Mistral 3"),
-    "mistral3": Support("Mistral 3"),
-    "gpt_oss": Support("gpt-oss"),
-    "deepseek_v3": Support("DeepSeek-V3"),
-    "glm4": Support("GLM-4"),
-    "glm4_moe": Support("GLM-4"),
-}
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 64.0, "original_max_position_embeddings": 4}
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}

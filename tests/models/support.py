@@ -13,7 +13,7 @@ from async_rlhf.models.compute.packing import ModelInput
 from async_rlhf.models.device import Device
 from async_rlhf.models.parallel.ranks import whole
 from async_rlhf.types import Experience
-from tests import tiny
+from testkit import tiny
 
 CPU = Device(torch.device("cpu"), torch.float32)
 GRPO = {

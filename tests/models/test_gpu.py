@@ -10,7 +10,8 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import Reference
 from async_rlhf.models.roles.reward import RewardModel
-from tests import tiny
+from testkit import tiny
+from tests.models.roles.test_episodes import BUDGET, make_episodes
 from tests.models.support import (
     CPU,
     assert_close,
@@ -21,7 +22,6 @@ from tests.models.support import (
     save_value_model,
     trained_weights,
 )
-from tests.models.test_episodes import BUDGET, make_episodes
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,8 @@ import transformers
 from async_rlhf.errors import OptionsError
 from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import Reference
-from tests import architectures, tiny
+from testkit import architectures, tiny
+from testkit.supported_models import SUPPORTED
 from tests.models import matrix
 from tests.models.support import CPU, make_config, make_experiences
 
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def cells(*quick):
     return [
         pytest.param(kind, lora, id=(name := f"{kind}-{tuning}"), marks=[pytest.mark.slow] * (name not in quick))
-        for kind in matrix.SUPPORTED
+        for kind in SUPPORTED
         for lora, tuning in enumerate(["full", "lora"])
     ]
 
@@ -38,7 +39,7 @@ def saved(tmp_path_factory):
 
 @pytest.mark.parametrize(("kind", "lora"), cells("gemma4_text-full", "llama4-lora", "mistral3-full"))
 def test_the_actor_the_reference_the_engines_and_the_export(saved, kind, lora, tmp_path, caplog):
-    actor, claimed = matrix.check_actor(saved(kind), tmp_path, lora), matrix.SUPPORTED[kind]
+    actor, claimed = matrix.check_actor(saved(kind), tmp_path, lora), SUPPORTED[kind]
     assert ("Generation will be slow" not in caplog.text) == claimed.batches
     assert actor.network.packs and actor.network.slices_head
     assert "without a cache" not in caplog.text
@@ -50,7 +51,7 @@ def test_the_critic_and_its_export_as_a_reward_model(saved, kind, lora, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", matrix.SUPPORTED)
+@pytest.mark.parametrize("kind", SUPPORTED)
 def test_the_sequence_classifier(saved, kind, tmp_path):
     path = saved(kind)
     if not matrix.has_classifier(kind):
@@ -59,7 +60,7 @@ def test_the_sequence_classifier(saved, kind, tmp_path):
 
 
 def test_the_matrix_has_every_architecture():
-    assert matrix.SUPPORTED.keys() == architectures.ARCHITECTURES.keys()
+    assert SUPPORTED.keys() == architectures.ARCHITECTURES.keys()
 
 
 def test_the_table_of_models_is_current():

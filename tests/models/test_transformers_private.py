@@ -10,7 +10,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from async_rlhf.models import transformers_private
-from tests import tiny
+from testkit import tiny
 
 
 def build(config):

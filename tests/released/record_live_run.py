@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from async_rlhf import Config, Trainer
-from tests import runs, tiny
+from testkit import runs, tiny
 from tests.released.record_run import SIZES
 
 OPTIONS = {

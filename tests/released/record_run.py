@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from async_rlhf import Config, Trainer, train
-from tests import runs, tiny
+from testkit import runs, tiny
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
 REWARD = """def reward(sample):

@@ -14,7 +14,7 @@ from async_rlhf.live import journal_file
 from async_rlhf.live.links import Links
 from async_rlhf.tracking import ratings
 from async_rlhf.tracking.report import write_report
-from tests import runs
+from testkit import runs
 from tests.live.support import step
 from tests.live.test_journal import opened
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from async_rlhf import CheckpointError, Config, cli, train
-from tests import runs
+from testkit import runs
 
 RECORDINGS = sorted(Path(__file__).parent.glob("run-*"))
 CLOCKED = ("timing/", "busy/", "wait/", "tokens_per_second")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests import tiny
+from testkit import tiny
 from tests.tool_models import tool_tokenizer
 
 

@@ -1,16 +1,12 @@
 """Clients, servers, and a generator that says what it is told to."""
 
 import asyncio
-import contextlib
-import socket
 
 import numpy as np
 import openai
 
 from async_rlhf.engines.engine import Completion, SampledToken
-from async_rlhf.serving.server import GuestServer
 
-KEY = "a-key"
 END = "<|im_end|>"
 ADD = {
     "type": "function",
@@ -34,19 +30,6 @@ async def say(client, messages, **options):
     """The reply, as a message to send back."""
     reply = await client.chat.completions.create(model="policy", messages=messages, **options)
     return reply.choices[0].message.model_dump(exclude_none=True)
-
-
-@contextlib.asynccontextmanager
-async def listening(app):
-    server = GuestServer(app, grace=1)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        serving = asyncio.create_task(server.serve([listener]))
-        try:
-            yield address
-        finally:
-            server.should_exit = True
-            await serving
 
 
 class Speaker:

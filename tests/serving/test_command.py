@@ -15,8 +15,9 @@ import pytest
 
 from async_rlhf import cli
 from async_rlhf.serving.public import KEY_VARIABLE
-from tests import runs
-from tests.serving.support import KEY, user
+from testkit import runs
+from testkit.servers import KEY
+from tests.serving.support import user
 
 
 @contextlib.contextmanager

@@ -14,8 +14,9 @@ from async_rlhf.engines.local.runners import PackedRunner
 from async_rlhf.roles.engine_pool import EnginePool
 from async_rlhf.serving import public
 from async_rlhf.serving.openai import app
-from tests import runs
-from tests.serving.support import ADD, END, KEY, Speaker, call, listening, say, user
+from testkit import runs
+from testkit.servers import KEY, listening
+from tests.serving.support import ADD, END, Speaker, call, say, user
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, for Completions
 CHAT = [user("héllo")]

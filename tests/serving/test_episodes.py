@@ -12,7 +12,7 @@ from async_rlhf.engines.engine import Sampling
 from async_rlhf.environments.agents import open_agent, runner
 from async_rlhf.text.transcript import TranscriptReader
 from async_rlhf.types import Failure
-from tests import runs
+from testkit import runs
 from tests.serving.support import ADD, END, Speaker, call, client_of, say, user
 from tests.tool_models import TOOL_TEMPLATE, tool_tokenizer
 

@@ -10,7 +10,7 @@ from async_rlhf.data import PromptEncoder, load_prompts
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.serving.query import Query, Refusal
 from async_rlhf.types import Chat
-from tests import tiny
+from testkit import tiny
 from tests.serving.support import ADD, END, Speaker, call, client_of, say, user
 from tests.serving.test_episodes import play  # noqa: F401
 from tests.tool_models import MARKERS, TOOL_TEMPLATE, tool_tokenizer

@@ -11,9 +11,10 @@ import torch
 from async_rlhf import DataError, Trainer
 from async_rlhf.data import image_reader
 from async_rlhf.models.vision.processor import ImageProcessor
-from tests import runs
-from tests.serving.support import KEY, listening, user
-from tests.vision_models import data_url, image, own_log_probs, own_model, picture, png
+from testkit import runs
+from testkit.servers import KEY, listening
+from testkit.vision_models import data_url, image, own_log_probs, own_model, picture, png
+from tests.serving.support import user
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, for Completions
 

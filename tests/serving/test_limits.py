@@ -23,8 +23,9 @@ from async_rlhf.serving.query import Query, Refusal
 from async_rlhf.serving.queue import RequestQueue
 from async_rlhf.tasks import in_thread
 from async_rlhf.types import Chat
-from tests import runs
-from tests.serving.support import listening, user
+from testkit import runs
+from testkit.servers import listening
+from tests.serving.support import user
 
 
 @pytest.mark.parametrize("block", [1, 2, 3, 7, 1000])

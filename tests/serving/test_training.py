@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from async_rlhf import Trainer, train
 from async_rlhf.models.roles.optimizer import Optimizer
-from tests import runs
+from testkit import runs
 from tests.serving.support import client_of, user
 
 

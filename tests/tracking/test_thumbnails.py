@@ -13,9 +13,9 @@ from async_rlhf import Trainer
 from async_rlhf.checkpoints import folder
 from async_rlhf.tracking import Recorder, files
 from async_rlhf.tracking.report import write_report
-from tests import runs
+from testkit import runs
+from testkit.vision_models import image, picture, png
 from tests.tracking import runs as recorded
-from tests.vision_models import image, picture, png
 
 
 def thumbnails(output):

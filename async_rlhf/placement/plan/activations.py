@@ -1,6 +1,6 @@
 """The bytes that a micro-batch takes on its way through a model.
 
-The factors count the tensors that transformers' blocks hold. tests/fake_cuda checks them against the real models.
+The factors count the tensors that transformers' blocks hold. The tests check them against the real models.
 """
 
 import math

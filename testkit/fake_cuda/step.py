@@ -1,0 +1,214 @@
+"""A step on fake CUDA, as the first GPU of the actor's group sees it.
+
+The driver's own roles and scheduler make the calls, and a real `ModelWorker` answers them. Other ranks are silent.
+vLLM is a stand-in that holds nothing while it sleeps, its weights during a sync, and its whole share when it generates.
+"""
+
+import asyncio
+import contextlib
+import math
+from operator import attrgetter
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch.distributed as dist
+
+from async_rlhf.batch import PromptGroup, Response
+from async_rlhf.checkpoints.tensors import Saver
+from async_rlhf.cluster.cluster import Devices
+from async_rlhf.cluster.device_group import DeviceGroup
+from async_rlhf.cluster.inline import InlineProcess
+from async_rlhf.cluster.remote_value import RemoteValue
+from async_rlhf.cluster.worker import CallResult
+from async_rlhf.models.compute.packing import ModelInput, micro_batches
+from async_rlhf.models.parallel.ranks import Ranks
+from async_rlhf.models.parallel.ulysses import SequenceSplit
+from async_rlhf.placement.budget import engine_share, token_budget
+from async_rlhf.placement.layout import plan_layout
+from async_rlhf.placement.parallelism import Parallelism
+from async_rlhf.roles.role import WorkerSettings
+from async_rlhf.roles.role_set import RoleSet
+from async_rlhf.types import Experience, Prompt, Sample
+from async_rlhf.worker.messages import TrajectoryRef, TrajectoryStats
+from async_rlhf.worker.model_worker import ModelWorker
+from testkit import tiny
+from testkit.fake_cuda.gpu import fake_gpu
+
+MICRO_BATCHES = 2  # per turn; from the second on, the gradients lie beside the activations
+
+
+class Process:
+    """A worker that answers at once, in this thread."""
+
+    ray_lost = None
+    until_unresponsive = InlineProcess.until_unresponsive
+
+    def __init__(self, answer):
+        self._answer = answer
+
+    def call(self, method, args, keep):
+        reply = CallResult(0.0, 0.0, self._answer(method, *args))
+        if keep and reply.value:
+            reply.value, reply.stored = reply.value[0], RemoteValue(value=reply.value[1])
+        future = asyncio.get_running_loop().create_future()
+        future.set_result(reply)
+        return future
+
+    async def kill(self):
+        pass
+
+
+class Simulation:
+    def __init__(self, config, machine, gpu):
+        self.config, self.layout, self.machine, self.gpu = config, plan_layout(config, machine), machine, gpu
+        self.calls = []
+        self.host = None
+        self._colocated = "rollout" in self.layout.groups[0].roles
+        self._engine = 0  # the bytes that vLLM holds on this GPU
+        self._checksum = None
+        self._turn = "start"
+
+    async def run(self):
+        """The start, a step and a checkpoint, with the turns in the order in which loop.py asks for them."""
+        config, layout = self.config, self.layout
+        devices = {g.name: Devices(g, DeviceGroup(g.name), Placement(self, g)) for g in layout.groups}
+        roles = RoleSet(WorkerSettings(config, True, 100, "host"), layout, self.machine, devices)
+        await roles.start(None, 0)
+        rollouts, experiences = self._samples()
+        self._turn = "generation"
+        async with roles.generator.lease(1, shared=True):
+            self.on_first_engine("generate")
+        for role in dict.fromkeys([*roles.scoring, roles.actor]):
+            self._turn = f"{role.name} scoring"
+            await role.score(rollouts, 1)
+        for role in roles.trained:
+            self._turn = f"{role.name} update"
+            await role.train(experiences, 1, 0.01)
+        self._turn = "sync"
+        await roles.generator.sync()
+        self._turn = "checkpoint"
+        for role in roles.trained if config.ckpt.save_steps > 0 else ():
+            await role.start_saving(Path(config.ckpt.output_dir))
+        await roles.stop()
+        self.host.sender.close()
+
+    def _samples(self):
+        """Groups of samples that give each rank micro-batches as large as any can be."""
+        config = self.config
+        grid = Parallelism.of(config, self.layout.groups[0].size)
+        budget, packs = grid.sequence * token_budget(config, True), self.host.actor.network.packs
+        longest = config.rollout.max_new_tokens
+        prompt = config.data.max_len - longest
+        groups, size, length = 1, 1, longest  # per micro-batch
+        if packs and budget > config.data.max_len:  # the responses are shortened until they fill the budget
+            most = config.rollout.n_samples_per_prompt
+            groups = math.ceil(budget / (prompt + most * longest))
+            size = min(most, math.ceil((budget // groups - prompt) / longest))
+            length = (budget // groups - prompt) // size
+        ranks = grid.data
+        forking = [[4] * fork + [3] * (length - fork) for fork in range(size)]  # a tree as deep as it can be
+        made = [
+            [tiny.trajectory([number + 3] * prompt, response) for response in forking]
+            for number in range(groups * MICRO_BATCHES * ranks)
+        ]
+        mine = [ModelInput.of_actions(trajectory) for group in made[: groups * MICRO_BATCHES] for trajectory in group]
+        assert len(micro_batches(mine, budget, None if packs else 1)) == MICRO_BATCHES
+
+        stored, rollouts = RemoteValue(value=dict(enumerate(made))), []
+        for group_id, group in enumerate(made):
+            responses = [Response(Sample("", ""), TrajectoryStats.of(trajectory)) for trajectory in group]
+            rollouts.append(
+                PromptGroup(
+                    group_id, Prompt(group_id, "", group[0].prompt_ids), responses, TrajectoryRef(stored, group_id)
+                )
+            )
+        ones = np.ones(length, np.float32)
+        return rollouts, RemoteValue(
+            value=[Experience(trajectory, *[ones] * 5) for group in made for trajectory in group]
+        )
+
+    def on_first_rank(self, method, *args):
+        if method == "create":
+            self.host = ModelWorker("127.0.0.1", *args[1:])
+            return None
+        if method == "send_weights" and self._colocated:  # the engine receives meanwhile
+            weights = sum(parameter.numel() for parameter in self.host.actor.network.model.parameters())
+            self._engine = max(self._engine, 2 * weights // self.config.vllm.tensor_parallel_size)
+        usage = self.gpu.begin()
+        with self.gpu:
+            value = attrgetter(method)(self.host)(*args)
+        if method == "send_weights":
+            self._checksum = value
+        self._record(f"{method}({args[0]})" if args and isinstance(args[0], str) else method, usage)
+        return value
+
+    def on_other_rank(self, method, *args):
+        return dict.fromkeys(args[1].keys, (0.0, False)) if method == "compute_rewards" else None
+
+    def on_first_engine(self, method, *args):
+        if method == "vacate_engine":
+            self._engine = 0
+        elif method in ("load_vllm", "generate") and self._colocated:
+            self._engine = int(engine_share(self.config, True) * self.machine.gpu_memory)
+            self._record(method, self.gpu.begin())
+        return self.on_other_engine(method)
+
+    def on_other_engine(self, method, *args):
+        return self._checksum if method == "receive_weights" else None
+
+    def _record(self, call, usage):
+        left = {"held": self.gpu.live["cuda"], "reserved": self.gpu.reserved, "engine": self._engine}
+        self.calls.append({"turn": self._turn, "call": call, **left, **vars(usage)})
+
+
+class Placement:
+    def __init__(self, simulation, group):
+        self._simulation, self._group = simulation, group
+        self._spawned = 0
+
+    async def spawn(self, devices, threads):
+        """The models' ranks start before the engines."""
+        simulation, self._spawned = self._simulation, self._spawned + 1
+        if self._group.roles == ("rollout",) or self._spawned > self._group.size:
+            return Process(simulation.on_first_engine if 0 in devices else simulation.on_other_engine)
+        return Process(simulation.on_first_rank if devices == [0] else simulation.on_other_rank)
+
+
+class Discard:
+    """A wire whose reader takes each bucket at once."""
+
+    def send(self, bucket):
+        pass
+
+    def close(self):
+        pass
+
+
+def simulate(config, machine, fault=contextlib.nullcontext):
+    """The calls that the first GPU served, in order, each with its `Usage` and what it left behind."""
+    real_max, copies = Ranks.max, []
+
+    def same_on_all_ranks(ranks, value):
+        real_max(ranks, value)
+        return value
+
+    def on_the_last_stretch(split, group):  # whose recurrent layers take a sample whole
+        split.group, split.rank, split.size = group, group.size() - 1, group.size()
+
+    def hold(saver, state, folder, outcome):  # all roles' copies wait for the disk together
+        copies.append(state)
+        outcome.set_result(None)
+
+    with (
+        fake_gpu(machine.gpu_memory) as gpu,
+        mock.patch.object(Ranks, "max", same_on_all_ranks),
+        mock.patch.object(SequenceSplit, "__init__", on_the_last_stretch),
+        mock.patch.object(Saver, "_write", hold),
+        mock.patch.object(dist, "new_group"),
+        mock.patch("async_rlhf.weight_sync.connection.open_wire", lambda *_: Discard()),
+        fault(),
+    ):
+        simulation = Simulation(config, machine, gpu)
+        asyncio.run(simulation.run())
+        return simulation.calls

@@ -1,0 +1,50 @@
+"""The plan's estimate against the simulated peaks, at real sizes."""
+
+import pytest
+
+from testkit.fake_cuda import checks
+from testkit.fake_cuda.cases import H100
+from testkit.fake_cuda.models import FULL_SIZE, RECIPES, VARIANTS, long_samples
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+UNSPLIT = {"short": long_samples(2048, 1), "long": long_samples(128_000, 1)}
+
+
+@pytest.fixture(scope="module")
+def calls(fake_cuda):
+    return fake_cuda(FULL_SIZE | VARIANTS | UNSPLIT).of
+
+
+@pytest.mark.parametrize("name", FULL_SIZE | VARIANTS)
+def test_the_plan_is_never_under_the_simulation(calls, name, tmp_path):
+    plan = checks.plan_of((FULL_SIZE | VARIANTS)[name], tmp_path)
+    assert not checks.underestimates(plan, calls(name))
+    assert checks.compare_host(plan, calls(name)).ratio >= 1
+
+
+@pytest.mark.parametrize("name", FULL_SIZE)
+def test_no_turn_is_overestimated_by_a_fifth(calls, name, tmp_path):
+    """Without the allowance, which would flatter the ratio."""
+    turns = checks.compare(checks.plan_of(FULL_SIZE[name], tmp_path), calls(name))
+    assert not [turn for turn in turns if turn.planned - turn.allowance > 1.2 * (turn.simulated - turn.allowance)]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_update_of_a_variant_is_not_overestimated_by_a_third(calls, name, tmp_path):
+    assert checks.update_of(VARIANTS[name], calls(name), tmp_path).ratio < 4 / 3
+
+
+def test_samples_of_128000_tokens_fit_eight_gpus_only_when_they_are_split(calls, tmp_path):
+    short, whole, split = (
+        checks.update_of((FULL_SIZE | UNSPLIT)[name], calls(name), tmp_path).simulated
+        for name in ("short", "long", "128,000 tokens split over 4")
+    )
+    assert split < H100 < whole
+    assert whole - short >= 3.5 * (split - short) > 0
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_all_models_of_a_recipe_are_on_the_simulated_gpu(name, tmp_path):
+    _, *others = checks.plan_of(RECIPES[name], tmp_path).layout.groups
+    assert all(group.roles == ("rollout",) for group in others)
