@@ -21,10 +21,11 @@ from async_rlhf.errors import (
     OptionsError,
     WorkerLostError,
 )
+from async_rlhf.inputs.given import UserInputs
+from async_rlhf.kinds import kind_of
 from async_rlhf.live.service import LiveService
 from async_rlhf.live.source import LiveSource
 from async_rlhf.loop import Loop
-from async_rlhf.run.given import UserInputs
 from async_rlhf.run.requests import PolicyResponder, Reply
 from async_rlhf.run.resources import RunResources, open_run
 from async_rlhf.run.training import NOT_RUNNING, Step, Training, join
@@ -107,7 +108,7 @@ class Trainer:
             )
         stack = contextlib.AsyncExitStack()
         try:
-            self._run = await open_run(stack, self.config, self._given, self._cluster, self._host)
+            self._run = await open_run(stack, kind_of(self.config), self.config, self._given, self._cluster, self._host)
             self._training = Training(self._run, self._source)
             layout, live = self._run.layout, self._run.live
             # Engines that train too keep half of their room for the rollouts.

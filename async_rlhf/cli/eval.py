@@ -15,8 +15,9 @@ from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
 from async_rlhf.config.command_line import read_arguments
 from async_rlhf.errors import OptionsError, RewardError
-from async_rlhf.run.given import UserInputs, environments_of
-from async_rlhf.run.inputs import check_quickly
+from async_rlhf.inputs.given import UserInputs, environments_of
+from async_rlhf.kinds import kind_of
+from async_rlhf.run.resolution import check_quickly
 from async_rlhf.run.standalone import WITHOUT_TRAINING, evaluate_model
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking.comparison import read_comparison
@@ -56,7 +57,7 @@ def main(argv: Sequence[str]) -> int:
     output = Path(config.ckpt.output_dir)
     unused = str(folder.unused(output))
     config = config.updated({"ckpt.output_dir": unused, "ckpt.path": unused})
-    config, _ = check_quickly(config, UserInputs(trains=False))
+    config, _ = check_quickly(kind_of(config), config, UserInputs(trains=False))
     if has_weights(output) and not Path(config.actor.model_name_or_path).resolve().is_relative_to(output.resolve()):
         print(printable(f"To score the trained model instead, add --actor.model_name_or_path {output}"))
     return run_session(config, functools.partial(_run, config))

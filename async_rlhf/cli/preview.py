@@ -14,11 +14,12 @@ from async_rlhf.data.example_set import load_examples
 from async_rlhf.data.lengths import longest_prompt
 from async_rlhf.data.rows import Form
 from async_rlhf.errors import AsyncRLHFError, OptionsError
+from async_rlhf.inputs.base import open_prompter, read_models
+from async_rlhf.inputs.given import UserInputs, environments_of
+from async_rlhf.kinds import kind_of
 from async_rlhf.options.offline import OFFLINE, respelt
 from async_rlhf.placement.machine import local_machine
 from async_rlhf.placement.plan.words import count
-from async_rlhf.run.given import UserInputs, environments_of
-from async_rlhf.run.inputs import check_prompt_files, open_prompter, read_models
 from async_rlhf.run.starting_models import without_converting
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.text.decoding import decode_after
@@ -73,7 +74,7 @@ def _take_rows(options: list[str]) -> int:
 def _preview(config: Config, rows: int) -> Iterator[str]:
     if not (config.data.prompt_dataset or config.environments):
         raise OptionsError("There is no data. Give --data.prompt_dataset.")
-    check_prompt_files(config, UserInputs())
+    kind_of(config).check_files(config, UserInputs(), None)
     config, facts = read_models(without_converting(config), weights=False)
     prompter = open_prompter(config, facts, local_machine(config))
     for spec in environments_of(config, UserInputs()):

@@ -20,9 +20,10 @@ from async_rlhf.config import Config
 from async_rlhf.config.command_line import read_arguments
 from async_rlhf.config.environments import NO_PROMPTS, NO_REWARDS
 from async_rlhf.errors import AsyncRLHFError, OptionsError, WorkerError
+from async_rlhf.inputs.given import UserInputs
+from async_rlhf.kinds import kind_of
 from async_rlhf.options.live import live_defaults
-from async_rlhf.run.given import UserInputs
-from async_rlhf.run.inputs import check_quickly
+from async_rlhf.run.resolution import check_quickly
 from async_rlhf.run.served_model import ServedModel
 from async_rlhf.run.standalone import WITHOUT_TRAINING
 from async_rlhf.serving.public import KEY_VARIABLE, public_app, read_key
@@ -59,7 +60,7 @@ def main(argv: Sequence[str]) -> int:
     trains = any(options.get(name) for name in ("data.prompt_dataset", "environments")) or live_defaults(options)
     config, key = Config(**options) if trains else _alone(options), read_key()
     if trains:
-        check_quickly(config, UserInputs())
+        check_quickly(kind_of(config), config, UserInputs())
     # Before the model loads, so that a port in use shows at once.
     with listen(config.serve.host, config.serve.port, "--serve.host or --serve.port") as listener:
         code = run_session(config, functools.partial(_beside_training if trains else _serve, config, key, listener))

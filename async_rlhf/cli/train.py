@@ -14,16 +14,15 @@ from async_rlhf.cli.session import run_session, unless
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.cluster.connection import is_joined
 from async_rlhf.config import Config, arguments
-from async_rlhf.data import count_prompts
-from async_rlhf.data.example_set import count_examples
-from async_rlhf.data.mixing import quotas
+from async_rlhf.environments.spec import EnvironmentSpec
 from async_rlhf.errors import AsyncRLHFError, OptionsError
+from async_rlhf.inputs.given import UserInputs, environments_of
+from async_rlhf.kinds import kind_of
 from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
 from async_rlhf.placement import plan
 from async_rlhf.placement.layout import plan_layout
 from async_rlhf.placement.machine import local_machine
-from async_rlhf.run.given import EnvironmentSpec, UserInputs, environments_of, settle
-from async_rlhf.run.inputs import check_prompt_files, check_quickly
+from async_rlhf.run.resolution import check_quickly, derive_and_check
 from async_rlhf.run.starting_models import without_converting
 from async_rlhf.tasks import in_thread
 from async_rlhf.text.trained_template import read_template, with_template
@@ -49,36 +48,26 @@ def main(argv: Sequence[str], algorithm: str = "rl") -> int:
         return 0
     if config.live.enable:
         raise OptionsError("--live.enable learns from the replies that it serves. Start it with async-rlhf serve.")
-    check_quickly(config, UserInputs())
+    check_quickly(kind_of(config), config, UserInputs())
     return run_session(config, functools.partial(_run, config))
 
 
 def _dry_run(config: Config) -> None:
-    config, given = settle(without_converting(config), UserInputs())
+    kind = kind_of(config)
+    config, given = derive_and_check(kind, without_converting(config), UserInputs())
     if Path(model := config.actor.model_name_or_path, "tokenizer_config.json").is_file():  # the hub is not asked
         config = with_template(config, read_template(model))
     environments = environments_of(config, given)
     missing = [path for path in _local_paths(config, environments) if not os.path.exists(os.path.expanduser(path))]
     warnings = [f"{path} does not exist on this machine." for path in missing]
-    check_prompt_files(config, given, on_absent=warnings.append)
+    kind.check_files(config, given, warnings.append)
     machine = local_machine(config)
     layout = plan_layout(config, machine, dry_run=True)
-    print(
-        plan.describe(
-            config, layout, machine, count_examples(config) if config.offline else _count_prompts(environments)
-        )
-    )
+    print(plan.describe(config, layout, machine, kind.count_rows(config)))
     if layout.gpu and not any(machine.gpus_per_node):
         warnings.append("No GPU is visible here, so any size that is left out is planned as small as it can be.")
     for warning in warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-
-
-def _count_prompts(environments: Sequence[EnvironmentSpec]) -> int | None:
-    """The prompts in an epoch, if all of them are in files on this machine."""
-    weights = {each.name: each.weight for each in environments if each.weight}
-    sizes = {each.name: size for each in environments if each.weight and (size := count_prompts(each.config))}
-    return sum(quotas(sizes, weights).values()) if sizes.keys() == weights.keys() else None
 
 
 def _local_paths(config: Config, environments: Sequence[EnvironmentSpec]) -> list[str]:

@@ -19,6 +19,7 @@ from pathlib import Path
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.errors import CheckpointError
 from async_rlhf.live.gate import judge
+from async_rlhf.live.inputs import can_gate
 from async_rlhf.live.questions import encode_questions
 from async_rlhf.live.source import LiveSource
 from async_rlhf.options.live import GATE_STEPS
@@ -52,7 +53,7 @@ class Publisher:
         self._gate, self._evaluator, self._retry = source.gate, evaluator, run.status.retry
         self._checkpoint = functools.partial(self._retry, checkpoint)
         self._inconsistent = inconsistent
-        self._scored = run.inputs.can_gate  # by evaluations
+        self._scored = can_gate(run.inputs)  # by evaluations
         self._publishes = self._returns = False  # what `decide` has left for `act`
         self._asked_again = False  # for the best version's scores
         self._last: Path | None = None  # the folder of the last version that these workers wrote

@@ -16,8 +16,7 @@ LEAST_ROWS = 256  # at a time, since a step's rows alone may be too few to fill 
 
 class LossEvaluator(Evaluator):
     def __init__(self, run: RunResources, roles: RoleSet) -> None:
-        assert run.inputs.examples
-        self._examples = examples = run.inputs.examples
+        self._examples = examples = run.inputs
         super().__init__(run.config, roles, run.recorder, has_data=bool(examples.eval_rows))
         self._epoch_steps = math.ceil(len(examples.training) / run.config.rows_per_step)
         summed = any(role.spec.summed for role in roles.scoring)

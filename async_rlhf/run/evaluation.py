@@ -19,8 +19,8 @@ from async_rlhf.algorithms import algorithm_of
 from async_rlhf.batch import PromptGroup, responses_of
 from async_rlhf.cluster.cluster import Backend
 from async_rlhf.config import Config
+from async_rlhf.inputs.prompts import PromptInputs
 from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.run.inputs import Inputs
 from async_rlhf.sources.sampler import Sampler
 from async_rlhf.sources.summary import records_of, samples_per_step
 from async_rlhf.tasks import gather, in_thread
@@ -76,7 +76,9 @@ class Evaluator(ABC):
 class RewardEvaluator(Evaluator):
     """Has the policy answer the held-out prompts, and scores the replies with the run's rewards."""
 
-    def __init__(self, config: Config, inputs: Inputs, roles: RoleSet, backend: Backend, recorder: Recorder) -> None:
+    def __init__(
+        self, config: Config, inputs: PromptInputs, roles: RoleSet, backend: Backend, recorder: Recorder
+    ) -> None:
         self._inputs = inputs
         self._backend = backend
         self._sets = {name: each.eval_set for name, each in inputs.environments.items() if each.eval_set}

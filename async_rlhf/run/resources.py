@@ -6,11 +6,12 @@ import logging
 import sys
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from async_rlhf.algorithms.schedules import length_left, planned_steps, planned_updates
 from async_rlhf.checkpoints import folder
 from async_rlhf.checkpoints.compatibility import check_resumable
-from async_rlhf.checkpoints.defaults import decided, names_other_data
+from async_rlhf.checkpoints.defaults import names_other_data
 from async_rlhf.checkpoints.manifest import Checkpoint, Meaning
 from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.cluster.cluster import Backend, Cluster, Devices, Reservations
@@ -19,20 +20,22 @@ from async_rlhf.config import Config
 from async_rlhf.config.vllm_arguments import check_against_installed
 from async_rlhf.data.feed import other_prompts
 from async_rlhf.errors import OptionsError, PlacementError
+from async_rlhf.inputs.base import Inputs
+from async_rlhf.inputs.given import UserInputs
 from async_rlhf.live.engines import ServingEngines
+from async_rlhf.live.inputs import can_gate
 from async_rlhf.live.opening import open_feedback
 from async_rlhf.live.service import LiveService
-from async_rlhf.options.tree import OPTIONS
 from async_rlhf.placement import plan
 from async_rlhf.placement.layout import Layout, check_gpus, plan_layout
 from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.run.given import UserInputs
-from async_rlhf.run.inputs import Inputs, check_quickly, earlier_values, open_inputs
+from async_rlhf.run.kinds import RunKind
 from async_rlhf.run.meaning import meaning_of
+from async_rlhf.run.resolution import check_quickly, resolve_options
 from async_rlhf.run.saving import Checkpointer
-from async_rlhf.run.starting_models import with_models_of, with_starting_models
+from async_rlhf.run.starting_models import with_starting_models
 from async_rlhf.run.status import TrainingStatus
 from async_rlhf.tasks import IMPORTING, acquire, in_thread
 from async_rlhf.tracking import Recorder
@@ -54,7 +57,7 @@ NO_GATE = (
 @dataclass(frozen=True)
 class RunResources:
     config: Config
-    inputs: Inputs
+    inputs: Any  # what the kind of run has opened
     backend: Backend
     machine: Machine
     layout: Layout
@@ -68,25 +71,20 @@ class RunResources:
 
 
 async def open_run(
-    stack: contextlib.AsyncExitStack, config: Config, given: UserInputs, cluster: Cluster, host: str
+    stack: contextlib.AsyncExitStack, kind: RunKind[Any], config: Config, given: UserInputs, cluster: Cluster, host: str
 ) -> RunResources:
     """Whatever can be refused is refused before the folder is claimed, since that may remove an earlier run."""
     if config.rollout.engine == "vllm" and config.cluster.device == "cpu":  # a fault of the GPUs would come first
         await in_thread(require_vllm, config)
     asked = config
-    config, given = await in_thread(check_quickly, config, given)
-    named = config
-    config = await in_thread(with_starting_models, config)
+    checked, given = await in_thread(check_quickly, kind, asked, given)
+    config = await in_thread(with_starting_models, checked)
     if await in_thread(_starts_workers_early, config):
         await _preload_workers(stack, config, cluster, host)
-    inputs = await open_inputs(stack, config, given, partial(_machine, stack, cluster, config))
-    config = inputs.config
-    # run.yaml may be used again with other data, so only the checkpoints keep a length that was fitted to these rows.
-    recorded = with_models_of(config, named)
-    if OPTIONS["data.max_len"].is_left_open(config):
-        config = config.updated({"data.max_len": inputs.max_len})
-    meaning, earlier = await in_thread(meaning_of, config, inputs), await in_thread(earlier_values, asked)
-    store = CheckpointStore(config, decided=decided(asked, config, earlier), template=inputs.template, meaning=meaning)
+    inputs = await kind.open_inputs(stack, config, given, partial(_machine, stack, cluster, config))
+    options = await in_thread(resolve_options, asked, checked, inputs)
+    config, recorded, meaning = options.used, options.recorded, await in_thread(meaning_of, inputs)
+    store = CheckpointStore(config, decided=options.decided, template=inputs.template, meaning=meaning)
     await in_thread(_checkpoint_to_resume, config, store, inputs, meaning)
 
     reservations = Reservations(await stack.enter_async_context(cluster))
@@ -122,7 +120,7 @@ async def open_run(
     checkpointer = Checkpointer(config, store, resumed, lack_of_memory)
     live = None
     if engines := _serving_engines(settings, layout, machine, devices):
-        if not inputs.can_gate:
+        if not can_gate(inputs):
             logger.warning("%s", NO_GATE)
         feedback = await open_feedback(stack, config, inputs.prompter.tokenizer, recorder, resumed)
         live = await LiveService.open(stack, config, engines, layout.engine, feedback)

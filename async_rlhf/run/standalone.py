@@ -13,13 +13,13 @@ from async_rlhf.checkpoints import disk, folder
 from async_rlhf.checkpoints.locate import SavedPolicy, find_weights
 from async_rlhf.cluster.cluster import Backend, Cluster, Reservations
 from async_rlhf.config import Config
+from async_rlhf.inputs.given import UserInputs
+from async_rlhf.inputs.prompts import PromptInputs, open_inputs
 from async_rlhf.options.tree import MODEL_OPTIONS
 from async_rlhf.placement.layout import check_gpus, plan_layout
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.run.evaluation import RewardEvaluator
-from async_rlhf.run.given import UserInputs
-from async_rlhf.run.inputs import Inputs, open_inputs
 from async_rlhf.run.resources import require_vllm
 from async_rlhf.run.starting_models import reading_as, with_models_of, with_starting_models
 from async_rlhf.tasks import IMPORTING, acquire, finish, in_thread
@@ -52,7 +52,7 @@ WITHOUT_TRAINING: dict[str, Any] = {
 @dataclass(frozen=True)
 class OpenModel:
     config: Config  # it names the model that the workers load
-    inputs: Inputs
+    inputs: PromptInputs
     backend: Backend
     recorder: Recorder
     settings: WorkerSettings

@@ -30,9 +30,8 @@ class DatasetSource:
     """A `BatchSource`. A batch is complete as soon as it has been read from the disk."""
 
     def __init__(self, run: RunResources, roles: RoleSet, resumed: RunState | None) -> None:
-        assert run.inputs.examples
-        self._config, self._feed, self._tokenizer = run.config, run.inputs.feed, run.inputs.examples.tokenizer
-        examples = run.inputs.examples.training
+        self._config, self._feed, self._tokenizer = run.config, run.inputs.feed, run.inputs.prompter.tokenizer
+        examples = run.inputs.training
         self._step = resumed.step if resumed else 0
         self._counts = Counter(
             resumed.counters if resumed else {f"dropped/{why}": n for why, n in examples.left_out.items()}

@@ -11,8 +11,8 @@ from async_rlhf.config import Config
 from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.environments.agents import AgentRunner, Played
 from async_rlhf.environments.rewards import FailureWatch, combine
+from async_rlhf.inputs.prompts import OpenEnvironment, PromptInputs
 from async_rlhf.roles.engine_pool import EnginePool
-from async_rlhf.run.inputs import Inputs, OpenEnvironment
 from async_rlhf.tasks import gather
 from async_rlhf.text.chat_template import plain_messages
 from async_rlhf.types import Failure, Outcome, Reward, Sample
@@ -30,7 +30,7 @@ class Sampler:
     def __init__(
         self,
         config: Config,
-        inputs: Inputs,
+        inputs: PromptInputs,
         generator: EnginePool,
         backend: Backend,
         prompts: Mapping[str, float],

@@ -7,7 +7,7 @@ from typing import Any
 
 from async_rlhf.batch import Response, SampleRef, Scored, select
 from async_rlhf.config import Config
-from async_rlhf.run.inputs import Inputs
+from async_rlhf.inputs.prompts import PromptInputs
 from async_rlhf.text.decoding import decode, decode_after, readable_ids
 from async_rlhf.tracking.replies import reply_metrics
 from async_rlhf.types import Reward, Trajectory
@@ -17,7 +17,7 @@ DEFAULT_SAMPLES = 8
 
 
 def sample_metrics(
-    config: Config, inputs: Inputs, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
+    config: Config, inputs: PromptInputs, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
 ) -> dict[str, float]:
     """`counts` are the failures and drops since the previous step, and `results` what the workers reported."""
     stats = [sample.response.stats for sample in scored.samples]
@@ -94,7 +94,7 @@ def samples_per_step(config: Config, streamed: bool) -> int:
     return wanted
 
 
-def sample_records(config: Config, inputs: Inputs, scored: Scored) -> list[dict[str, Any]]:
+def sample_records(config: Config, inputs: PromptInputs, scored: Scored) -> list[dict[str, Any]]:
     wanted, total = samples_per_step(config, streamed=inputs.feed.size is None), len(scored.samples)
     count = total if wanted < 0 else min(wanted, total)
     places = [i * total // count for i in range(count)]

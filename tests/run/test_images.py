@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 from async_rlhf import CheckpointError, Environment, train
-from async_rlhf.run.given import UserInputs
-from async_rlhf.run.inputs import check_quickly, open_inputs
+from async_rlhf.inputs.given import UserInputs
+from async_rlhf.inputs.prompts import open_inputs
 from testkit import runs
 from testkit.vision_models import data_url
 from tests.cli.test_commands import LORA, command, records
@@ -74,7 +74,7 @@ async def test_ppo_on_two_ranks_and_an_engine_apart_gives_the_update_of_one_proc
 async def test_an_environment_of_text_is_pointed_out_only_if_no_other_has_images(sighted, rows, warns, caplog):
     environments = [Environment("text", prompts=["a", "b"]), Environment("other", prompts=rows)]
     async with AsyncExitStack() as stack:
-        await open_inputs(stack, *check_quickly(sighted(), UserInputs(reward=runs.letters, environments=environments)))
+        await open_inputs(stack, sighted(), UserInputs(reward=runs.letters, environments=environments))
     assert ("no row has one" in caplog.text) == warns
 
 

@@ -1,0 +1,200 @@
+"""The inputs of a run that samples: its environments, with their prompts, graders and agents."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from async_rlhf import data
+from async_rlhf.algorithms import UserFunctions, algorithm_of
+from async_rlhf.config import Config
+from async_rlhf.data import PromptEncoder, PromptFeed, PromptSet, SetFeed, StreamFeed, load_prompts
+from async_rlhf.data.lengths import longest_prompt
+from async_rlhf.data.loading import NO_IMAGES
+from async_rlhf.data.mixing import MixedFeed, quotas
+from async_rlhf.environments.agents import AgentRunner, open_agent
+from async_rlhf.environments.rewards import RewardSource, check_weights, open_sources
+from async_rlhf.environments.spec import EnvironmentSpec
+from async_rlhf.errors import OptionsError
+from async_rlhf.inputs import checks
+from async_rlhf.inputs.base import FindMachine, Inputs, OnAbsent, open_prompter, read_models
+from async_rlhf.inputs.given import UserInputs, environments_of
+from async_rlhf.inputs.overlap import count_in_training
+from async_rlhf.serving.prompter import Prompter
+from async_rlhf.tasks import acquire, in_thread
+from async_rlhf.text.trained_template import Template, answers_chats_as_text, read_template, template_of
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OpenEnvironment:
+    """An environment whose prompts are loaded, and whose rewards and agent are running."""
+
+    spec: EnvironmentSpec
+    sources: list[RewardSource]
+    agent: AgentRunner | None
+    longest_prompt: int
+    prompts: PromptSet | None  # None for a stream, and if it is only evaluated
+    eval_set: PromptSet | None
+
+
+@dataclass(frozen=True)
+class PromptInputs(Inputs):
+    """The run's environments. The feed mixes their prompts."""
+
+    environments: dict[str, OpenEnvironment]  # by name
+    eval_prompts_in_training: int
+
+    def configs(self) -> dict[str, Config]:
+        return super().configs() | {name: each.spec.config for name, each in self.environments.items()}
+
+
+def derive_options(config: Config, given: UserInputs) -> dict[str, Any]:
+    """The options that follow from the inputs: from the user's functions, and from having no reward."""
+    derived = options_for_functions(given.functions)
+    if not any(spec.has_reward for spec in environments_of(config, given) if spec.weight):
+        derived |= algorithm_of(config).without_reward() or {}
+    return derived
+
+
+def options_for_functions(functions: UserFunctions) -> dict[str, Any]:
+    """The options that choose the user's `advantage` and `loss`, as the user could have set them."""
+    flags = {"advantage": "algo.advantage.estimator", "loss": "actor.policy_loss_type"}
+    return {flags[name]: "custom" for name in functions.given()}
+
+
+def check_inputs(config: Config, given: UserInputs) -> None:
+    """Refuses a run that lacks a part. Reads no file."""
+    checks.check_functions(config, given.functions, config.rollout.n_samples_per_prompt)
+    specs = environments_of(config, given)
+    for spec in specs:
+        checks.check_environment(spec, trains=given.trains)
+    checks.check_options_apply(config, specs)
+    if isinstance(given.prompts, AsyncIterable):
+        checks.check_schedules_without_length(config)
+
+
+def check_files(config: Config, given: UserInputs, on_absent: OnAbsent) -> None:
+    """Checks the first rows of each file of prompts. Blocking."""
+    for spec in environments_of(config, given):
+        with spec.named_in_errors():
+            data.check_files(spec.config, on_absent)
+
+
+def count_rows(config: Config) -> int | None:
+    """The prompts in an epoch, if all of them are in files on this machine. Blocking."""
+    specs = [spec for spec in environments_of(config, UserInputs()) if spec.weight]
+    weights = {spec.name: spec.weight for spec in specs}
+    sizes = {spec.name: size for spec in specs if (size := data.count_prompts(spec.config))}
+    return sum(quotas(sizes, weights).values()) if sizes.keys() == weights.keys() else None
+
+
+async def open_inputs(
+    stack: contextlib.AsyncExitStack,
+    config: Config,
+    given: UserInputs,
+    machine: FindMachine | None = None,
+    trained: Template | None = None,
+) -> PromptInputs:
+    """Checks the models, loads the prompts, and starts the graders and agents.
+
+    `trained` is the template of a checkpoint whose base the options name.
+    """
+    specs, sources = await in_thread(environments_of, config, given), {}
+    if config.has_reward_model and not any(spec.config.has_reward_model for spec in specs):
+        raise OptionsError("Every environment has its own rewards, so none uses --reward.model_name_or_path.")
+    rewarded = any(spec.reward or spec.group_reward for spec in specs if spec.weight)
+    if rewarded and given.trains and config.algo.advantage.estimator == "none":  # the plan sees only the options
+        logger.warning("With --algo.advantage.estimator none the reward is reported, and not trained on.")
+    for spec in specs:  # first, since a fault in a reward file shows sooner than transformers is imported
+        with spec.named_in_errors():
+            opening = open_sources(spec.config, spec.reward, spec.group_reward)
+            sources[spec.name] = await stack.enter_async_context(opening)
+    config, facts = await in_thread(read_models, config)
+    prompter = await in_thread(open_prompter, config, facts)
+    environments, specs = {}, await in_thread(environments_of, config, given)
+    for spec in specs:
+        with spec.named_in_errors():
+            environments[spec.name] = await _open_environment(stack, spec, sources[spec.name], prompter, given.trains)
+
+    feed: PromptFeed
+    sets = {name: each.prompts for name, each in environments.items() if each.prompts}
+    if isinstance(given.prompts, AsyncIterable):
+        encoder = PromptEncoder(
+            config, prompter.tokenizer, environments[""].longest_prompt, prompter.images, prompter.encoder.limits
+        )
+        feed = StreamFeed(given.prompts, encoder)
+        stack.push_async_callback(feed.close)
+    elif any(sets):
+        feed = MixedFeed(sets, {spec.name: spec.weight for spec in specs}, config)
+    else:
+        feed = SetFeed(sets[""] if sets else await acquire(stack, PromptSet, PromptSet.close), config)
+    if config.data.max_images_per_prompt and any(sets) and not any(each.has_images for each in sets.values()):
+        logger.warning("In every environment: %s", NO_IMAGES)
+    held_out = [each.eval_set for each in environments.values() if each.eval_set]
+    in_training = await in_thread(count_in_training, held_out, list(sets.values()))
+    template = _template(config, environments)
+    trained = trained or await in_thread(read_template, config.actor.model_name_or_path)
+    if answers_chats_as_text(trained, template) and not any("chat" in each.forms for each in sets.values()):
+        parts = prompter.tokenizer, prompter.max_len, prompter.images, prompter.encoder.limits
+        prompter = await in_thread(partial(Prompter, config, *parts, plain_chats=True))
+    return PromptInputs(config, prompter.max_len, prompter, feed, template, environments, in_training)
+
+
+def _template(config: Config, environments: Mapping[str, OpenEnvironment]) -> Template:
+    """That of the environments if they agree, and else the run's."""
+    own = [template_of(each.spec.config, each.prompts.forms) for each in environments.values() if each.prompts]
+    return own[0] if own and all(each == own[0] for each in own) else template_of(config, set())
+
+
+async def _open_environment(
+    stack: contextlib.AsyncExitStack,
+    spec: EnvironmentSpec,
+    sources: list[RewardSource],
+    prompter: Prompter,
+    trains: bool,
+) -> OpenEnvironment:
+    config = spec.config
+    tokenizer, max_len, images = prompter.tokenizer, prompter.max_len, prompter.images
+    agent = await stack.enter_async_context(open_agent(config, tokenizer, max_len, spec.agent, images))
+    others = {"model": config.has_reward_model, "agent": agent is not None}
+    check_weights(
+        config.reward.weights, [source.name for source in sources] + [name for name in others if others[name]]
+    )
+    longest = longest_prompt(config, max_len, agent=agent is not None)
+
+    async def load(rows: Any, evaluation: bool) -> PromptSet:
+        read = partial(
+            load_prompts,
+            config,
+            tokenizer,
+            longest,
+            rows,
+            evaluation=evaluation,
+            environment=bool(spec.name),
+            images=images,
+            limits=prompter.encoder.limits,
+        )
+        loaded = await acquire(stack, read, PromptSet.close)
+        await in_thread(_require_labels, spec, loaded)
+        return loaded
+
+    prompts = eval_set = None
+    if trains and spec.weight and spec.has_prompts and not isinstance(spec.prompts, AsyncIterable):
+        prompts = await load(spec.prompts, evaluation=False)
+    if spec.has_eval_prompts and not config.never_evaluates:
+        eval_set = await load(spec.eval_prompts, evaluation=True)
+    return OpenEnvironment(spec, sources, agent, longest, prompts, eval_set)
+
+
+def _require_labels(spec: EnvironmentSpec, prompts: PromptSet) -> None:
+    reward = spec.config.reward
+    needed = reward.checker and reward.weights.get(reward.checker) != 0
+    if needed and all(prompts[row].label is None for row in range(min(len(prompts), 1000))):
+        where = "label_key in the entry's data section, or " if spec.name else ""
+        raise OptionsError(
+            f"The maths checker needs labels, and the rows have none. Name their column with {where}--data.label_key."
+        )

@@ -1,0 +1,37 @@
+"""The kinds of run. `kind_of` is the one place that asks which kind a run is."""
+
+from typing import Any
+
+from async_rlhf.config import Config
+from async_rlhf.data.example_set import count_examples
+from async_rlhf.inputs import examples, prompts
+from async_rlhf.live import inputs as ratings
+from async_rlhf.run.kinds import RunKind
+
+ROLLOUTS = RunKind(
+    derive_options=prompts.derive_options,
+    check_inputs=prompts.check_inputs,
+    check_files=prompts.check_files,
+    count_rows=prompts.count_rows,
+    open_inputs=prompts.open_inputs,
+)
+DATA_SET = RunKind(
+    derive_options=lambda config, given: {},
+    check_inputs=examples.check_inputs,
+    check_files=examples.check_files,
+    count_rows=count_examples,
+    open_inputs=examples.open_inputs,
+)
+RATINGS = RunKind(
+    derive_options=ratings.derive_options,
+    check_inputs=ratings.check_inputs,
+    check_files=prompts.check_files,
+    count_rows=prompts.count_rows,
+    open_inputs=prompts.open_inputs,
+)
+
+
+def kind_of(config: Config) -> RunKind[Any]:
+    if config.offline:
+        return DATA_SET
+    return RATINGS if config.live.enable else ROLLOUTS

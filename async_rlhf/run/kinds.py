@@ -1,0 +1,23 @@
+"""`RunKind`: what a kind of run consists of. The kinds themselves are in `async_rlhf.kinds`."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from async_rlhf.config import Config
+from async_rlhf.inputs.base import FindMachine, Inputs, OnAbsent
+from async_rlhf.inputs.given import UserInputs
+
+InputsT = TypeVar("InputsT", bound=Inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunKind(Generic[InputsT]):
+    """The parts in which one kind of run differs from the others, in the order in which a run uses them."""
+
+    derive_options: Callable[[Config, UserInputs], dict[str, Any]]  # those that follow from the inputs, by name
+    check_inputs: Callable[[Config, UserInputs], None]  # reads no file, and imports nothing heavy
+    check_files: Callable[[Config, UserInputs, OnAbsent], None]
+    count_rows: Callable[[Config], int | None]  # in an epoch, for a dry run
+    open_inputs: Callable[[contextlib.AsyncExitStack, Config, UserInputs, FindMachine], Awaitable[InputsT]]
