@@ -68,10 +68,10 @@ def _pace(config: Config, role: ModelRole, roles: RoleSet, batch: Batch) -> Call
     if roles.generator and role.group is roles.generator.group:  # a turn now would only hold up generation
         return lambda done: batch.generated
     if sum(other.group is role.group for other in roles.scoring) > 1:
-        marks = [math.ceil(share * config.rows_per_step) for share in LONG_TURNS]
+        marks = [math.ceil(share * config.kind.rows_per_step) for share in LONG_TURNS]
         return lambda done: batch.generated or any(done < mark <= len(batch.scorable) for mark in marks)
     budget = token_budget(config, role.settings.gpu, scoring=True) * role.workers.size
-    fewest = config.rows_per_step / MOST_CHUNKS
+    fewest = config.kind.rows_per_step / MOST_CHUNKS
     return lambda done: (
         batch.generated
         or (batch.tokens_before[-1] - batch.tokens_before[done] >= budget and len(batch.scorable) - done >= fewest)

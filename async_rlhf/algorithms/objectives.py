@@ -43,7 +43,7 @@ def actor_loss(
     by_sequence = config.actor.policy_loss_type in SEQUENCE_LOSSES
     correction = config.algo.advantage.is_correction_level != "off"
     weighted = correction and not by_sequence
-    old = sampling if (correction or config.off_policy) and not weighted else scored
+    old = sampling if (correction or config.kind.off_policy) and not weighted else scored
 
     advantages = actions.join(experience.advantages for experience in batch)
     reference = actions.join(experience.ref_log_probs for experience in batch) if config.loss_reads_reference else None
@@ -82,7 +82,7 @@ def actor_loss(
         assert reference is not None
         kl = estimate_kl(config.algo.kl.estimator, log_probs, reference)
         if config.algo.kl.unbiased_gradient:
-            kl = with_unbiased_gradient(kl, log_probs, reference, sampling if config.off_policy else scored)
+            kl = with_unbiased_gradient(kl, log_probs, reference, sampling if config.kind.off_policy else scored)
         metrics["kl"] = actions.token_share(kl)
         loss = loss + kl_coef * metrics["kl"]
 

@@ -70,8 +70,7 @@ class PolicyGradient(Algorithm):
         if config.kl_in_reward:
             return True
         uncorrected = config.algo.advantage.is_correction_level == "off" and config.rollout.top_p == 1
-        if config.off_policy and uncorrected and not config.has_user_loss:
+        if config.kind.off_policy and uncorrected and not config.has_user_loss:
             return False  # the ratio is taken against the sampling log-probs
         dropout = config.uses_lora and config.ds.lora.dropout > 0
-        several_updates = config.samples_per_step > config.train.batch_size or config.live.enable  # under a backlog
-        return several_updates or config.train.max_epochs > 1 or dropout
+        return config.kind.splits_steps or config.train.max_epochs > 1 or dropout

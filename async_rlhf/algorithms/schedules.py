@@ -72,10 +72,10 @@ def length_left(config: Options, prompts_per_epoch: int | None, position: int = 
     It has done `step` steps, and stands `position` prompts into its epochs.
     """
     limit = None if config.train.max_steps is None else max(config.train.max_steps - step, 0)
-    if prompts_per_epoch is None or config.live.enable:
-        updates = math.ceil(config.samples_per_step / config.update_size) * config.passes
+    if prompts_per_epoch is None or not config.kind.ends_with_its_rows:
+        updates = math.ceil(config.kind.samples_per_step / config.kind.update_size) * config.kind.passes
         return None if limit is None else Length(limit, limit * updates)
-    epochs, rest = divmod(max(config.epochs * prompts_per_epoch - position, 0), prompts_per_epoch or 1)
+    epochs, rest = divmod(max(config.kind.epochs * prompts_per_epoch - position, 0), prompts_per_epoch or 1)
     first = _length(config, rest, 1, limit)
     later = _length(config, prompts_per_epoch, epochs, None if limit is None else limit - first.steps)
     return Length(first.steps + later.steps, first.updates + later.updates)
@@ -92,7 +92,7 @@ def planned_updates(config: Options, prompts_per_epoch: int | None) -> int | Non
 
 
 def _length(config: Options, prompts: int, epochs: int, most_steps: int | None) -> Length:
-    batch = config.rows_per_step
+    batch = config.kind.rows_per_step
     steps = math.ceil(prompts / batch) * epochs
     steps = steps if most_steps is None else min(steps, most_steps)
     full_batches, rest = divmod(prompts, batch)
@@ -110,4 +110,4 @@ def update_sizes(samples: int, batch_size: int) -> list[int]:
 
 
 def _updates(config: Options, prompts: int) -> int:
-    return math.ceil(prompts * config.samples_per_row / config.update_size) * config.passes
+    return math.ceil(prompts * config.kind.samples_per_row / config.kind.update_size) * config.kind.passes

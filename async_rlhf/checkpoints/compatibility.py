@@ -19,6 +19,8 @@ _READING = (
     *("data.input_template", "data.apply_chat_template", "data.chat_template_kwargs"),
     *("data.label_key", "data.multiturn", "model.pretrain_mode_enable"),
 )
+# By algorithm, the options whose None in an earlier release's run.yaml means what it means now.
+_NONE_AS_IT_WAS = {"rl": ("data.input_template",)}
 
 
 def binding_options(config: Config) -> dict[str, Any]:
@@ -93,9 +95,8 @@ def check_resumable(checkpoint: Checkpoint, config: Config, meaning: Meaning | N
 def _recalled(config: Config, now: Meaning) -> Meaning:
     """For a checkpoint of an earlier release, what its run.yaml still tells."""
     saved = RunFolder(config.ckpt.output_dir).options()
-    options = {flag: saved[flag] for flag in _READING if saved.get(flag) is not None}
-    if "data.input_template" in saved and not config.offline:  # None was no template, and is so now
-        options["data.input_template"] = saved["data.input_template"]
+    exact = _NONE_AS_IT_WAS.get(config.algo.name, ())
+    options = {flag: was for flag, was in saved.items() if flag in _READING and (was is not None or flag in exact)}
     return now.model_copy(update={"options": {"": options}})
 
 

@@ -35,7 +35,7 @@ def began_with(checkpoint: Checkpoint, config: Config) -> dict[str, Any]:
     if manifest.decided is not None:
         return manifest.decided
     plain = ["actor.adam.lr", *["critic.adam.lr"] * config.has_critic] if config.uses_lora else []
-    plain += ["algo.kl.estimator"] * (config.kl_in_loss and not config.live.enable)
+    plain += ["algo.kl.estimator"] * (config.kl_in_loss and "algo.kl.estimator" not in config.kind.defaults({}))
     return _FIRST_DEFAULTS[name] | {option: OPTIONS[option].default(name) for option in plain}
 
 

@@ -139,7 +139,7 @@ def _protect_earlier_work(config: Config) -> None:
     if found := run.foreign_model_files(run.run_id):
         name = found[0].relative_to(output)
         raise CheckpointError(f"{output} holds a model that is not from a run here ({name}). {replace}")
-    if found := run.foreign_records(live=config.live.enable):
+    if found := run.foreign_records(*config.kind.own_records):
         raise CheckpointError(
             f"{found[0]} is not from a run, and this run would write a file of that name. Rename it. Or: {replace}"
         )
@@ -180,7 +180,7 @@ def _protect_from_a_fresh_start(config: Config, run: RunFolder, store: Checkpoin
         )
     if run.model() or store.exports():
         raise CheckpointError(f"{run.path} holds the model of a finished run, and {lacking}. {replace}")
-    if run.has_steps and not (run.is_live and config.live.enable):
+    if run.has_steps and not run.present(*config.kind.own_inputs):
         saved = run.options()
         place = Path(saved.get("ckpt.path") or run.path / CHECKPOINTS)
         if any(place.glob(f"global_step*/{MANIFEST}")):

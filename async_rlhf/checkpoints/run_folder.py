@@ -13,6 +13,7 @@ import yaml
 
 from async_rlhf.checkpoints import disk, origin, versions
 from async_rlhf.checkpoints.export import export_entries, has_weights, model_files
+from async_rlhf.options.live import JOURNAL, RATINGS
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.tracking import files, trace
 
@@ -57,11 +58,11 @@ class RunFolder:
 
     @property
     def is_live(self) -> bool:
-        return (self.path / files.JOURNAL).exists() or versions.exist(self.path)
+        return (self.path / JOURNAL).exists() or versions.exist(self.path)
 
     @property
     def has_steps(self) -> bool:
-        return any(path.stat().st_size for path in self._present(files.METRICS, files.SAMPLES))
+        return any(path.stat().st_size for path in self.present(files.METRICS, files.SAMPLES))
 
     @property
     def is_finished(self) -> bool:
@@ -87,21 +88,20 @@ class RunFolder:
 
     def records(self) -> list[Path]:
         """The run's own. Not run.log, which may be open, nor run.yaml, which may be the next run's --config."""
-        return [path for path in self._present(*RECORDS) if self.has_run and _is_record(path)]
+        return [path for path in self.present(*RECORDS) if self.has_run and _is_record(path)]
 
-    def foreign_records(self, *, live: bool = False) -> list[Path]:
+    def foreign_records(self, *more_names: str) -> list[Path]:
         """Files that have the name of a run's record, and that no run wrote."""
-        own = [*self.records(), *[self.path / files.OPTIONS] * self.has_run]
-        ratings = [files.RATINGS] if live and not self.is_live else []
-        return [path for path in self._present(files.OPTIONS, *RECORDS, *ratings) if path not in own]
+        own = [*self.records(), *[self.path / files.OPTIONS] * self.has_run, *self.live_state()]
+        return [path for path in self.present(files.OPTIONS, *RECORDS, *more_names) if path not in own]
 
     def live_state(self) -> list[Path]:
-        journal = [files.JOURNAL + ending for ending in ("-wal", "-shm", "-journal", "-upgrade", "")]  # itself last
-        return self._present(versions.FOLDER, files.RATINGS, *journal) if self.is_live else []
+        journal = [JOURNAL + ending for ending in ("-wal", "-shm", "-journal", "-upgrade", "")]  # itself last
+        return self.present(versions.FOLDER, RATINGS, *journal) if self.is_live else []
 
     def model(self) -> list[Path]:
         """The files and folders of an exported model, whoever wrote it."""
-        parts = [path for path in self._present("adapter", "critic") if has_weights(path)]
+        parts = [path for path in self.present("adapter", "critic") if has_weights(path)]
         return model_files(self.path) + parts
 
     def foreign_model_files(self, run_id: str | None) -> list[Path]:
@@ -114,12 +114,12 @@ class RunFolder:
 
     def shield(self, checkpoints: Path) -> None:
         """Keep users' text from other accounts, from git and from the hub, also in the files of earlier releases."""
-        for path in self._present(*files.PRIVATE):
+        for path in self.present(*files.PRIVATE):
             files.make_private(path)
         inside = checkpoints.resolve().is_relative_to(self.path.resolve())
         place = checkpoints.resolve().relative_to(self.path.resolve()).as_posix() if inside else CHECKPOINTS
         pattern = "global_step*" if place == "." else re.sub(r"([\[*?\\])", r"\\\1", place)
-        self.ignore([*files.PRIVATE, f"{files.JOURNAL}*", *_UNSHARED, pattern])
+        self.ignore([*files.PRIVATE, f"{JOURNAL}*", *_UNSHARED, pattern])
 
     def ignore(self, patterns: Iterable[str]) -> None:
         """Add to the folder's .gitignore, which the hub obeys too. A user's own rules stay."""
@@ -130,7 +130,7 @@ class RunFolder:
             with file.open("ab") as lines:
                 lines.write("\n".join([*[""] * bool(present), *missing, ""]).encode())
 
-    def _present(self, *names: str) -> list[Path]:
+    def present(self, *names: str) -> list[Path]:
         return [self.path / name for name in names if (self.path / name).exists()]
 
     def _header(self) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from async_rlhf.config.environments import NO_PROMPTS, NO_REWARDS
 from async_rlhf.errors import AsyncRLHFError, OptionsError, WorkerError
 from async_rlhf.inputs.given import UserInputs
 from async_rlhf.kinds import kind_of
-from async_rlhf.options.live import live_defaults
+from async_rlhf.options.base import is_on
 from async_rlhf.run.resolution import check_quickly
 from async_rlhf.run.served_model import ServedModel
 from async_rlhf.run.standalone import WITHOUT_TRAINING
@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> int:
     options = read_arguments(argv)
     if (name := options.get("algo.name", "rl")) != "rl":
         raise OptionsError(f"These options are for {name}. To serve its result, give --actor.model_name_or_path alone.")
-    trains = any(options.get(name) for name in ("data.prompt_dataset", "environments")) or live_defaults(options)
+    trains = options.get("data.prompt_dataset") or options.get("environments") or is_on(options.get("live.enable"))
     config, key = Config(**options) if trains else _alone(options), read_key()
     if trains:
         check_quickly(kind_of(config), config, UserInputs())

@@ -15,7 +15,7 @@ from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.cluster.connection import is_joined
 from async_rlhf.config import Config, arguments
 from async_rlhf.environments.spec import EnvironmentSpec
-from async_rlhf.errors import AsyncRLHFError, OptionsError
+from async_rlhf.errors import AsyncRLHFError
 from async_rlhf.inputs.given import UserInputs, environments_of
 from async_rlhf.kinds import kind_of
 from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
@@ -46,8 +46,7 @@ def main(argv: Sequence[str], algorithm: str = "rl") -> int:
     if "--dry-run" in argv:
         _dry_run(config)
         return 0
-    if config.live.enable:
-        raise OptionsError("--live.enable learns from the replies that it serves. Start it with async-rlhf serve.")
+    config.kind.check_without_server()
     check_quickly(kind_of(config), config, UserInputs())
     return run_session(config, functools.partial(_run, config))
 
@@ -108,11 +107,7 @@ async def train_until(stop: asyncio.Future[int], trainer: Trainer, out: TextIO, 
         if is_joined(config.cluster.address):  # said now, since a dying Ray takes seconds to show it
             messages.show(JOINED_RAY)
         try:
-            resume = (
-                "The same command goes"
-                if config.live.enable and config.ckpt.load_enable
-                else "Add --ckpt.load_enable to go"
-            )
+            resume = "The same command goes" if config.ckpt.load_enable else "Add --ckpt.load_enable to go"
             summary = f"Saved {await trainer.stop()}. {resume} on from it."
         except AsyncRLHFError:
             messages.show("No checkpoint could be saved. --ckpt.load_enable goes on from the last one, if any.")

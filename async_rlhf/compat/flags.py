@@ -23,7 +23,7 @@ def unused_options(config: Config, layout: Layout) -> dict[str, str]:
     changed = [name for name, option in OPTIONS.items() if option.is_changed(config)]
     for applies, starts, reason in (
         *_role_rules(config),
-        *_offline_rules(config),
+        *_loss_rules(config),
         *_learning_rules(config),
         *_running_rules(config, layout),
     ):
@@ -63,7 +63,7 @@ def _role_rules(config: Config) -> Iterator[Rule]:
     )
 
 
-def _offline_rules(config: Config) -> Iterator[Rule]:
+def _loss_rules(config: Config) -> Iterator[Rule]:
     yield config.model.ipo_enable, ("model.label_smoothing",), "IPO's loss has no smoothing."
     yield config.model.pretrain_mode_enable, ("data.input_template",), "Pretraining takes the text as it is."
 
@@ -97,14 +97,7 @@ def _learning_rules(config: Config) -> Iterator[Rule]:
 
 def _running_rules(config: Config, layout: Layout) -> Iterator[Rule]:
     train = config.train
-    yield not config.live.enable, ("live.",), "--live.enable is off."
-    yield config.live.unrated_reward is None, ("live.unrated_after",), "There is no --live.unrated_reward."
-    yield not config.eval.interval, ("live.gate_patience",), "There is no evaluation, and so no gate."
-    yield (
-        config.live.enable,
-        ("train.async_enable", "train.partial_rollout"),
-        "A live run's own rollouts never run ahead.",
-    )
+    yield from ((True, starts, reason) for starts, reason in config.kind.unused())
     yield not train.async_enable, ("train.async_queue_size",), "--train.async_enable is off."
     yield train.max_staleness is not None, ("train.async_queue_size",), "--train.max_staleness overrides it."
     micro_batches = ("train.micro_batch_size", "rollout.micro_batch_size")

@@ -7,11 +7,10 @@ from urllib.parse import urlsplit
 from async_rlhf.config.vllm_arguments import refused_arguments
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import HIDDEN, URL_OPTIONS, VARIABLE, Support
+from async_rlhf.options.learning import GROUP_ESTIMATORS
 from async_rlhf.options.offline import command_of
 from async_rlhf.options.tree import OPTIONS, Options
 from async_rlhf.placement.groups import arrange, check_inline, smallest_actor
-
-GROUP_ESTIMATORS = ("rloo", "reinforce_baseline", "group_norm", "dr_grpo")
 
 
 def find_conflicts(options: Options) -> list[str]:
@@ -23,7 +22,7 @@ def find_conflicts(options: Options) -> list[str]:
         _teacher,
         _correction,
         _asynchrony,
-        _live,
+        lambda options: options.kind.conflicts(),
         _placement,
         _data,
         _rewards,
@@ -61,13 +60,8 @@ def _sampling(options: Options) -> Iterator[str]:
             "learn from. Set it to 0.0001 or more."
         )
     if rollout.n_samples_per_prompt == 1:
-        if estimator in GROUP_ESTIMATORS and options.live.enable:
-            yield no_groups_in_live_traffic(estimator)
-        elif estimator in GROUP_ESTIMATORS:
-            yield (
-                f"--algo.advantage.estimator {estimator} compares the responses to a prompt, so with one response "
-                "every advantage is 0. Set --rollout.n_samples_per_prompt to 2 or more."
-            )
+        if estimator in GROUP_ESTIMATORS:
+            yield options.kind.lack_of_groups(estimator)
         elif estimator == "flash_reinforce" and rollout.batch_size == 1:
             yield (
                 "--algo.advantage.estimator flash_reinforce compares the samples of a step, so with one sample "
@@ -105,33 +99,8 @@ def _correction(options: Options) -> Iterator[str]:
 
 
 def _asynchrony(options: Options) -> Iterator[str]:
-    train = options.train
-    if not train.async_enable:
-        if train.partial_rollout_enable:
-            yield "--train.partial_rollout_enable needs --train.async_enable."
-        if train.max_staleness and not options.live.enable:
-            yield "--train.max_staleness needs --train.async_enable."
-
-
-def no_groups_in_live_traffic(estimator: str) -> str:
-    return (
-        f"--algo.advantage.estimator {estimator} compares the responses to a prompt, and a served prompt has one, so "
-        "every advantage would be 0. Leave the option out, for a running baseline."
-    )
-
-
-def _live(options: Options) -> Iterator[str]:
-    if not options.live.enable:
-        if options.algo.advantage.estimator == "running":
-            yield "--algo.advantage.estimator running needs --live.enable. flash_reinforce is the nearest without it."
-        return
-    if options.ckpt.disable_ds:
-        yield "A live run keeps its place in the journal in its checkpoints. Leave out --ckpt.disable_ds."
-    if options.eval.interval > options.staleness + 1:
-        yield (
-            f"With --train.max_staleness {options.staleness} the served replies would be too stale to train on before "
-            f"--eval.steps {options.eval.steps} lets the next version through. Raise the first or lower the second."
-        )
+    if options.train.partial_rollout_enable and not options.train.async_enable:
+        yield "--train.partial_rollout_enable needs --train.async_enable."
 
 
 def _placement(options: Options) -> Iterator[str]:

@@ -47,7 +47,7 @@ class SetFeed:
         self._prompts = prompt_set
         self._seed = config.train.seed
         self._shuffle = not config.data.no_shuffle
-        self._epochs = config.epochs
+        self._epochs = config.kind.epochs
         self._position = 0  # counts on through the epochs
         self._again: list[tuple[int, int]] = []  # the epoch and row of restored prompts, which come first
         self._order: tuple[int, Order] | None = None  # of the latest epoch

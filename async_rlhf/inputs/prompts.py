@@ -185,7 +185,7 @@ async def _open_environment(
     prompts = eval_set = None
     if trains and spec.weight and spec.has_prompts and not isinstance(spec.prompts, AsyncIterable):
         prompts = await load(spec.prompts, evaluation=False)
-    if spec.has_eval_prompts and not config.never_evaluates:
+    if spec.has_eval_prompts and not config.kind.never_evaluates:
         eval_set = await load(spec.eval_prompts, evaluation=True)
     return OpenEnvironment(spec, sources, agent, longest, prompts, eval_set)
 

@@ -22,7 +22,7 @@ from async_rlhf.engines.engine import Request
 from async_rlhf.errors import CheckpointError, JournalError, WorkerError
 from async_rlhf.live.journal import Journal, Receipt, ServedReply
 from async_rlhf.live.links import Links, chat_links, text_links
-from async_rlhf.options.live import LiveOptions
+from async_rlhf.options.running import LiveOptions
 from async_rlhf.serving.choice import Delivery, Record
 from async_rlhf.serving.query import Query, Refusal, real_number
 from async_rlhf.tasks import Changes, cancel, in_thread

@@ -3,11 +3,11 @@
 from typing import Any
 
 from async_rlhf.config import Config
-from async_rlhf.config.checks import GROUP_ESTIMATORS, no_groups_in_live_traffic
 from async_rlhf.errors import OptionsError
 from async_rlhf.inputs import checks
 from async_rlhf.inputs.given import UserInputs, environments_of
 from async_rlhf.inputs.prompts import PromptInputs, options_for_functions
+from async_rlhf.options.learning import GROUP_ESTIMATORS
 from async_rlhf.options.live import GATE_STEPS
 
 
@@ -30,7 +30,7 @@ def check_inputs(config: Config, given: UserInputs) -> None:
         if config.live.prompts_per_step:
             raise OptionsError("--live.prompts_per_step is set, but there are no prompts. Give --data.prompt_dataset.")
         if (estimator := config.algo.advantage.estimator) in GROUP_ESTIMATORS:
-            raise OptionsError(no_groups_in_live_traffic(estimator))
+            raise OptionsError(config.kind.lack_of_groups(estimator))
     for spec in specs:
         if spec.name or spec.has_prompts:
             checks.check_environment(spec, trains=given.trains)

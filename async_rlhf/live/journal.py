@@ -25,7 +25,7 @@ from async_rlhf.errors import CheckpointError
 from async_rlhf.live import journal_file
 from async_rlhf.live.lineage import Lineage
 from async_rlhf.live.links import Links
-from async_rlhf.options.live import LiveOptions
+from async_rlhf.options.running import LiveOptions
 from async_rlhf.types import Floats, Image, Images, Ints, PlacedImage
 
 ROWS_AT_ONCE = 64  # in a sweep, so that feedback never waits long behind one

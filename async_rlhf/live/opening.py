@@ -7,8 +7,9 @@ from typing import Any
 from async_rlhf.checkpoints.manifest import Checkpoint
 from async_rlhf.config import Config
 from async_rlhf.live.feedback import Feedback
+from async_rlhf.options.live import JOURNAL
 from async_rlhf.tasks import in_thread
-from async_rlhf.tracking import Recorder, files
+from async_rlhf.tracking import Recorder
 from async_rlhf.tracking.erasure import Eraser
 
 
@@ -21,5 +22,5 @@ async def open_feedback(
     recorder.redact = eraser.redact
     feedback.erase_copies = lambda: recorder.between_writes(eraser.erase)
     place = resumed.state.data.get("live", {}).get("place", 0) if resumed else 0
-    await feedback.open(stack, output / files.JOURNAL, config.live, place)
+    await feedback.open(stack, output / JOURNAL, config.live, place)
     return feedback

@@ -148,5 +148,6 @@ def most_ratings(config: Config) -> int:
     roles = (config.actor, config.critic) if config.has_critic else (config.actor,)
     if not any(role.lr_scheduler in DECAYS for role in roles):
         return most
-    room = len(update_sizes(config.samples_per_step, config.update_size)) * config.update_size - config.samples_per_step
+    samples, size = config.kind.samples_per_step, config.kind.update_size
+    room = len(update_sizes(samples, size)) * size - samples
     return min(config.rollout.batch_size + room, most)

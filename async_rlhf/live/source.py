@@ -16,11 +16,11 @@ from typing import Any
 from async_rlhf.algorithms.running_baseline import RunningBaseline
 from async_rlhf.batch import Batch, PromptGroup, SampleRef, Scored, responses_of
 from async_rlhf.checkpoints.manifest import RunState
-from async_rlhf.config.checks import GROUP_ESTIMATORS
 from async_rlhf.live.episodes import as_response
 from async_rlhf.live.gate import GateState
 from async_rlhf.live.journal import RatedEpisode
 from async_rlhf.live.reader import RatingReader
+from async_rlhf.options.learning import GROUP_ESTIMATORS
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.run.resources import RunResources
 from async_rlhf.sources.rollouts import RolloutSource

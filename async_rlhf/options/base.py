@@ -66,6 +66,11 @@ def not_built(default: Any, feature: str) -> Any:
     return option(default, feature, Support.NOT_BUILT)
 
 
+def is_on(switch: Any) -> bool:
+    """Whether a value that is not validated yet will be read as true."""
+    return str(switch).lower() in ("true", "1", "yes", "on", "t", "y")
+
+
 def redact(text: str) -> str:
     """Hide the credentials and the query of every URL in `text`, unless all their values are variables."""
     named = VARIABLE.pattern

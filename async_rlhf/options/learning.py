@@ -16,8 +16,8 @@ from async_rlhf.options.base import (
     option,
     without_effect,
 )
-from async_rlhf.options.offline import AlgorithmName
 
+AlgorithmName = Literal["rl", "sft", "rm", "dpo"]
 Estimator = Literal[
     "gae",
     "reinforce",
@@ -30,6 +30,7 @@ Estimator = Literal[
     "custom",
     "none",
 ]
+GROUP_ESTIMATORS = ("rloo", "reinforce_baseline", "group_norm", "dr_grpo")  # they compare the responses to a prompt
 
 
 class AdvantageOptions(Section):
@@ -80,6 +81,19 @@ class AlgoOptions(Section):
     dynamic_filtering_patience: int = option(
         10, "Give up after this many rollout batches' worth of rejections in a row.", ge=1
     )
+
+
+class LossOptions(Section):
+    """The loss of sft, rm and dpo."""
+
+    pretrain_mode_enable: bool = option(False, "Train on all of a row's text, without a template.")
+    loss_type: Literal["sigmoid", "logexp"] = option("sigmoid", "Two names for one loss, -log sigmoid(difference).")
+    margin_loss_enable: bool = option(False, "The chosen text must win by the number in the column 'margin'.")
+    beta: float = option(0.1, "Higher values keep the policy nearer to the reference.", gt=0)
+    label_smoothing: float = option(0.0, "The share of pairs that are taken to be labelled wrongly.", ge=0, le=0.5)
+    ipo_enable: bool = option(False, "Use IPO's squared loss.")
+    nll_loss_coef: float = option(0.0, "Weight of the chosen responses' mean negative log-likelihood.", ge=0)
+    compute_fp32_loss_enable: bool = without_effect(False, "Losses are never computed in 16 bits.")
 
 
 class DataOptions(Section):

@@ -1,50 +1,88 @@
-"""The options of a live run, which learns from feedback on the replies that it serves."""
+"""How a live run, which learns from ratings of the replies that it serves, differs from plain RL."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from async_rlhf.options.base import Section, option
+from async_rlhf.errors import OptionsError
+from async_rlhf.options.base import is_on
+from async_rlhf.options.kind import Kind
 
-FLUSH_SECONDS = 600.0  # that a short batch of ratings waits, unless data.flush_timeout is given
-MOST_BATCHES = 32  # of ratings in one step, under a backlog
-GATE_STEPS = 10  # between a gate's evaluations
-
-
-class LiveOptions(Section):
-    """Learning from feedback on served replies."""
-
-    enable: bool = option(False, "Record served replies, and train on the rated ones.")
-    max_age_days: float = option(30.0, "Days after which a reply leaves the journal, and cannot be rated.", gt=0)
-    max_gib: float = option(10.0, "Size of the journal in GiB. Past it the oldest replies go.", gt=0)
-    unrated_reward: float | None = option(
-        None, "The reward of a reply that nobody rates. Left out: it is not trained.", ge=-1e6, le=1e6
-    )
-    unrated_after: float = option(600.0, "Seconds after which a reply gets that reward.", gt=0)
-    prompts_per_step: int | None = option(
-        None, "Prompts of the run's own data in each step. Left out: as many samples as there are rated replies.", ge=1
-    )
-    kept_versions: int = option(3, "Served versions that stay on disk, besides the best and a pinned one.", ge=1)
-    gate_patience: int = option(3, "Failed evaluations in a row after which training returns to the served one.", ge=1)
+FLUSH_SECONDS = 600.0  # how long a short batch of ratings waits, unless data.flush_timeout is given
+MOST_BATCHES = 32  # how many batches of ratings one step may take under a backlog
+GATE_STEPS = 10  # the steps between a gate's evaluations
+JOURNAL, RATINGS = "journal.sqlite", "ratings.json"  # files in the run's folder
 
 
-def live_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Where a live run has other defaults. `given` are the user's values, as plain as they were written."""
-    if not is_on(given.get("live.enable")):
-        return {}
-    return {
-        "algo.advantage.estimator": "running",
-        "algo.kl.use_loss": True,
-        # k3 grows exponentially on a token that the policy has left behind since it was sampled.
-        "algo.kl.estimator": "k2" if is_on(given.get("algo.kl.use_loss", True)) else "k1",
-        "actor.dual_clip": 3.0,  # or a stale thumbs-down could outweigh its batch
-        "actor.lr_scheduler": "constant",
-        "critic.lr_scheduler": "constant",
-        "rollout.batch_size": 32,
-        "train.num_episodes": 1_000_000,
-        "ckpt.save_steps": 10,
-        "ckpt.load_enable": not is_on(given.get("ckpt.overwrite")),  # a redeploy is the same command
-    }
+class LiveKind(Kind):
+    """A run that learns from ratings."""
 
+    name = "live"
+    ends_with_its_rows = False
+    logged_samples = 0  # users' text is private
+    counted_engines = "serve"  # its rollout engines fill the actor's devices
+    own_records = (RATINGS,)
+    own_inputs = (JOURNAL,)
+    splits_steps = True  # under a backlog
+    off_policy = True  # a rating may wait for some steps, whatever the bound
+    lookahead = 0  # only the served replies are stale
+    engines_run_ahead = False
 
-def is_on(switch: Any) -> bool:
-    return str(switch).lower() in ("true", "1", "yes", "on", "t", "y")
+    @staticmethod
+    def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "algo.advantage.estimator": "running",
+            "algo.kl.use_loss": True,
+            # k3 grows exponentially on a token that the policy has left behind since it was sampled.
+            "algo.kl.estimator": "k2" if is_on(given.get("algo.kl.use_loss", True)) else "k1",
+            "actor.dual_clip": 3.0,  # or a stale thumbs-down could outweigh its batch
+            "actor.lr_scheduler": "constant",
+            "critic.lr_scheduler": "constant",
+            "rollout.batch_size": 32,
+            "train.num_episodes": 1_000_000,
+            "ckpt.save_steps": 10,
+            "ckpt.load_enable": not is_on(given.get("ckpt.overwrite")),  # a redeploy is the same command
+        }
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.rows_per_step + (self.options.live.prompts_per_step or 0) * self.samples_per_row
+
+    @property
+    def staleness(self) -> int:
+        bound = self.options.train.max_staleness
+        return sys.maxsize if bound is None else bound  # ratings may come days later
+
+    @property
+    def engine_roles(self) -> tuple[str, ...]:
+        samples_itself = self.options.eval.interval > 0 or self.options.live.prompts_per_step is not None
+        return ("rollout", "serve") if samples_itself else ("serve",)
+
+    def engines_beside_actor(self, colocated: bool) -> tuple[str, ...]:
+        return ("rollout", "serve") if self.options.train.colocate_all else ("rollout",)
+
+    def conflicts(self) -> Iterator[str]:
+        options = self.options
+        if options.ckpt.disable_ds:
+            yield "A live run keeps its position in the journal in its checkpoints. Leave out --ckpt.disable_ds."
+        if options.eval.interval > self.staleness + 1:
+            yield (
+                f"With --train.max_staleness {self.staleness} the served replies would be too stale to train on before "
+                f"--eval.steps {options.eval.steps} lets the next version through. Raise the first or lower the second."
+            )
+
+    def lack_of_groups(self, estimator: str) -> str:
+        return (
+            f"--algo.advantage.estimator {estimator} compares the responses to a prompt, and a served prompt has one, "
+            "so every advantage would be 0. Leave the option out, for a running baseline."
+        )
+
+    def unused(self) -> Iterator[tuple[tuple[str, ...], str]]:
+        if self.options.live.unrated_reward is None:
+            yield ("live.unrated_after",), "There is no --live.unrated_reward."
+        if not self.options.eval.interval:
+            yield ("live.gate_patience",), "There is no evaluation, and so no gate."
+        yield ("train.async_enable", "train.partial_rollout"), "A live run's own rollouts never run ahead."
+
+    def check_without_server(self) -> None:
+        raise OptionsError("--live.enable learns from the replies that it serves. Start it with async-rlhf serve.")

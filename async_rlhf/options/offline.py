@@ -1,26 +1,43 @@
-"""The options of SFT, reward models and DPO, which learn from a fixed data set, and how they differ from RL's."""
+"""How SFT, reward models and DPO, which learn from a fixed data set, differ from RL, and how they spell options."""
 
 import re
-from typing import Any, Literal
+import sys
+from typing import Any
 
-from async_rlhf.options.base import Section, option, without_effect
+from async_rlhf.options.kind import Kind
 
-AlgorithmName = Literal["rl", "sft", "rm", "dpo"]
 OFFLINE = ("sft", "rm", "dpo")
 PAIRED = ("rm", "dpo")
 
 
-class LossOptions(Section):
-    """The loss of sft, rm and dpo."""
+class OfflineKind(Kind):
+    """A run that learns from a fixed data set."""
 
-    pretrain_mode_enable: bool = option(False, "Train on all of a row's text, without a template.")
-    loss_type: Literal["sigmoid", "logexp"] = option("sigmoid", "Two names for one loss, -log sigmoid(difference).")
-    margin_loss_enable: bool = option(False, "The chosen text must win by the number in the column 'margin'.")
-    beta: float = option(0.1, "Higher values keep the policy nearer to the reference.", gt=0)
-    label_smoothing: float = option(0.0, "The share of pairs that are taken to be labelled wrongly.", ge=0, le=0.5)
-    ipo_enable: bool = option(False, "Use IPO's squared loss.")
-    nll_loss_coef: float = option(0.0, "Weight of the chosen responses' mean negative log-likelihood.", ge=0)
-    compute_fp32_loss_enable: bool = without_effect(False, "Losses are never computed in 16 bits.")
+    name = "offline"
+    left_open = ("data.max_len",)  # it is fitted to the data
+    cpu_token_budget = 256  # rows share nothing, and so lose little speed in smaller passes
+    if_diverged = "Lower"
+    update_size = sys.maxsize  # a row may have any number of samples, and a step is one update
+    passes = 1
+    never_evaluates = False  # as in OpenRLHF, --eval.steps -1 means after each epoch
+    estimator = None
+    kl_coef = 0.0
+
+    @property
+    def row(self) -> str:
+        return "pair" if self.options.algo.name in PAIRED else "row"
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.options.train.batch_size
+
+    @property
+    def samples_per_row(self) -> int:
+        return 2 if self.options.algo.name in PAIRED else 1
+
+    @property
+    def epochs(self) -> int:
+        return self.options.train.max_epochs
 
 
 def _defaults(name: str, rate: float, max_len: int) -> dict[str, Any]:

@@ -110,6 +110,23 @@ class ServeOptions(Section):
     port: int = option(8000, "The port. 0 picks a free one.", ge=0, le=65535)
 
 
+class LiveOptions(Section):
+    """Learning from feedback on served replies."""
+
+    enable: bool = option(False, "Record served replies, and train on the rated ones.")
+    max_age_days: float = option(30.0, "Days after which a reply leaves the journal, and cannot be rated.", gt=0)
+    max_gib: float = option(10.0, "Size of the journal in GiB. Past it the oldest replies go.", gt=0)
+    unrated_reward: float | None = option(
+        None, "The reward of a reply that nobody rates. Left out: it is not trained.", ge=-1e6, le=1e6
+    )
+    unrated_after: float = option(600.0, "Seconds after which a reply gets that reward.", gt=0)
+    prompts_per_step: int | None = option(
+        None, "Prompts of the run's own data in each step. Left out: as many samples as there are rated replies.", ge=1
+    )
+    kept_versions: int = option(3, "Served versions that stay on disk, besides the best and a pinned one.", ge=1)
+    gate_patience: int = option(3, "Failed evaluations in a row after which training returns to the served one.", ge=1)
+
+
 class CkptOptions(Section):
     """The output folder and checkpoints."""
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,48 +11,25 @@ from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from async_rlhf.options.base import JsonObjects, Section, Support, not_built, option, without_effect
-from async_rlhf.options.learning import (
-    AgentOptions,
-    AlgoOptions,
-    DataOptions,
-    EvalOptions,
-    RolloutOptions,
-    TrainOptions,
-)
-from async_rlhf.options.live import LiveOptions, is_on, live_defaults
-from async_rlhf.options.offline import DEFAULTS, LORA_RATES, PAIRED, LossOptions, scope_of
-from async_rlhf.options.roles import ActorOptions, CriticOptions, RefOptions, RewardOptions, TeacherOptions
-from async_rlhf.options.running import CkptOptions, ClusterOptions, DsOptions, LoggerOptions, ServeOptions, VllmOptions
+from async_rlhf.options.base import Section, Support, is_on
+from async_rlhf.options.kind import Kind
+from async_rlhf.options.live import LiveKind
+from async_rlhf.options.offline import DEFAULTS, LORA_RATES, OFFLINE, PAIRED, OfflineKind, scope_of
+from async_rlhf.options.sections import Sections
 
 
-class Options(Section):
+def choose_kind(algorithm: Any, live: Any) -> type[Kind]:
+    """The kind of run that these values of algo.name and live.enable ask for. Nothing else decides that."""
+    return OfflineKind if algorithm in OFFLINE else LiveKind if is_on(live) else Kind
+
+
+class Options(Sections):
     """All sections, and what follows from several of them together."""
 
-    actor: ActorOptions
-    data: DataOptions = DataOptions()
-    reward: RewardOptions = RewardOptions()
-    rollout: RolloutOptions = RolloutOptions()
-    train: TrainOptions = TrainOptions()
-    algo: AlgoOptions = AlgoOptions()
-    model: LossOptions = LossOptions()
-    critic: CriticOptions = CriticOptions()
-    ref: RefOptions = RefOptions()
-    teacher: TeacherOptions = TeacherOptions()
-    agent: AgentOptions = AgentOptions()
-    eval: EvalOptions = EvalOptions()
-    serve: ServeOptions = ServeOptions()
-    live: LiveOptions = LiveOptions()
-    ckpt: CkptOptions = CkptOptions()
-    logger: LoggerOptions = LoggerOptions()
-    cluster: ClusterOptions = ClusterOptions()
-    ds: DsOptions = DsOptions()
-    vllm: VllmOptions = VllmOptions()
-    environments: JsonObjects = option(
-        [], "Tasks to mix, each with its name, weight, prompts, eval_prompts, and reward, group_reward or agent."
-    )
-    local_rank: int = without_effect(-1, "Ray gives each worker its rank.")
-    use_ms: bool = not_built(False, "Downloading from ModelScope.")
+    @property
+    def kind(self) -> Kind:
+        """The values that depend on the kind of run. Internal."""
+        return choose_kind(self.algo.name, self.live.enable)(self)
 
     @property
     def offline(self) -> bool:
@@ -66,60 +42,17 @@ class Options(Section):
         return self.algo.name in PAIRED
 
     @property
-    def rows_per_step(self) -> int:
-        return self.train.batch_size if self.offline else self.rollout.batch_size
-
-    @property
-    def samples_per_row(self) -> int:
-        return 2 if self.paired else self.rollout.n_samples_per_prompt
-
-    @property
-    def update_size(self) -> int:
-        """The most samples in an update. A row of a data set may have any number, and a step is one update."""
-        return sys.maxsize if self.offline else self.train.batch_size
-
-    @property
-    def epochs(self) -> int:
-        """Passes over the data."""
-        return self.train.max_epochs if self.offline else self.train.num_episodes
-
-    @property
-    def passes(self) -> int:
-        """Passes over each step's samples."""
-        return 1 if self.offline else self.train.max_epochs
-
-    @property
     def staleness(self) -> int:
         """How many steps old a trained token's weights may be."""
-        if not (self.train.async_enable or self.live.enable):
-            return 0
-        if self.train.max_staleness is not None:
-            return self.train.max_staleness
-        return sys.maxsize if self.live.enable else self.train.async_queue_size  # ratings may come days later
-
-    @property
-    def off_policy(self) -> bool:
-        """Whether samples may be of earlier weights. A rating may wait for some steps, whatever the bound."""
-        return self.live.enable or self.staleness > 0
-
-    @property
-    def lookahead(self) -> int:
-        """How many steps rollouts may run ahead of training. In a live run only the served replies are stale."""
-        return 0 if self.live.enable else self.staleness
-
-    @property
-    def samples_per_step(self) -> int:
-        if self.live.enable:
-            return self.rollout.batch_size + (self.live.prompts_per_step or 0) * self.samples_per_row
-        return self.rows_per_step * self.samples_per_row
+        return self.kind.staleness
 
     @property
     def has_critic(self) -> bool:
-        return not self.offline and self.algo.advantage.estimator == "gae"
+        return self.kind.estimator == "gae"
 
     @property
     def has_reference(self) -> bool:
-        return self.algo.name == "dpo" if self.offline else self.algo.kl.init_coef > 0
+        return self.algo.name == "dpo" or self.kind.kl_coef > 0
 
     @property
     def has_reward_model(self) -> bool:
@@ -141,12 +74,8 @@ class Options(Section):
         return self.uses_lora and not self.ref.model_name_or_path
 
     @property
-    def never_evaluates(self) -> bool:
-        return not self.offline and self.eval.steps == -1
-
-    @property
     def kl_in_reward(self) -> bool:
-        return self.has_reference and not (self.offline or self.algo.kl.use_loss)
+        return self.kind.kl_coef > 0 and not self.algo.kl.use_loss
 
     @property
     def kl_in_loss(self) -> bool:
@@ -231,8 +160,7 @@ class Option:
 
     def is_left_open(self, options: Options) -> bool:
         """Whether the run decides it as it starts, from its model, its data or its rewards."""
-        names = ["data.input_template", "data.apply_chat_template", "ckpt.save_steps"]
-        names += ["data.max_len"] * options.offline
+        names = ["data.input_template", "data.apply_chat_template", "ckpt.save_steps", *options.kind.left_open]
         names += ["algo.kl.init_coef", "eval.temperature"] * bool(options.teacher.model_name_or_path)
         return self.name in names and not self.is_given(options)
 
@@ -255,7 +183,7 @@ def other_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     with contextlib.suppress(TypeError, ValueError, OverflowError):  # validation names a rank that is no number
         if float(given.get("ds.lora.rank", 0)) > 0:
             defaults |= LORA_RATES.get(algorithm, {})
-    return DEFAULTS.get(algorithm, {}) | defaults | live_defaults(given)
+    return DEFAULTS.get(algorithm, {}) | defaults | choose_kind(algorithm, given.get("live.enable")).defaults(given)
 
 
 def bare(annotation: Any) -> Any:

@@ -4,12 +4,9 @@ from async_rlhf.options.tree import Options
 
 
 def token_budget(config: Options, gpu: bool, *, scoring: bool = False) -> int:
-    """Tokens per micro-batch. A CPU is no faster with more than 1,024, and only needs more memory.
-
-    RL's samples share prompts and need that many to do so. A data set's rows lose little speed in smaller passes.
-    """
+    """Tokens per micro-batch."""
     given = (scoring and config.rollout.max_tokens_per_gpu) or config.train.max_tokens_per_gpu
-    return given or (16192 if gpu else 256 if config.offline else 1024)
+    return given or (16192 if gpu else config.kind.cpu_token_budget)
 
 
 def engine_share(config: Options, colocated: bool) -> float:

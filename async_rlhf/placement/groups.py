@@ -33,15 +33,7 @@ class GroupLayout:
 def needed_roles(config: Options) -> Roles:
     """The algorithm's models, and the engines."""
     algorithm = algorithm_of(config)
-    if config.live.enable:
-        samples_itself = config.eval.interval > 0 or config.live.prompts_per_step is not None
-        return (*algorithm.roles, *["rollout"] * samples_itself, "serve")
-    return (*algorithm.roles, *["rollout"] * algorithm.generates)
-
-
-def counted_engines(config: Options) -> str:
-    """The role that --vllm.num_engines counts. A live run's other engines fill the actor's devices."""
-    return "serve" if config.live.enable else "rollout"
+    return (*algorithm.roles, *(config.kind.engine_roles if algorithm.generates else ()))
 
 
 def sized_roles(config: Options) -> Roles:
@@ -60,18 +52,13 @@ def share_devices(config: Options, inline: bool = False) -> list[Roles]:
     """The roles of each group, the actor's group first."""
     train, specs = config.train, algorithm_of(config).roles
     placed = given_sizes(config) or train.colocate_actor_ref or train.colocate_critic_reward
-    if inline or train.colocate_all or not placed:
-        hosts = dict.fromkeys(specs, "actor")
-        if train.colocate_all if config.live.enable else not train.async_enable:
-            hosts[counted_engines(config)] = "actor"
-    else:
-        hosts = {role: spec.beside for role, spec in specs.items() if spec.beside}
-    if config.live.enable:
-        hosts["rollout"] = "actor"
+    colocated = inline or train.colocate_all or not placed
+    beside = {role: "actor" if colocated else spec.beside or role for role, spec in specs.items()}
+    beside |= dict.fromkeys(config.kind.engines_beside_actor(colocated), "actor")
     groups: dict[str, Roles] = {}
     for role in needed_roles(config):
-        host = hosts.get(role, role)
-        groups[host] = (*groups.get(host, ()), role)
+        first = beside.get(role, role)
+        groups[first] = (*groups.get(first, ()), role)
     return list(groups.values())
 
 
@@ -99,7 +86,7 @@ def smallest_actor(config: Options) -> tuple[int, ...]:
     """The bundles of the actor's group as given, with the least that works for what is left out."""
     roles = share_devices(config)[0]
     nodes, per_node = agreed_size(config, roles)
-    if counted_engines(config) in roles and config.vllm.num_engines:
+    if config.kind.counted_engines in roles and config.vllm.num_engines:
         devices = config.vllm.num_engines * config.vllm.tensor_parallel_size
         per_node = per_node or max(devices // (nodes or 1), 1)
     return (per_node or size_step(config),) * (nodes or 1)
@@ -144,7 +131,7 @@ def _check_models(config: Options, group: GroupLayout) -> None:
     if not group.engine_roles:
         return
     engines, per_engine = config.vllm.num_engines, config.vllm.tensor_parallel_size
-    if engines and counted_engines(config) in group.roles and engines * per_engine != group.size:
+    if engines and config.kind.counted_engines in group.roles and engines * per_engine != group.size:
         raise OptionsError(
             f"With --train.colocate_all the engines fill the actor's devices, but --vllm.num_engines {engines} x "
             f"--vllm.tensor_parallel_size {per_engine} is not {size}. Leave out --vllm.num_engines."

@@ -13,7 +13,6 @@ from async_rlhf.placement.groups import (
     agreed_size,
     arrange,
     check_inline,
-    counted_engines,
     share_devices,
     size_step,
     smallest_actor,
@@ -96,7 +95,7 @@ def _fit(config: Options, nodes: list[int]) -> tuple[GroupLayout, ...]:
     shapes = [(gpus,) * count for count in counts for gpus in range(step, nodes[0] + 1, step)]
     if len(shared) == 1 and not node_count:
         shapes.append(tuple(gpus - gpus % step for gpus in nodes if gpus >= step))  # nodes may differ
-    if counted_engines(config) in shared[0] and config.vllm.num_engines:
+    if config.kind.counted_engines in shared[0] and config.vllm.num_engines:
         shapes = [shape for shape in shapes if sum(shape) == smallest[0].size]
 
     def worth(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -109,7 +108,7 @@ def _fit(config: Options, nodes: list[int]) -> tuple[GroupLayout, ...]:
 
     asked = ", ".join(f"{group.size} for {group.name}" for group in smallest)
     remedies = ["Use more GPUs or smaller sizes"]
-    ahead = config.train.async_enable and not config.live.enable
+    ahead = config.kind.engines_run_ahead
     if any(group.spread for group in smallest[1:]) or (len(shared) > 1 and not ahead):
         remedies.append("let the roles share with --train.colocate_all")
     if ahead:

@@ -18,7 +18,7 @@ class LossEvaluator(Evaluator):
     def __init__(self, run: RunResources, roles: RoleSet) -> None:
         self._examples = examples = run.inputs
         super().__init__(run.config, roles, run.recorder, has_data=bool(examples.eval_rows))
-        self._epoch_steps = math.ceil(len(examples.training) / run.config.rows_per_step)
+        self._epoch_steps = math.ceil(len(examples.training) / run.config.kind.rows_per_step)
         summed = any(role.spec.summed for role in roles.scoring)
         self._sums = ReferenceSums(examples.evaluation, "") if summed else None
         self._latest: tuple[int, dict[str, float]] | None = None  # with the version of the weights
@@ -37,7 +37,7 @@ class LossEvaluator(Evaluator):
         if self._latest and self._latest[0] == step:
             return self._latest[1]
         totals, weight = Counter[str](), 0
-        rows, size = range(self._examples.eval_rows)[:most_rows], max(self._config.rows_per_step, LEAST_ROWS)
+        rows, size = range(self._examples.eval_rows)[:most_rows], max(self._config.kind.rows_per_step, LEAST_ROWS)
         for start in rows[::size]:
             own, metrics = await self._measure(rows[start : start + size], step)
             totals.update({name: own * value for name, value in metrics.items()})

@@ -60,7 +60,7 @@ class Pipeline:
 
     def allow(self, version: int) -> None:
         """The engines hold this version, so admit prompts for every step that may still train on it."""
-        self._allowed = min(version + 1 + self._config.lookahead, self._config.train.max_steps or version + 2**31)
+        self._allowed = min(version + 1 + self._config.kind.lookahead, self._config.train.max_steps or version + 2**31)
         self._changes.notify()
 
     def open(self) -> Batch:

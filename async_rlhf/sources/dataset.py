@@ -52,7 +52,7 @@ class DatasetSource:
 
     async def _read(self, batch: Batch) -> None:
         if batch.step <= (self._config.train.max_steps or batch.step):
-            examples = cast(list[Example], await self._feed.take(self._config.rows_per_step))
+            examples = cast(list[Example], await self._feed.take(self._config.kind.rows_per_step))
             for group in groups_of(examples, self._sums):
                 batch.add(group)
         batch.complete = True
@@ -111,7 +111,7 @@ class DatasetSource:
 
     def state(self) -> tuple[dict[str, Any], dict[str, int]]:
         position = self._feed.state([group.prompt for batch in self._open for group in batch.members.values()])
-        if self._sums and self._config.epochs > 1:
+        if self._sums and self._config.kind.epochs > 1:
             position["reference"] = self._sums.state()
         return position, dict(self._counts)
 

@@ -42,7 +42,7 @@ class RolloutSource:
 
     def open(self) -> Batch:
         batch = self._pipeline.open()
-        if not self._config.lookahead:
+        if not self._config.kind.lookahead:
             self._generator.expect_sync_after(batch)
         return batch
 
@@ -76,14 +76,14 @@ class RolloutSource:
 
     async def weights_changed(self) -> None:
         # A sync that drains the engines waits for batches that are further ahead than the next, which may be ready.
-        if self._config.lookahead > 1 and not self._config.train.partial_rollout_enable:
+        if self._config.kind.lookahead > 1 and not self._config.train.partial_rollout_enable:
             self._pipeline.spawn(self._sync())
         else:
             await self._sync()
 
     async def _sync(self) -> None:
         self._synced = max(await self._generator.sync(), self._synced)
-        if self._config.lookahead:
+        if self._config.kind.lookahead:
             self._pipeline.allow(self._synced)  # generation need not wait for the critic, or for the records
 
     def retire(self, batch: Batch) -> None:

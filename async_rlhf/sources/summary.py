@@ -13,8 +13,6 @@ from async_rlhf.tracking.replies import reply_metrics
 from async_rlhf.types import Reward, Trajectory
 from async_rlhf.worker.messages import TrajectoryStats
 
-DEFAULT_SAMPLES = 8
-
 
 def sample_metrics(
     config: Config, inputs: PromptInputs, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
@@ -90,7 +88,7 @@ def samples_per_step(config: Config, streamed: bool) -> int:
     """How many samples are saved, or -1 for all. With 0, no text is written to disk."""
     wanted = config.logger.samples_per_step
     if wanted is None:
-        return 0 if streamed or config.live.enable else DEFAULT_SAMPLES  # live traffic is private
+        return 0 if streamed else config.kind.logged_samples
     return wanted
 
 

@@ -20,8 +20,6 @@ EVAL_SAMPLES = "eval_samples.jsonl"
 THUMBNAILS = "sample_thumbnails"
 TRACE = "trace.json"
 REPORT = "report.html"
-JOURNAL = "journal.sqlite"
-RATINGS = "ratings.json"
 LOG = "run.log"
 PRIVATE = (OPTIONS, SAMPLES, EVAL_SAMPLES, THUMBNAILS, REPORT, LOG)  # they hold users' text, or a URL
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from async_rlhf.algorithms import algorithm_of
 from async_rlhf.config import Config
-from async_rlhf.config.checks import GROUP_ESTIMATORS
+from async_rlhf.options.learning import GROUP_ESTIMATORS
 from async_rlhf.tracking import files
 from async_rlhf.tracking.hacking import HackingWatch
 
@@ -43,7 +44,7 @@ class Health:
 
     def _findings(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
         config = self._config
-        if (share := metrics.get("truncated", 0)) >= 0.9 and not config.offline:  # its data has warned already
+        if (share := metrics.get("truncated", 0)) >= 0.9 and algorithm_of(config).generates:
             text = (
                 f"{share:.0%} of the replies were cut off (truncated) before they ended. If they should end by "
                 "themselves, raise --rollout.max_new_tokens or --data.max_len"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from async_rlhf.live.journal import VersionTotals
+from async_rlhf.options.live import RATINGS
 from async_rlhf.tracking import files
 
 FORMAT = 1
@@ -11,12 +12,12 @@ FORMAT = 1
 
 def write(folder: Path, whole: VersionTotals, versions: Sequence[VersionTotals]) -> None:
     fields = {"format": FORMAT, "all": whole._asdict(), "versions": [each._asdict() for each in versions]}
-    with files.replacing(folder / files.RATINGS) as file:
+    with files.replacing(folder / RATINGS) as file:
         file.write(files.encode(fields))
 
 
 def read(folder: Path) -> tuple[VersionTotals, list[VersionTotals]] | None:
-    path = folder / files.RATINGS
+    path = folder / RATINGS
     if not (path.is_file() and (fields := files.decode(path.read_bytes())) and fields.get("format") == FORMAT):
         return None
     return VersionTotals(**fields["all"]), [VersionTotals(**each) for each in fields["versions"]]

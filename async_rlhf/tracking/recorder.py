@@ -25,7 +25,7 @@ class Recorder:
 
     def __init__(self, config: Config, *, resume_step: int, total_steps: int | None) -> None:
         self._folder = Path(config.ckpt.output_dir).absolute()
-        self._step, self._live = resume_step, config.live.enable
+        self._step, self._resumes = resume_step, config.ckpt.load_enable
         self.evaluated: int | None = None  # the step of the last whole evaluation
         self.redact: Callable[[Sequence[Mapping[str, Any]]], Sequence[Mapping[str, Any]]] = list  # a step's samples
         self._lock = threading.Lock()
@@ -149,7 +149,7 @@ class Recorder:
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EDQUOT):
                     advice = "the disk is full. Free some space"
-                    advice += "" if self._live else " and go on with --ckpt.load_enable"
+                    advice += "" if self._resumes else " and go on with --ckpt.load_enable"
                 else:
                     advice = f"{error}. Check --ckpt.output_dir"
                 raise CheckpointError(f"Cannot write the run's records in {self._folder}: {advice}.") from error

@@ -27,7 +27,7 @@ from async_rlhf import Config, Trainer
 from async_rlhf.live.feedback import Feedback
 from async_rlhf.live.journal import ServedReply
 from async_rlhf.live.links import Links
-from async_rlhf.options.live import LiveOptions
+from async_rlhf.options.running import LiveOptions
 from async_rlhf.serving.query import new_id
 from async_rlhf.tracking.trace import read_spans
 from scripts.examples.rate_reviews import CLASSIFIER, load_classifier, openings, rounds

@@ -9,7 +9,7 @@ from async_rlhf.algorithms.correction import DIVERGENCES
 from async_rlhf.algorithms.kl import KL_ESTIMATORS
 from async_rlhf.algorithms.losses import POLICY_LOSSES
 from async_rlhf.config import ActorOptions, AdvantageOptions, KLOptions
-from async_rlhf.config.checks import GROUP_ESTIMATORS
+from async_rlhf.options.learning import GROUP_ESTIMATORS
 from testkit.tiny import episode, trajectory
 from tests.algorithms.helpers import ESTIMATOR, KL_LOSS, build, floats
 

@@ -15,7 +15,7 @@ from async_rlhf import DataError, Trainer
 from async_rlhf.live.journal import Journal, ServedReply
 from async_rlhf.live.lineage import MOST_CHATS
 from async_rlhf.live.links import chat_links
-from async_rlhf.options.live import LiveOptions
+from async_rlhf.options.running import LiveOptions
 from async_rlhf.serving.choice import Delivery
 from async_rlhf.tracking.report import write_report
 from async_rlhf.types import Chat

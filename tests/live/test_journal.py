@@ -16,7 +16,7 @@ from async_rlhf.live import feedback
 from async_rlhf.live import journal as module
 from async_rlhf.live.journal import Journal, ServedReply
 from async_rlhf.live.links import Clue, Links, QuotedTurn
-from async_rlhf.options.live import LiveOptions
+from async_rlhf.options.running import LiveOptions
 from testkit import runs
 from tests.live.support import fingerprint, rated, step, train_on, trained
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from async_rlhf import types
 from async_rlhf.live.journal import FORMAT, Journal, ServedReply
-from async_rlhf.options.live import LiveOptions
+from async_rlhf.options.running import LiveOptions
 
 
 def reply(name, version):

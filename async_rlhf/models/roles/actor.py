@@ -88,6 +88,6 @@ class Actor(TrainedRole):
 
     def _known_output(self, experiences: Sequence[Experience]) -> Output | None:
         scored = [experience.old_log_probs for experience in experiences if experience.old_log_probs is not None]
-        if len(scored) < len(experiences) or self._wants_entropy or self.config.off_policy:
+        if len(scored) < len(experiences) or self._wants_entropy or self.config.kind.off_policy:
             return None
         return Output(torch.from_numpy(np.concatenate(scored)).to(self.network.device.torch))

@@ -114,13 +114,13 @@ class TrainedRole:
 
     def train(self, experiences: Sequence[Experience], kl_coef: float = 0.0) -> dict[str, float]:
         """Collective: every rank gets the whole step, and returns the same metrics."""
-        ends = accumulate(update_sizes(len(experiences), self.config.update_size), initial=0)
+        ends = accumulate(update_sizes(len(experiences), self.config.kind.update_size), initial=0)
         updates = [experiences[start:end] for start, end in pairwise(ends)]
         history, rate, skipped = defaultdict(list), 0.0, 0
         started = monotonic()
         self.network.restore()
         self._optimizer.restore()
-        for number, update in enumerate(updates * self.config.passes):
+        for number, update in enumerate(updates * self.config.kind.passes):
             metrics = self._accumulate(update, kl_coef, first=number == 0)
             # float16 finds its loss scale by overflowing, which is no failure as long as the forward was sound.
             searching = self._optimizer.loss_scale > 1 and all(map(math.isfinite, metrics.values()))
@@ -144,7 +144,7 @@ class TrainedRole:
         if self.name != "actor" or not (peak := peak_flops(self.network.device.torch)):
             return {}
         rows = [self._input(sequence) for sequence in _sequences_of(filter(self._has_gradient, experiences))]
-        flops = training_flops(self.network.model, rows) * self.config.passes
+        flops = training_flops(self.network.model, rows) * self.config.kind.passes
         return {"mfu": flops / (seconds * peak * self._ranks.size)}
 
     def check_finite(self) -> None:
@@ -162,7 +162,7 @@ class TrainedRole:
     def _broken(self, symptom: str) -> DivergedError:
         rate = f"--{self.name}.{getattr(self.config, self.name).optim}.lr"
         narrow = ", or use --ds.param_dtype bf16" if self.network.device.compute_dtype == torch.float16 else ""
-        remedy = f"{'Lower' if self.config.offline else 'Check the scale of the rewards, or lower'} {rate}{narrow}."
+        remedy = f"{self.config.kind.if_diverged} {rate}{narrow}."
         return DivergedError(f"Training has diverged: the {self.name} {symptom}. {remedy}")
 
     def _accumulate(

@@ -4,10 +4,13 @@ from collections.abc import Iterator
 
 from async_rlhf.config import Config
 from async_rlhf.options.live import FLUSH_SECONDS
+from async_rlhf.placement.plan import rollouts
 from async_rlhf.placement.plan.words import count
 
+overview = rollouts.overview
 
-def batches(config: Config) -> Iterator[str]:
+
+def batches(config: Config, rows: int | None) -> Iterator[str]:
     timeout, prompts = config.data.flush_timeout or FLUSH_SECONDS, config.live.prompts_per_step
     yield (
         f"A step takes {count(config.rollout.batch_size, 'rating')} of served replies, more under a backlog, or fewer "

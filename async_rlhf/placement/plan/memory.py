@@ -130,7 +130,7 @@ class MemoryModel:
             return max(self.engine_weights(group, role) + cache + VLLM_WORK, share)
         sequences = config.rollout.max_sequences
         if role == "rollout":
-            sequences = min(math.ceil(config.samples_per_step / self.layout.engines), sequences)
+            sequences = min(math.ceil(config.kind.samples_per_step / self.layout.engines), sequences)
         cache = length * sum(block.key_value_width for block in shape.blocks)
         return self.engine_weights(group, role) + min(sequences * cache, max(LOCAL_CACHE, cache))
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from async_rlhf.config import Config
 from async_rlhf.options.base import conceal
+from async_rlhf.options.tree import OPTIONS
+from async_rlhf.placement.plan.length import run_length
 from async_rlhf.placement.plan.words import count, listing
 
 _TRAINED = {
@@ -25,6 +27,14 @@ def overview(config: Config) -> Iterator[tuple[str, str]]:
     if config.eval.dataset:
         when = f"every {count(every, 'step')}" if every > 0 else "after each epoch"
         yield "evaluation", f"before training, {when} and at the end, on {conceal(config.eval.dataset)}"
+
+
+def batches(config: Config, rows: int | None) -> Iterator[str]:
+    taken = min(config.kind.rows_per_step, rows or config.kind.rows_per_step)
+    yield f"A step is one update on {count(taken, config.kind.row)} of up to {config.data.max_len:,} tokens."
+    if OPTIONS["data.max_len"].is_left_open(config):
+        yield "That length is a guess: without --data.max_len, the run fits it to the data."
+    yield run_length(config, rows)
 
 
 def _algorithm(config: Config) -> str:

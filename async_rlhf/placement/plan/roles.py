@@ -178,7 +178,7 @@ class RoleMemory:
 
     def _image_tokens(self, batch: MicroBatch) -> float:
         """Only the data knows. At worst all tokens that the policy does not sample are of images."""
-        sampled = 0 if _has_agent(self.config) or self.config.offline else self.config.rollout.max_new_tokens or 0
+        sampled = 0 if _has_agent(self.config) else self.config.rollout.max_new_tokens or 0
         return batch.tokens * max(1 - sampled / batch.longest, 0)
 
     def _encoding(self, batch: MicroBatch) -> float:
@@ -248,9 +248,9 @@ class RoleMemory:
         """The largest that can occur."""
         config, shape = self.config, self.shape
         options = config.train if training else config.rollout
-        group, unit = config.samples_per_row, 2 if config.paired and training else 1
-        samples = config.rows_per_step * group
-        samples = math.ceil((min(samples, config.update_size) if training else samples) / self._grid.data)
+        group, unit = config.kind.samples_per_row, 2 if config.paired and training else 1
+        samples = config.kind.rows_per_step * group
+        samples = math.ceil((min(samples, config.kind.update_size) if training else samples) / self._grid.data)
         if options.micro_batch_size and not config.train.dynamic_batch_enable:
             samples = min(samples, unit * options.micro_batch_size)
         # Each turn of an agent may start a sequence of its own.
