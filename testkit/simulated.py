@@ -111,9 +111,16 @@ class SleepingHost:
             assert scored >= set(samples.keys), "a sample is trained on without its scores"
         return {}, await asyncio.to_thread(samples.trajectories)
 
-    async def train(self, role, experiences, *args):
-        [trajectories] = await asyncio.to_thread(fetch, [experiences])
-        await self.work(f"{role}.train", sum(map(len, trajectories)) * self.durations.train)
+    async def count(self, experiences):
+        return len(*await asyncio.to_thread(fetch, [experiences]))
+
+    async def forward_backward(self, role, update, loss):
+        if update.first:
+            [self.trajectories] = await asyncio.to_thread(fetch, [update.experiences])
+        await self.work(f"{role}.train", sum(map(len, self.trajectories[update.samples])) * self.durations.train)
+        return {}
+
+    async def optim_step(self, role):
         return {}
 
     async def send_weights(self, version, keep_tower=False):

@@ -3,7 +3,7 @@
 The driver cannot import a worker's class, since that imports torch. So it holds a stand-in that only records names:
 
     worker = cast("ModelWorker", MethodNames())
-    Call.of(worker.train, "actor", experiences, 0.01)
+    Call.of(worker.optim_step, "actor")
 """
 
 from collections.abc import Awaitable, Callable

@@ -1,6 +1,6 @@
 """The workers' side of the checks. Every rank of a group calls a method at once, and raises if it finds a fault."""
 
-import contextlib
+import math
 import re
 import socket
 from collections.abc import Iterator, Mapping
@@ -17,6 +17,7 @@ from async_rlhf.models.compute import attention_kernels, attention_trial
 from async_rlhf.models.device import has_flash_attention
 from async_rlhf.models.parallel.ranks import local
 from async_rlhf.models.roles.actor import Actor
+from async_rlhf.models.roles.objective import ActorObjective
 from async_rlhf.models.roles.reference import Reference
 from async_rlhf.types import Floats
 from async_rlhf.worker.model_worker import ModelWorker
@@ -160,8 +161,9 @@ class DoctorWorker(ModelWorker):
     def _train(self, actor: Actor) -> float:
         """Make one update, and return its gradient's norm."""
         for _ in range(MOST_SKIPPED_UPDATES + 1):
-            with contextlib.suppress(KeyError):  # a skipped update has no norm
-                return actor.train(plain.experiences(), 0.0)["actor_grad_norm"]
+            actor.forward_backward(plain.experiences(), ActorObjective(self.algorithm, 0.0))
+            if math.isfinite(norm := actor.optim_step()["actor_grad_norm"]):
+                return norm
         raise MismatchError("The gradient is not finite.")
 
     def _updates(self, actor: Actor) -> Iterator[float]:

@@ -1,17 +1,21 @@
 """`ModelRole`: the driver's handle on one model and its ranks."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from async_rlhf.algorithms import algorithm_of
+from async_rlhf.algorithms.updates import Loss, step_metrics, update_slices
 from async_rlhf.batch import PromptGroup, share_out
 from async_rlhf.checkpoints.automatic import RankNeeds
 from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.cluster import Devices
+from async_rlhf.cluster.device_group import Lease
 from async_rlhf.cluster.remote_value import RemoteValue, SamplesLostError
 from async_rlhf.cluster.worker import CallResult
 from async_rlhf.cluster.workers import WorkerGroup
@@ -19,12 +23,22 @@ from async_rlhf.environments.rewards import as_outcome
 from async_rlhf.errors import CheckpointError, WorkerLostError
 from async_rlhf.placement.parallelism import Parallelism
 from async_rlhf.roles.role import Role, WorkerSettings
-from async_rlhf.types import Experience, Failure
+from async_rlhf.types import Experience, Failure, Span
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.worker import worker
 from async_rlhf.worker.messages import FirstReplies, Scores, Selection, StepSamples
+from async_rlhf.worker.update import Update
 
 T = TypeVar("T")
+
+
+@dataclass
+class _Training:
+    """A step whose updates are under way. In the trace, all its calls make one span for each rank."""
+
+    lease: Lease
+    step: int
+    spans: dict[int, Span] = field(default_factory=dict)
 
 
 class ModelRole(Role):
@@ -42,7 +56,7 @@ class ModelRole(Role):
         self._restartable = alone and not self.spec.trained
         self._restarting = asyncio.Lock()
         self._loaded = False
-        self._half_trained = False  # during an update, and for good if that fails
+        self._training: _Training | None = None  # it stays if the step fails halfway
 
     async def load(self) -> None:
         await self._run("load", self.workers.each(Call.of(worker.load, self.name)), self.settings.timeline.step)
@@ -74,25 +88,50 @@ class ModelRole(Role):
         assert reply.stored
         return reply.value, reply.stored
 
-    async def train(self, experiences: RemoteValue[list[Experience]], step: int, kl_coef: float) -> dict[str, float]:
+    @contextlib.asynccontextmanager
+    async def training(
+        self, step: int, experiences: RemoteValue[list[Experience]], count: int
+    ) -> AsyncIterator[list[Update]]:
+        """Give the updates of a step with `count` experiences. Call `forward_backward` and `optim_step` inside.
+
+        All of them share one lease, so that colocated roles do not swap in between.
+        """
         if not self._algorithm.updates(self.name, step):
+            yield []
             self.version = step
-            return {}
+            return
+        timeline, parts = self.settings.timeline, update_slices(self.settings.config, count)
         async with self.lease(step) as lease:
-            every = self.workers.each(Call.of(worker.train, self.name, experiences, kl_coef))
-            self._half_trained = True
-            with self.settings.timeline.phases["ppo_train"]:
-                replies = await self.call(lease, self.workers, every, name=f"{self.name}.train", step=step)
-            self._half_trained = False
-            self.version = step  # inside the turn, so that a weight sync never sees one without the other
-        return replies[0].value
+            self._training = _Training(lease, step)
+            with timeline.phases["ppo_train"], self.working():
+                yield [Update(experiences, part, i == 0, i == len(parts) - 1) for i, part in enumerate(parts)]
+            timeline.spans.extend(self._training.spans.values())
+            self._training = None
+            self.version = step  # inside the lease, so that a weight sync never sees one without the other
+
+    async def forward_backward(self, update: Update, loss: Loss) -> dict[str, float]:
+        """Add the gradient of `loss` on these samples to what the next `optim_step` applies. Returns its metrics."""
+        return await self._learn(Call.of(worker.forward_backward, self.name, update, loss))
+
+    async def optim_step(self) -> dict[str, float]:
+        """Apply the gradients and clear them. Returns their norm, the learning rate, and whether it was skipped."""
+        return await self._learn(Call.of(worker.optim_step, self.name))
+
+    async def train(self, experiences: RemoteValue[list[Experience]], step: int, kl_coef: float) -> dict[str, float]:
+        [count] = await self.workers.call({0: Call.of(worker.count, experiences)}, label=f"{self.name}.train")
+        history = []
+        async with self.training(step, experiences, count.value) as updates:
+            for update in updates:
+                metrics = await self.forward_backward(update, Loss(kl_coef))
+                history.append(metrics | await self.optim_step())
+        return step_metrics(history)
 
     async def evaluate(self, experiences: RemoteValue[list[Experience]], step: int) -> dict[str, float]:
         every = self.workers.each(Call.of(worker.evaluate, self.name, experiences))
         return (await self._run("evaluate", every, step))[0].value
 
     async def export(self, folder: Path) -> None:
-        if self._half_trained and not self.workers.lost:  # a death has an error of its own
+        if self._training and not self.workers.lost:  # a death has an error of its own
             raise CheckpointError(
                 f"The {self.name}'s update of step {self.version + 1} failed halfway, so it is not exported. "
                 "`async-rlhf export` makes a model from a checkpoint."
@@ -130,6 +169,15 @@ class ModelRole(Role):
         call = Call.of(worker.resume, self.name, folder / self.name, updates_left)
         await self._run("resume", self.workers.each(call), step)
         self.version = step
+
+    async def _learn(self, call: Call[T]) -> T:
+        training, name = self._training, f"{self.name}.train"
+        assert training, "Call this inside `training`."
+        replies = await self.workers.call(self.workers.each(call), label=name, cover=training.lease.cover)
+        for rank, reply in enumerate(replies, self.workers.first):
+            span = training.spans.get(rank) or Span(name, self.place, reply.start, reply.end, training.step, rank)
+            training.spans[rank] = replace(span, end=reply.end, tokens=(span.tokens or 0) + reply.tokens)
+        return replies[0].value
 
     async def _sums(self, groups: Sequence[PromptGroup], step: int) -> Scores:
         """Only the groups that it has not seen in an earlier epoch are computed."""

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from async_rlhf.algorithms import Algorithm, RoleSpec, algorithm_of
 from async_rlhf.algorithms.algorithm import ScoredSamples
+from async_rlhf.algorithms.updates import Loss
 from async_rlhf.algorithms.user_loss import try_loss
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.automatic import RankNeeds
@@ -30,6 +31,7 @@ from async_rlhf.models.device import Device
 from async_rlhf.models.parallel.rendezvous import join_store, open_store
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
+from async_rlhf.models.roles.objective import objective_of
 from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from async_rlhf.models.roles.reward import RewardModel
 from async_rlhf.models.roles.trained_reward import TrainedRewardModel
@@ -55,6 +57,7 @@ from async_rlhf.worker.messages import (
     StepSamples,
     gather_scores,
 )
+from async_rlhf.worker.update import Update
 
 if TYPE_CHECKING:
     from async_rlhf.engines.vllm.engine import VllmEngine
@@ -80,6 +83,7 @@ class ModelWorker:
         self._total_updates = total_updates
         self._functions = functions
         self._store: dist.TCPStore | None = None
+        self._experiences: list[Experience] = []
         self._savers: dict[str, Any] = {}
         self._tokenizers: dict[str, Any] = {}
         self._version_hasher = WeightHasher()
@@ -125,7 +129,7 @@ class ModelWorker:
                 case RoleSpec("log_probs", trained=True):
                     if loss := self.algorithm.functions.loss:
                         try_loss(loss, config, device.torch)
-                    self.models[role] = Actor(config, device, self._total_updates, self.algorithm)
+                    self.models[role] = Actor(config, device, self._total_updates)
                 case RoleSpec("log_probs", adapter_off=True):
                     self.models[role] = AdapterOffReference(self.actor)
                 case RoleSpec("log_probs"):
@@ -223,11 +227,25 @@ class ModelWorker:
         experiences, metrics = await in_thread(prepare)
         return metrics, experiences
 
-    def train(self, role: str, experiences: RemoteValue[list[Experience]], kl_coef: float) -> dict[str, float]:
-        return self.models[role].train(*fetch([experiences]), kl_coef)
+    async def count(self, experiences: RemoteValue[list[Experience]]) -> int:
+        return len(*await in_thread(fetch, [experiences]))
+
+    def forward_backward(self, role: str, update: Update, loss: Loss) -> dict[str, float]:
+        model = self.models[role]
+        if update.first:  # fetched once for all the updates of a step
+            [self._experiences] = fetch([update.experiences])
+        samples = self._experiences[update.samples]
+        if update.last:
+            self._experiences = []
+        objective = objective_of(self.algorithm, model.name, loss)
+        return model.forward_backward(samples, objective, just_scored=update.first)
+
+    def optim_step(self, role: str) -> dict[str, float]:
+        return self.models[role].optim_step()
 
     def evaluate(self, role: str, experiences: RemoteValue[list[Experience]]) -> dict[str, float]:
-        return self.models[role].evaluate(*fetch([experiences]))
+        model = self.models[role]
+        return model.evaluate(*fetch([experiences]), objective_of(self.algorithm, model.name, Loss()))
 
     def export(self, role: str, folder: Path) -> None:
         self.models[role].export(folder)

@@ -20,6 +20,7 @@ from async_rlhf.models.compute.prefixes import PrefixTree
 from async_rlhf.models.device import Device
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.types import Experience, TokenSequence, Trajectory
+from testkit.training import train_step
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, EPISODES, TURNS, BUDGET = 256, 4, 16, 1536
@@ -58,7 +59,7 @@ def main():
     rng = np.random.default_rng(0)
     prompt = rng.integers(100, 40_000, PROMPT, np.int32)
     experiences = [episode(rng, prompt, TURNS, (-1) ** number) for number in range(EPISODES)]
-    actor.train(experiences[:1])  # the first update also makes the optimizer's state
+    train_step(actor, experiences[:1])  # the first update also makes the optimizer's state
 
     print("| shared | micro-batches | tokens | seconds | gradient norm |\n|---|--:|--:|--:|--:|")
     only_prompt = mock.patch.object(packing, "PrefixTree", SimpleNamespace(of=tree_of_the_prompt))
@@ -68,7 +69,7 @@ def main():
         fed.clear()
         started = time.monotonic()
         with sharing:
-            norm = actor.train(experiences)["actor_grad_norm"]
+            norm = train_step(actor, experiences)["actor_grad_norm"]
         seconds.append(time.monotonic() - started)
         print(f"| {name} | {len(fed)} | {sum(fed):,} | {seconds[-1]:.1f} | {norm:.4f} |", flush=True)
     print(f"Trees are {seconds[1] / seconds[0]:.1f} times as fast. The target is {TARGET}.")

@@ -19,6 +19,7 @@ from async_rlhf import Config
 from async_rlhf.models.device import Device
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.types import Experience, Trajectory
+from testkit.training import train_step
 
 SAMPLES, PROMPT, RESPONSE, VOCABULARY = 64, 16, 16, 8192
 REPEATS, TARGET = 3, 2
@@ -51,12 +52,12 @@ def main():
         )
         actor, batch = Actor(config, Device.detect(config, args.gpu), None), experiences()
     assert actor.network.packs
-    actor.train(batch)  # the first update also makes the optimizer's state
+    train_step(actor, batch)  # the first update also makes the optimizer's state
 
     seconds, norms = {True: [], False: []}, {}
     for packs in [True, False] * REPEATS:
         actor.network.packs, started = packs, time.monotonic()
-        norms[packs] = actor.train(batch)["actor_grad_norm"]
+        norms[packs] = train_step(actor, batch)["actor_grad_norm"]
         seconds[packs].append(time.monotonic() - started)
     packed, alone = map(statistics.median, seconds.values())
     print("| samples | seconds | gradient norm |\n|---|--:|--:|")

@@ -8,7 +8,7 @@ from async_rlhf.placement.plan import host
 from async_rlhf.placement.plan.memory import MemoryModel
 from async_rlhf.placement.plan.shapes import role_shapes
 
-COMPUTING = ("compute_rewards", "forward", "train")
+COMPUTING = ("compute_rewards", "forward", "forward_backward", "optim_step")
 MOVING = "optimizer.py:_move"  # an update begins by fetching offloaded state, a tensor at a time
 SMALL = 1 << 20  # bytes; a model's buffers
 

@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 import torch.distributed as dist
 
+from async_rlhf.algorithms.updates import Loss
 from async_rlhf.batch import PromptGroup, Response
 from async_rlhf.checkpoints.tensors import Saver
 from async_rlhf.cluster.cluster import Devices
@@ -84,7 +85,10 @@ class Simulation:
             await role.score(rollouts, 1)
         for role in roles.trained:
             self._turn = f"{role.name} update"
-            await role.train(experiences, 1, 0.01)
+            async with role.training(1, experiences, len(experiences.value)) as updates:
+                for update in updates:
+                    await role.forward_backward(update, Loss(0.01))
+                    await role.optim_step()
         self._turn = "sync"
         await roles.generator.sync()
         self._turn = "checkpoint"

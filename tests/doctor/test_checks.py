@@ -125,7 +125,7 @@ FAULTS = [
     (
         "update",
         "effect on the log-probs is off",
-        lambda patch: after(patch, Actor, "train", lambda a, r: spoil(a.network, r) or r),
+        lambda patch: after(patch, Actor, "optim_step", lambda a, r: spoil(a.network, r) or r),
     ),
     ("offload", "After an offload", lambda patch: after(patch, Network, "offload", spoil)),
     ("offload", "update's effect", lambda patch: after(patch, Optimizer, "offload", forget_moments)),
@@ -133,7 +133,7 @@ FAULTS = [
     ("checkpoint", "After a resume", lambda patch: after(patch, Optimizer, "load_state_dict", forget_moments)),
     ("compile", "injected.*C\\+\\+ compiler", lambda patch: patch.setattr(torch, "compile", refuse)),
     ("transformers", "engine's log-probs are off", other_log_probs),
-    ("sync colocated", "does not learn", lambda patch: patch.setattr(Actor, "train", lambda *_: {})),
+    ("sync colocated", "does not learn", lambda patch: patch.setattr(Actor, "optim_step", lambda *_: {})),
     ("sync apart", "After 3 steps, the engine's log-probs are off", only_first_sync),
 ]
 

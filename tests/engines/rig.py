@@ -21,6 +21,7 @@ from async_rlhf.types import Experience
 from async_rlhf.weight_sync.checksum import confirm
 from async_rlhf.weight_sync.sender import WeightSender
 from testkit import tiny
+from testkit.training import train_step
 
 PROMPT = [1, 9, 14, 7, 22, 30]
 # Long enough to fill a block of vLLM's prefix cache, which has 128 tokens on a CPU.
@@ -128,7 +129,7 @@ class Rig:
         """One large step of training."""
         rng = np.random.default_rng(next(self._seeds))
         trajectories = [tiny.trajectory(PROMPT, rng.integers(3, 64, 24)) for _ in range(4)]
-        self.actor.train([Experience(t, rng.normal(size=24).astype(np.float32)) for t in trajectories], 0.0)
+        train_step(self.actor, [Experience(t, rng.normal(size=24).astype(np.float32)) for t in trajectories])
 
     def score(self, prompt, completions):
         """The actor's log-probs of what an engine sampled."""

@@ -57,7 +57,7 @@ async def test_the_service_stops_with_a_checkpoint_and_outlasts_a_failure_of_tra
         await runs.eventually(Path(config.ckpt.output_dir, "metrics.jsonl").exists)
     assert (config.checkpoint_dir / "global_step1").is_dir()
 
-    monkeypatch.setattr(ModelRole, "train", lambda *_: 1 / 0)
+    monkeypatch.setattr(ModelRole, "forward_backward", lambda *_: 1 / 0)
     async with started() as http:
         await rate_two(http)
         assert (await http.get("/runs/shop/metrics")).text == ""  # it ends when training does

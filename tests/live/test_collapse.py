@@ -106,7 +106,7 @@ def test_a_model_with_long_replies_is_found_to_have_lost_its_end(speaker):
 @pytest.fixture
 def ruin(monkeypatch):
     """The next update leaves this table."""
-    tables, train = [], Actor.train
+    tables, train = [], Actor.optim_step
 
     def ruining(self, *args):
         metrics = train(self, *args)
@@ -114,7 +114,7 @@ def ruin(monkeypatch):
             speak(self.network.model, tables.pop())
         return metrics
 
-    monkeypatch.setattr(Actor, "train", ruining)
+    monkeypatch.setattr(Actor, "optim_step", ruining)
     return tables.append
 
 

@@ -64,8 +64,8 @@ def on_writing(name):
 
 async def test_each_failed_write_is_tried_again_and_no_step_is_lost_or_doubled(configure, monkeypatch):
     config = configure({"ckpt.save_steps": 1, "cluster.max_restarts": 0, "eval.steps": 1})
-    updates, train = [], ModelRole.train
-    monkeypatch.setattr(ModelRole, "train", lambda self, *args: updates.append(args[1]) or train(self, *args))
+    updates, train = [], ModelRole.training
+    monkeypatch.setattr(ModelRole, "training", lambda self, *args: updates.append(args[0]) or train(self, *args))
     faults = [
         [failing(disk, "sync", NO_FILES, lambda path: path.name == "served")],  # after the version's rename
         [failing(ModelWorker, "load_version", NO_FILES, lambda _, folder, version: version == 2)],
@@ -108,7 +108,7 @@ async def test_a_storage_failure_elsewhere_rolls_back_and_a_stop_ends_the_tries(
     config = configure({"ckpt.save_steps": 1, "cluster.max_restarts": 0})
     async with Trainer(config) as trainer:
         once = iter([True])
-        with failing(ModelWorker, "train", NO_FILES, lambda *_: next(once, False)):
+        with failing(ModelWorker, "forward_backward", NO_FILES, lambda *_: next(once, False)):
             replies, _ = await train_on(trainer)
         assert trained(config) == [reply.id for reply in replies] and trainer.served_version == 1
 
@@ -166,7 +166,7 @@ async def test_the_command_outlasts_any_error_of_training_and_exits_when_it_cann
     own = {} if live else {"prompts": runs.prompts(8), "reward": runs.letters}
     trainer, said = Trainer(config, **own), io.StringIO()
     monkeypatch.setattr(serve, "Trainer", lambda *_, **__: trainer)
-    monkeypatch.setattr(ModelRole, "train", lambda *_: 1 / 0)
+    monkeypatch.setattr(ModelRole, "forward_backward", lambda *_: 1 / 0)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         signal = asyncio.get_running_loop().create_future()
         command = asyncio.create_task(serve._beside_training(config, KEY, listener, said, Messages(said, said), signal))

@@ -20,6 +20,7 @@ from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from async_rlhf.models.roles.reward import RewardModel
 from testkit import architectures, tiny
+from testkit.training import train_step
 from tests.models.support import (
     CPU,
     assert_close,
@@ -100,7 +101,7 @@ def check_actor(path, folder, lora):
     same(actor.forward(trajectories), before)
 
     with mock.patch("async_rlhf.models.roles.trained.peak_flops", return_value=1e15):  # only a GPU has a known peak
-        assert actor.train(make_experiences(), 0.0)["mfu"] > 0
+        assert train_step(actor, make_experiences())["mfu"] > 0
     after = actor.forward(trajectories)
     assert abs(after[0] - before[0]).max() > 2e-3
     same((AdapterOffReference(actor) if lora else Reference(config, CPU)).forward(trajectories), before)
@@ -163,7 +164,7 @@ def check_critic(path, folder, lora):
     before = [(before_actions(states, t) @ head).numpy() for states, t in zip(hidden, trajectories, strict=True)]
     same(critic.forward(trajectories), before)
 
-    critic.train(make_experiences())
+    train_step(critic, make_experiences())
     after = critic.forward(trajectories)
     assert abs(after[0] - before[0]).max() > 2e-3
     critic.export(folder)

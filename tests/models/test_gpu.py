@@ -11,6 +11,7 @@ from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import Reference
 from async_rlhf.models.roles.reward import RewardModel
 from testkit import tiny
+from testkit.training import train_step
 from tests.models.roles.test_episodes import BUDGET, make_episodes
 from tests.models.support import (
     CPU,
@@ -34,7 +35,7 @@ def test_a_gpu_agrees_with_the_cpu(model_of, kind, dtype):
     assert gpu.network.packs and gpu.network.slices_head
     assert_close(gpu.forward(make_trajectories()), cpu.forward(make_trajectories()), atol=0.1)
     experiences = [replace(experience, old_log_probs=None) for experience in make_experiences()]
-    assert gpu.train(experiences, 0.0) == pytest.approx(cpu.train(experiences, 0.0), rel=0.05, abs=0.02)
+    assert train_step(gpu, experiences) == pytest.approx(train_step(cpu, experiences), rel=0.05, abs=0.02)
     assert_close(first_gradients(gpu), first_gradients(cpu), atol=0.05)
 
 
@@ -46,7 +47,7 @@ def test_a_gpu_agrees_with_the_cpu_on_episodes_of_several_sequences(model_of, bu
     gpu, cpu = Actor(config, Device.detect(config, gpu=True), 1), Actor(config, CPU, 1)
     assert_close(gpu.forward(make_episodes()), cpu.forward(make_episodes()), atol=0.2)
     experiences = [replace(experience, old_log_probs=None) for experience in make_experiences(make_episodes())]
-    assert gpu.train(experiences, 0.0) == pytest.approx(cpu.train(experiences, 0.0), rel=0.05, abs=0.02)
+    assert train_step(gpu, experiences) == pytest.approx(train_step(cpu, experiences), rel=0.05, abs=0.02)
     assert_close(first_gradients(gpu), first_gradients(cpu), atol=0.05)
 
 
@@ -79,6 +80,6 @@ def test_offloaded_optimizer_state_gives_the_same_updates(model_of):
     device = Device.detect(config, gpu=True)
     resident, offloaded = Actor(config, device, 2), Actor(config.updated({"ds.adam_offload": True}), device, 2)
     for actor in resident, offloaded:
-        actor.train(make_experiences(), 0.0)
+        train_step(actor, make_experiences())
     assert_close(trained_weights(offloaded), trained_weights(resident))
     assert offloaded.state_dict()["optimizer"]["state"]["lm_head.weight"]["exp_avg"].device == torch.device("cpu")

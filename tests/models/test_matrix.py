@@ -12,6 +12,7 @@ from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import Reference
 from testkit import architectures, tiny
 from testkit.supported_models import SUPPORTED
+from testkit.training import train_step
 from tests.models import matrix
 from tests.models.support import CPU, make_config, make_experiences
 
@@ -78,7 +79,7 @@ def test_a_model_that_looks_ahead_is_refused_as_it_loads(tmp_path):
 
 @pytest.mark.slow
 def test_a_critic_of_another_kind_works_or_is_told_why_not(model_of, tmp_path):
-    assert Critic(make_config(model_of("bert")), CPU, 1).train(make_experiences())["critic_grad_norm"] > 0
+    assert train_step(Critic(make_config(model_of("bert")), CPU, 1), make_experiences())["critic_grad_norm"] > 0
 
     sizes = {"vocab_size": 64, "n_embd": 32, "dff": 32, "n_layer": 1, "n_head": 2}
     transformers.CTRLLMHeadModel(transformers.CTRLConfig(**sizes)).save_pretrained(tmp_path / "ctrl")

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from async_rlhf.algorithms import Algorithm, algorithm_of
-from async_rlhf.algorithms.actions import Totals
 from async_rlhf.config import Config
 from async_rlhf.models.compute.decoders import Output, PolicyNetwork
 from async_rlhf.models.device import Device
@@ -25,10 +23,7 @@ from async_rlhf.types import Experience
 class Actor(TrainedRole):
     name = "actor"
 
-    def __init__(
-        self, config: Config, device: Device, total_updates: int | None, algorithm: Algorithm | None = None
-    ) -> None:
-        self._algorithm = algorithm or algorithm_of(config)
+    def __init__(self, config: Config, device: Device, total_updates: int | None) -> None:
         source, ranks = ModelFiles.read(config, "actor"), Ranks(device, config)
         model = load_policy(source, config, ranks, device.compute_dtype if config.uses_lora else torch.float32)
         adapter = prepare_for_training(model, config, source)
@@ -70,24 +65,8 @@ class Actor(TrainedRole):
         self._lent = True
         return self.network.model
 
-    def _loss(
-        self, batch: Sequence[Experience], output: Output, totals: Totals, kl_coef: float
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        return self._algorithm.actor_loss(batch, output.values, output.entropy, kl_coef, totals)
-
-    @property
-    def _wants_entropy(self) -> bool:
-        return self._algorithm.wants_entropy
-
-    @property
-    def _couples_actions(self) -> bool:
-        return self._algorithm.couples_actions
-
-    def _has_gradient(self, experience: Experience) -> bool:
-        return self._algorithm.has_gradient(experience)
-
     def _known_output(self, experiences: Sequence[Experience]) -> Output | None:
         scored = [experience.old_log_probs for experience in experiences if experience.old_log_probs is not None]
-        if len(scored) < len(experiences) or self._wants_entropy or self.config.kind.off_policy:
+        if len(scored) < len(experiences) or self.config.kind.off_policy:
             return None
         return Output(torch.from_numpy(np.concatenate(scored)).to(self.network.device.torch))

@@ -1,13 +1,11 @@
-"""What all trained models have in common: the updates of a step, their state, and their export."""
+"""What all trained models have in common: gradients, the optimizer's step, their state, and their export."""
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +15,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from async_rlhf.algorithms.actions import Totals
-from async_rlhf.algorithms.schedules import update_sizes
 from async_rlhf.config import Config
 from async_rlhf.errors import DivergedError
 from async_rlhf.models.compute.decoders import Decoder, Output
@@ -27,6 +24,7 @@ from async_rlhf.models.io.export import ExportLayout, export_model
 from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.parallel.ranks import local
 from async_rlhf.models.roles.episodes import Share, action_input, score_episodes, share_episodes
+from async_rlhf.models.roles.objective import Objective
 from async_rlhf.models.roles.optimizer import Optimizer
 from async_rlhf.options.roles import TrainedOptions
 from async_rlhf.types import Experience, Floats, Trajectory
@@ -55,7 +53,18 @@ def _sequences_of(experiences: Iterable[Experience]) -> Iterator[Trajectory]:
     return (sequence for each in experiences for sequence in each.trajectory.split() if len(sequence.log_probs))
 
 
+@dataclass
+class _Pending:
+    """What has gone into the gradients since the optimizer's last step."""
+
+    started: float
+    learnt_from: list[Experience] = field(default_factory=list)
+    finite: bool = True  # every loss was
+
+
 class TrainedRole:
+    """One rank of a model that learns. An update is one or more `forward_backward`, and then `optim_step`."""
+
     name: str  # the prefix of its metrics
 
     def __init__(
@@ -72,7 +81,8 @@ class TrainedRole:
         self._ranks = network.ranks
         self._failures = 0  # updates in a row whose gradient was not finite
         self._has_learnt = False
-        self._probe: Trajectory | None = None  # a short sequence of the last step
+        self._pending: _Pending | None = None
+        self._probe: Trajectory | None = None  # a short sequence of the last update
         self._lent = False  # an engine computes with these very weights
         self._optimizer = Optimizer(
             network.model,
@@ -93,10 +103,10 @@ class TrainedRole:
         """Collective: the output per action, for this rank's share of the samples."""
         return score_episodes(self.network.score, trajectories, self._input)
 
-    def evaluate(self, experiences: Sequence[Experience]) -> dict[str, float]:
+    def evaluate(self, experiences: Sequence[Experience], objective: Objective) -> dict[str, float]:
         """Collective: the metrics of an update on these samples, for the weights that are exported. None changes."""
         with self.averaged():
-            return self._accumulate(experiences, 0.0, learns=False)
+            return self._accumulate(experiences, objective, learns=False)
 
     def use_average(self, wanted: bool) -> None:
         """Put the moving average into the model, if there is one, or the trained weights back."""
@@ -112,43 +122,52 @@ class TrainedRole:
         finally:
             self.use_average(False)
 
-    def train(self, experiences: Sequence[Experience], kl_coef: float = 0.0) -> dict[str, float]:
-        """Collective: every rank gets the whole step, and returns the same metrics."""
-        ends = accumulate(update_sizes(len(experiences), self.config.kind.update_size), initial=0)
-        updates = [experiences[start:end] for start, end in pairwise(ends)]
-        history, rate, skipped = defaultdict(list), 0.0, 0
-        started = monotonic()
+    def forward_backward(
+        self, experiences: Sequence[Experience], objective: Objective, *, just_scored: bool = False
+    ) -> dict[str, float]:
+        """Collective: add the loss's gradient to the parameters. Every rank gets all samples, and the same metrics.
+
+        `just_scored` says that the samples' old log-probs come from the current weights, which can save a forward.
+        """
+        pending = self._pending = self._pending or _Pending(monotonic())
+        self._wake()
+        metrics = self._accumulate(experiences, objective, just_scored=just_scored)
+        pending.learnt_from += filter(objective.has_gradient, experiences)
+        pending.finite &= all(map(math.isfinite, metrics.values()))
+        self._probe = min(_sequences_of(experiences), key=len, default=self._probe)
+        return metrics
+
+    def optim_step(self) -> dict[str, float]:
+        """Collective: apply the gradients and clear them. If they are not finite, the update is skipped."""
+        pending, self._pending = self._pending or _Pending(monotonic()), None
+        self._wake()
+        if self.network.sharding:
+            self.network.sharding.finish_gradients()
+        # float16 finds its loss scale by overflowing, which is no failure as long as the forward was finite.
+        searching = self._optimizer.loss_scale > 1 and pending.finite
+        rate, norm = self._optimizer.step()
+        if skipped := not math.isfinite(norm):
+            self._failures += not searching
+        elif norm > 0:  # an update without a gradient, as from rewards without variance, shows nothing
+            self._failures, self._has_learnt = 0, True
+        if self._failures >= MOST_FAILED_UPDATES:
+            raise self._broken(f"had a gradient that is not finite in {self._failures} updates in a row")
+        own = {"grad_norm": norm, "lr": rate, "skipped_updates": float(skipped)}
+        return {f"{self.name}_{name}": value for name, value in own.items()} | self._utilisation(pending)
+
+    def _wake(self) -> None:
         self.network.restore()
         self._optimizer.restore()
-        for number, update in enumerate(updates * self.config.kind.passes):
-            metrics = self._accumulate(update, kl_coef, first=number == 0)
-            # float16 finds its loss scale by overflowing, which is no failure as long as the forward was sound.
-            searching = self._optimizer.loss_scale > 1 and all(map(math.isfinite, metrics.values()))
-            rate, norm = self._optimizer.step()
-            skipped += not math.isfinite(norm)
-            if not math.isfinite(norm):
-                self._failures += not searching
-            elif norm > 0:  # an update without a gradient, as from rewards without variance, shows nothing
-                self._failures, self._has_learnt = 0, True
-            if self._failures >= MOST_FAILED_UPDATES:
-                raise self._broken(f"had a gradient that is not finite in {self._failures} updates in a row")
-            for name, value in {**metrics, f"{self.name}_grad_norm": norm}.items():
-                if math.isfinite(value):
-                    history[name].append(value)
-        means = {name: fmean(values) for name, values in history.items()}
-        self._probe = min(_sequences_of(experiences), key=len, default=self._probe)
-        means |= self._utilisation(experiences, monotonic() - started)
-        return means | {f"{self.name}_lr": rate, f"{self.name}_skipped_updates": float(skipped)}
 
-    def _utilisation(self, experiences: Sequence[Experience], seconds: float) -> dict[str, float]:
+    def _utilisation(self, update: _Pending) -> dict[str, float]:
         if self.name != "actor" or not (peak := peak_flops(self.network.device.torch)):
             return {}
-        rows = [self._input(sequence) for sequence in _sequences_of(filter(self._has_gradient, experiences))]
-        flops = training_flops(self.network.model, rows) * self.config.kind.passes
-        return {"mfu": flops / (seconds * peak * self._ranks.size)}
+        seconds = monotonic() - update.started
+        flops = training_flops(self.network.model, list(map(self._input, _sequences_of(update.learnt_from))))
+        return {"mfu": flops / (seconds * peak * self._ranks.size), "update_seconds": seconds}
 
     def check_finite(self) -> None:
-        """Collective: raise if the last update has ruined the weights, before they replace sound ones on disk.
+        """Collective: raise if the last update has ruined the weights, before they replace good ones on disk.
 
         Training needs no such check, since the next step's forwards would show it.
         """
@@ -162,23 +181,23 @@ class TrainedRole:
     def _broken(self, symptom: str) -> DivergedError:
         rate = f"--{self.name}.{getattr(self.config, self.name).optim}.lr"
         narrow = ", or use --ds.param_dtype bf16" if self.network.device.compute_dtype == torch.float16 else ""
-        remedy = f"{self.config.kind.if_diverged} {rate}{narrow}."
+        remedy = f"Lower {rate}{narrow}. If the run has rewards, check their scale too."
         return DivergedError(f"Training has diverged: the {self.name} {symptom}. {remedy}")
 
     def _accumulate(
-        self, update: Sequence[Experience], kl_coef: float, *, first: bool = False, learns: bool = True
+        self, update: Sequence[Experience], objective: Objective, *, just_scored: bool = False, learns: bool = True
     ) -> dict[str, float]:
         """Return the update's metrics. If it `learns`, its gradient is left on the parameters."""
         ranks, device = self._ranks, self.network.device.torch
         totals, nothing = Totals.of(update), torch.zeros(0, device=device)
-        sums = dict(self._loss([], Output(nothing, nothing if self._wants_entropy else None), totals, kl_coef)[1])
+        sums = dict(objective([], Output(nothing, nothing if objective.wants_entropy else None), totals)[1])
         if self._aux_coef:
             sums[f"{self.name}_aux_loss"] = nothing.sum()
 
         def measure(batch: Sequence[Experience], output: Output) -> Tensor:
             if not batch:
                 return output.values.sum() * 0
-            loss, metrics = self._loss(batch, output, totals, kl_coef)
+            loss, metrics = objective(batch, output, totals)
             if output.imbalance is not None:
                 weights = output.imbalance.new_tensor([len(each.advantages) / each.sample_actions for each in batch])
                 imbalance = (weights * output.imbalance).sum() / totals.samples
@@ -192,28 +211,28 @@ class TrainedRole:
         idle: list[Experience] = []
         for experience in update:
             if len(experience.trajectory.log_probs):
-                (learning if learns and (self._aux_coef or self._has_gradient(experience)) else idle).append(experience)
+                has_gradient = self._aux_coef or objective.has_gradient(experience)
+                (learning if learns and has_gradient else idle).append(experience)
 
         with self.network.computing():
             with torch.enable_grad():
-                self._learn(learning, measure)
+                self._learn(learning, objective, measure)
             with torch.no_grad():  # idle samples count only in the metrics
-                if idle and first and (known := self._known_output(idle)) is not None:
+                reusable = just_scored and not objective.wants_entropy
+                if idle and reusable and (known := self._known_output(idle)) is not None:
                     measure(idle if ranks.data_rank == 0 else [], known)
                 elif idle:
-                    self._observe(idle, measure)
-        if self.network.sharding and learns:
-            self.network.sharding.finish_gradients()
+                    self._observe(idle, objective, measure)
         values = ranks.sum(torch.stack([value.double() for value in sums.values()])) / ranks.grid.width
         return dict(zip(sums, values.tolist(), strict=True))
 
-    def _learn(self, episodes: Sequence[Experience], measure: Measure) -> None:
+    def _learn(self, episodes: Sequence[Experience], objective: Objective, measure: Measure) -> None:
         # FSDP averages over the ranks, whose shares of the samples and of their tokens must add up instead.
         grid = self._ranks.grid
         scale = (grid.shards if self.network.split else grid.data) * self._optimizer.loss_scale
-        direct, spanning = share_episodes(self.network, episodes, self._input, coupled=self._couples_actions)
+        direct, spanning = share_episodes(self.network, episodes, self._input, coupled=objective.couples_actions)
         with self._dropping_out():
-            for batch, output in self._outputs(direct):
+            for batch, output in self._outputs(direct, objective):
                 (measure(batch, output) * scale).backward()
         if not spanning.batches:
             return
@@ -221,27 +240,27 @@ class TrainedRole:
         # The loss needs more outputs at once than there is memory to keep activations for. So it is differentiated by
         # outputs that have no graph. Then each micro-batch is computed again, with the same dropout, to pass that on.
         with torch.no_grad(), self._dropping_out(spanning=True):
-            leaves = [output.as_leaves() for _, output in self._outputs(spanning)]
+            leaves = [output.as_leaves() for _, output in self._outputs(spanning, objective)]
         if spanning.sequences:
             (measure(spanning.sequences, spanning.join(leaves)) * scale).backward()
         with self._dropping_out(spanning=True):
-            for (_, output), own in zip(self._outputs(spanning), leaves, strict=True):
+            for (_, output), own in zip(self._outputs(spanning, objective), leaves, strict=True):
                 output.backward_from(own)
 
-    def _observe(self, episodes: Sequence[Experience], measure: Measure) -> None:
-        direct, spanning = share_episodes(self.network, episodes, self._input, coupled=self._couples_actions)
-        for batch, output in self._outputs(direct):
+    def _observe(self, episodes: Sequence[Experience], objective: Objective, measure: Measure) -> None:
+        direct, spanning = share_episodes(self.network, episodes, self._input, coupled=objective.couples_actions)
+        for batch, output in self._outputs(direct, objective):
             measure(batch, output)
-        outputs = [output for _, output in self._outputs(spanning)]
+        outputs = [output for _, output in self._outputs(spanning, objective)]
         if spanning.sequences:
             measure(spanning.sequences, spanning.join(outputs))
 
-    def _outputs(self, share: Share) -> Iterator[tuple[list[Experience], Output]]:
+    def _outputs(self, share: Share, objective: Objective) -> Iterator[tuple[list[Experience], Output]]:
         """Collective: compute a share, a micro-batch at a time."""
         for batch in share.batches:
             output = self.network.compute(
                 [share.rows[index] for index in batch],
-                entropy=self._wants_entropy,
+                entropy=objective.wants_entropy,
                 imbalance=bool(self._aux_coef),
                 unit_size=2 if self.config.paired else 1,
             )
@@ -256,25 +275,8 @@ class TrainedRole:
     def _input(self, trajectory: Trajectory) -> ModelInput:
         return action_input(trajectory)
 
-    def _loss(
-        self, batch: Sequence[Experience], output: Output, totals: Totals, kl_coef: float
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """A micro-batch's share of the update's loss, and of its metrics."""
-        raise NotImplementedError
-
-    @property
-    def _wants_entropy(self) -> bool:
-        return False
-
-    @property
-    def _couples_actions(self) -> bool:
-        return False
-
-    def _has_gradient(self, experience: Experience) -> bool:
-        return True
-
     def _known_output(self, experiences: Sequence[Experience]) -> Output | None:
-        """What a forward would give before the step's first update, if that is known without one."""
+        """What the model gave when it scored these samples, if they carry that."""
         return None
 
     def vacate(self) -> None:

@@ -1,40 +1,30 @@
 """A reward model in training. It takes the actor's place in its run, and is read at a sample's last token."""
 
-from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
-from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
-from async_rlhf.algorithms import algorithm_of
-from async_rlhf.algorithms.actions import Totals
 from async_rlhf.config import Config
-from async_rlhf.models.compute.decoders import Output
 from async_rlhf.models.compute.packing import ModelInput
 from async_rlhf.models.device import Device
 from async_rlhf.models.io.export import ExportLayout
 from async_rlhf.models.io.formats import OWN_POOLING, ModelFiles
 from async_rlhf.models.roles.value import ValueLayout, ValueRole
 from async_rlhf.text.tokenizer import load_tokenizer, stop_token_ids
-from async_rlhf.types import Experience, Trajectory
+from async_rlhf.types import Trajectory
 
 
 class TrainedRewardModel(ValueRole):
     name = "actor"
 
     def __init__(self, config: Config, device: Device, total_updates: int | None) -> None:
-        self._algorithm, source = algorithm_of(config), ModelFiles.read(config, "actor")
+        source = ModelFiles.read(config, "actor")
         super().__init__(config, device, total_updates, config.actor, source, has_head=source.has_reward_head)
 
     def _input(self, trajectory: Trajectory) -> ModelInput:
         return ModelInput.of_last_token(trajectory.prompt_ids, trajectory.response_ids, trajectory.images)
-
-    def _loss(
-        self, batch: Sequence[Experience], output: Output, totals: Totals, kl_coef: float
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        return self._algorithm.actor_loss(batch, output.values, None, kl_coef, totals)
 
     def _export_layout(self) -> ExportLayout:
         return RewardLayout(self.network.model, self._source, self._head, self.config)

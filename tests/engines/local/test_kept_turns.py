@@ -245,7 +245,7 @@ def test_a_model_off_the_fast_path_prefills_each_turn_whole(start):
 )
 async def test_a_run_keeps_its_agents_turns_until_the_actor_takes_the_device(configure, monkeypatch, options):
     stores, at_turns, at_updates = set(), [], []
-    add, update = kept.KeptTurns.add, Actor.train
+    add, update = kept.KeptTurns.add, Actor.forward_backward
 
     def held():
         return sum(store.tokens for store in stores)
@@ -258,7 +258,7 @@ async def test_a_run_keeps_its_agents_turns_until_the_actor_takes_the_device(con
         return float(reply.token_ids[0])
 
     monkeypatch.setattr(kept.KeptTurns, "add", lambda store, *args: stores.add(store) or add(store, *args))
-    monkeypatch.setattr(Actor, "train", lambda *args: at_updates.append(held()) or update(*args))
+    monkeypatch.setattr(Actor, "forward_backward", lambda *a, **k: at_updates.append(held()) or update(*a, **k))
     config = configure(options | {"train.colocate_all": True, "actor.adam.lr": 0.02, "train.num_episodes": 2})
     await train(config, prompts=runs.prompts(4), agent=agent)
     assert all(at_turns) and at_updates == [0, 0]

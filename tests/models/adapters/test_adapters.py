@@ -19,6 +19,7 @@ from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from async_rlhf.models.roles.reward import RewardModel
 from testkit import architectures, tiny
+from testkit.training import train_step
 from tests.models.io.test_export import LORA, scores_of, trained_actor
 from tests.models.support import (
     CPU,
@@ -70,7 +71,7 @@ def test_an_adapter_is_the_actor_the_reference_and_the_critic_s_backbone(model_o
     assert_close(Reference(config, CPU).forward(trajectories), expected)
 
     actor = Actor(config, CPU, 1)
-    actor.train(make_experiences(), 0.0)
+    train_step(actor, make_experiences())
     assert_close(AdapterOffReference(actor).forward(trajectories), expected)
 
     critic = Critic(config, CPU, 1)
@@ -103,7 +104,7 @@ def test_an_adapter_whose_base_is_an_adapter_is_merged_after_that(model_of, tmp_
 def test_a_critic_s_adapter_is_a_critic_and_a_reward_model(model_of, tmp_path):
     critic = Critic(make_config(model_of("llama"), LORA), CPU, 2)
     for _ in range(2):
-        critic.train(make_experiences())
+        train_step(critic, make_experiences())
     critic.export(tmp_path)
     merged, adapter = (
         make_config(model_of("llama"), {"critic.model_name_or_path": path, "reward.model_name_or_path": path})

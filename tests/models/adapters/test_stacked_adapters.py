@@ -13,6 +13,7 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import Reference
 from testkit import architectures
+from testkit.training import train_step
 from tests.models.adapters.test_adapters import save_adapter
 from tests.models.adapters.test_token_rows import CHATS, END, base, scores_of  # noqa: F401
 from tests.models.support import CPU, assert_close, make_config, make_experiences, plain_model, token_ids
@@ -24,7 +25,7 @@ def next_stage(path, folder, rank, *targets):
     """Trains an adapter, checks its export, and gives that."""
     options = {"ds.lora.rank": rank, "ds.lora.alpha": 5} | ({"ds.lora.target_modules": targets} if targets else {})
     actor = Actor(make_config(str(path), options), CPU, 2)
-    actor.train(make_experiences(CHATS), 0.0)
+    train_step(actor, make_experiences(CHATS))
     actor.export(folder)
     scores = actor.forward(CHATS)
     assert_close(scores_of(plain_model(folder)), scores)
@@ -69,7 +70,7 @@ def test_a_value_model_s_adapter_fits_transformers_classifier(model_of, after_a_
         save_adapter(plain_model(path), path := str(tmp_path / "first"), target_modules=["q_proj", "lm_head"])
     critic = Critic(make_config(path, {"ds.lora.rank": 4}), CPU, 3)
     for _ in range(2):
-        critic.train(make_experiences())
+        train_step(critic, make_experiences())
     critic.export(tmp_path / "out")
     merged, bare = (
         transformers.AutoModelForSequenceClassification.from_pretrained(each, num_labels=1)

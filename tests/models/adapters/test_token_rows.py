@@ -19,6 +19,7 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from async_rlhf.run.conversion import convert
 from testkit import tiny
+from testkit.training import train_step
 from tests.models.adapters.test_adapters import change, save_adapter
 from tests.models.parallel.test_ranks import SPLIT, assert_same_as_one_rank
 from tests.models.support import (
@@ -74,7 +75,7 @@ def scores_of(model):
 
 def trained(path, options=(), device=CPU):
     actor = Actor(make_config(path, LORA | dict(options)), device, 2)
-    actor.train(make_experiences(CHATS), 0.0)
+    train_step(actor, make_experiences(CHATS))
     return actor
 
 
@@ -84,7 +85,7 @@ def test_a_policy_learns_to_stop(base, kind, rows):
     config = Config(**options, **{"actor.model_name_or_path": base(kind, rows), "data.max_len": 64})
     actor = Actor(config, CPU, 30)
     for _ in range(30):
-        actor.train(make_experiences(CHATS))
+        train_step(actor, make_experiences(CHATS))
     assert min(scores[-1] for scores in actor.forward(CHATS)) > -0.2
 
 

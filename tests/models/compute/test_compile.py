@@ -9,6 +9,7 @@ from async_rlhf import OptionsError
 from async_rlhf.models.compute import blocks
 from async_rlhf.models.roles.actor import Actor
 from testkit import tiny
+from testkit.training import train_step
 from tests.models.support import CPU, assert_close, first_gradients, make_config, make_experiences
 
 pytestmark = pytest.mark.slow
@@ -43,14 +44,14 @@ def test_compiled_blocks_train_alike_and_are_not_compiled_again(tiny_model, monk
     config = make_config(tiny_model(kind, num_hidden_layers=5), options)
     eager, compiled = Actor(config, CPU, 10), Actor(config.updated(COMPILE), CPU, 10)
     assert compiled.network.packs
-    assert compiled.train(make_experiences(), 0.0) == pytest.approx(eager.train(make_experiences(), 0.0), abs=1e-4)
+    assert train_step(compiled, make_experiences()) == pytest.approx(train_step(eager, make_experiences()), abs=1e-4)
     assert_close(first_gradients(compiled), first_gradients(eager))
 
     graphs = counters["stats"]["unique_graphs"]
     assert 0 < graphs <= 12  # a few pieces of a block, with gradients and without, and not those of each layer
     for experiences in packs_of_other_shapes():
         compiled.forward([experience.trajectory for experience in experiences])
-        compiled.train(experiences, 0.0)
+        train_step(compiled, experiences)
     assert counters["stats"]["unique_graphs"] == graphs
 
 

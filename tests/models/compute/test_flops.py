@@ -8,6 +8,7 @@ from async_rlhf.models.compute import flops
 from async_rlhf.models.compute.packing import ModelInput
 from async_rlhf.models.roles import trained
 from async_rlhf.models.roles.actor import Actor
+from testkit.training import train_step
 from tests.models.support import CPU, make_config, make_experiences
 
 
@@ -19,7 +20,7 @@ def test_the_count_is_that_of_the_products_that_an_update_runs(model_of, kind, o
     actor, experiences = Actor(make_config(model_of(kind), options), CPU, 1), make_experiences()
     actor.network.model.enable_input_require_grads()  # or with LoRA the first of two layers would do less
     with FlopCounterMode(display=False) as counter:
-        actor.train(experiences, 0.0)
+        train_step(actor, experiences)
     products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
     counted = flops.training_flops(actor.network.model, [ModelInput.of_actions(e.trajectory) for e in experiences])
     assert 1.0 <= counted / products < 1.06  # attention adds a few percent at these lengths
@@ -57,8 +58,8 @@ def test_a_gpu_is_known_by_whole_words_of_its_name(monkeypatch, name, tflops):
 
 def test_mfu_is_logged_only_where_the_peak_is_known(model_of, monkeypatch):
     actor, experiences = Actor(make_config(model_of("llama"), {"train.max_epochs": 2}), CPU, 4), make_experiences()
-    assert "mfu" not in actor.train(experiences, 0.0)
+    assert "mfu" not in train_step(actor, experiences)
     monkeypatch.setattr(trained, "peak_flops", lambda device: 1e9)
-    monkeypatch.setattr(trained, "monotonic", iter([10.0, 14.0]).__next__)
+    monkeypatch.setattr(trained, "monotonic", iter([10.0, 11.0, 11.0, 14.0]).__next__)
     once = flops.training_flops(actor.network.model, [ModelInput.of_actions(e.trajectory) for e in experiences])
-    assert actor.train(experiences, 0.0)["mfu"] == pytest.approx(2 * once / 4e9)
+    assert train_step(actor, experiences)["mfu"] == pytest.approx(2 * once / 4e9)

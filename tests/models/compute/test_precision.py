@@ -13,6 +13,7 @@ from async_rlhf.models.device import Device
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from testkit import architectures
+from testkit.training import train_step
 from tests.models.support import first_gradients, make_config, make_experiences, make_trajectories
 
 BF16 = {"cluster.cpu_dtype": "bf16"}
@@ -47,7 +48,7 @@ def test_the_training_forward_agrees_too_and_so_does_lora(model_of, dtype):
     experiences = make_experiences()
     for experience, scores in zip(experiences, reference.forward(make_trajectories()), strict=True):
         experience.ref_log_probs[:] = scores
-    assert Actor(config, half, 1).train(experiences, 0.1)["kl"] == 0
+    assert train_step(Actor(config, half, 1), experiences, 0.1)["kl"] == 0
 
 
 def test_gradients_of_micro_batches_add_up_in_float32(model_of):
@@ -55,8 +56,8 @@ def test_gradients_of_micro_batches_add_up_in_float32(model_of):
     options = BF16 | {"actor.max_norm": 0, "train.micro_batch_size": 1, "train.batch_size": 300}
     one, many = (Actor(make_config(model_of("qwen"), options), HALF, 1) for _ in range(2))
     sample = make_experiences()[-1:]
-    one.train(sample, 0.0)
-    many.train(sample * 256, 0.0)  # a power of two, so that each share is exact
+    train_step(one, sample)
+    train_step(many, sample * 256)  # a power of two, so that each share is exact
     torch.testing.assert_close(first_gradients(many), first_gradients(one), rtol=1e-4, atol=1e-7)
     assert {parameter.dtype for parameter in many.network.model.parameters()} == {torch.float32}
 

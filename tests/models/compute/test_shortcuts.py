@@ -5,12 +5,14 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from async_rlhf.algorithms import algorithm_of
 from async_rlhf.models import device
 from async_rlhf.models.compute import attention, head, kernels, recurrence, shortcuts
 from async_rlhf.models.compute.head import LogitTransform
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.reference import Reference
 from testkit import tiny
+from testkit.training import train_step
 from tests.models.flash import stand_in
 from tests.models.support import (
     CPU,
@@ -33,7 +35,7 @@ def assert_equals_plain(actor, path):
     model, experiences = plain_model(path), make_experiences()
     for scored, experience in zip(actor.forward(make_trajectories()), experiences, strict=True):
         assert_close(torch.tensor(scored), plain_log_probs(model, experience.trajectory, 0.7)[0])
-    actor.train(experiences, kl_coef=0.3)
+    train_step(actor, experiences, kl_coef=0.3)
     plain_actor_loss(model, experiences, temperature=0.7, kl_coef=0.3, entropy_coef=0.05).backward()
     assert_close(first_gradients(actor), {name: parameter.grad for name, parameter in model.named_parameters()})
 
@@ -62,8 +64,8 @@ def test_skipping_samples_without_a_gradient_equals_the_plain_computation(model_
     actor, model = Actor(make_config(model_of(kind), {"actor.max_norm": 0}), CPU, 1), plain_model(model_of(kind))
     experiences = make_experiences()
     experiences[:4] = map(without_advantage, experiences[:4])
-    assert not any(map(actor._has_gradient, experiences[:4]))
-    actor.train(experiences, kl_coef=0.0)
+    assert not any(map(algorithm_of(actor.config).has_gradient, experiences[:4]))
+    train_step(actor, experiences, kl_coef=0.0)
     plain_actor_loss(model, experiences).backward()
     assert_close(first_gradients(actor), {name: parameter.grad for name, parameter in model.named_parameters()})
 
@@ -182,7 +184,7 @@ def test_a_group_s_prompt_is_computed_once_and_no_last_token_is_fed(model_of):
     actor.network.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].tolist()))
     trajectories = [tiny.trajectory([1, 5, 6], reply) for reply in ([7, 8, 2], [9, 10], [2])]
     actor.forward(trajectories)
-    actor.train(make_experiences(trajectories), kl_coef=0.0)
+    train_step(actor, make_experiences(trajectories), kl_coef=0.0)
     assert fed == [[[1, 5, 6, 7, 8, 9]]] * 2
 
 

@@ -15,6 +15,7 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from testkit import tiny
+from testkit.training import train_step
 from tests.models.support import (
     CPU,
     assert_close,
@@ -31,7 +32,7 @@ LORA = {"ds.lora.rank": 4}
 
 def trained_actor(path, options=()):
     actor = Actor(make_config(path, options), CPU, 2)
-    actor.train(make_experiences(), 0.0)
+    train_step(actor, make_experiences())
     return actor
 
 
@@ -93,7 +94,7 @@ def test_the_moving_average_is_exported_and_the_live_weights_are_sent(model_of, 
 def test_the_shared_model_is_live_and_ordinary(model_of):
     actor = Actor(make_config(model_of("gpt2"), {**LORA, "ds.lora.dropout": 0.5, "ds.enable_sleep": True}), CPU, 1)
     model = actor.shared_model()
-    actor.train(make_experiences(), 0.0)
+    train_step(actor, make_experiences())
     scores = actor.forward(make_trajectories())
     actor.vacate()
     assert_close(scores_of(model), scores)
@@ -135,7 +136,7 @@ def test_the_critic_is_exported_in_openrlhf_s_format(model_of, kind, options, tm
     config = make_config(model_of(kind), {**options, "ds.value_head_prefix": "value_head"})
     critic = Critic(config, CPU, 2)
     for _ in range(2):  # the first update moves only the zero head
-        critic.train(make_experiences())
+        train_step(critic, make_experiences())
     critic.export(tmp_path)
 
     backbone = load_file(Path(model_of(kind), "model.safetensors")).keys() - {"lm_head.weight"}

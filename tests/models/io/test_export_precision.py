@@ -12,6 +12,7 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
 from async_rlhf.run.conversion import convert
 from testkit import tiny
+from testkit.training import train_step
 from tests.models.adapters.test_token_rows import save
 from tests.models.compute.test_precision import HALF
 from tests.models.io.test_export import LORA, scores_of
@@ -55,7 +56,7 @@ def test_an_untrained_export_has_the_original_s_digits(mixed, model_of, role, op
 
 def test_trained_digits_are_kept_also_from_a_checkpoint_and_a_model(mixed, tmp_path):
     actor = Actor(make_config(mixed, {"actor.adam.lr": 1e-5}), HALF, 2)
-    actor.train(make_experiences(), 0.0)
+    train_step(actor, make_experiences())
     actor.export(tmp_path / "run")
     trained = weights(tmp_path / "run")["model.norm.weight"]
     assert torch.equal(trained, actor.network.model.model.norm.weight)
@@ -70,7 +71,7 @@ def test_trained_digits_are_kept_also_from_a_checkpoint_and_a_model(mixed, tmp_p
 
 def test_a_float32_model_is_what_its_adapter_gives_and_is_rounded_only_when_asked(model_of, tmp_path):
     actor = Actor(make_config(model_of("llama"), LORA), HALF, 2)
-    actor.train(make_experiences(), 0.0)
+    train_step(actor, make_experiences())
     actor.export(tmp_path)
     tuned = PeftModel.from_pretrained(plain_model(model_of("llama")), tmp_path / "adapter")
     assert_close(scores_of(plain_model(tmp_path)), scores_of(tuned))

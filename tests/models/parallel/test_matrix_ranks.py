@@ -7,6 +7,7 @@ from async_rlhf.models.device import Device
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import Reference
+from testkit.training import train_step
 from tests import quantized
 from tests.models import matrix
 from tests.models.adapters.test_adapters import save_adapter
@@ -21,7 +22,7 @@ HALF = Device(CPU.torch, torch.bfloat16)
 def train_and_export(config, folder, device):
     actor = Actor(config, device, 1)
     before = actor.forward(make_trajectories()), Reference(config, device).forward(make_trajectories())
-    actor.train(make_experiences(), 0.0)
+    train_step(actor, make_experiences())
     actor.export(folder)
     return before, actor.forward(make_trajectories())
 

@@ -19,6 +19,7 @@ from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from async_rlhf.models.roles.reward import RewardModel
 from testkit import tiny
+from testkit.training import train_step
 from tests.models.support import (
     CPU,
     GRPO,
@@ -62,13 +63,13 @@ def score_on_last_rank(role, ranks):
 def train_and_report(kind, config, experiences, device=CPU):
     role = kind(config, device, 2)
     arguments = (0.1,) if kind is Actor else ()
-    report = {"metrics": role.train(experiences, *arguments)}
+    report = {"metrics": train_step(role, experiences, *arguments)}
     if config.actor.optim == "adam":
         report["gradients"] = first_gradients(role)
     role.vacate()
     role.restore()
     report["scores"] = score_on_last_rank(role, role.network.ranks)
-    role.train(experiences, *arguments)
+    train_step(role, experiences, *arguments)
     report["weights"] = trained_weights(role)
     if kind is Actor:
         report["sent"] = {name: w.clone() for name, w in role.weights(torch.float32, checkpoint_names=True)}
@@ -142,7 +143,7 @@ def test_bfloat16_computes_on_sharded_float32_weights(two_ranks, model_of, optio
 def score_frozen(config):
     ranks, actor = Ranks(CPU, config), Actor(config.updated(LORA), CPU, 1)
     roles = Reference(config, CPU), RewardModel(config, CPU), AdapterOffReference(actor)
-    actor.train(make_experiences(), 0.0)
+    train_step(actor, make_experiences())
     for role in (*roles[:2], actor):
         role.vacate()
     return [score_on_last_rank(role, ranks) for role in roles]
@@ -182,10 +183,10 @@ def test_each_rank_loads_and_holds_only_its_share(two_ranks, model_of, sharded, 
 
 def train_and_save(config, folder):
     actor, saver = Actor(config, CPU, 2), tensors.Saver()
-    actor.train(make_experiences(), 0.0)
+    train_step(actor, make_experiences())
     saver.start(actor.state_dict(), folder / "state")
     saver.wait()
-    actor.train(make_experiences(), 0.0)
+    train_step(actor, make_experiences())
     actor.export(folder / "model")
     return trained_weights(actor)
 
@@ -194,7 +195,7 @@ def resume_and_train(config, folder):
     actor = Actor(config, CPU, 2)
     tensors.load(state := actor.state_dict(), folder / "state")
     actor.load_state_dict(state)
-    actor.train(make_experiences(), 0.0)
+    train_step(actor, make_experiences())
     actor.export(folder / "resumed")
     return trained_weights(actor)
 

@@ -13,6 +13,7 @@ from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.trained_reward import TrainedRewardModel
 from async_rlhf.placement.parallelism import Parallelism
 from testkit import tiny
+from testkit.training import train_step
 from tests.models import matrix
 from tests.models.parallel.test_ranks import LORA, assert_same_as_one_rank, score_frozen, train_and_report
 from tests.models.support import (
@@ -106,7 +107,7 @@ def gradients_of_pairs(role, config):
         samples = [tiny.trajectory(s.prompt_ids, s.response_ids, np.arange(len(s.response_ids)) == 0) for s in samples]
     experiences = [replace(each, pair=n // 2, offset=n / 10) for n, each in enumerate(make_experiences(samples))]
     trained = role(config, CPU, 1)
-    return trained.train(experiences), first_gradients(trained)
+    return train_step(trained, experiences), first_gradients(trained)
 
 
 @pytest.mark.parametrize(("role", "name"), [(Actor, "sft"), (Actor, "dpo"), (TrainedRewardModel, "rm")])
@@ -127,7 +128,7 @@ def test_frozen_roles_give_the_same_scores(two_ranks, model_of, tmp_path, encode
 def tokens_of_an_update(config):
     actor, fed = Actor(config, CPU, 1), []
     actor.network.model.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: fed.append(args[0].shape[1]))
-    actor.train(make_experiences([tiny.trajectory([1, 5, 6], list(range(10, 21)))]))
+    train_step(actor, make_experiences([tiny.trajectory([1, 5, 6], list(range(10, 21)))]))
     return actor.network.computed, fed
 
 

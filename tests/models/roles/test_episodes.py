@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from async_rlhf.algorithms import UserFunctions, algorithm_of
+from async_rlhf.algorithms import UserFunctions
 from async_rlhf.models.compute import shortcuts
 from async_rlhf.models.compute.decoders import Decoder
 from async_rlhf.models.compute.head import LogitTransform, log_probs_from_hidden
@@ -15,6 +15,7 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import Reference
 from testkit import tiny
+from testkit.training import train_step
 from tests.models.parallel.test_ranks import SPLIT
 from tests.models.support import (
     CPU,
@@ -129,14 +130,14 @@ def plain_update(path, name):
 def train_actor(path, options):
     config = make_config(path, SPANNING | options)
     functions = UserFunctions(loss=user_loss if config.has_user_loss else None)
-    actor = Actor(config, CPU, 1, algorithm_of(config, functions))
-    return actor.train(make_update(), KL_COEF), first_gradients(actor)
+    actor = Actor(config, CPU, 1)
+    return train_step(actor, make_update(), KL_COEF, functions), first_gradients(actor)
 
 
 def train_critic(path, reward_model):
     critic = Critic(make_config(path, SPANNING | {"critic.model_name_or_path": reward_model}), CPU, 1)
     values = critic.forward(make_episodes())
-    critic.train(make_update())
+    train_step(critic, make_update())
     return values, first_gradients(critic)
 
 
@@ -202,7 +203,7 @@ def test_no_pack_outgrows_the_budget_and_only_a_coupled_loss_computes_twice(mode
         Decoder, "compute", lambda self, rows, **how: batches.append(rows) or compute(self, rows, **how)
     )
     large, _, small, *_ = make_update()
-    actor.train([large, small])
+    train_step(actor, [large, small])
     assert max(Pack(rows, CPU.torch).tokens.numel() for rows in batches) <= BUDGET
     assert sum(len(row.reads) for rows in batches for row in rows) == passes * 23 + 5
 
@@ -211,10 +212,10 @@ def test_both_passes_over_a_spanning_episode_drop_the_same_activations(model_of,
     options = {**SPANNING, **LOSSES["gspo"][0], "ds.lora.rank": 3, "ds.lora.dropout": 0.5}
     actor = Actor(make_config(model_of("llama"), options | {"actor.gradient_checkpointing_enable": True}), CPU, 2)
     update = make_update()[:1]
-    actor.train(update)  # the adapter starts at 0, where dropout has no effect
+    train_step(actor, update)  # the adapter starts at 0, where dropout has no effect
     undropped, outputs, compute = np.sort(actor.forward([update[0].trajectory])[0]), [], Decoder.compute
     monkeypatch.setattr(Decoder, "compute", lambda *a, **how: outputs.append(compute(*a, **how)) or outputs[-1])
-    actor.train(update)
+    train_step(actor, update)
     first, second = torch.cat([output.values.detach() for output in outputs]).chunk(2)
     assert_close(first, second, atol=1e-6, rtol=0)
     assert np.abs(np.sort(first.numpy()) - undropped).max() > 1e-3
@@ -223,7 +224,7 @@ def test_both_passes_over_a_spanning_episode_drop_the_same_activations(model_of,
 def test_the_experts_loss_weighs_an_episode_as_one_sample(model_of):
     def train(update, options):
         actor = Actor(make_config(model_of("moe"), SPANNING | {"actor.aux_loss_coef": 1.0} | options), CPU, 1)
-        return actor.train(make_experiences(update) if update else make_update())["actor_aux_loss"], actor
+        return train_step(actor, make_experiences(update) if update else make_update())["actor_aux_loss"], actor
 
     sequence = ([1, 9, 10, 11], list(range(20, 32)))
     other = tiny.trajectory([1, 5], [6, 7, 8])
@@ -248,11 +249,11 @@ def test_a_lone_spanning_episode_keeps_the_ranks_in_step(model_of, two_ranks, sh
 
 def train_lone(path, options):
     actor = Actor(make_config(path, SPANNING | options), CPU, 1)
-    return actor.train(make_update()[:1]), first_gradients(actor)
+    return train_step(actor, make_update()[:1]), first_gradients(actor)
 
 
 def test_an_update_without_any_action_changes_nothing(model_of):
     actor = Actor(make_config(model_of("llama"), LOSSES["gspo"][0]), CPU, 1)
-    metrics = actor.train([make_update()[3]])
+    metrics = train_step(actor, [make_update()[3]])
     assert (metrics["policy_loss"], metrics["actor_grad_norm"], metrics["actor_skipped_updates"]) == (0, 0, 0)
     actor.check_finite()

@@ -23,6 +23,7 @@ from async_rlhf.models.vision.processor import ImageProcessor
 from async_rlhf.models.vision.towers import tower_parameters
 from async_rlhf.placement.plan.shapes import find_shape
 from testkit import tiny, vision_models
+from testkit.training import train_step
 from testkit.vision_models import image, own_log_probs, own_model
 from tests.models import matrix
 from tests.models.flash import stand_in
@@ -96,7 +97,7 @@ def assert_equals_own_forward(path, options, packs=True):
     matrix.same(actor.forward(trajectories), as_arrays(expected))
 
     experiences = [replace(each, old_log_probs=None) for each in make_experiences(trajectories)]
-    actor.train(experiences)
+    train_step(actor, experiences)
     advantages = torch.tensor(np.concatenate([each.advantages for each in experiences]))
     (-advantages * torch.cat(expected)).mean().backward()
     gradients = {name: each.grad for name, each in own.named_parameters() if each.grad is not None}
@@ -129,7 +130,7 @@ def test_the_kernel_may_get_its_trial_inside_a_block_that_is_recomputed(saved, m
     actor = Actor(make_config(saved("gemma3"), IMAGES | {"actor.gradient_checkpointing_enable": True}), CPU, 1)
     experiences = make_experiences(samples(actor.network.vision.processor))
     kernel_fault.cache_clear()
-    assert actor.train(experiences)["actor_grad_norm"] > 0
+    assert train_step(actor, experiences)["actor_grad_norm"] > 0
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "gemma4", "qwen3_vl"])
@@ -150,7 +151,7 @@ def test_a_groups_image_is_encoded_once_and_another_image_shares_no_prefix(saved
     actor = Actor(make_config(saved("qwen3_vl"), IMAGES), CPU, 1)
     first, other, second, *_ = samples(actor.network.vision.processor)
     encoded = encoded_images(actor.network, monkeypatch)
-    actor.train(make_experiences([first, other, second]))
+    train_step(actor, make_experiences([first, other, second]))
     assert sorted(each.digest for each in encoded) == sorted([image(0).digest, image(1).digest])
     assert actor.network.computed == 2 * (len(first) - 1) - first.images[0].start + 2
 
@@ -160,7 +161,7 @@ def test_a_frozen_tower_stays_as_it_is_and_encodes_an_image_once(saved, monkeypa
     actor = Actor(make_config(saved("qwen2_5_vl"), IMAGES | FROZEN | lora | {"train.max_tokens_per_gpu": 8}), CPU, 2)
     trajectories, encoded = samples(actor.network.vision.processor), encoded_images(actor.network, monkeypatch)
     before = actor.forward(trajectories)
-    actor.train(make_experiences(trajectories))
+    train_step(actor, make_experiences(trajectories))
     assert len(encoded) == 3 and abs(actor.forward(trajectories)[0] - before[0]).max() > 1e-3
     assert_close(tower_parameters(actor.network.model), tower_parameters(own_model(saved("qwen2_5_vl"))), 0, 0)
 
@@ -178,7 +179,7 @@ def test_adapters_on_the_tower_are_trained_and_switched_off_for_the_reference(sa
     actor = Actor(make_config(saved("qwen3_vl"), IMAGES | LORA), CPU, 1)
     trajectories = samples(actor.network.vision.processor)
     before = actor.forward(trajectories)
-    actor.train(make_experiences(trajectories))
+    train_step(actor, make_experiences(trajectories))
     assert any(gradient.any() for name, gradient in first_gradients(actor).items() if "visual" in name)
     assert_close(AdapterOffReference(actor).forward(trajectories), before)
 
@@ -191,7 +192,7 @@ def test_a_placeholder_that_the_policy_sampled_is_a_token_like_any_other(saved, 
     stray = replace(later, response_ids=np.int32([processor.placeholder, *later.response_ids[1:]]))
     alone, packed = actor.forward([plain])[0], actor.forward([stray, plain])
     assert_close(packed[1], alone)
-    assert np.isfinite(packed[0]).all() and actor.train(make_experiences([stray, plain]))["actor_grad_norm"] > 0
+    assert np.isfinite(packed[0]).all() and train_step(actor, make_experiences([stray, plain]))["actor_grad_norm"] > 0
 
 
 @pytest.mark.parametrize(
@@ -219,14 +220,14 @@ def test_in_bfloat16_the_actor_starts_as_its_reference(saved, kind):
     assert actor.network.packs
     trajectories = samples(actor.network.vision.processor)
     assert_close(actor.forward(trajectories), Reference(config, half).forward(trajectories), 0, 0)
-    assert actor.train(make_experiences(trajectories))["actor_grad_norm"] > 0
+    assert train_step(actor, make_experiences(trajectories))["actor_grad_norm"] > 0
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "qwen2_5_vl"])  # whose checkpoints spell the names in older ways
 def test_a_critic_sees_and_so_does_its_export_as_a_reward_model(saved, kind, tmp_path):
     critic = Critic(make_config(saved(kind), IMAGES), CPU, 1)
     trajectories = samples(critic.network.vision.processor)
-    critic.train(make_experiences(trajectories))
+    train_step(critic, make_experiences(trajectories))
     values = critic.forward(trajectories)
     assert abs(values[0] - values[1]).min() > 1e-5
     critic.export(tmp_path)

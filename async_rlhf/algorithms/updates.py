@@ -1,0 +1,42 @@
+"""A step's updates: what each one trains on, what it minimises, and how their metrics become the step's."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from statistics import fmean
+from typing import NamedTuple
+
+from async_rlhf.algorithms.schedules import update_sizes
+from async_rlhf.options.tree import Options
+
+
+class Loss(NamedTuple):
+    """Names what a backward pass minimises: the algorithm's objective for the role, with this KL coefficient."""
+
+    kl_coef: float = 0.0
+
+
+def update_slices(config: Options, count: int) -> list[slice]:
+    """Which of a step's `count` samples each update gets, by `--train.batch_size` and `--train.max_epochs`."""
+    ends = accumulate(update_sizes(count, config.kind.update_size), initial=0)
+    return [slice(start, end) for start, end in pairwise(ends)] * config.kind.passes
+
+
+def step_metrics(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each metric's mean over the updates in which it is finite, but the last rate and the sum of skipped updates."""
+    history = defaultdict(list)
+    for metrics in updates:
+        for name, value in metrics.items():
+            if math.isfinite(value):
+                history[name].append(value)
+    seconds = history.pop("update_seconds", None)
+    step = {}
+    for name, values in history.items():
+        if name.endswith("_lr"):
+            step[name] = values[-1]
+        elif name.endswith("_skipped_updates"):
+            step[name] = sum(values)
+        else:
+            step[name] = fmean(values, seconds if name == "mfu" else None)
+    return step
