@@ -6,6 +6,9 @@ from async_rlhf.config import Config
 from async_rlhf.data.example_set import count_examples
 from async_rlhf.inputs import examples, prompts
 from async_rlhf.live import inputs as ratings
+from async_rlhf.live.evaluation import GateEvaluator
+from async_rlhf.run.evaluation.loss import LossEvaluator
+from async_rlhf.run.evaluation.rewards import RewardEvaluator
 from async_rlhf.run.kinds import RunKind
 
 ROLLOUTS = RunKind(
@@ -14,6 +17,7 @@ ROLLOUTS = RunKind(
     check_files=prompts.check_files,
     count_rows=prompts.count_rows,
     open_inputs=prompts.open_inputs,
+    evaluator=RewardEvaluator,
 )
 DATA_SET = RunKind(
     derive_options=lambda config, given: {},
@@ -21,6 +25,7 @@ DATA_SET = RunKind(
     check_files=examples.check_files,
     count_rows=count_examples,
     open_inputs=examples.open_inputs,
+    evaluator=LossEvaluator,
 )
 RATINGS = RunKind(
     derive_options=ratings.derive_options,
@@ -28,6 +33,7 @@ RATINGS = RunKind(
     check_files=prompts.check_files,
     count_rows=prompts.count_rows,
     open_inputs=prompts.open_inputs,
+    evaluator=GateEvaluator,
 )
 
 

@@ -8,26 +8,14 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "async_rlhf").rglob("*.py"))
 # Each may import only those after it.
 ORDER = [
-    *(
-        "__main__",
-        "__init__",
-        "cli",
-        "doctor",
-        "trainer",
-        "kinds",
-        "run",
-        "policy",
-        "roles",
-        "batch",
-        "worker",
-        "cluster",
-    ),
-    *("placement.plan", "checkpoints", "tracking", "user_files", "compat", "environments", "live.journal", "serving"),
+    *("__main__", "__init__", "cli", "doctor", "trainer", "kinds", "run", "inputs", "user_files", "compat"),
+    *("environments", "policy", "roles", "batch", "worker", "cluster"),
+    *("placement.plan", "checkpoints", "tracking", "compat.flags", "environments.rewards", "live.journal", "serving"),
     *("engines", "weight_sync", "data", "models", "text", "model_files", "processes", "config", "placement"),
     *("algorithms", "options", "recipes", "types", "tasks", "stopwatch", "errors", "tls"),
 ]
 # These still import each other.
-TOGETHER = dict.fromkeys(("loop", "experience", "sources", "inputs", "live"), "run")
+TOGETHER = dict.fromkeys(("loop", "experience", "sources", "live"), "run")
 TOGETHER |= dict.fromkeys(
     ("live.journal", "live.journal_file", "live.feedback", "live.lineage", "live.links"), "serving"
 )

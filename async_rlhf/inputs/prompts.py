@@ -10,13 +10,12 @@ from typing import Any
 from async_rlhf import data
 from async_rlhf.algorithms import UserFunctions, algorithm_of
 from async_rlhf.config import Config
-from async_rlhf.data import PromptEncoder, PromptFeed, PromptSet, SetFeed, StreamFeed, load_prompts
-from async_rlhf.data.lengths import longest_prompt
+from async_rlhf.data import PromptEncoder, PromptFeed, PromptSet, SetFeed, StreamFeed
 from async_rlhf.data.loading import NO_IMAGES
 from async_rlhf.data.mixing import MixedFeed, quotas
-from async_rlhf.environments.agents import AgentRunner, open_agent
-from async_rlhf.environments.rewards import RewardSource, check_weights, open_sources
-from async_rlhf.environments.spec import EnvironmentSpec
+from async_rlhf.environments.base import BaseEnvironment
+from async_rlhf.environments.registry import class_of
+from async_rlhf.environments.rewards import RewardSource, open_sources
 from async_rlhf.errors import OptionsError
 from async_rlhf.inputs import checks
 from async_rlhf.inputs.base import FindMachine, Inputs, OnAbsent, open_prompter, read_models
@@ -30,26 +29,14 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class OpenEnvironment:
-    """An environment whose prompts are loaded, and whose rewards and agent are running."""
-
-    spec: EnvironmentSpec
-    sources: list[RewardSource]
-    agent: AgentRunner | None
-    longest_prompt: int
-    prompts: PromptSet | None  # None for a stream, and if it is only evaluated
-    eval_set: PromptSet | None
-
-
-@dataclass(frozen=True)
 class PromptInputs(Inputs):
     """The run's environments. The feed mixes their prompts."""
 
-    environments: dict[str, OpenEnvironment]  # by name
+    environments: dict[str, BaseEnvironment]  # by name
     eval_prompts_in_training: int
 
     def configs(self) -> dict[str, Config]:
-        return super().configs() | {name: each.spec.config for name, each in self.environments.items()}
+        return super().configs() | {name: each.config for name, each in self.environments.items()}
 
 
 def derive_options(config: Config, given: UserInputs) -> dict[str, Any]:
@@ -103,37 +90,27 @@ async def open_inputs(
 
     `trained` is the template of a checkpoint whose base the options name.
     """
-    specs, sources = await in_thread(environments_of, config, given), {}
-    if config.has_reward_model and not any(spec.config.has_reward_model for spec in specs):
-        raise OptionsError("Every environment has its own rewards, so none uses --reward.model_name_or_path.")
-    rewarded = any(spec.reward or spec.group_reward for spec in specs if spec.weight)
-    if rewarded and given.trains and config.algo.advantage.estimator == "none":  # the plan sees only the options
-        logger.warning("With --algo.advantage.estimator none the reward is reported, and not trained on.")
-    for spec in specs:  # first, since a fault in a reward file shows sooner than transformers is imported
-        with spec.named_in_errors():
-            opening = open_sources(spec.config, spec.reward, spec.group_reward)
-            sources[spec.name] = await stack.enter_async_context(opening)
+    graders = await _open_graders(stack, config, given)  # first, since a fault in a reward file shows sooner
     config, facts = await in_thread(read_models, config)
     prompter = await in_thread(open_prompter, config, facts)
-    environments, specs = {}, await in_thread(environments_of, config, given)
-    for spec in specs:
+    environments: dict[str, BaseEnvironment] = {}
+    for spec in await in_thread(environments_of, config, given):
+        environments[spec.name] = environment = class_of(spec)(spec, graders[spec.name], prompter)
         with spec.named_in_errors():
-            environments[spec.name] = await _open_environment(stack, spec, sources[spec.name], prompter, given.trains)
+            await environment.open(stack, trains=given.trains)
 
-    feed: PromptFeed
     sets = {name: each.prompts for name, each in environments.items() if each.prompts}
+    feed: PromptFeed
     if isinstance(given.prompts, AsyncIterable):
-        encoder = PromptEncoder(
-            config, prompter.tokenizer, environments[""].longest_prompt, prompter.images, prompter.encoder.limits
-        )
-        feed = StreamFeed(given.prompts, encoder)
+        longest, limits = environments[""].longest_prompt, prompter.encoder.limits
+        feed = StreamFeed(given.prompts, PromptEncoder(config, prompter.tokenizer, longest, prompter.images, limits))
         stack.push_async_callback(feed.close)
-    elif any(sets):
-        feed = MixedFeed(sets, {spec.name: spec.weight for spec in specs}, config)
+    elif any(sets):  # they have names
+        feed = MixedFeed(sets, {name: each.spec.weight for name, each in environments.items()}, config)
+        if config.data.max_images_per_prompt and not any(each.has_images for each in sets.values()):
+            logger.warning("In every environment: %s", NO_IMAGES)
     else:
         feed = SetFeed(sets[""] if sets else await acquire(stack, PromptSet, PromptSet.close), config)
-    if config.data.max_images_per_prompt and any(sets) and not any(each.has_images for each in sets.values()):
-        logger.warning("In every environment: %s", NO_IMAGES)
     held_out = [each.eval_set for each in environments.values() if each.eval_set]
     in_training = await in_thread(count_in_training, held_out, list(sets.values()))
     template = _template(config, environments)
@@ -144,57 +121,24 @@ async def open_inputs(
     return PromptInputs(config, prompter.max_len, prompter, feed, template, environments, in_training)
 
 
-def _template(config: Config, environments: Mapping[str, OpenEnvironment]) -> Template:
+async def _open_graders(
+    stack: contextlib.AsyncExitStack, config: Config, given: UserInputs
+) -> dict[str, list[RewardSource]]:
+    """Starts each environment's graders. It imports nothing heavy."""
+    specs, graders = await in_thread(environments_of, config, given), {}
+    if config.has_reward_model and not any(spec.config.has_reward_model for spec in specs):
+        raise OptionsError("Every environment has its own rewards, so none uses --reward.model_name_or_path.")
+    rewarded = any(spec.reward or spec.group_reward for spec in specs if spec.weight)
+    if rewarded and given.trains and config.algo.advantage.estimator == "none":  # the plan sees only the options
+        logger.warning("With --algo.advantage.estimator none the reward is reported, and not trained on.")
+    for spec in specs:
+        with spec.named_in_errors():
+            opening = open_sources(spec.config, spec.reward, spec.group_reward)
+            graders[spec.name] = await stack.enter_async_context(opening)
+    return graders
+
+
+def _template(config: Config, environments: Mapping[str, BaseEnvironment]) -> Template:
     """That of the environments if they agree, and else the run's."""
-    own = [template_of(each.spec.config, each.prompts.forms) for each in environments.values() if each.prompts]
+    own = [template_of(each.config, each.prompts.forms) for each in environments.values() if each.prompts]
     return own[0] if own and all(each == own[0] for each in own) else template_of(config, set())
-
-
-async def _open_environment(
-    stack: contextlib.AsyncExitStack,
-    spec: EnvironmentSpec,
-    sources: list[RewardSource],
-    prompter: Prompter,
-    trains: bool,
-) -> OpenEnvironment:
-    config = spec.config
-    tokenizer, max_len, images = prompter.tokenizer, prompter.max_len, prompter.images
-    agent = await stack.enter_async_context(open_agent(config, tokenizer, max_len, spec.agent, images))
-    others = {"model": config.has_reward_model, "agent": agent is not None}
-    check_weights(
-        config.reward.weights, [source.name for source in sources] + [name for name in others if others[name]]
-    )
-    longest = longest_prompt(config, max_len, agent=agent is not None)
-
-    async def load(rows: Any, evaluation: bool) -> PromptSet:
-        read = partial(
-            load_prompts,
-            config,
-            tokenizer,
-            longest,
-            rows,
-            evaluation=evaluation,
-            environment=bool(spec.name),
-            images=images,
-            limits=prompter.encoder.limits,
-        )
-        loaded = await acquire(stack, read, PromptSet.close)
-        await in_thread(_require_labels, spec, loaded)
-        return loaded
-
-    prompts = eval_set = None
-    if trains and spec.weight and spec.has_prompts and not isinstance(spec.prompts, AsyncIterable):
-        prompts = await load(spec.prompts, evaluation=False)
-    if spec.has_eval_prompts and not config.kind.never_evaluates:
-        eval_set = await load(spec.eval_prompts, evaluation=True)
-    return OpenEnvironment(spec, sources, agent, longest, prompts, eval_set)
-
-
-def _require_labels(spec: EnvironmentSpec, prompts: PromptSet) -> None:
-    reward = spec.config.reward
-    needed = reward.checker and reward.weights.get(reward.checker) != 0
-    if needed and all(prompts[row].label is None for row in range(min(len(prompts), 1000))):
-        where = "label_key in the entry's data section, or " if spec.name else ""
-        raise OptionsError(
-            f"The maths checker needs labels, and the rows have none. Name their column with {where}--data.label_key."
-        )

@@ -18,13 +18,13 @@ from pathlib import Path
 
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.errors import CheckpointError
+from async_rlhf.live.evaluation import GateEvaluator
 from async_rlhf.live.gate import judge
 from async_rlhf.live.inputs import can_gate
 from async_rlhf.live.questions import encode_questions
 from async_rlhf.live.source import LiveSource
 from async_rlhf.options.live import GATE_STEPS
 from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.run.evaluation import RewardEvaluator
 from async_rlhf.run.resources import RunResources
 from async_rlhf.tasks import gather, in_thread
 from async_rlhf.tracking.text import number
@@ -43,7 +43,7 @@ class Publisher:
         run: RunResources,
         roles: RoleSet,
         source: LiveSource,
-        evaluator: RewardEvaluator,
+        evaluator: GateEvaluator,
         checkpoint: Callable[[], Awaitable[Path]],
         inconsistent: Callable[[], AbstractContextManager[None]],
     ) -> None:

@@ -3,13 +3,12 @@
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from async_rlhf.config import Config
-from async_rlhf.inputs.base import FindMachine, Inputs, OnAbsent
+from async_rlhf.inputs.base import FindMachine, OnAbsent
 from async_rlhf.inputs.given import UserInputs
-
-InputsT = TypeVar("InputsT", bound=Inputs)
+from async_rlhf.run.evaluation.evaluator import Evaluator, InputsT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,3 +20,4 @@ class RunKind(Generic[InputsT]):
     check_files: Callable[[Config, UserInputs, OnAbsent], None]
     count_rows: Callable[[Config], int | None]  # in an epoch, for a dry run
     open_inputs: Callable[[contextlib.AsyncExitStack, Config, UserInputs, FindMachine], Awaitable[InputsT]]
+    evaluator: type[Evaluator[InputsT]]

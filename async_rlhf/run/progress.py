@@ -12,11 +12,11 @@ from async_rlhf.batch import Scored
 from async_rlhf.checkpoints import automatic
 from async_rlhf.checkpoints.manifest import RunState
 from async_rlhf.errors import AsyncRLHFError, CheckpointError, DivergedError, WorkerError, WorkerLostError
+from async_rlhf.live.evaluation import GateEvaluator
 from async_rlhf.live.publisher import Publisher
 from async_rlhf.live.source import LiveSource
+from async_rlhf.policy import Policy
 from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.run.dataset_evaluation import LossEvaluator
-from async_rlhf.run.evaluation import Evaluator, RewardEvaluator
 from async_rlhf.run.resources import RunResources
 from async_rlhf.run.saving import Best, all_updates_skipped, export, export_served
 from async_rlhf.sources.source import BatchSource
@@ -41,13 +41,12 @@ class Progress:
         self._reward_range: float = state.data.get("reward_range", 0.0)  # the widest so far
         self.closing_metrics: dict[str, float] = {}  # of an evaluation that followed the last step's record
         self._best = Best(state.best_score, state.best_step, state.best_metric)
-        self._evaluator: Evaluator = (
-            LossEvaluator(run, roles)
-            if config.offline
-            else RewardEvaluator(config, run.inputs, roles, run.backend, run.recorder)
+        policy = Policy(run.backend, roles.generator, roles.actor)
+        self._evaluator = run.kind.evaluator(
+            config, run.inputs, policy, roles.models.values(), run.recorder, run.settings.timeline
         )
         self._publisher: Publisher | None = None
-        if isinstance(source, LiveSource) and isinstance(self._evaluator, RewardEvaluator):
+        if isinstance(source, LiveSource) and isinstance(self._evaluator, GateEvaluator):
             self._publisher = Publisher(run, roles, source, self._evaluator, self._gate_checkpoint, self._inconsistent)
         self._health = Health(config)
         self._trained = self.step  # runs ahead of `step` while a step is evaluated and recorded

@@ -56,6 +56,7 @@ NO_GATE = (
 
 @dataclass(frozen=True)
 class RunResources:
+    kind: RunKind[Any]
     config: Config
     inputs: Any  # what the kind of run has opened
     backend: Backend
@@ -125,7 +126,18 @@ async def open_run(
         feedback = await open_feedback(stack, config, inputs.prompter.tokenizer, recorder, resumed)
         live = await LiveService.open(stack, config, engines, layout.engine, feedback)
     return RunResources(
-        config, inputs, reservations.backend, machine, layout, devices, settings, recorder, checkpointer, steps, live
+        kind,
+        config,
+        inputs,
+        reservations.backend,
+        machine,
+        layout,
+        devices,
+        settings,
+        recorder,
+        checkpointer,
+        steps,
+        live,
     )
 
 

@@ -17,9 +17,10 @@ from async_rlhf.inputs.given import UserInputs
 from async_rlhf.inputs.prompts import PromptInputs, open_inputs
 from async_rlhf.options.tree import MODEL_OPTIONS
 from async_rlhf.placement.layout import check_gpus, plan_layout
+from async_rlhf.policy import Policy
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.run.evaluation import RewardEvaluator
+from async_rlhf.run.evaluation.rewards import RewardEvaluator
 from async_rlhf.run.resources import require_vllm
 from async_rlhf.run.starting_models import reading_as, with_models_of, with_starting_models
 from async_rlhf.tasks import IMPORTING, acquire, finish, in_thread
@@ -67,7 +68,10 @@ async def evaluate_model(config: Config, cluster: Cluster) -> dict[str, float]:
         roles = model.new_roles()
         stack.push_async_callback(roles.stop)
         await roles.start(None, 0)
-        evaluator = RewardEvaluator(model.config, model.inputs, roles, model.backend, model.recorder)
+        policy = Policy(model.backend, roles.generator, roles.actor)
+        evaluator = RewardEvaluator(
+            model.config, model.inputs, policy, roles.models.values(), model.recorder, model.settings.timeline
+        )
         return await evaluator.evaluate_if_due(0, last=True)
     finally:
         await finish(stack.aclose())

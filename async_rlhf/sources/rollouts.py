@@ -6,12 +6,13 @@ from typing import Any
 
 from async_rlhf.batch import Batch, PromptGroup, SampleRef, Scored, responses_of
 from async_rlhf.checkpoints.manifest import RunState
+from async_rlhf.environments.failures import FailureCounter
 from async_rlhf.errors import RewardError
+from async_rlhf.policy import Policy
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.run.resources import RunResources
 from async_rlhf.sources.admission import Pipeline
 from async_rlhf.sources.filtering import DynamicFilter
-from async_rlhf.sources.sampler import Sampler
 from async_rlhf.sources.summary import sample_metrics, sample_records
 from async_rlhf.types import Failure, Prompt, Reward
 
@@ -28,8 +29,10 @@ class RolloutSource:
         self._prompts = min(config.rollout.batch_size, feed.size or config.rollout.batch_size)  # in a step
         weights = {name: environment.spec.weight for name, environment in run.inputs.environments.items()}
         shares = {name: self._prompts * weight / sum(weights.values()) for name, weight in weights.items()}
-        self._sampler = Sampler(config, run.inputs, roles.generator, run.backend, shares, evaluating=False)
-        self._sampler.counts.update(resumed.counters if resumed else {})
+        self._policy = Policy(run.backend, roles.generator, roles.actor)
+        self._environments = run.inputs.environments
+        self._failures = FailureCounter(self._environments, shares, evaluating=False)
+        self._failures.counts.update(resumed.counters if resumed else {})
         self._reported = self._left_out() if resumed else Counter()
         self._failed_in_a_row = 0
         self._unrewarded: list[Prompt] = []  # dropped since the last step, because all of their rewards failed
@@ -62,16 +65,16 @@ class RolloutSource:
     def rewarded(self, batch: Batch) -> tuple[list[SampleRef], list[Reward]]:
         samples, rewards = [], []
         for sample in responses_of(batch.members.values()):
-            outcome = self._sampler.combine(sample.group, sample.response.outcomes)
+            outcome = self._environments[sample.group.prompt.environment].reward_of(sample.response.outcomes)
             if isinstance(outcome, Reward):
                 samples.append(sample)
                 rewards.append(outcome)
             elif isinstance(sample.response.outcomes.get("model"), Failure):  # the others have been counted
-                self._sampler.note(sample.group, [outcome])
+                self._failures.note(sample.group, [outcome])
         if not samples:
             raise self._all_failed()
         for group in set(batch.members.values()) - {sample.group for sample in samples}:
-            self._sampler.count(group, "dropped/failed")
+            self._failures.count(group, "dropped/failed")
         return samples, rewards
 
     async def weights_changed(self) -> None:
@@ -94,9 +97,9 @@ class RolloutSource:
         return Counter({"dropped/bad_row": self._feed.bad_rows, "dropped/too_long": self._feed.too_long})
 
     def take_counts(self) -> dict[str, int]:
-        sampler = self._sampler
+        failures = self._failures
         left_out = self._left_out()
-        counts, sampler.counts, self._reported = sampler.counts + (left_out - self._reported), Counter(), left_out
+        counts, failures.counts, self._reported = failures.counts + (left_out - self._reported), Counter(), left_out
         return counts
 
     def summarise(
@@ -114,7 +117,7 @@ class RolloutSource:
         """If the rewards have ended the run, the prompts that they dropped on the way get another try."""
         again = self._unrewarded if self._rewards_are_down else []
         counts = {
-            name: count for name, count in self._sampler.counts.items() if not (again and "dropped/failed" in name)
+            name: count for name, count in self._failures.counts.items() if not (again and "dropped/failed" in name)
         }
         return self._feed.state([*again, *self._pipeline.pending]), counts
 
@@ -127,18 +130,21 @@ class RolloutSource:
     # What the pipeline calls
 
     async def generate(self, group: PromptGroup, step: int) -> None:
-        await self._sampler.generate(group, step)
+        environment = self._environments[group.prompt.environment]
+        if failures := await environment.rollout(group, self._policy, step, evaluating=False):
+            self._failures.note(group, failures)
 
     async def compute_rewards(self, group: PromptGroup) -> bool:
         """Whether to train on the group."""
-        await self._sampler.ask_sources(group)
+        environment = self._environments[group.prompt.environment]
+        await environment.grade(group)
         # The reward model scores with the other models, maybe later, so it has no say here.
         unheard = {"model": Reward(0.0, 0.0)} if group.uses_reward_model else {}
-        outcomes = [self._sampler.combine(group, response.outcomes | unheard) for response in group.responses]
-        self._sampler.note(group, outcomes)
+        outcomes = [environment.reward_of(response.outcomes | unheard) for response in group.responses]
+        self._failures.note(group, outcomes)
         scores = [outcome.score for outcome in outcomes if isinstance(outcome, Reward)]
         if not scores:
-            self._sampler.count(group, "dropped/failed")
+            self._failures.count(group, "dropped/failed")
             self._failed_in_a_row += 1
             self._unrewarded.append(group.prompt)
             return False
@@ -148,10 +154,10 @@ class RolloutSource:
     def _passes(self, group: PromptGroup, score: float) -> bool:
         if self._filter.passes(group.prompt.environment, score):
             return True
-        self._sampler.count(group, "dropped/filtered")
+        self._failures.count(group, "dropped/filtered")
         self._filter.check_patience()
         return False
 
     def _all_failed(self) -> RewardError:
         self._rewards_are_down = True
-        return RewardError(f"Every reward of a step failed. The first failure:\n{self._sampler.first_failure}")
+        return RewardError(f"Every reward of a step failed. The first failure:\n{self._failures.first_failure}")

@@ -32,7 +32,7 @@ def sample_metrics(
     if config.algo.dynamic_filtering_enable:
         kept = len(scored.batch.members)
         ours["dynamic_filtering_pass_rate"] = 100 * kept / (kept + counts.get("dropped/filtered", 0))
-    agents = {name for name, environment in inputs.environments.items() if environment.agent}
+    agents = {name for name, environment in inputs.environments.items() if environment.multi_turn}
     played = [sample.response for sample in scored.samples if sample.group.prompt.environment in agents]
     metrics = _reward_metrics(pairs, ours | _agent_metrics(played))
 

@@ -10,7 +10,7 @@ import pytest
 from async_rlhf import Sample, train
 from async_rlhf.batch import PromptGroup, Response, responses_of, select
 from async_rlhf.cluster.remote_value import RemoteValue
-from async_rlhf.sources.sampler import Sampler
+from async_rlhf.environments.single_turn import SingleTurnEnvironment
 from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.report.run import read_run
 from async_rlhf.types import Chat, Prompt
@@ -34,18 +34,19 @@ def joined(*parts):
 @pytest.fixture
 def regroup(monkeypatch):
     """Makes each group's episodes out of the sequences that were really sampled for it."""
-    generate = Sampler.generate
+    rollout = SingleTurnEnvironment.rollout
 
     def install(change):
-        async def changed(self, group, step):
-            await generate(self, group, step)
+        async def changed(self, group, policy, step, evaluating):
+            failures = await rollout(self, group, policy, step, evaluating=evaluating)
             episodes = change(*select(list(responses_of([group]))).trajectories())
             group.tokens = TrajectoryRef(RemoteValue(value={0: episodes}), 0)
             for response, episode in zip(group.responses, episodes, strict=True):
                 response.stats = TrajectoryStats.of(episode)
                 response.greedy_turns = sum(not each.action_mask.any() for each in episode.sequences)
+            return failures
 
-        monkeypatch.setattr(Sampler, "generate", changed)
+        monkeypatch.setattr(SingleTurnEnvironment, "rollout", changed)
 
     return install
 

@@ -1,10 +1,9 @@
 """From the sources' outcomes to a sample's, and from the samples' failures to the end of the run."""
 
-from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 from async_rlhf.environments.rewards.outcomes import LARGEST
-from async_rlhf.errors import OptionsError, RewardError
+from async_rlhf.errors import OptionsError
 from async_rlhf.types import Failure, Outcome, Reward
 
 
@@ -47,31 +46,3 @@ def combine(outcomes: Mapping[str, Outcome], weights: Mapping[str, float]) -> Ou
     if not (abs(reward) < LARGEST and abs(score) < LARGEST):
         return Failure(f"The weighted reward {reward} is not finite in float32. Check --reward.weights.")
     return Reward(reward, score, logs)
-
-
-class FailureWatch:
-    """Ends the run when more than `max_rate * window` of the last `window` samples have failed."""
-
-    def __init__(self, max_rate: float, window: int) -> None:
-        self.first_cause: str | None = None  # of the whole run
-        self._max_rate = max_rate
-        self._window = window
-        self._seen = 0
-        self._recent: deque[tuple[int, str]] = deque()  # each failure's position and cause
-
-    def record(self, outcomes: Iterable[Outcome]) -> None:
-        for outcome in outcomes:
-            self._seen += 1
-            if isinstance(outcome, Failure):
-                self._add(outcome.cause)
-
-    def _add(self, cause: str) -> None:
-        self.first_cause = self.first_cause or cause
-        self._recent.append((self._seen, cause))
-        while self._recent[0][0] <= self._seen - self._window:
-            self._recent.popleft()
-        if len(self._recent) / self._window > self._max_rate:
-            raise RewardError(
-                f"{len(self._recent)} of the last {min(self._seen, self._window)} samples got no reward, which is more "
-                f"than --reward.max_failure_rate {self._max_rate:g} allows. The first cause:\n{self._recent[0][1]}"
-            )

@@ -8,7 +8,7 @@ import time
 import pytest
 import uvloop
 
-from async_rlhf.environments.rewards import FailureWatch
+from async_rlhf.environments.failures import FailureWatch
 from async_rlhf.errors import OptionsError, RewardError
 from tests.environments.rewards.support import rewards, samples, source, until
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from async_rlhf.environments.rewards import FailureWatch, as_outcome, check_weights, combine
+from async_rlhf.environments.failures import FailureWatch
+from async_rlhf.environments.rewards import as_outcome, check_weights, combine
 from async_rlhf.environments.rewards.outcomes import from_openrlhf
 from async_rlhf.errors import OptionsError, RewardError
 from async_rlhf.types import Failure, Reward

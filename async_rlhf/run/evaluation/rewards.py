@@ -1,4 +1,4 @@
-"""Evaluation: pass@1 and pass@n for each environment and data source, with the run's own rewards.
+"""Evaluation: pass@1 and pass@n for each environment and data set, with the run's own rewards.
 
 The engines are synced first, and the caller starts no update meanwhile. So no reply is stale, also in async mode.
 With --train.enable_ema the moving average is scored, since that is what the run exports.
@@ -6,7 +6,6 @@ With --train.enable_ema the moving average is scored, since that is what the run
 
 import hashlib
 import logging
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,14 +16,13 @@ from typing import Any, NamedTuple
 
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.batch import PromptGroup, responses_of
-from async_rlhf.cluster.cluster import Backend
-from async_rlhf.config import Config
+from async_rlhf.data import PromptSet
+from async_rlhf.environments.failures import FailureCounter
 from async_rlhf.inputs.prompts import PromptInputs
-from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.sources.sampler import Sampler
+from async_rlhf.policy import Policy
+from async_rlhf.run.evaluation.evaluator import Evaluator
 from async_rlhf.sources.summary import records_of, samples_per_step
 from async_rlhf.tasks import gather, in_thread
-from async_rlhf.tracking import Recorder
 from async_rlhf.tracking.unsolved import LowestRewards, Rewards
 from async_rlhf.types import Reward
 from async_rlhf.worker.messages import gather_scores
@@ -34,74 +32,37 @@ logger = logging.getLogger(__name__)
 _WITHOUT_TEXT = ("row", "sample", "earlier", "reward", "truncated", "staleness", "environment")
 
 
-class _Answered(NamedTuple):
-    """One prompt of an evaluation."""
+class Answered(NamedTuple):
+    """One prompt of an evaluation, with the rewards of its responses."""
 
     environment: str
-    source: str
+    data_set: str
     rewards: Rewards
 
 
-class Evaluator(ABC):
-    """Decides when a run evaluates, does so on one set of workers, and records the result."""
-
-    def __init__(self, config: Config, roles: RoleSet, recorder: Recorder, *, has_data: bool) -> None:
-        self._config = config
-        self._roles = roles
-        self._recorder = recorder
-        self._has_data = has_data
-
-    def scheduled(self, step: int) -> bool:
-        """Whether --eval.steps asks for this step. Only these evaluations pick the best checkpoint."""
-        return self._config.eval.interval > 0 and step % self._config.eval.interval == 0
-
-    async def evaluate_if_due(self, step: int, *, last: bool) -> dict[str, float]:
-        """The metrics of the weights after `step`, or none if that step needs no evaluation or has had one."""
-        due = (last or step == 0 or self.scheduled(step)) and self._recorder.evaluated != step
-        if not (due and self._has_data):
-            return {}
-        with self._roles.actor.settings.timeline.phases["eval"]:
-            metrics = await self._evaluate(step)
-        await in_thread(self._recorder.record_evaluation, step, metrics)
-        return metrics
-
-    async def model_settings(self, *, quickly: bool = False) -> dict[str, float]:
-        """What an export of the present weights should say in its config.json. `quickly` measures it on a few rows."""
-        return {}
-
-    @abstractmethod
-    async def _evaluate(self, step: int) -> dict[str, float]: ...
-
-
-class RewardEvaluator(Evaluator):
+class RewardEvaluator(Evaluator[PromptInputs]):
     """Has the policy answer the held-out prompts, and scores the replies with the run's rewards."""
 
-    def __init__(
-        self, config: Config, inputs: PromptInputs, roles: RoleSet, backend: Backend, recorder: Recorder
-    ) -> None:
-        self._inputs = inputs
-        self._backend = backend
-        self._sets = {name: each.eval_set for name, each in inputs.environments.items() if each.eval_set}
-        self._latest: tuple[int, dict[int, Rewards]] | None = None
-        self._lowest: LowestRewards | None = None  # read from the records when a reward first fails
-        super().__init__(config, roles, recorder, has_data=bool(self._sets))
+    _lowest: LowestRewards | None = None  # read from the records when a reward first fails
 
-    def scores_of(self, step: int) -> dict[int, Rewards] | None:
-        """What `score` gives, if a live run's latest evaluation is that step's."""
-        return self._latest[1] if self._latest and self._latest[0] == step else None
+    @property
+    def _sets(self) -> dict[str, PromptSet]:
+        return {name: each.eval_set for name, each in self._inputs.environments.items() if each.eval_set}
 
-    async def score(self, step: int) -> dict[int, Rewards]:
-        """Each prompt's rewards under the trained weights, which a live run serves. Nothing is recorded."""
-        return _by_prompt((await self._run(step, record=False, averaged=False))[1])
+    @property
+    def _has_data(self) -> bool:
+        return bool(self._sets)
 
     async def _evaluate(self, step: int) -> dict[str, float]:
         averaged = self._config.train.enable_ema and step > 0
-        metrics, answered = await self._run(step, record=True, averaged=averaged)
-        if self._config.live.enable:
-            self._latest = step, await self.score(step) if averaged else _by_prompt(answered)
+        metrics, answered = await self._run(self._policy.averaged() if averaged else self._policy, step, record=True)
+        await self._on_evaluated(step, answered, averaged)
         return await in_thread(self._pass_rates, answered) | metrics
 
-    def _pass_rates(self, answered: Sequence[_Answered]) -> dict[str, float]:
+    async def _on_evaluated(self, step: int, answered: Sequence[Answered], averaged: bool) -> None:
+        """For a subclass that needs each prompt's rewards."""
+
+    def _pass_rates(self, answered: Sequence[Answered]) -> dict[str, float]:
         """pass@1 is the mean reward, and pass@n the mean of each prompt's best. Blocking."""
         if not self._lowest and any(None in prompt.rewards for prompt in answered):
             self._lowest = LowestRewards.recorded(Path(self._config.ckpt.output_dir), self._setup())
@@ -111,41 +72,41 @@ class RewardEvaluator(Evaluator):
         figures: defaultdict[str, list[float]] = defaultdict(list)
         for prompt in answered:
             if counted := lowest.counted(prompt.environment, prompt.rewards):
-                for name in dict.fromkeys(filter(None, (prompt.environment, prompt.source))):
+                for name in dict.fromkeys(filter(None, (prompt.environment, prompt.data_set))):
                     figures[f"eval_{name}_pass1"].append(fmean(counted))
                     if n > 1:
                         figures[f"eval_{name}_pass{n}"].append(max(counted))
         return {name: fmean(values) for name, values in figures.items()}
 
-    async def _run(self, step: int, *, record: bool, averaged: bool) -> tuple[dict[str, float], list[_Answered]]:
+    async def _run(self, policy: Policy, step: int, *, record: bool) -> tuple[dict[str, float], list[Answered]]:
         """Gives all metrics but the scores, and the prompts in their order."""
-        config, n, generator = self._config, self._config.eval.n_samples_per_prompt, self._roles.generator
-        assert generator
-        await generator.sync()
+        config, n = self._config, self._config.eval.n_samples_per_prompt
+        assert policy.engines
+        await policy.publish()
         sizes = {name: len(eval_set) for name, eval_set in self._sets.items()}
-        sampler = Sampler(config, self._inputs, generator, self._backend, sizes, evaluating=True, averaged=averaged)
+        counter = FailureCounter(self._inputs.environments, sizes, evaluating=True)
         figures: defaultdict[str, list[float]] = defaultdict(list)
-        answered: list[_Answered] = []
+        answered: list[Answered] = []
 
         # In batches, to bound the memory. A step's prompts alone may be too few to fill the engines.
-        size = max(config.rollout.batch_size, config.rollout.max_sequences * len(generator.engines) // n)
+        size = max(config.rollout.batch_size, config.rollout.max_sequences * len(policy.engines.engines) // n)
         prompts = self._groups()
         while groups := await in_thread(lambda: list(islice(prompts, size))):
-            rewards = await self._answer(sampler, groups, step)
+            rewards = await self._answer(policy, counter, groups, step)
             for group, own in zip(groups, rewards, strict=True):
                 failed_episodes = [None] * (n - len(own))  # they have left no response
-                answered.append(_Answered(group.prompt.environment, group.prompt.source, [*own, *failed_episodes]))
+                answered.append(Answered(group.prompt.environment, group.prompt.source, [*own, *failed_episodes]))
                 for response in group.responses:
                     figures["eval_response_length_mean"].append(response.stats.response_length)
                     figures["eval_truncated_rate"].append(response.sample.truncated)
-            for name, values in (await self._algorithm_figures(groups, step, averaged)).items():
+            for name, values in (await self._algorithm_figures(groups, step, policy.uses_average)).items():
                 figures[f"eval_{name}"] += values
             if record:
                 await in_thread(self._record_samples, groups, rewards, step)
-        if averaged:  # before the next update, so that rollouts get the version that they would have had
-            await generator.sync()
+        if policy.uses_average:  # before the next update, so that rollouts get the version that they would have had
+            await policy.publish()
 
-        if failures := sampler.counts["reward_failures"]:
+        if failures := counter.counts["reward_failures"]:
             logger.warning(
                 "%d of the evaluation's %d replies got no reward, and count as unsolved.",
                 failures,
@@ -170,19 +131,24 @@ class RewardEvaluator(Evaluator):
                     prompt = replace(prompt, environment=name, source=source)
                 yield PromptGroup(next(numbers), prompt)
 
-    async def _answer(self, sampler: Sampler, groups: Sequence[PromptGroup], step: int) -> list[list[float | None]]:
+    async def _answer(
+        self, policy: Policy, counter: FailureCounter, groups: Sequence[PromptGroup], step: int
+    ) -> list[list[float | None]]:
         """Generate and reward. Gives each prompt's rewards, with None where one failed or the run has none."""
 
         async def answer(group: PromptGroup) -> None:
-            await sampler.generate(group, step)
-            await sampler.ask_sources(group)
+            environment = self._inputs.environments[group.prompt.environment]
+            counter.note(group, await environment.rollout(group, policy, step, evaluating=True))
+            await environment.grade(group)
 
         await gather(*map(answer, groups))
-        await gather(*(role.score(groups, step) for role in self._roles.scoring if role.spec.output == "reward"))
+        reward_models = [role for role in self._roles if role.spec.scores and role.spec.output == "reward"]
+        await gather(*(role.score(groups, step) for role in reward_models))
         rewards: list[list[float | None]] = []
         for group in groups:
-            outcomes = [sampler.combine(group, response.outcomes) for response in group.responses]
-            sampler.note(group, outcomes)
+            environment = self._inputs.environments[group.prompt.environment]
+            outcomes = [environment.reward_of(response.outcomes) for response in group.responses]
+            counter.note(group, outcomes)
             rewards.append(
                 [
                     outcome.reward if isinstance(outcome, Reward) and response.outcomes else None
@@ -194,7 +160,7 @@ class RewardEvaluator(Evaluator):
     async def _algorithm_figures(
         self, groups: Sequence[PromptGroup], step: int, averaged: bool
     ) -> dict[str, list[float]]:
-        roles = [role for role in self._roles.models.values() if role.spec.evaluates]
+        roles = [role for role in self._roles if role.spec.evaluates]
         if not (roles and (keys := [sample.key for sample in responses_of(groups)])):
             return {}
         parts = await gather(*(role.score(groups, step, averaged=averaged) for role in roles))
@@ -230,9 +196,3 @@ class RewardEvaluator(Evaluator):
         sampling = config.eval.n_samples_per_prompt, config.eval.temperature, rollout.top_p, rollout.max_new_tokens
         prompts = "".join(name + eval_set.fingerprint for name, eval_set in self._sets.items())
         return hashlib.blake2b(repr((prompts, sampling, self._inputs.max_len)).encode(), digest_size=4).hexdigest()
-
-
-def _by_prompt(answered: Sequence[_Answered]) -> dict[int, Rewards]:
-    """Without the environments in which nothing got a reward."""
-    rewarded = {prompt.environment for prompt in answered if any(reward is not None for reward in prompt.rewards)}
-    return {row: prompt.rewards for row, prompt in enumerate(answered) if prompt.environment in rewarded}

@@ -1,0 +1,125 @@
+"""`BaseEnvironment`: an open environment, which turns a prompt into rewarded responses.
+
+    failures = await environment.rollout(group, policy, step)  # the policy responds to the group's prompt
+    await environment.grade(group)                             # each grader judges the responses
+    outcome = environment.reward_of(response.outcomes)         # their weighted sum
+
+A subclass says how the responses come about. `registry.py` lists the subclasses.
+"""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from async_rlhf.batch import PromptGroup, Response
+from async_rlhf.data import PromptSet, load_prompts
+from async_rlhf.data.lengths import longest_prompt
+from async_rlhf.engines.engine import Sampling
+from async_rlhf.environments.rewards import RewardSource, check_weights, combine
+from async_rlhf.environments.spec import EnvironmentSpec
+from async_rlhf.errors import OptionsError
+from async_rlhf.policy import Policy
+from async_rlhf.serving.prompter import Prompter
+from async_rlhf.tasks import acquire, gather, in_thread
+from async_rlhf.types import Failure, Outcome, Reward
+from async_rlhf.worker.messages import TrajectoryRef
+
+
+class BaseEnvironment(ABC):
+    """One task of a run: its prompts, its graders and its options, and the way in which the policy responds."""
+
+    multi_turn: ClassVar[bool] = False  # its prompts leave room for later turns, and its turns are reported
+    own_graders: ClassVar[tuple[str, ...]] = ()  # the names under which `rollout` itself gives rewards
+
+    def __init__(self, spec: EnvironmentSpec, graders: Sequence[RewardSource], prompter: Prompter) -> None:
+        self.spec = spec
+        self.config = spec.config
+        self.prompts: PromptSet | None = None  # None for a stream, and if it is only evaluated
+        self.eval_set: PromptSet | None = None
+        self._graders = graders
+        self._prompter = prompter
+
+    @staticmethod
+    @abstractmethod
+    def accepts(spec: EnvironmentSpec) -> bool:
+        """Whether this class runs the environment that the user has described."""
+
+    @abstractmethod
+    async def rollout(self, group: PromptGroup, policy: Policy, step: int, *, evaluating: bool) -> list[Failure]:
+        """Fill the group with the policy's responses to its prompt. Returns a failure for each that is missing."""
+
+    async def open(self, stack: contextlib.AsyncExitStack, *, trains: bool) -> None:
+        """Load the prompts. Without `trains`, only those to evaluate on."""
+        spec, config = self.spec, self.config
+        names = [grader.name for grader in self._graders] + ["model"] * config.has_reward_model
+        check_weights(config.reward.weights, [*names, *self.own_graders])
+        if trains and spec.weight and spec.has_prompts and not isinstance(spec.prompts, AsyncIterable):
+            self.prompts = await acquire(stack, partial(self.load, spec.prompts, evaluation=False), PromptSet.close)
+            await in_thread(self._require_labels, self.prompts)
+        if spec.has_eval_prompts and not config.kind.never_evaluates:
+            self.eval_set = await acquire(
+                stack, partial(self.load, spec.eval_prompts, evaluation=True), PromptSet.close
+            )
+            await in_thread(self._require_labels, self.eval_set)
+
+    def load(self, rows: Any, *, evaluation: bool) -> PromptSet:
+        """Read and tokenise these rows or, if they are None, the data set that the options name. Blocking."""
+        prompter = self._prompter
+        return load_prompts(
+            self.config,
+            prompter.tokenizer,
+            self.longest_prompt,
+            rows,
+            evaluation=evaluation,
+            environment=bool(self.spec.name),
+            images=prompter.images,
+            limits=prompter.encoder.limits,
+        )
+
+    @property
+    def longest_prompt(self) -> int:
+        return longest_prompt(self.config, self._prompter.max_len, agent=self.multi_turn)
+
+    def group_size(self, evaluating: bool) -> int:
+        """The responses to each prompt."""
+        return (self.config.eval if evaluating else self.config.rollout).n_samples_per_prompt
+
+    def sampling(self, evaluating: bool) -> Sampling:
+        rollout = self.config.rollout
+        temperature = (self.config.eval if evaluating else rollout).temperature
+        return Sampling(rollout.max_new_tokens or self._prompter.max_len, temperature, rollout.top_p)
+
+    async def grade(self, group: PromptGroup) -> None:
+        """Have each grader judge the whole group. The reward model needs devices, so it scores with the other roles."""
+        samples = [response.sample for response in group.responses]
+        graders = self._graders if samples else []
+        answers = await gather(*(grader.compute_rewards(samples) for grader in graders))
+        for grader, outcomes in zip(graders, answers, strict=True):
+            for response, outcome in zip(group.responses, outcomes, strict=True):
+                response.outcomes[grader.name] = outcome
+
+    def reward_of(self, outcomes: Mapping[str, Outcome]) -> Outcome:
+        """A response's reward, from its graders' outcomes. It is 0 where the algorithm learns without one."""
+        if not outcomes and (self.config.algo.advantage.estimator == "none" or not self.spec.has_reward):
+            return Reward(0.0, 0.0)
+        if not outcomes and self.config.teacher.model_name_or_path:
+            return Failure(
+                "The agent returned no reward. To learn from the teacher alone, set --algo.advantage.estimator none."
+            )
+        return combine(outcomes, self.config.reward.weights)
+
+    def _fill(self, group: PromptGroup, responses: list[Response], tokens: TrajectoryRef) -> None:
+        """Give the group what `rollout` has produced."""
+        group.responses, group.tokens, group.uses_reward_model = responses, tokens, self.config.has_reward_model
+
+    def _require_labels(self, prompts: PromptSet) -> None:
+        reward = self.config.reward
+        needed = reward.checker and reward.weights.get(reward.checker) != 0
+        if needed and all(prompts[row].label is None for row in range(min(len(prompts), 1000))):
+            where = "label_key in the entry's data section, or " if self.spec.name else ""
+            raise OptionsError(
+                "The maths checker needs labels, and the rows have none. "
+                f"Name their column with {where}--data.label_key."
+            )

@@ -1,0 +1,49 @@
+"""The environment in which the user's agent talks to the policy. How an episode is played is in `agents/`."""
+
+import contextlib
+from dataclasses import replace
+
+from async_rlhf.batch import PromptGroup, Response
+from async_rlhf.environments.agents import AgentRunner, Played, open_agent
+from async_rlhf.environments.base import BaseEnvironment
+from async_rlhf.environments.spec import EnvironmentSpec
+from async_rlhf.policy import Policy
+from async_rlhf.tasks import gather
+from async_rlhf.types import Failure
+from async_rlhf.worker.messages import TrajectoryStats
+
+
+class AgentEnvironment(BaseEnvironment):
+    """An environment whose responses are an agent's episodes. The agent may reward each one itself."""
+
+    multi_turn = True
+    own_graders = ("agent",)
+    _agent: AgentRunner
+
+    @staticmethod
+    def accepts(spec: EnvironmentSpec) -> bool:
+        return spec.has_agent
+
+    async def open(self, stack: contextlib.AsyncExitStack, *, trains: bool) -> None:
+        prompter = self._prompter
+        opening = open_agent(self.config, prompter.tokenizer, prompter.max_len, self.spec.agent, prompter.images)
+        agent = await stack.enter_async_context(opening)
+        assert agent
+        self._agent = agent
+        await super().open(stack, trains=trains)
+
+    async def rollout(self, group: PromptGroup, policy: Policy, step: int, *, evaluating: bool) -> list[Failure]:
+        async def play(index: int) -> Played | Failure:
+            with policy.episode(step) as generate:
+                return await self._agent.run(group.prompt, index, self.sampling(evaluating), generate, evaluating)
+
+        episodes = await gather(*map(play, range(self.group_size(evaluating))))
+        played = [episode for episode in episodes if not isinstance(episode, Failure)]
+        responses = []
+        for episode in played:
+            sample = replace(episode.sample, evaluating=True) if evaluating else episode.sample
+            outcomes = {"agent": episode.outcome} if episode.outcome else {}
+            stats = TrajectoryStats.of(episode.trajectory)
+            responses.append(Response(sample, stats, outcomes, chat=episode.chat, greedy_turns=episode.greedy_turns))
+        self._fill(group, responses, await policy.store([episode.trajectory for episode in played]))
+        return [episode for episode in episodes if isinstance(episode, Failure)]

@@ -1,0 +1,1 @@
+"""Evaluation: by rewards for a policy that samples, and by the loss for one that learns from examples."""
