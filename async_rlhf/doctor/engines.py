@@ -12,7 +12,7 @@ from async_rlhf.doctor.bench import Bench, worker
 from async_rlhf.doctor.checks import MismatchError, SkippedError
 from async_rlhf.doctor.options import is_installed
 from async_rlhf.engines.engine import Request, Sampling
-from async_rlhf.errors import OptionsError, PlacementError, WorkerError
+from async_rlhf.errors import OptionsError, PlacementError, WorkerError, WorkerLostError
 from async_rlhf.models.device import Device
 from async_rlhf.placement.budget import engine_share
 from async_rlhf.placement.layout import plan_layout
@@ -143,7 +143,7 @@ async def _syncs(run: TinyRun) -> str:
     plain.require(error, run.tolerance, f"After {STEPS} steps, the engine's log-probs are")
     if moved < 2 * run.tolerance:
         raise MismatchError(f"{STEPS} steps moved the log-probs by only {moved:.2g}, so the model does not learn.")
-    transport = TRANSPORTS[run.generator._transport]
+    transport = TRANSPORTS[run.generator.weights.transport]
     return f"{transport}; {STEPS} steps moved the log-probs by {moved:.1f}, and the engines follow within {error:.2g}"
 
 
@@ -185,7 +185,8 @@ async def _tiny_run(bench: Bench, colocated: bool) -> TinyRun:
     try:
         await bench.devices.enter_async_context(trainer)
     except WorkerError as error:
-        if hasattr(trainer, "_loop") and (generator := trainer._loop.roles.generator) and generator._failure:
+        engines = trainer._loop.roles.generator if hasattr(trainer, "_loop") else None
+        if engines and not isinstance(engines.failure, WorkerLostError):  # or else they were only stopped
             raise FirstSyncError(str(error)) from error
         raise
     tolerance = plain.tolerance(Device.detect(config, bench.layout().gpu).compute_dtype)

@@ -235,4 +235,4 @@ class Publisher:
 
         await self._retry(load)
         if self._roles.generator:
-            self._roles.generator.outdate()
+            self._roles.generator.weights.outdate()

@@ -9,9 +9,10 @@ from pathlib import Path
 from async_rlhf.checkpoints.versions import Version, VersionStore
 from async_rlhf.config import Config
 from async_rlhf.errors import AsyncRLHFError, JournalError, OptionsError
-from async_rlhf.live.engines import ServingEngines
 from async_rlhf.live.feedback import Feedback
 from async_rlhf.live.journal import VersionTotals
+from async_rlhf.roles.engine_pool import EnginePool
+from async_rlhf.roles.weights.from_disk import VersionWeights
 from async_rlhf.serving.traffic import Metric, Traffic
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking import ratings
@@ -22,7 +23,9 @@ LISTED_VERSIONS = 50  # whose ratings /metrics and the report show
 
 
 class LiveService:
-    def __init__(self, config: Config, feedback: Feedback, versions: VersionStore, engines: ServingEngines) -> None:
+    def __init__(
+        self, config: Config, feedback: Feedback, versions: VersionStore, engines: EnginePool[VersionWeights]
+    ) -> None:
         self.feedback = feedback
         self.versions = versions
         self.engines = engines
@@ -37,7 +40,12 @@ class LiveService:
 
     @classmethod
     async def open(
-        cls, stack: contextlib.AsyncExitStack, config: Config, engines: ServingEngines, kind: str, feedback: Feedback
+        cls,
+        stack: contextlib.AsyncExitStack,
+        config: Config,
+        engines: EnginePool[VersionWeights],
+        kind: str,
+        feedback: Feedback,
     ) -> "LiveService":
         """`kind` is that of the engines."""
         output = Path(config.ckpt.output_dir)
@@ -45,7 +53,8 @@ class LiveService:
         service = cls(config, feedback, versions, engines)
         stack.push_async_callback(service._close)
         service._totals = await service.feedback.run(lambda journal: journal.totals(LISTED_VERSIONS))
-        engines.start(service.served)
+        engines.weights.want(service.served)
+        engines.start_in_background()
         return service
 
     async def publish(self, write: Callable[[Path], Awaitable[WeightChecksum]]) -> None:
@@ -54,7 +63,7 @@ class LiveService:
         try:
             checksum = await write(staging)
             async with self._changing:
-                await self.engines.check(Version(checksum.version, staging, checksum))
+                await self.engines.weights.check(self.engines.ready, Version(checksum.version, staging, checksum))
                 await in_thread(self.versions.commit, staging, checksum)
         finally:
             await in_thread(self.versions.abort, staging)
@@ -72,14 +81,15 @@ class LiveService:
                     "--live.kept_versions keeps more."
                 )
             version = kept[max(kept) if number is None else number]
-            await self.engines.check(version)
+            await self.engines.weights.check(self.engines.ready, version)
             await in_thread(self.versions.pin, None if number is None else version.number)
         await self.serve_chosen()
 
     async def serve_chosen(self) -> None:
         async with self._changing:
             if version := self._chosen():
-                await self.engines.switch(version)
+                self.engines.weights.want(version)
+                await self.engines.sync()
                 self.served = version
 
     async def take_metrics(self) -> dict[str, float]:
@@ -96,7 +106,7 @@ class LiveService:
         return [
             Metric("served_version", "The steps that it was trained for.", self.served.number if self.served else 0),
             Metric("pinned", "1 while a version is pinned.", self.versions.pinned is not None),
-            Metric("serving_engines", "Those that can answer.", len(self.engines.holding)),
+            Metric("serving_engines", "Those that can answer.", len(self.engines.ready)),
             Metric("share_rated", "Of all recorded replies.", whole.ratings / max(whole.replies, 1)),
             Metric("replies_total", "Recorded replies.", {each.version: each.replies for each in listed}, "version"),
             Metric("ratings_total", "Rated replies.", {each.version: each.ratings for each in listed}, "version"),

@@ -44,11 +44,14 @@ class Resumption:
 
 
 class EngineClient:
-    def __init__(self, workers: WorkerGroup, rank: int = 0, name: str = "rollout.generate") -> None:
+    """The driver's handle on one engine. It outlasts the engine's restarts."""
+
+    def __init__(self, workers: WorkerGroup, rank: int, name: str) -> None:
         self._name = name  # in the trace and in errors
         self.workers = workers  # the engine's own process, or the actor's processes
         self.rank = rank
         self.loaded = False
+        self.is_syncing = False  # it is taking new weights
         self.load = 0  # sequences in flight
         self.episodes = 0  # whose turns come here
         self.images = SentImages()
@@ -59,12 +62,16 @@ class EngineClient:
         self._cancelled: list[int] = []
         self._interactive: set[int] = set()  # the open requests that can be paused
         self._paused: list[int] = []
-        self._sending = self._collecting = self._syncing = False
+        self._sending = self._collecting = False
         self._changes = Changes()
         self._tasks: set[asyncio.Task[None]] = set()
 
+    @property
+    def is_running(self) -> bool:
+        return self.loaded and not self.workers.lost
+
     async def generate(self, role: Role, lease: Lease, request: EngineRequest, step: int) -> Results:
-        """The request's results. The turn lasts until the engine has answered, also after a cancellation."""
+        """The request's results. The lease lasts until the engine has answered, also after a cancellation."""
         number = next(self._numbers)
         result: asyncio.Future[Results] = asyncio.get_running_loop().create_future()
         if listener := request.request.listener:
@@ -94,12 +101,12 @@ class EngineClient:
 
     @contextlib.contextmanager
     def syncing(self) -> Iterator[None]:
-        self._syncing = True
+        self.is_syncing = True
         self._changes.notify()
         try:
             yield
         finally:
-            self._syncing = False
+            self.is_syncing = False
             self._changes.notify()
 
     async def stop(self) -> None:
@@ -110,11 +117,11 @@ class EngineClient:
         """An engine must let go of a cancelled request soon, but it cannot while it is taking new weights."""
         result.add_done_callback(lambda _: self._changes.notify())
         while not result.done():
-            await self._changes.until(lambda: result.done() or not self._syncing)
+            await self._changes.until(lambda: result.done() or not self.is_syncing)
             stretch = asyncio.get_running_loop().create_future()
             self.workers.abandon(stretch, self._name)
             try:
-                await self._changes.until(lambda: result.done() or self._syncing)
+                await self._changes.until(lambda: result.done() or self.is_syncing)
             finally:
                 stretch.cancel()
 
@@ -149,7 +156,9 @@ class EngineClient:
                     self._listeners[number](streamed[number])
                 for number in results.keys() & self._open.keys():
                     (step, waiting), result = self._open.pop(number), results[number]
-                    span = Span(self._name, role.place, result.start, result.end, step, self.workers.first + self.rank)
+                    span = Span(
+                        self._name, role.group_name, result.start, result.end, step, self.workers.first + self.rank
+                    )
                     role.settings.timeline.spans.append(span)
                     if isinstance(result.error, WorkerError):
                         waiting.set_exception(reworded(result.error, f"{self._name} failed. {result.error}"))

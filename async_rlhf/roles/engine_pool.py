@@ -1,114 +1,119 @@
-"""The rollout role: it sends requests to the least loaded engine, and keeps every engine on the actor's weights.
+"""`EnginePool`: it routes requests to engines, sends them again after a death, and restarts engines.
+
+Where the engines' weights come from is left to an `EngineWeights`. The files in weights/ list their own invariants.
 
 Invariants:
-- No request reaches an engine that has not confirmed its weights, or has discarded them since.
-- A sync takes the rollout group before the actor's. Nothing else takes two groups, so there is no deadlock.
-- A lost engine is restarted, and its requests are sent again with the same seeds. A stream goes on where it was.
+- No request reaches an engine that has not confirmed its weights.
+- A request goes to the least loaded engine, and prefers those that are not taking new weights.
 - An episode's turns all go to one engine, which has their cache.
-- Only an evaluation's requests get the moving average. The engines change sides when no request is in flight.
+- A lost engine is restarted, and its requests are sent again with the same seeds. A stream goes on where it was.
+- Restarts and syncs run in the pool's own tasks, so a caller who gives up leaves none of them half done.
 """
 
 import asyncio
 import contextlib
 import itertools
+import logging
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
 
-from async_rlhf.batch import Batch
 from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.cluster import Devices
-from async_rlhf.cluster.device_group import Lease
+from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import WorkerLostError
-from async_rlhf.roles.alternation import Alternation
+from async_rlhf.placement.layout import Layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.engine_client import EngineClient, Resumption
-from async_rlhf.roles.model_role import ModelRole
 from async_rlhf.roles.preemption import Preemption
-from async_rlhf.roles.role import Role, WorkerSettings
-from async_rlhf.roles.weight_transfer import WeightTransfer
-from async_rlhf.tasks import cancel, gather, spawn
-from async_rlhf.weight_sync.link import Transport
+from async_rlhf.roles.role import Role, WorkerSettings, threads_per_worker
+from async_rlhf.roles.weights.base import EngineWeights
+from async_rlhf.stopwatch import Stopwatch
+from async_rlhf.tasks import Changes, cancel, gather
 from async_rlhf.worker import worker
 from async_rlhf.worker.messages import EngineRequest, SampledReply, TrajectoryRef
 
-T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+WeightsT = TypeVar("WeightsT", bound=EngineWeights)
 
 
-class EnginePool(Role):
-    """The engines that sample from the actor's weights: for training, for evaluations and for callers."""
+@dataclass
+class _Team:
+    """Engines that take their weights together. One task brings them up, and they are given up together."""
+
+    engines: Sequence[EngineClient]
+    task: asyncio.Task[None] | None = None
+    failure: Exception | None = None  # another try would only meet it again
+
+    @property
+    def is_running(self) -> bool:
+        return all(engine.is_running for engine in self.engines)
+
+
+class EnginePool(Role, Generic[WeightsT]):
+    """The engines of one device group, taken together. They sample for training, for evaluations and for callers."""
 
     def __init__(
-        self,
-        devices: Devices,
-        settings: WorkerSettings,
-        actor: ModelRole,
-        engines: Sequence[EngineClient],
-        transport: Transport,
-        vllm: bool,
+        self, name: str, devices: Devices, settings: WorkerSettings, layout: Layout, machine: Machine, weights: WeightsT
     ) -> None:
-        super().__init__("rollout", devices, settings)
-        self.engines = engines
-        self.version: int | None = None  # that all engines have confirmed
-        self._actor = actor
-        self._transport = transport
-        self._vllm = vllm
-        self._link: WeightTransfer | None = None
-        self._wanted = Alternation()
-        self._averaged = False  # the engines hold the moving average, or are being sent it
+        super().__init__(name, devices, settings)
+        self.weights = weights
+        self._placement, self._threads = devices.placement, threads_per_worker(layout, machine)
+        if layout.engine == "vllm":
+            self._width = settings.config.vllm.tensor_parallel_size
+            self._load = Call.of(worker.load_vllm, len(devices.layout.roles) > 1 or machine.inline)
+        else:
+            self._width, self._load = 1, Call.of(worker.load_engine, weights.shares_model)
+        label = f"{name}.generate"
+        if processes := weights.processes:
+            self.engines = [EngineClient(processes, rank, label) for rank in range(processes.size)]
+        else:
+            firsts = range(0, devices.layout.size, self._width)
+            self.engines = [EngineClient(self._new_workers(first), 0, label) for first in firsts]
+        self._teams = [_Team([engine]) for engine in self.engines] if weights.independent else [_Team(self.engines)]
+        self._generating = settings.timeline.phases["generation"] if name == "rollout" else Stopwatch()
         self._episode_numbers = itertools.count()
         self._homes: dict[int, EngineClient] = {}  # by episode
-        self._share = Preemption(self._pause_interactive)
-        self._last_batch: Batch | None = None  # once it is generated, a sync comes before more is asked for
-        self._syncing = asyncio.Lock()
-        self._syncs: set[asyncio.Task[None]] = set()
-        self._failure: Exception | None = None  # of a sync or a restart; another try would only meet it again
+        self._preemption = Preemption(self._pause_interactive)
+        self._changes = Changes()
+        self._change_count = 0
+
+    @property
+    def version(self) -> int | None:
+        """The version that all engines have confirmed."""
+        return self.weights.version
+
+    @property
+    def ready(self) -> dict[EngineClient, int]:
+        """The engines that can answer, each with the version that it holds."""
+        held = ((team, self.weights.held_by(team.engines)) for team in self._teams if team.is_running)
+        return {engine: version for team, version in held if version is not None for engine in team.engines}
 
     @property
     def failure(self) -> Exception | None:
-        """Why these engines will not answer again. Only new workers would."""
-        lost = self._actor.workers.lost
-        return None if self._usable() else self._failure or (WorkerLostError(lost) if lost else None)
+        """Why no engine will answer again."""
+        return None if self.ready else self._given_up or self.weights.failure
 
-    async def start(self, *, load: bool = True) -> None:
-        """Start the engines that have processes of their own, or that have lost them."""
-        engines = [e for e in self.engines if (e.workers.lost or not e.loaded) and e.workers is not self._actor.workers]
-        for engine in engines:
-            engine.loaded = False
-            engine.images.clear()
-        await gather(*(self.settings.start(engine.workers) for engine in engines))
-        await self.load(engines if load else [])
-
-    async def load(self, engines: Sequence[EngineClient]) -> None:
-        if self._vllm:
-            call = Call.of(worker.load_vllm, self.group is self._actor.group or self._transport == "ipc")
-        else:
-            call = Call.of(worker.load_engine, self._transport == "shared")
-        if engines:
-            async with self.lease(self.settings.timeline.step) as lease:
-                await gather(*(self._ask(lease, engine, call, what="load") for engine in engines))
-                for engine in engines:
-                    engine.loaded = True
-
-    async def stop_syncing(self) -> None:
-        await cancel(self._syncs)
-
-    async def stop(self) -> None:
-        await gather(self.stop_syncing(), self._share.close(), *(engine.stop() for engine in self.engines))
-
-    def outdate(self) -> None:
-        """The actor has other weights under the same version."""
-        self.version = None
-
-    def expect_sync_after(self, batch: Batch) -> None:
-        """A hint, by which a sleeping vLLM need not save its weights. If it is wrong, it costs one more sync."""
-        self._last_batch = batch
+    # Requests
 
     async def sample(
         self, request: Request, step: int, *, averaged: bool = False
     ) -> tuple[list[SampledReply], TrajectoryRef]:
         """Samples to train on. Their tokens stay with the workers."""
-        return await self._request(EngineRequest(request, for_training=True), step, averaged)
+        return await self._send(EngineRequest(request, for_training=True), step, averaged)
+
+    async def complete(self, request: Request, step: int, *, averaged: bool = False) -> list[Completion]:
+        """Samples whose tokens come to the driver."""
+        return (await self._send(EngineRequest(request, for_training=False), step, averaged))[0]
+
+    async def serve(self, request: Request, step: int | None = None) -> Completion:
+        """An interactive request. It is paused for other roles, and then goes on under the weights of that time."""
+        request, step = replace(request, interactive=True), self.settings.timeline.step if step is None else step
+        while (completion := (await self.complete(request, step))[0]).paused:
+            request = replace(request, begun=completion.tokens())
+        return completion
 
     @contextlib.contextmanager
     def episode(
@@ -124,126 +129,163 @@ class EnginePool(Role):
             del self._homes[number]
             home.episodes -= 1
 
-    async def complete(self, request: Request, step: int, *, averaged: bool = False) -> list[Completion]:
-        return (await self._request(EngineRequest(request, for_training=False), step, averaged))[0]
+    async def _send(self, request: EngineRequest, step: int, averaged: bool) -> tuple[list[Any], TrajectoryRef]:
+        asked, resumption = request.request, Resumption(request.request)
+        async with self.weights.answering(averaged):
+            while True:
+                async with self.lease(step, shared=True, preemptible=asked.interactive) as lease:
+                    if ready := self.ready:
+                        engine = self._route(asked, ready)
+                        workers, sent = engine.workers, request._replace(request=resumption.under(ready[engine]))
+                        try:
+                            with self._generating, self.working(), self._preemption.using(lease, asked.interactive):
+                                return await engine.generate(self, lease, sent, step)
+                        except WorkerLostError as error:
+                            if workers is self.weights.processes:
+                                raise
+                            await workers.stop(str(error))
+                await self.until_up()
 
-    async def serve(self, request: Request, step: int) -> Completion:
-        """A reply to a caller. After a pause it goes on under the weights of that time."""
-        request = replace(request, interactive=True)
-        while (completion := (await self.complete(request, step))[0]).paused:
-            request = replace(request, begun=completion.tokens())
-        return completion
-
-    async def _request(self, request: EngineRequest, step: int, averaged: bool) -> tuple[list[Any], TrajectoryRef]:
-        async with self._wanted.side(averaged):
-            return await self._send(request, step)
-
-    async def _send(self, request: EngineRequest, step: int) -> tuple[list[Any], TrajectoryRef]:
-        asked, interactive = request.request, request.request.interactive
-        resumption = Resumption(asked)
-        while True:
-            async with self.lease(step, shared=True, preemptible=interactive) as lease:
-                if self._usable():
-                    home = None if asked.episode is None else self._homes.get(asked.episode)
-                    engine = home or min(self.engines, key=lambda engine: engine.load)
-                    request = request._replace(request=resumption.under(self.version or 0))
-                    try:
-                        with (
-                            self.settings.timeline.phases["generation"],
-                            self.working(),
-                            self._share.using(lease, interactive),
-                        ):
-                            return await engine.generate(self, lease, request, step)
-                    except WorkerLostError:
-                        if engine.workers is self._actor.workers:
-                            raise
-            await self._sync_unless(self._usable)
+    def _route(self, request: Request, ready: dict[EngineClient, int]) -> EngineClient:
+        home = None if request.episode is None else self._homes.get(request.episode)
+        return home if home in ready else min(ready, key=lambda engine: (engine.is_syncing, engine.load))
 
     def _pause_interactive(self) -> None:
         for engine in self.engines:
             engine.pause_interactive(self)
 
-    def _usable(self) -> bool:
-        if self.version is None or any(engine.workers.lost for engine in self.engines):
-            return False
-        if self._averaged != self._wanted.averaged:
-            return False
-        # A shared model changes with the actor, so its version must not lag.
-        return self._transport != "shared" or self.version == self._actor.version
+    # Starting and stopping
+
+    async def preload(self) -> None:
+        """Start the engines' processes early, so that they import while the driver does."""
+        await gather(*(engine.workers.preload(self.settings.worker_class) for engine in self._own(self.engines)))
+
+    async def start(self, *, load: bool = True) -> None:
+        """Start the engines that have processes of their own. Without `load`, they take no memory until `load()`."""
+        own = self._own(self.engines)
+        await gather(*map(self._start_process, own))
+        await self._load_engines(own if load else [])
+
+    async def load(self) -> None:
+        """Load the engines that `start` has left out."""
+        await self._load_engines([engine for engine in self.engines if not engine.loaded])
+
+    def start_in_background(self) -> None:
+        """Start or restart whichever engines need it, and give them the weights that are wanted."""
+        for team in self._teams:
+            if not (team.task or team.failure or self._is_current(team)):
+                team.task = asyncio.create_task(self._bring_up(team))
+
+    async def until_up(self) -> None:
+        """Wait until an engine can answer."""
+        await self._until(lambda: self.ready)
 
     async def sync(self) -> int:
-        """Bring every engine to the actor's present weights, or to later ones. Returns their version."""
-        wanted = self._actor.version
-        async with self._wanted.side(averaged=False):
-            await self._sync_unless(lambda: self._usable() and (self.version or 0) >= wanted)
-        return self.version or wanted
+        """Wait until every engine that can answer has the newest weights. Returns their version."""
 
-    async def _sync_unless(self, done: Callable[[], bool]) -> None:
-        """In a task of its own: whoever needs it first may be a caller who gives up halfway through a restart."""
-        task = spawn(self._syncs, self._restore_until(done))
-        await asyncio.wait([task])
-        if task.cancelled():
-            raise WorkerLostError("The run's workers have been stopped.")
-        task.result()
+        def is_done() -> bool:
+            ready = self.ready
+            return bool(ready) and all(self._is_current(team) for team in self._teams if team.engines[0] in ready)
 
-    async def _restore_until(self, done: Callable[[], bool]) -> None:
-        async with self._syncing:
-            cause: object = None
-            while not done():
-                if self._failure:
-                    raise self._failure
-                if self._actor.workers.lost:
-                    raise WorkerLostError(self._actor.workers.lost)
-                try:
-                    if cause := next((e.workers.lost for e in self.engines if e.workers.lost), cause):
-                        self.version, self._link = None, None
-                        self.settings.count_restart("Restarting an engine.", cause)
-                        await self.start()
-                    await self._transfer()
-                    cause = None
-                except WorkerLostError as error:
-                    cause = error
-                except Exception as error:
-                    self._failure = error
-                    raise
+        async with self.weights.answering(averaged=False):
+            with self.weights.syncing():
+                await self._until(is_done)
+        assert self.version is not None
+        return self.version
 
-    async def _transfer(self) -> None:
-        actor, step = self._actor, self._actor.version
-        link = self._link = self._link or WeightTransfer(actor, self, self.engines, self._transport)
-        async with contextlib.AsyncExitStack() as stack:
-            if self.group is actor.group:
-                async with actor.lease(step):
-                    pass  # an engine that is awake gives up its cache, which need not fit beside the actor
-                ours = theirs = await stack.enter_async_context(self.lease(step, actor))
-                await link.prepare(theirs)
-            else:
-                # With partial rollouts the sync joins the generation turn, instead of waiting for it to end.
-                shared = self.settings.config.train.partial_rollout_enable
-                ours = await stack.enter_async_context(self.lease(step, shared=shared))
-                theirs = await stack.enter_async_context(actor.lease(step))
-            stack.enter_context(self.settings.timeline.phases["broadcast"])
-            for engine in self.engines:
-                stack.enter_context(engine.syncing())
-            try:
-                version = actor.version
-                if self._averaged != self._wanted.averaged:
-                    self.version, self._averaged = None, self._wanted.averaged
-                await link.send(ours, theirs, version, self._averaged)
-            except BaseException:
-                self.version, self._link = None, None
-                raise
-            self.version = version
-
-    async def _ask(self, lease: Lease, engine: EngineClient, call: Call[T], what: str = "sync") -> T:
-        name, step = f"rollout.{what}", self._actor.version
-        return (await self.call(lease, engine.workers, {engine.rank: call}, name=name, step=step))[0].value
+    async def stop(self) -> None:
+        """End the processes that the engines run in, and then fail their requests. So no lease ends too early."""
+        for team in self._teams:
+            team.failure = team.failure or WorkerLostError("The run's workers have been stopped.")
+        await cancel(team.task for team in self._teams if team.task)  # it may be waiting for a new node
+        await gather(*(workers.close() for workers in {engine.workers for engine in self.engines}))
+        await gather(self._preemption.close(), *(engine.stop() for engine in self.engines))
+        self.group.forget(self.member)
+        self._note_change()
 
     async def _vacate(self) -> None:
-        running = {engine.workers for engine in self.engines if engine.loaded}
-        if self._vllm and (batch := self._last_batch) and batch.members and batch.generated:
-            self.version = self._last_batch = None
-        call = Call.of(worker.vacate_engine, not (self._vllm and self.version is None))
-        await gather(*(self.hand_over(workers, call, "vacate") for workers in running))
-        if self._averaged and self._transport == "shared":  # the actor gets its own weights back
-            self._averaged = False
-            await self.hand_over(self._actor.workers, Call.of(worker.put_average_back), "vacate")
+        await self.weights.vacate(self, self.engines)
+
+    # Restarts
+
+    @property
+    def _given_up(self) -> Exception | None:
+        return self._teams[-1].failure if all(team.failure for team in self._teams) else None
+
+    def _is_current(self, team: _Team) -> bool:
+        return team.is_running and self.weights.is_current(team.engines)
+
+    async def _until(self, done: Callable[[], object]) -> None:
+        while not done():
+            if failure := self._given_up:
+                raise failure
+            self.start_in_background()
+            seen = self._change_count
+            await self._changes.until(lambda: self._change_count > seen)  # noqa: B023
+
+    def _note_change(self) -> None:
+        """An engine has died, has new weights, or has been given up."""
+        if self.weights.independent:
+            self.start_in_background()
+        self._change_count += 1
+        self._changes.notify()
+
+    async def _bring_up(self, team: _Team) -> None:
+        """Restart the team's lost engines and give it weights, until that works or cannot work."""
+        cause: object = None
+        try:
+            while not self._is_current(team):
+                if failure := self.weights.failure:
+                    raise failure
+                if cause := next((e.workers.lost for e in team.engines if e.loaded and e.workers.lost), cause):
+                    self.settings.count_restart("Restarting an engine.", cause, serving=self.weights.independent)
+                cause = await self._try_to_bring_up(team)
+                self._note_change()
+        except Exception as error:
+            team.failure = error
+            if not self._given_up:
+                logger.error("A serving engine has been given up, and the others go on. %s", error)
+            elif self.weights.independent and self.version is not None:  # or else a caller reports it
+                logger.error("No serving engine is left, so every request fails until a restart. %s", error)
+        finally:
+            team.task = None
+            self._note_change()
+
+    async def _try_to_bring_up(self, team: _Team) -> Exception | None:
+        """Returns the cause of a failure that costs a restart."""
+        try:
+            if lost := [engine for engine in team.engines if not engine.is_running]:
+                self.weights.forget(team.engines)
+                await gather(*map(self._start_process, self._own(lost)))
+                await self._load_engines(lost)
+            await self.weights.give(self, team.engines)
+        except WorkerLostError as error:
+            return error
+        except Exception as error:
+            return await self.weights.recover(team.engines, error)
+        return None
+
+    async def _start_process(self, engine: EngineClient) -> None:
+        engine.loaded = False
+        await engine.workers.close()
+        engine.images.clear()
+        engine.workers = self._new_workers(engine.workers.first)  # a group never moves to another Ray
+        await self.settings.start(engine.workers)
+        engine.workers.on_loss = self._note_change
+
+    async def _load_engines(self, engines: Sequence[EngineClient]) -> None:
+        if not engines:
+            return
+        name, step = f"{self.name}.load", self.settings.timeline.step
+        async with self.lease(step, shared=self.weights.independent) as lease:
+            await gather(*(self.call(lease, e.workers, {e.rank: self._load}, name=name, step=step) for e in engines))
+            for engine in engines:
+                engine.loaded = True
+
+    def _new_workers(self, first: int) -> WorkerGroup:
+        devices = list(range(first, first + self._width))
+        return self.settings.new_workers(self._placement, [devices], self._threads)
+
+    def _own(self, engines: Sequence[EngineClient]) -> Sequence[EngineClient]:
+        """Those that have processes of their own."""
+        return [] if self.weights.processes else engines

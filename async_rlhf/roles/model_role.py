@@ -175,7 +175,7 @@ class ModelRole(Role):
         assert training, "Call this inside `training`."
         replies = await self.workers.call(self.workers.each(call), label=name, cover=training.lease.cover)
         for rank, reply in enumerate(replies, self.workers.first):
-            span = training.spans.get(rank) or Span(name, self.place, reply.start, reply.end, training.step, rank)
+            span = training.spans.get(rank) or Span(name, self.group_name, reply.start, reply.end, training.step, rank)
             training.spans[rank] = replace(span, end=reply.end, tokens=(span.tokens or 0) + reply.tokens)
         return replies[0].value
 

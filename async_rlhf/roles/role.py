@@ -1,8 +1,9 @@
-"""The driver's handle on a role: every call takes a turn on the role's own device group, and is traced."""
+"""The driver's handle on a role: every call takes a lease on the role's own device group, and is traced."""
 
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -10,12 +11,15 @@ from typing import TypeVar
 from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.device_group import Lease, Member
+from async_rlhf.cluster.spares import Spares
 from async_rlhf.cluster.timeline import Timeline
 from async_rlhf.cluster.user_code import PackedFunctions
 from async_rlhf.cluster.worker import CallResult, OutOfMemoryError
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.config import Config
 from async_rlhf.errors import WorkerError
+from async_rlhf.placement.layout import Layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan import memory_advice
 from async_rlhf.roles.restarts import RestartBudget
 from async_rlhf.types import Span, SpanKind
@@ -33,13 +37,21 @@ class WorkerSettings:
     config: Config
     gpu: bool
     total_updates: int | None
-    host: str = WORKER_CLASS  # what a worker process hosts
+    worker_class: str = WORKER_CLASS
     functions: PackedFunctions | None = None
     timeline: Timeline = field(default_factory=Timeline)
     budget: RestartBudget = field(default_factory=RestartBudget)
 
+    def new_workers(
+        self, placement: Spares, ranks: list[list[int]], threads: int, *, trained: bool = False
+    ) -> WorkerGroup:
+        """A worker group that has not been started, with a rank for each list of devices."""
+        timeout, liveness = self.config.cluster.call_timeout, self.config.cluster.liveness_timeout
+        return WorkerGroup(placement, ranks, threads, timeout, trained=trained, liveness_timeout=liveness)
+
     async def start(self, workers: WorkerGroup) -> None:
-        await workers.start(self.host, self.config, self.gpu, self.total_updates, self.functions)
+        """Start the group's processes, and connect its ranks."""
+        await workers.start(self.worker_class, self.config, self.gpu, self.total_updates, self.functions)
         if workers.size > 1:
             label = "Connecting the ranks"
             [meeting] = await workers.call({0: Call.of(worker.listen)}, label=label)
@@ -56,13 +68,19 @@ class WorkerSettings:
         logger.warning("%s %s", what, cause)
 
 
+def threads_per_worker(layout: Layout, machine: Machine) -> int:
+    """Threads of workers that run at once must add up to the cores, or they spin against each other."""
+    nodes = max((len(group.bundles) for group in layout.groups if group.spread), default=1)
+    return max(1, machine.cores // math.ceil(sum(group.size for group in layout.groups) / nodes))
+
+
 class Role:
-    """What model roles and the generator have in common."""
+    """A model or an engine pool, as a member of its device group."""
 
     def __init__(self, name: str, devices: Devices, settings: WorkerSettings) -> None:
         self.name = name
         self.group = devices.group
-        self.place = devices.layout.name  # runs that share a group may each have another name for it
+        self.group_name = devices.layout.name  # runs that share a group may each have another name for it
         self.settings = settings
         self.member = Member(self, self._vacate, self._restore)
 
@@ -72,7 +90,7 @@ class Role:
     ) -> AsyncIterator[Lease]:
         members = [role.member for role in (self, *beside)]
         async with contextlib.AsyncExitStack() as stack:
-            with self.settings.timeline.waiting(self.place, self.name, step):
+            with self.settings.timeline.waiting(self.group_name, self.name, step):
                 lease = await stack.enter_async_context(
                     self.group.lease(*members, shared=shared, preemptible=preemptible)
                 )
@@ -81,7 +99,7 @@ class Role:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         try:
-            with self.settings.timeline.busy[self.place]:
+            with self.settings.timeline.busy[self.group_name]:
                 yield
         except OutOfMemoryError as error:
             advice = memory_advice(self.name, self.settings.config)
@@ -90,18 +108,21 @@ class Role:
     async def call(
         self, lease: Lease | None, workers: WorkerGroup, by_rank: Mapping[int, Call[T]], *, name: str, step: int
     ) -> list[CallResult[T]]:
-        """Without a turn of its own, the call is part of a hand-over."""
+        """Call some ranks, and trace the call. Without a lease, it is part of a hand-over."""
         with self.working():
             cover = lease.cover if lease else asyncio.shield
             replies = await workers.call(by_rank, label=name, cover=cover)
         for rank, reply in zip(by_rank, replies, strict=True):
             kind: SpanKind = "work" if lease else "handover"
-            span = Span(name, self.place, reply.start, reply.end, step, workers.first + rank, kind, reply.tokens)
+            span = Span(name, self.group_name, reply.start, reply.end, step, workers.first + rank, kind, reply.tokens)
             self.settings.timeline.spans.append(span)
         return replies
 
     async def hand_over(self, workers: WorkerGroup, call: Call[None], verb: str) -> None:
-        """A failure here must not reach the next role, which may be another run's. This role finds it later."""
+        """Have the workers leave the devices, or come back. If that fails they are stopped, and nothing is raised.
+
+        The failure must not reach the next role, which may be another run's. This role finds it at its next call.
+        """
         if workers.lost:
             return
         try:
@@ -114,4 +135,4 @@ class Role:
         raise NotImplementedError
 
     async def _restore(self) -> None:
-        """Nothing, unless a role says otherwise."""
+        """Undo `_vacate`. Engines need not, since they wake with their next request."""

@@ -22,15 +22,16 @@ from async_rlhf.data.feed import other_prompts
 from async_rlhf.errors import OptionsError, PlacementError
 from async_rlhf.inputs.base import Inputs
 from async_rlhf.inputs.given import UserInputs
-from async_rlhf.live.engines import ServingEngines
 from async_rlhf.live.inputs import can_gate
 from async_rlhf.live.opening import open_feedback
 from async_rlhf.live.service import LiveService
 from async_rlhf.placement import plan
 from async_rlhf.placement.layout import Layout, check_gpus, plan_layout
 from async_rlhf.placement.machine import Machine
+from async_rlhf.roles.engine_pool import EnginePool
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
+from async_rlhf.roles.weights.from_disk import VersionWeights
 from async_rlhf.run.kinds import RunKind
 from async_rlhf.run.meaning import meaning_of
 from async_rlhf.run.resolution import check_quickly, resolve_options
@@ -147,10 +148,10 @@ async def _machine(stack: contextlib.AsyncExitStack, cluster: Cluster, config: C
 
 def _serving_engines(
     settings: WorkerSettings, layout: Layout, machine: Machine, devices: dict[str, Devices]
-) -> ServingEngines | None:
+) -> EnginePool[VersionWeights] | None:
     if not layout.serving_engines:
         return None
-    return ServingEngines(devices[layout.group_of("serve").name], settings, layout, machine)
+    return EnginePool("serve", devices[layout.group_of("serve").name], settings, layout, machine, VersionWeights())
 
 
 async def _preload_workers(stack: contextlib.AsyncExitStack, config: Config, cluster: Cluster, host: str) -> None:

@@ -46,7 +46,7 @@ class RolloutSource:
     def open(self) -> Batch:
         batch = self._pipeline.open()
         if not self._config.kind.lookahead:
-            self._generator.expect_sync_after(batch)
+            self._generator.weights.expect_sync(lambda: batch.members and batch.generated)
         return batch
 
     def request(self, step: int) -> None:

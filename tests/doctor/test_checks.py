@@ -24,7 +24,7 @@ from async_rlhf.models.roles.optimizer import Optimizer
 from async_rlhf.models.roles.reference import Reference
 from async_rlhf.placement.layout import plan_layout
 from async_rlhf.placement.machine import Machine
-from async_rlhf.roles.engine_pool import EnginePool
+from async_rlhf.roles.weights.from_actor import ActorWeights
 from tests.models.flash import stand_in
 
 BY_NAME = {check.name: check for check in CHECKS}
@@ -95,14 +95,14 @@ def other_log_probs(patch, engine=TransformersEngine):
 
 
 def only_first_sync(patch):
-    original = EnginePool._transfer
+    original = ActorWeights.give
 
-    async def transfer(self):
+    async def transfer(self, *args):
         if self.version is None:
-            await original(self)
+            await original(self, *args)
         self.version = self._actor.version
 
-    patch.setattr(EnginePool, "_transfer", transfer)
+    patch.setattr(ActorWeights, "give", transfer)
 
 
 FAULTS = [
@@ -160,7 +160,7 @@ async def test_without_faults_all_that_applies_passes(changes, examine):
 
 
 async def test_a_first_sync_that_fails_is_not_blamed_on_the_engine(examine, monkeypatch):
-    monkeypatch.setattr(EnginePool, "_transfer", refuse)
+    monkeypatch.setattr(ActorWeights, "give", refuse)
     async with examine() as check:
         assert [(await check(name)).status for name in ("transformers", "sync colocated")] == ["skip", "FAIL"]
 

@@ -1,0 +1,120 @@
+"""The weights of a policy in training, which the actor sends to the engines in a weight sync.
+
+Invariants:
+- An engine that has discarded its weights answers nothing until the next sync.
+- A sync takes the engines' device group before the actor's. Nothing else takes two groups, so there is no deadlock.
+- Only an evaluation's requests get the moving average. The engines change sides when no request is in flight.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from async_rlhf.cluster.calls import Call
+from async_rlhf.cluster.cluster import Devices
+from async_rlhf.errors import WorkerLostError
+from async_rlhf.placement.layout import Layout
+from async_rlhf.placement.machine import Machine
+from async_rlhf.roles.alternation import Alternation
+from async_rlhf.roles.model_role import ModelRole
+from async_rlhf.roles.role import Role
+from async_rlhf.roles.weight_transfer import WeightTransfer
+from async_rlhf.roles.weights.base import Engines, EngineWeights, vacate_engines
+from async_rlhf.weight_sync.link import Transport
+from async_rlhf.worker import worker
+
+
+class ActorWeights(EngineWeights):
+    """Keeps all engines on the actor's weights, or on their moving average. `devices` are the engines'."""
+
+    def __init__(self, actor: ModelRole, devices: Devices, layout: Layout, machine: Machine) -> None:
+        self.transport = _choose_transport(actor, devices, layout, machine)
+        self.processes = actor.workers if self.transport in ("shared", "local") else None
+        self.shares_model = self.transport == "shared"
+        self._actor = actor
+        self._can_discard = layout.engine == "vllm"
+        self._transfer: WeightTransfer | None = None
+        self._oldest_wanted = 0  # the actor's version when a sync was last asked for
+        self._wanted = Alternation()
+        self._averaged = False  # the engines hold the moving average, or are being sent it
+        self._sync_is_next: Callable[[], object] | None = None
+
+    def outdate(self) -> None:
+        """The actor has other weights under the same version."""
+        self.version = None
+
+    def expect_sync(self, when: Callable[[], object]) -> None:
+        """A hint that once `when()` holds, a sync comes before any request. A wrong hint costs one more sync.
+
+        vLLM then need not save its weights when it goes to sleep.
+        """
+        self._sync_is_next = when
+
+    def held_by(self, team: Engines) -> int | None:
+        lags = self.shares_model and self.version != self._actor.version  # a shared model changes with the actor
+        return None if lags or self._averaged != self._wanted.averaged else self.version
+
+    def is_current(self, team: Engines) -> bool:
+        version = self.held_by(team)
+        return version is not None and version >= self._oldest_wanted
+
+    def forget(self, team: Engines) -> None:
+        self.version = self._transfer = None
+
+    @property
+    def failure(self) -> Exception | None:
+        return WorkerLostError(lost) if (lost := self._actor.workers.lost) else None
+
+    @contextlib.contextmanager
+    def syncing(self) -> Iterator[None]:
+        self._oldest_wanted = self._actor.version
+        yield
+
+    def answering(self, averaged: bool) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._wanted.side(averaged)
+
+    async def give(self, pool: Role, team: Engines) -> None:
+        actor, step = self._actor, self._actor.version
+        transfer = self._transfer = self._transfer or WeightTransfer(actor, pool, team, self.transport)
+        async with contextlib.AsyncExitStack() as stack:
+            if pool.group is actor.group:
+                async with actor.lease(step):
+                    pass  # an engine that is awake gives up its cache, which need not fit beside the actor
+                ours = theirs = await stack.enter_async_context(pool.lease(step, actor))
+                await transfer.prepare(theirs)
+            else:
+                # With partial rollouts the sync joins the generation's lease, instead of waiting for it to end.
+                shared = pool.settings.config.train.partial_rollout_enable
+                ours = await stack.enter_async_context(pool.lease(step, shared=shared))
+                theirs = await stack.enter_async_context(actor.lease(step))
+            stack.enter_context(pool.settings.timeline.phases["broadcast"])
+            for engine in team:
+                stack.enter_context(engine.syncing())
+            version = actor.version
+            if self._averaged != self._wanted.averaged:
+                self.version, self._averaged = None, self._wanted.averaged
+            try:
+                await transfer.send(ours, theirs, version, self._averaged)
+            except BaseException:
+                self.forget(team)
+                raise
+            self.version = version
+
+    async def vacate(self, pool: Role, engines: Engines) -> None:
+        if self._can_discard and self._sync_is_next and self._sync_is_next():
+            self.version = self._sync_is_next = None
+        await vacate_engines(pool, engines, keep_weights=not (self._can_discard and self.version is None))
+        if self._averaged and self.shares_model:  # the actor gets its own weights back
+            self._averaged = False
+            await pool.hand_over(self._actor.workers, Call.of(worker.put_average_back), "vacate")
+
+
+def _choose_transport(actor: ModelRole, devices: Devices, layout: Layout, machine: Machine) -> Transport:
+    same_group = devices.group is actor.group
+    if not (same_group or machine.inline):
+        return "broadcast"
+    if layout.engine == "vllm":
+        return "ipc" if layout.gpu else "broadcast"
+    # In mixed precision, decoding with float32 master weights would cast them all again for every token.
+    config = actor.settings.config
+    decodes_well = config.uses_lora or not (layout.gpu or config.cluster.cpu_dtype == "bf16")
+    return "shared" if same_group and actor.workers.size == 1 and decodes_well else "local"
