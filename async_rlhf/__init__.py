@@ -19,9 +19,8 @@ if TYPE_CHECKING:
     from async_rlhf.config import Config
     from async_rlhf.environments.agents import Episode, EpisodeOver
     from async_rlhf.environments.environment import Environment
-    from async_rlhf.run.requests import Reply
     from async_rlhf.trainer import Result, Step, Trainer, train
-    from async_rlhf.types import Sample
+    from async_rlhf.types import Reply, Sample
 
 __all__ = [
     "AsyncRLHFError",
@@ -53,7 +52,7 @@ _MODULES = {
     "Environment": "environments.environment",
     "Episode": "environments.agents",
     "EpisodeOver": "environments.agents",
-    "Reply": "run.requests",
+    "Reply": "types",
     "Result": "trainer",
     "Sample": "types",
     "Step": "trainer",

@@ -26,7 +26,7 @@ from async_rlhf.kinds import kind_of
 from async_rlhf.live.service import LiveService
 from async_rlhf.live.source import LiveSource
 from async_rlhf.loop import Loop
-from async_rlhf.run.requests import PolicyResponder, Reply
+from async_rlhf.run.requests import PolicyResponder
 from async_rlhf.run.resources import RunResources, open_run
 from async_rlhf.run.training import NOT_RUNNING, Step, Training, join
 from async_rlhf.serving.choice import Chunk
@@ -36,6 +36,7 @@ from async_rlhf.sources.dataset import DatasetSource
 from async_rlhf.sources.rollouts import RolloutSource
 from async_rlhf.sources.source import OpenSource
 from async_rlhf.tasks import finish, in_thread, spawn
+from async_rlhf.types import Reply
 from async_rlhf.worker import WORKER_CLASS
 
 if TYPE_CHECKING:

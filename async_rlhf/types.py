@@ -1,18 +1,23 @@
 """The vocabulary that all packages share. It needs numpy alone, so it is cheap to import and to ship.
 
-A *prompt* is answered by a group of *samples*. A sample's text stays with the driver, and its tokens, the
-*trajectory*, stay with the workers. An *action* is a response token that the policy sampled, as opposed to
-one that an environment added. Arrays marked "per action" hold one entry for each, in order.
+A row of the data becomes a `Prompt`, and the policy answers it with a group of samples. Each sample has two halves.
+Its text is a `Sample`, which stays with the driver and earns a `Reward`. Its tokens are a `Trajectory`, which stays
+with the workers. With its advantages, a trajectory becomes an `Experience`, and a loss is computed from that.
+
+An *action* is a response token that the policy sampled, as opposed to one that an environment added. An array that is
+"per action" has one entry for each, in order.
 """
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from async_rlhf.token_arrays import Array, TokenArrays, cut, read
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -113,65 +118,82 @@ class Sample:
     environment: str | None = None  # its name, in a run that lists environments
 
 
-class TokenSequence(NamedTuple):
-    """Tokens that follow each other, and which of them are actions."""
+@dataclass(frozen=True)
+class Reply:
+    """The policy's answer to one prompt of `Trainer.generate`."""
+
+    text: str  # up to a stop string, and without the calls of `tools`
+    token_ids: list[int]  # all that were sampled
+    finish_reason: FinishReason
+    policy_version: int  # how many steps the weights had been trained for when the reply began
+    id: str  # by which a live run's reply is rated
+    log_probs: list[float]  # per token
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form
+
+
+@dataclass(frozen=True, eq=False)
+class TokenSequence:
+    """Tokens that follow each other, which of them are actions, and what is known about each action.
+
+    An agent's two replies, with a tool's output between them:
+
+        prompt_ids           [5, 6, 7]
+        response_ids         [   8,    9,    30,    31,   10]
+        action_mask          [True, True, False, False, True]
+        arrays["log_probs"]  [-0.1, -2.3,               -0.7]
+
+    Sampled actions have the arrays "log_probs", with which they were drawn, and "versions", the number of steps that
+    the weights had been trained for. They have "temperatures" and "top_ps" if those were not the run's, and any other
+    array that their engine reported. A data set's tokens have none.
+    """
 
     prompt_ids: Ints  # never empty
     response_ids: Ints
     action_mask: NDArray[np.bool_]  # per response token
+    arrays: TokenArrays = field(default_factory=dict)  # per action
     images: Images = ()  # in the prompt and the response together
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Trajectory:
-    """A sample's tokens, exactly as they were sampled.
-
-    Most samples are one sequence. An agent that rewrites its history, or asks sub-agents, makes several. The first
-    three fields are then the sequence of its last reply, and `earlier` has the others. Each action belongs to one
-    sequence, and the arrays "per action" run through all of them, in the order of `sequences`.
-    """
-
-    prompt_ids: Ints
-    response_ids: Ints
-    action_mask: NDArray[np.bool_]
-    log_probs: Floats  # per action: the log-probability that it was sampled with
-    versions: Ints  # per action: how many steps the sampling weights had been trained for
-    earlier: tuple[TokenSequence, ...] = ()
-    temperatures: Floats | None = None  # per action, if an agent chose another than the run's
-    top_ps: Floats | None = None  # likewise
     reply_mask: NDArray[np.bool_] | None = None  # like `action_mask`, but true for greedy replies too, if it has any
-    images: Images = ()  # of the last sequence
+
+    @classmethod
+    def of_reply(cls, prompt_ids: Ints, response_ids: Ints, arrays: TokenArrays, images: Images = ()) -> Self:
+        """A prompt with one reply, all of whose tokens are actions."""
+        return cls(prompt_ids, response_ids, np.ones(len(response_ids), bool), arrays, images)
 
     @property
-    def sequences(self) -> tuple[TokenSequence, ...]:
-        return *self.earlier, TokenSequence(self.prompt_ids, self.response_ids, self.action_mask, self.images)
-
-    def split(self) -> list["Trajectory"]:
-        """A trajectory for each sequence, with its own part of the arrays that are per action."""
-        if not self.earlier:
-            return [self]
-        ends = accumulate((int(sequence.action_mask.sum()) for sequence in self.sequences), initial=0)
-        return [
-            Trajectory(
-                sequence.prompt_ids,
-                sequence.response_ids,
-                sequence.action_mask,
-                self.log_probs[start:end],
-                self.versions[start:end],
-                temperatures=_part(self.temperatures, start, end),
-                top_ps=_part(self.top_ps, start, end),
-                images=sequence.images,
-            )
-            for sequence, (start, end) in zip(self.sequences, pairwise(ends), strict=True)
-        ]
+    def actions(self) -> int:
+        return int(np.count_nonzero(self.action_mask))
 
     def __len__(self) -> int:
-        """The tokens of the last sequence."""
         return len(self.prompt_ids) + len(self.response_ids)
 
 
-def _part(array: Floats | None, start: int, end: int) -> Floats | None:
-    return None if array is None else array[start:end]
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """A sample's tokens, exactly as they were sampled.
+
+    Most samples are one sequence. An agent that rewrites its history, or asks sub-agents, makes several. Each action
+    belongs to exactly one of them.
+    """
+
+    sequences: Sequence[TokenSequence]
+
+    @property
+    def last(self) -> TokenSequence:
+        """The sequence of the last reply, which is the one that graders see."""
+        return self.sequences[-1]
+
+    @property
+    def actions(self) -> int:
+        return sum(sequence.actions for sequence in self.sequences)
+
+    @property
+    def log_probs(self) -> Floats:
+        """Per action: the log-probability that it was sampled with."""
+        return np.concatenate([sequence.arrays["log_probs"] for sequence in self.sequences])
+
+    def array(self, name: str, default: ArrayLike | None = None) -> Array:
+        """Per action, through all sequences. An action that has no entry gets `default`."""
+        return read([(sequence.actions, sequence.arrays) for sequence in self.sequences], name, default)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -202,7 +224,7 @@ class Failure:
 Outcome = Reward | Failure
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Experience:
     """A sample that is ready to be trained on. Every array is per action."""
 
@@ -219,22 +241,15 @@ class Experience:
 
     def split(self, episode: int) -> list["Experience"]:
         """An experience for each sequence that has actions. Together they weigh as much as this one."""
-        if not self.trajectory.earlier:
+        if len(self.trajectory.sequences) == 1:
             return [self]
-        sequences = [sequence for sequence in self.trajectory.split() if len(sequence.log_probs)]
-        ends = accumulate((len(sequence.log_probs) for sequence in sequences), initial=0)
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        sequences = [sequence for sequence in self.trajectory.sequences if sequence.actions]
+        spans = pairwise(accumulate((sequence.actions for sequence in sequences), initial=0))
+        whole = replace(self, episode=episode, episode_actions=len(self.advantages))
         return [
-            Experience(
-                sequence,
-                self.advantages[start:end],
-                returns=_part(self.returns, start, end),
-                old_values=_part(self.old_values, start, end),
-                old_log_probs=_part(self.old_log_probs, start, end),
-                ref_log_probs=_part(self.ref_log_probs, start, end),
-                episode=episode,
-                episode_actions=len(self.advantages),
-            )
-            for sequence, (start, end) in zip(sequences, pairwise(ends), strict=True)
+            replace(whole, trajectory=Trajectory([sequence]), **cut(arrays, *span))  # type: ignore[arg-type]
+            for sequence, span in zip(sequences, spans, strict=True)
         ]
 
     @property

@@ -92,13 +92,15 @@ class SleepingHost:
                 versions[max(0, math.ceil((arrived - start) / (self.durations.decode or 1e-9))) :] = version
             text = f"{seed % 1000:03} " * length
             ids, log_probs = np.zeros(length, np.int32), np.zeros(length, np.float32)
-            completions.append(Completion(ids, log_probs, versions, "stop", text, text + "</s>"))
+            completions.append(
+                Completion(ids, {"log_probs": log_probs, "versions": versions}, "stop", text, text + "</s>")
+            )
         return completions
 
     async def forward(self, role, share):
         trajectories = await asyncio.to_thread(share.trajectories)
-        await self.work(f"{role}.forward", sum(map(len, trajectories)) * self.durations.forward)
-        return None, {key: t.log_probs.copy() for key, t in zip(share.keys, trajectories, strict=True)}
+        await self.work(f"{role}.forward", sum(len(t.last) for t in trajectories) * self.durations.forward)
+        return None, {key: t.array("log_probs", 0.0) for key, t in zip(share.keys, trajectories, strict=True)}
 
     async def compute_rewards(self, role, share):
         _, scores = await self.forward(role, share)
@@ -117,7 +119,8 @@ class SleepingHost:
     async def forward_backward(self, role, update, loss):
         if update.first:
             [self.trajectories] = await asyncio.to_thread(fetch, [update.experiences])
-        await self.work(f"{role}.train", sum(map(len, self.trajectories[update.samples])) * self.durations.train)
+        tokens = sum(len(each.last) for each in self.trajectories[update.samples])
+        await self.work(f"{role}.train", tokens * self.durations.train)
         return {}
 
     async def optim_step(self, role):

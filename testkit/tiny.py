@@ -1,8 +1,11 @@
 """Tiny real models and tokenizers, built from a config, so that tests download nothing."""
 
+import dataclasses
+
 import numpy as np
 
-from async_rlhf.types import Trajectory
+from async_rlhf.token_arrays import cut
+from async_rlhf.types import TokenSequence, Trajectory
 
 KINDS = ("gpt2", "llama", "qwen", "gemma2", "moe")  # gemma2 has a sliding window and capped logits
 PAD, BOS, EOS = 0, 1, 2
@@ -84,21 +87,31 @@ def save_model(folder, kind="llama", *, seed=0, classifier=False, tokenizer=None
     return str(folder)
 
 
-def trajectory(prompt, response, mask=None, log_probs=None, version=0):
+def sequence(prompt, response, mask=None, log_probs=None, version=0, images=()):
     mask = np.array([True] * len(response) if mask is None else mask, dtype=bool)
     actions = int(mask.sum())
-    return Trajectory(
-        prompt_ids=np.array(prompt, dtype=np.int32),
-        response_ids=np.array(response, dtype=np.int32),
-        action_mask=mask,
-        log_probs=np.array([-1.0] * actions if log_probs is None else log_probs, dtype=np.float32),
-        versions=np.full(actions, version, dtype=np.int32),
-    )
+    arrays = {
+        "log_probs": np.array([-1.0] * actions if log_probs is None else log_probs, dtype=np.float32),
+        "versions": np.full(actions, version, dtype=np.int32),
+    }
+    return TokenSequence(np.array(prompt, dtype=np.int32), np.array(response, dtype=np.int32), mask, arrays, images)
+
+
+def trajectory(*arguments, **more):
+    """A trajectory of one `sequence`."""
+    return Trajectory([sequence(*arguments, **more)])
+
+
+def changed(trajectory, **fields):
+    """A trajectory of one sequence, with other values in these fields."""
+    [only] = trajectory.sequences
+    return Trajectory([dataclasses.replace(only, **fields)])
 
 
 def episode(*sequences, version=0, **per_action):
     """A trajectory of several sequences. Each is a prompt, a response and maybe a mask."""
-    *earlier, last = (trajectory(*sequence).sequences[0] for sequence in sequences)
-    actions = sum(int(sequence.action_mask.sum()) for sequence in (*earlier, last))
-    arrays = {name: np.array(v, np.float32) for name, v in ({"log_probs": [-1.0] * actions} | per_action).items()}
-    return Trajectory(*last[:3], versions=np.full(actions, version, np.int32), earlier=tuple(earlier), **arrays)
+    arrays, made, start = {name: np.array(values, np.float32) for name, values in per_action.items()}, [], 0
+    for each in (sequence(*arguments, version=version) for arguments in sequences):
+        made.append(dataclasses.replace(each, arrays=each.arrays | cut(arrays, start, start + each.actions)))
+        start += each.actions
+    return Trajectory(made)

@@ -12,7 +12,7 @@ ORDER = [
     *("environments", "policy", "roles", "batch", "worker", "cluster"),
     *("placement.plan", "checkpoints", "tracking", "compat.flags", "environments.rewards", "live.journal", "serving"),
     *("engines", "weight_sync", "data", "models", "text", "model_files", "processes", "config", "placement"),
-    *("algorithms", "options", "recipes", "types", "tasks", "stopwatch", "errors", "tls"),
+    *("algorithms", "options", "recipes", "types", "token_arrays", "tasks", "stopwatch", "errors", "tls"),
 ]
 # These still import each other.
 TOGETHER = dict.fromkeys(("loop", "experience", "sources", "live"), "run")

@@ -9,8 +9,10 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from async_rlhf.token_arrays import read
 from async_rlhf.types import Experience, Floats
 
 
@@ -38,6 +40,7 @@ class ActionLayout:
         whole = np.array([experience.sample_actions for experience in batch], dtype=np.int64)
         episodes = [experience.episode for experience in batch]
         begins = [episode is None or episode != before for before, episode in pairwise([None, *episodes])]
+        self._arrays = [(s.actions, s.arrays) for experience in batch for s in experience.trajectory.sequences]
         self._totals = totals
         self._device = device
         self._samples = sum(begins)
@@ -53,6 +56,10 @@ class ActionLayout:
                 raise ValueError("An experience lacks an array that this configuration's loss reads.")
             parts.append(array)
         return torch.from_numpy(np.concatenate(parts, dtype=np.float32)).to(self._device)
+
+    def array(self, name: str, default: ArrayLike | None = None) -> Tensor:
+        """The flat tensor of one of the arrays that came with the sampled tokens. Its gaps are given `default`."""
+        return torch.from_numpy(read(self._arrays, name, default)).to(self._device)
 
     def sample_sums(self, values: Tensor) -> Tensor:
         assert self._complete, "A loss that reads whole samples must say so in Algorithm.couples_actions."

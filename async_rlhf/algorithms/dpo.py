@@ -30,7 +30,7 @@ class DirectPreferenceOptimisation(Algorithm):
 
     def prepare(self, samples: ScoredSamples) -> tuple[list[Experience], dict[str, float]]:
         return [
-            Experience(trajectory, np.ones_like(trajectory.log_probs), pair=pair, offset=reference.item())
+            Experience(trajectory, np.ones(trajectory.actions, np.float32), pair=pair, offset=reference.item())
             for trajectory, pair, reference in zip(
                 samples.trajectories, samples.groups, samples.scores["ref"], strict=True
             )

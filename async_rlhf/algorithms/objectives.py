@@ -6,7 +6,6 @@ update's value however it was cut. A metric's presence depends on the options al
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,6 +62,7 @@ def actor_loss(
             sampling.clone(),
             None if reference is None else reference.clone(),
             actions.sample_mean,
+            actions.array,
         )
         losses = call_loss(user_loss, given)
     else:
@@ -98,10 +98,9 @@ def actor_loss(
 
 def _top_p(config: Options, batch: Sequence[Experience], actions: ActionLayout) -> float | Tensor:
     """The run's, or each action's if an agent chose another."""
-    usual, trajectories = config.rollout.top_p, [experience.trajectory for experience in batch]
-    if all(each.top_ps is None for each in trajectories):
-        return usual
-    return actions.join(np.full_like(t.log_probs, usual) if t.top_ps is None else t.top_ps for t in trajectories)
+    usual = config.rollout.top_p
+    unusual = any("top_ps" in sequence.arrays for each in batch for sequence in each.trajectory.sequences)
+    return actions.array("top_ps", usual) if unusual else usual
 
 
 def critic_loss(

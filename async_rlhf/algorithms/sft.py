@@ -24,7 +24,7 @@ class SupervisedFineTuning(Algorithm):
         return {"actor": RoleSpec("log_probs", trained=True, scores=False)}
 
     def prepare(self, samples: ScoredSamples) -> tuple[list[Experience], dict[str, float]]:
-        return [Experience(each, np.ones_like(each.log_probs)) for each in samples.trajectories], {}
+        return [Experience(each, np.ones(each.actions, np.float32)) for each in samples.trajectories], {}
 
     def actor_loss(
         self, batch: Sequence[Experience], outputs: Tensor, entropy: Tensor | None, kl_coef: float, totals: Totals

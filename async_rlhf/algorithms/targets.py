@@ -51,7 +51,7 @@ def build_experience(
 
     advantages, returns, totals, kls = [], [], [], []
     for i, trajectory in enumerate(trajectories):
-        per_action = np.zeros(len(trajectory.log_probs))
+        per_action = np.zeros(trajectory.actions)
         per_action[-1:] = outcomes[i]
         if config.kl_in_reward and ref_log_probs is not None and len(per_action):
             kl = _kl(config, trajectory.log_probs if log_probs is None else log_probs[i], ref_log_probs[i])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from async_rlhf.algorithms.plugin import UserFunction, call, described, misfit, title
+from async_rlhf.errors import OptionsError
 from async_rlhf.options.tree import Options
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ class Actions:
     sampling_log_probs: Tensor  # under the weights that sampled the token, which are older in async mode
     ref_log_probs: Tensor | None  # None if the run has no reference model
     sample_mean: Callable[[Tensor], Tensor]  # gives each token the mean of a tensor over that token's sample
+    array: Callable[..., Tensor]  # array(name, default=None) gives one of the arrays that came with the sampled tokens
 
 
 def call_loss(function: UserFunction, actions: Actions) -> Tensor:
@@ -36,6 +38,12 @@ def try_loss(function: UserFunction, config: Options, device: torch.device) -> N
     """Call it on a made-up sample, so that a fault shows before the first rollout."""
     log_probs = torch.linspace(-3, -0.5, 7, device=device).requires_grad_()
     fixed = log_probs.detach()
+    asked: list[str] = []
+
+    def array(name: str, default: object = None) -> Tensor:
+        asked.append(name)
+        raise LookupError(name)
+
     actions = Actions(
         log_probs=log_probs,
         entropy=-log_probs,
@@ -44,9 +52,15 @@ def try_loss(function: UserFunction, config: Options, device: torch.device) -> N
         sampling_log_probs=fixed.clone(),
         ref_log_probs=fixed - 0.1 if config.has_reference else None,
         sample_mean=lambda values: values.mean().expand_as(values),
+        array=array,
     )
     with torch.enable_grad():
-        losses = _checked(function, actions)
+        try:
+            losses = _checked(function, actions)
+        except OptionsError:
+            if asked:  # only the first rollout shows which arrays there are, and their shapes
+                return
+            raise
         if not losses.requires_grad:
             logger.warning("%s has no gradient. Compute it from actions.log_probs, in torch.", title(function, "loss"))
             return

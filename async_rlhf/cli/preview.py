@@ -124,7 +124,7 @@ def _row_lines(row: Prompt, config: Config, tokenizer: Any) -> Iterator[str]:
             yield f"  label   | {row.label!r:.200}"
         return
     verb = "scored" if config.algo.name == "rm" else "trained"
-    for number, sequence in enumerate(row.trajectories):
+    for number, sequence in enumerate(each.last for each in row.trajectories):
         part = f", sequence {number + 1} of {len(row.trajectories)}" * (len(row.trajectories) > 1)
         part = f", {('chosen', 'rejected')[number]}" if config.paired else part
         cut = ", cut" * row.truncated[number]

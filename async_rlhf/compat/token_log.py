@@ -13,6 +13,7 @@ import numpy as np
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.environments.agents.turns import Action
 from async_rlhf.environments.rewards.outcomes import UnusableError
+from async_rlhf.token_arrays import cut
 from async_rlhf.types import Images, Ints
 
 
@@ -88,7 +89,8 @@ class SampledTokenLog:
                 if actions and tuple(each for each in entry.images if each.start < actions[-1].end) != images:
                     raise UnusableError("The agent changed an earlier image of its sequence between two actions.")
                 completion, images = entry.completion, entry.images
-                actions.append(Action(start, completion.log_probs[: end - start], completion.versions[: end - start]))
+                length = min(end - start, len(completion.token_ids))
+                actions.append(Action(start, start + length, cut(completion.arrays, 0, length)))
                 start = actions[-1].end
         return actions, images
 

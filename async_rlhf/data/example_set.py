@@ -20,7 +20,7 @@ from async_rlhf.data.prompt_set import PromptSet
 from async_rlhf.data.reading import Reading, Records
 from async_rlhf.data.rows import BadRow, Dropped, Form
 from async_rlhf.errors import DataError
-from async_rlhf.types import Example, Images, Trajectory
+from async_rlhf.types import Example, Images, TokenSequence, Trajectory
 
 _CUT = "the row is longer than --data.max_len, so it loses its end and gets no end token."
 _BATCH_ROWS = 64
@@ -39,7 +39,7 @@ class ExampleSet(PromptSet):
         trajectories = tuple(self._trajectory(ids, trained, images) for ids, trained, images, _ in sequences)
         truncated = tuple(cut for *_, cut in sequences)
         return Example(
-            row, "", trajectories[0].prompt_ids, trajectories=trajectories, truncated=truncated, margin=margin
+            row, "", trajectories[0].last.prompt_ids, trajectories=trajectories, truncated=truncated, margin=margin
         )
 
     def add(self, row: ExampleRow, sequences: Sequence[MarkedTokens], form: Form) -> None:
@@ -58,8 +58,7 @@ class ExampleSet(PromptSet):
         mask = np.frombuffer(trained, np.bool_)[start:].copy()
         if self._reads_last_token:
             mask[:-1] = False
-        log_probs, versions = np.zeros(mask.sum(), np.float32), np.zeros(mask.sum(), np.int32)
-        return Trajectory(ids[:start], ids[start:], mask, log_probs, versions, images=images)
+        return Trajectory([TokenSequence(ids[:start], ids[start:], mask, images=images)])
 
 
 def load_examples(

@@ -14,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassifi
 
 from async_rlhf.config import Config
 from async_rlhf.doctor.checks import MismatchError
-from async_rlhf.types import Experience, Floats, Ints, Trajectory
+from async_rlhf.types import Experience, Floats, Ints, TokenSequence, Trajectory
 
 TOKENS = ["<pad>", "</s>", "<unk>", *string.ascii_letters, *string.digits, *" .:"]
 HEAD_WIDTH = 64
@@ -64,7 +64,7 @@ def experiences() -> list[Experience]:
         for advantage in (-1.0, -0.5, 0.5, 1.0):
             size = random.integers(4, 20)
             response, zeros = random.integers(3, len(TOKENS), size, np.int32), np.zeros(size, np.float32)
-            trajectory = Trajectory(prompt, response, np.ones(size, bool), zeros, zeros.astype(np.int32))
+            trajectory = Trajectory([TokenSequence.of_reply(prompt, response, {"log_probs": zeros})])
             made.append(Experience(trajectory, np.full(size, advantage, np.float32)))
     return made
 
@@ -84,7 +84,7 @@ def updates(config: Config, batch: Sequence[Experience]) -> Iterator[tuple[float
     """Policy-gradient updates with AdamW. Yields the gradient's norm and the new log-probs, first without an update."""
     model, adam = load(config.actor.model_name_or_path), config.actor.adam
     optimizer = torch.optim.AdamW(model.parameters(), adam.lr, adam.betas, adam.eps, adam.weight_decay)
-    samples = [(each.trajectory.prompt_ids, each.trajectory.response_ids) for each in batch]
+    samples = [(each.trajectory.last.prompt_ids, each.trajectory.last.response_ids) for each in batch]
     advantages = torch.from_numpy(np.concatenate([each.advantages for each in batch]))
     yield 0.0, score(model, samples)
     while True:

@@ -3,8 +3,11 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+import numpy as np
+
+from async_rlhf.token_arrays import SampledTokens, TokenArrays
 from async_rlhf.types import FinishReason, Floats, Images, Ints
 
 
@@ -21,15 +24,29 @@ class Sampling:
     stop_token_ids: tuple[int, ...] = ()
 
 
-class SampledToken(NamedTuple):
-    id: int
-    log_prob: float
-    version: int  # of the weights; while a reply is still being sampled, no later than that
+class _Settings(Protocol):
+    """Anything that says how tokens are drawn: a `Sampling`, the run's options, or a served reply."""
+
+    @property
+    def temperature(self) -> float: ...
+
+    @property
+    def top_p(self) -> float: ...
+
+
+def sampling_arrays(replies: Sequence[tuple[int, _Settings]], usual: _Settings) -> TokenArrays:
+    """Per token of these replies, each given with its length: the settings that are not all the run's."""
+    arrays, lengths = {}, [length for length, _ in replies]
+    for name, setting in (("temperatures", "temperature"), ("top_ps", "top_p")):
+        values = [getattr(own, setting) for _, own in replies]
+        if any(value != getattr(usual, setting) for value in values):
+            arrays[name] = np.repeat(np.array(values, np.float32), lengths)
+    return arrays
 
 
 # It hears a reply's tokens as they come, except the last, which comes with the completion. It may be called from any
 # thread, and never leaves its process: whoever sends the request on puts a listener of their own on the other side.
-Listener = Callable[[Sequence[SampledToken]], None]
+Listener = Callable[[SampledTokens], None]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -40,7 +57,7 @@ class Request:
     seeds: tuple[int, ...]
     sampling: Sampling
     interactive: bool = False  # a caller waits for it. It has one seed, goes first, and may be paused
-    begun: Sequence[SampledToken] = ()  # what it had sampled when it was paused, or lost its engine
+    begun: SampledTokens | None = None  # what it had sampled when it was paused, or lost its engine
     listener: Listener | None = None  # for a request with one seed
     episode: int | None = None  # it is a turn of this episode, so a later request is likely to continue its tokens
     pause: threading.Event | None = (
@@ -52,16 +69,27 @@ class Request:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Completion:
+    """An engine's reply to a request, for one seed."""
+
     token_ids: Ints  # with the token that stopped it; nothing is added to a cut-off one
-    log_probs: Floats  # after temperature, top-p and top-k; at temperature 0, those of temperature 1
-    versions: Ints  # per token: the version of the weights that sampled it
+    arrays: TokenArrays  # per token: the two below, and whatever else the engine reports
     finish_reason: FinishReason
     text: str  # without special tokens
     raw_text: str  # with them
     paused: bool = False  # it is only the beginning
 
-    def tokens(self) -> list[SampledToken]:
-        return list(map(SampledToken, self.token_ids.tolist(), self.log_probs.tolist(), self.versions.tolist()))
+    @property
+    def log_probs(self) -> Floats:
+        """After temperature, top-p and top-k. At temperature 0, they are those of temperature 1."""
+        return self.arrays["log_probs"]
+
+    @property
+    def versions(self) -> Ints:
+        """The version of the weights that sampled each token. While a token is streamed, its version may be lower."""
+        return self.arrays["versions"]
+
+    def tokens(self) -> SampledTokens:
+        return SampledTokens.of(self.token_ids, self.arrays)
 
 
 class Engine(Protocol):

@@ -3,17 +3,21 @@
 import itertools
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from async_rlhf.engines.engine import Completion, Listener, Request, SampledToken, Sampling
+from async_rlhf.engines.engine import Completion, Listener, Request, Sampling
 from async_rlhf.errors import DataError, DivergedError
 from async_rlhf.models.vision.processor import ImageProcessor
 from async_rlhf.text.decoding import decode_after, may_contain
+from async_rlhf.token_arrays import SampledTokens, TokenArrays
 from async_rlhf.types import FinishReason, Images
+
+_NO_TOKENS: TokenArrays = {"log_probs": np.zeros(0, np.float32), "versions": np.zeros(0, np.int32)}
 
 
 @dataclass(slots=True, eq=False)
@@ -26,8 +30,7 @@ class PartialCompletion:
     tokens: list[int]  # the prompt, then the response so far
     limit: int  # the most tokens that it may reach
     arrival: int
-    log_probs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    response: SampledTokens = field(default_factory=SampledTokens)
     finish_reason: FinishReason | None = None
     interactive: bool = False
     pause: threading.Event | None = None
@@ -39,12 +42,12 @@ class PartialCompletion:
 
     @property
     def generated(self) -> int:
-        return len(self.log_probs)
+        return len(self.response.ids)
 
-    def append(self, token: int, log_prob: float, version: int, tokenizer: PreTrainedTokenizerBase) -> None:
+    def append(self, token: int, entries: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> None:
+        """Add a sampled token, with its entry in each per-token array."""
         self.tokens.append(token)
-        self.log_probs.append(log_prob)
-        self.versions.append(version)
+        self.response.append(token, entries)
         if token in self.stop_ids or self._completes_stop_string(tokenizer):
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.limit:
@@ -52,7 +55,7 @@ class PartialCompletion:
         elif self.pause and self.pause.is_set():
             self.finish_reason, self.paused = "length", True
         if self.listener and (self.paused or not self.finish_reason):
-            self.listener([SampledToken(token, log_prob, version)])
+            self.listener(self.response[-1:])
 
     def completion(self, tokenizer: PreTrainedTokenizerBase) -> Completion:
         assert self.finish_reason is not None
@@ -60,8 +63,7 @@ class PartialCompletion:
         prompt, response = self.tokens[:border], self.tokens[border:]
         return Completion(
             token_ids=np.array(response, dtype=np.int32),
-            log_probs=np.array(self.log_probs, dtype=np.float32),
-            versions=np.array(self.versions, dtype=np.int32),
+            arrays=self.response.arrays() if response else _NO_TOKENS,
             finish_reason=self.finish_reason,
             text=decode_after(tokenizer, prompt, response, special=False),
             raw_text=decode_after(tokenizer, prompt, response, special=True),
@@ -110,17 +112,16 @@ class CompletionFactory:
         limit = min(limit, self._context or limit)
         stop_ids = frozenset(i for i in (*self._stop_ids, *sampling.stop_token_ids) if 0 <= i < self._vocabulary)
         finished: FinishReason | None = None if limit > len(prompt) else "length"
-        ids, log_probs, versions = zip(*request.begun, strict=True) if request.begun else ((), (), ())
+        begun = request.begun or SampledTokens()
         return [
             PartialCompletion(
                 seed,
                 sampling,
                 stop_ids,
-                [*prompt, *ids],
+                prompt + begun.ids,
                 limit,
                 next(self._arrivals),
-                list(log_probs),
-                list(versions),
+                begun[:],
                 finished,
                 request.interactive,
                 request.pause,

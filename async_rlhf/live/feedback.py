@@ -218,9 +218,8 @@ class Feedback:
 
     def _as_served(self, opened: OpenReply, given: Delivery) -> tuple[ServedReply, Links]:
         query, index, request = opened.query, opened.index, opened.request
-        ids, log_probs, versions = zip(*given.tokens, strict=True)
         sampling, truncated = request.sampling, given.finish_reason != "stop"
-        arrays = request.prompt_ids, np.array(ids, np.int32), np.array(log_probs, np.float32), np.array(versions)
+        arrays = request.prompt_ids, np.array(given.tokens.ids, np.int32), given.tokens.arrays()
         reply = ServedReply(query.id, index, sampling.temperature, sampling.top_p, truncated, *arrays, request.images)
         if isinstance(query.prompt, Chat):
             links = chat_links(query.prompt, given, reply.prompt_ids, reply.response_ids)

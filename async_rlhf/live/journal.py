@@ -20,21 +20,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
 from async_rlhf.errors import CheckpointError
 from async_rlhf.live import journal_file
 from async_rlhf.live.lineage import Lineage
 from async_rlhf.live.links import Links
 from async_rlhf.options.running import LiveOptions
-from async_rlhf.types import Floats, Image, Images, Ints, PlacedImage
+from async_rlhf.token_arrays import TokenArrays
+from async_rlhf.types import Image, Images, Ints, PlacedImage
 
 ROWS_AT_ONCE = 64  # in a sweep, so that feedback never waits long behind one
 LOCK_MILLISECONDS = 5  # that a method waits for another process; its caller may try again
 
 IsStale = Callable[[int], bool]  # whether a version's replies are too old for a rating that arrives now
 
-_REPLY = "id, choice, temperature, top_p, truncated, prompt_ids, response_ids, log_probs, versions"
-_DTYPES = ("<i4", "<i4", "<f4", "<i4")
+_REPLY = "id, choice, temperature, top_p, truncated, prompt_ids, response_ids, arrays"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -46,13 +47,12 @@ class ServedReply:
     truncated: bool
     prompt_ids: Ints
     response_ids: Ints
-    log_probs: Floats
-    versions: Ints
+    arrays: TokenArrays  # per response token, as the engine reported them
     images: Images = ()  # in the prompt
 
     @property
     def version(self) -> int:
-        return int(self.versions.min())
+        return int(self.arrays["versions"].min())
 
     @property
     def length(self) -> int:
@@ -169,7 +169,7 @@ class Journal:
             WITH RECURSIVE chat (row, turn) AS (
                 SELECT ?, 1 UNION ALL SELECT parent, turn + 1 FROM chat JOIN replies USING (row) WHERE turn < ?
             )
-            SELECT sum(length(prompt_ids) + 3 * length(response_ids) + (
+            SELECT sum(length(prompt_ids) + length(response_ids) + length(arrays) + (
                 SELECT coalesce(sum(length(file)), 0) FROM placed_images JOIN images USING (digest) WHERE reply = row
             )) FROM chat JOIN replies USING (row)"""
         with self._transaction("DEFERRED"):
@@ -263,8 +263,8 @@ class Journal:
         if not (ties := self.lineage.ties(links)):
             return
         db = self._db
-        arrays = reply.prompt_ids, reply.response_ids, reply.log_probs, reply.versions
-        blobs = [array.astype(dtype).tobytes() for array, dtype in zip(arrays, _DTYPES, strict=True)]
+        prompt, response = (ids.astype("<i4").tobytes() for ids in (reply.prompt_ids, reply.response_ids))
+        blobs = prompt, response, safetensors.numpy.save({name: a.copy() for name, a in reply.arrays.items()})
         fields = reply.id, reply.choice, reply.temperature, reply.top_p, reply.truncated, *blobs
         row = db.execute(
             f"INSERT INTO replies (created, version, parent, user, padding, {_REPLY}) "
@@ -289,13 +289,12 @@ class Journal:
 
     def _reply(self, row: int, image: Callable[[bytes], Image]) -> ServedReply:
         found = self._db.execute(f"SELECT {_REPLY} FROM replies WHERE row = ?", [row]).fetchone()
-        reply_id, choice, temperature, top_p, truncated, *blobs = found
-        prompt, response, log_probs, versions = map(np.frombuffer, blobs, _DTYPES)
+        reply_id, choice, temperature, top_p, truncated, *ids, stored = found
+        prompt, response = (np.frombuffer(blob, "<i4") for blob in ids)
+        arrays = safetensors.numpy.load(stored)
         placed = self._db.execute("SELECT digest, start, stop FROM placed_images WHERE reply = ? ORDER BY start", [row])
         images = tuple(PlacedImage(image(digest), start, end) for digest, start, end in placed.fetchall())
-        return ServedReply(
-            reply_id, choice, temperature, top_p, bool(truncated), prompt, response, log_probs, versions, images
-        )
+        return ServedReply(reply_id, choice, temperature, top_p, bool(truncated), prompt, response, arrays, images)
 
     def _image(self, digest: bytes) -> Image:
         query = "SELECT width, height, file FROM images WHERE digest = ?"

@@ -12,6 +12,9 @@ import os
 import sqlite3
 from pathlib import Path
 
+import numpy as np
+import safetensors.numpy
+
 from async_rlhf.errors import CheckpointError
 from async_rlhf.live.lineage import SURE
 from async_rlhf.live.links import mark_of
@@ -27,7 +30,8 @@ CREATE TABLE replies (
     row INTEGER PRIMARY KEY AUTOINCREMENT, created REAL NOT NULL, version INTEGER NOT NULL, parent INTEGER,
     user INTEGER NOT NULL, id TEXT NOT NULL, choice INTEGER NOT NULL, temperature REAL NOT NULL, top_p REAL NOT NULL,
     truncated INTEGER NOT NULL, padding BLOB NOT NULL, prompt_ids BLOB NOT NULL, response_ids BLOB NOT NULL,
-    log_probs BLOB NOT NULL, versions BLOB NOT NULL, UNIQUE (id, choice)
+    arrays BLOB NOT NULL,  -- per response token, by name, in the format of safetensors
+    UNIQUE (id, choice)
 );
 CREATE INDEX by_parent ON replies (parent) WHERE parent IS NOT NULL;
 CREATE TABLE salt (salt BLOB NOT NULL);  -- of the digests in `user`
@@ -75,7 +79,7 @@ BEGIN DELETE FROM images WHERE digest = old.digest; END;
 """
 _FROM_FORMAT_1 = f"""
 INSERT INTO replies SELECT row, created, version, parent, 0, id, choice, temperature, top_p, truncated,
-    zeroblob({PAGE}), prompt_ids, response_ids, log_probs, versions FROM old.replies;
+    zeroblob({PAGE}), prompt_ids, response_ids, arrays_of(log_probs, versions) FROM old.replies;
 DELETE FROM main.sqlite_sequence;
 INSERT INTO main.sqlite_sequence SELECT * FROM old.sqlite_sequence;
 INSERT INTO marks SELECT row, mark_of(digest) FROM old.replies WHERE digest IS NOT NULL;
@@ -124,6 +128,7 @@ def _upgrade(path: Path, found: int) -> None:
             for setting in (f"page_size = {PAGE}", "journal_mode = OFF", "synchronous = FULL", "secure_delete = ON"):
                 db.execute(f"PRAGMA {setting}")
             db.create_function("mark_of", 1, mark_of)
+            db.create_function("arrays_of", 2, _arrays_of)
             db.execute("ATTACH ? AS old", [str(path)])
             db.executescript(f"BEGIN; {_TABLES} {_COPY_FROM[found]} PRAGMA main.user_version = {FORMAT}; COMMIT;")
         for suffix in _SIDE_FILES:
@@ -131,6 +136,12 @@ def _upgrade(path: Path, found: int) -> None:
         draft.replace(path.resolve())  # SQLite flushes the folder when it makes its side file, before the next write
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _arrays_of(log_probs: bytes, versions: bytes) -> bytes:
+    """Formats 1 and 2 had a column for each of these two arrays."""
+    arrays = {"log_probs": np.frombuffer(log_probs, "<f4"), "versions": np.frombuffer(versions, "<i4")}
+    return safetensors.numpy.save(arrays)
 
 
 def _keep_private(path: Path) -> None:

@@ -174,7 +174,7 @@ class LiveSource:
         reading.rewards = [episode.reward for episode in episodes]
         responses, trajectories = await in_thread(lambda: zip(*[convert(each) for each in episodes], strict=True))
         tokens = TrajectoryRef(await self._run.backend.store({0: list(trajectories)}), 0)
-        prompt = Prompt(0, "", trajectories[0].prompt_ids[:0], environment=SERVED if self._rollouts else "")
+        prompt = Prompt(0, "", trajectories[0].last.prompt_ids[:0], environment=SERVED if self._rollouts else "")
         return PromptGroup(
             SERVED_GROUP, prompt, list(responses), tokens, scorable=True, accepted=True, uses_reward_model=False
         )

@@ -3,17 +3,18 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.device_group import Lease
 from async_rlhf.cluster.workers import WorkerGroup, reworded
-from async_rlhf.engines.engine import Listener, Request, SampledToken
+from async_rlhf.engines.engine import Listener, Request
 from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.roles.role import Role
 from async_rlhf.tasks import Changes, cancel, spawn
+from async_rlhf.token_arrays import SampledTokens
 from async_rlhf.types import Span
 from async_rlhf.worker import worker
 from async_rlhf.worker.images import SentImages
@@ -27,20 +28,20 @@ class Resumption:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self._heard = list(request.begun)
+        self._heard = request.begun[:] if request.begun else SampledTokens()
 
     def under(self, version: int) -> Request:
         """The request to send to an engine that holds this version."""
         if not (listener := self.request.listener):
             return self.request
 
-        def hear(tokens: Sequence[SampledToken]) -> None:
+        def hear(tokens: SampledTokens) -> None:
             # vLLM names the versions only at the end.
-            tokens = [token._replace(version=max(token.version, version)) for token in tokens]
+            tokens.entries["versions"] = [max(own, version) for own in tokens.entries["versions"]]
             self._heard.extend(tokens)
             listener(tokens)
 
-        return replace(self.request, begun=tuple(self._heard), listener=hear)
+        return replace(self.request, begun=self._heard[:], listener=hear)
 
 
 class EngineClient:

@@ -7,7 +7,7 @@ import importlib
 import secrets
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from async_rlhf.data.chats import read_tools
@@ -24,33 +24,9 @@ from async_rlhf.serving.queue import RequestQueue
 from async_rlhf.serving.traffic import Traffic
 from async_rlhf.tasks import in_thread, on_loop
 from async_rlhf.text.chat_template import images_in
-from async_rlhf.types import Chat, FinishReason, Prompt
+from async_rlhf.types import Chat, Prompt, Reply
 
 _ONE_PROMPT = "generate takes a list of prompts. Put a single prompt, or a single chat, in a list."
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What `Trainer.generate` gives for one prompt."""
-
-    text: str  # up to a stop string, and without the calls of `tools`
-    token_ids: list[int]  # all that were sampled
-    finish_reason: FinishReason
-    policy_version: int  # how many steps the weights had been trained for when the reply began
-    id: str = field(default="", compare=False)
-    log_probs: list[float] = field(default_factory=list, compare=False)
-    tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)  # in OpenAI's form
-
-    @classmethod
-    def of(cls, completion: Completion) -> "Reply":
-        return cls(
-            completion.text,
-            completion.token_ids.tolist(),
-            completion.finish_reason,
-            int(completion.versions[0]),
-            new_id(),
-            completion.log_probs.tolist(),
-        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +79,7 @@ class PolicyResponder:
             return await self._generate_choices(rows, settings)
         with self._traffic.answering(len(rows)):
             completions = await self._queue.complete(rows, lambda row, index: self._request(settings, row, index)[0])
-        return list(map(Reply.of, completions))
+        return list(map(_reply, completions))
 
     async def _generate_choices(self, rows: tuple[Any, ...], settings: CallSettings) -> list[Reply]:
         """The slower way, for replies that are parsed or recorded."""
@@ -115,7 +91,7 @@ class PolicyResponder:
 
         def read(index: int, completion: Completion) -> tuple[Reply, Future[None] | None]:
             chunk = choices[index].finish(completion)
-            reply = replace(Reply.of(completion), text=chunk.text, tool_calls=chunk.tool_calls, id=chunk.id)
+            reply = replace(_reply(completion), text=chunk.text, tool_calls=chunk.tool_calls, id=chunk.id)
             return reply, choices[index].record()
 
         with self._traffic.answering(len(rows)):
@@ -195,6 +171,11 @@ class PolicyResponder:
             raise DataError(f"Prompt {index} leaves no room for a reply within {max_len} tokens.")
         sampling = replace(settings.sampling, max_new_tokens=min(settings.sampling.max_new_tokens, room))
         return Request(prompt.token_ids, (_seed(prompt, settings.seed, 0),), sampling, images=prompt.images), prompt
+
+
+def _reply(completion: Completion) -> Reply:
+    ids, log_probs = completion.token_ids.tolist(), completion.log_probs.tolist()
+    return Reply(completion.text, ids, completion.finish_reason, int(completion.versions[0]), new_id(), log_probs)
 
 
 def _seed(prompt: Prompt, given: int | None, sample: int) -> int:

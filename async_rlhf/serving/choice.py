@@ -2,15 +2,17 @@
 
 import asyncio
 import hashlib
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from async_rlhf.engines.engine import Completion, Request, SampledToken
+from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.serving.query import Query
 from async_rlhf.tasks import cancel
 from async_rlhf.text.replies import Delta, ReplyReader
+from async_rlhf.token_arrays import SampledTokens
 from async_rlhf.types import FinishReason
 
 
@@ -31,7 +33,7 @@ class Chunk:
 class Delivery:
     """What the client has been given of a reply. It is written before each chunk is handed out."""
 
-    tokens: list[SampledToken] = field(default_factory=list)
+    tokens: SampledTokens = field(default_factory=SampledTokens)
     text: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     has_reasoning: bool = False
@@ -74,10 +76,10 @@ class Choice:
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
         loop, news = asyncio.get_running_loop(), asyncio.Event()
-        heard: list[SampledToken] = []
+        heard: deque[SampledTokens] = deque()  # another thread may append to it
 
-        def hear(tokens: Sequence[SampledToken]) -> None:
-            heard.extend(tokens)
+        def hear(tokens: SampledTokens) -> None:
+            heard.append(tokens)
             loop.call_soon_threadsafe(news.set)
 
         completing = asyncio.ensure_future(self._complete(replace(self.request, listener=hear)))
@@ -85,8 +87,11 @@ class Choice:
         try:
             while await news.wait() and not completing.done():
                 news.clear()
-                if tokens := heard[len(self.delivery.tokens) :]:
-                    yield self._deliver(tokens, [self._reader.feed([token.id for token in tokens])])
+                tokens = SampledTokens()
+                while heard:
+                    tokens.extend(heard.popleft())
+                if tokens:
+                    yield self._deliver(tokens, [self._reader.feed(tokens.ids)])
             last = self.finish(completing.result())
             await recorded([self.record()])
             yield last
@@ -98,8 +103,8 @@ class Choice:
     def finish(self, completion: Completion) -> Chunk:
         """The chunk of all that has not been delivered."""
         tokens, done = completion.tokens(), len(self.delivery.tokens)
-        self.delivery.tokens[:] = tokens[:done]  # now with their exact versions
-        deltas = [self._reader.feed([token.id for token in tokens[done:]]), self._reader.finish()]
+        self.delivery.tokens = tokens[:done]  # now with their exact versions
+        deltas = [self._reader.feed(tokens.ids[done:]), self._reader.finish()]
         return self._deliver(tokens[done:], deltas, completion.finish_reason)
 
     def record(self) -> Future[None] | None:
@@ -109,15 +114,15 @@ class Choice:
 
     def withdraw(self) -> None:
         """None of it has reached the client after all."""
-        self.delivery.tokens = []
+        self.delivery.tokens = SampledTokens()
 
-    def _deliver(self, tokens: list[SampledToken], deltas: list[Delta], end: FinishReason | None = None) -> Chunk:
+    def _deliver(self, tokens: SampledTokens, deltas: list[Delta], end: FinishReason | None = None) -> Chunk:
         delivery = self.delivery
         calls = [call for delta in deltas for call in delta.tool_calls]
         chunk = Chunk(
             "".join(delta.content for delta in deltas),
-            [token.id for token in tokens],
-            [token.log_prob for token in tokens],
+            tokens.ids,
+            tokens.entries.get("log_probs", []),
             [
                 {"id": self._call_id(n), "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
                 for n, c in enumerate(calls, len(delivery.tool_calls))
@@ -126,7 +131,7 @@ class Choice:
             "".join(delta.reasoning for delta in deltas),
             self._id,
         )
-        delivery.tokens += tokens
+        delivery.tokens.extend(tokens)
         delivery.text += chunk.text
         delivery.tool_calls += chunk.tool_calls
         delivery.has_reasoning |= bool(chunk.reasoning)

@@ -96,14 +96,14 @@ class DatasetSource:
     def _record(self, sample: SampleRef) -> dict[str, Any]:
         """With special tokens, so that it shows exactly what was trained."""
         index, example = sample.key[1], cast(Example, sample.group.prompt)
-        trajectory = example.trajectories[index]
+        sequence = example.trajectories[index].last
         return {
             "row": example.row,
             "sample": index,
-            **text_fields(self._tokenizer, trajectory, special=True),
+            **text_fields(self._tokenizer, sequence, special=True),
             "label": ("chosen", "rejected")[index] if self._config.paired else None,
             "truncated": example.truncated[index],
-            **token_fields(trajectory),
+            **token_fields(sequence),
         }
 
     def check_end(self, trained: bool) -> None:

@@ -10,7 +10,7 @@ from async_rlhf.config import Config
 from async_rlhf.inputs.prompts import PromptInputs
 from async_rlhf.text.decoding import decode, decode_after, readable_ids
 from async_rlhf.tracking.replies import reply_metrics
-from async_rlhf.types import Reward, Trajectory
+from async_rlhf.types import Reward, TokenSequence
 from async_rlhf.worker.messages import TrajectoryStats
 
 
@@ -126,7 +126,7 @@ def records_of(
             record["id"] = group.prompt.id
         if group.prompt.environment:
             record["environment"] = group.prompt.environment
-        *earlier, last = trajectory.split()
+        *earlier, last = trajectory.sequences
         lines = [record | text_fields(tokenizer, each, special=False) | token_fields(each) for each in earlier]
         records.append([*(line | {"earlier": True} for line in lines), record | token_fields(last)])
         if rated := response.rated:
@@ -135,7 +135,7 @@ def records_of(
     return records
 
 
-def text_fields(tokenizer: Any, sequence: Trajectory, *, special: bool) -> dict[str, str]:
+def text_fields(tokenizer: Any, sequence: TokenSequence, *, special: bool) -> dict[str, str]:
     """The prompt always has its special tokens, and the response if `special`."""
     prompt, response = readable_ids(sequence)
     return {
@@ -144,14 +144,14 @@ def text_fields(tokenizer: Any, sequence: Trajectory, *, special: bool) -> dict[
     }
 
 
-def token_fields(sequence: Trajectory) -> dict[str, Any]:
+def token_fields(sequence: TokenSequence) -> dict[str, Any]:
     """The recorder writes an image's digest in its place."""
     fields = {"prompt_ids": sequence.prompt_ids.tolist(), "response_ids": sequence.response_ids.tolist()}
     if sequence.images:
         fields["images"] = [each.image for each in sequence.images]
     if not sequence.action_mask.all():
         fields["action_mask"] = sequence.action_mask.astype(int).tolist()
-    for name, values in (("temperatures", sequence.temperatures), ("top_ps", sequence.top_ps)):
-        if values is not None:
-            fields[name] = [float(str(value)) for value in values]  # 0.3, and not float32's 0.30000001192092896
+    for name in ("temperatures", "top_ps"):
+        if name in sequence.arrays:  # 0.3, and not float32's 0.30000001192092896
+            fields[name] = [float(str(value)) for value in sequence.arrays[name]]
     return fields

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from async_rlhf.text.escaping import BREAK
-from async_rlhf.types import Trajectory
+from async_rlhf.types import TokenSequence
 
 BROKEN = "\ufffd"  # what bytes that make no character decode to
 CHARACTER_TOKENS = 4  # the most that one character can span
@@ -43,7 +43,7 @@ def decode_after(tokenizer: Any, context: Sequence[int], ids: Sequence[int], *, 
     return decode(tokenizer, ids, special=special)
 
 
-def readable_ids(sequence: Trajectory) -> tuple[list[int], list[int]]:
+def readable_ids(sequence: TokenSequence) -> tuple[list[int], list[int]]:
     """The prompt's and the response's ids, with one placeholder for each image, so that their text stays short."""
     prompt, response = sequence.prompt_ids.tolist(), sequence.response_ids.tolist()
     for _, start, end in reversed(sequence.images):

@@ -8,7 +8,7 @@ import numpy as np
 
 from async_rlhf.text.chat_template import ChatTemplate, RefusedChat, with_reply
 from async_rlhf.text.decoding import decode_after, special_text
-from async_rlhf.types import Chat, Messages, Trajectory
+from async_rlhf.types import Chat, Messages, TokenSequence
 
 _CONTENT = "\ue000content\ue001"
 
@@ -18,18 +18,18 @@ class TranscriptReader:
         self._tokenizer = policy_tokenizer
         self._template = ChatTemplate(policy_tokenizer)
 
-    def messages(self, chat: Chat, trajectory: Trajectory) -> Messages:
+    def messages(self, chat: Chat, sequence: TokenSequence) -> Messages:
         """The messages that follow the prompt `chat`. The first and the last are the assistant's.
 
         What an agent added is a message if it has the markers of the policy's template, or follows a reply that ended
         on a special token. Anything else, such as a search result in the middle of a reply, is part of that reply.
         """
-        ids = [*trajectory.prompt_ids.tolist(), *trajectory.response_ids.tolist()]
-        start = len(trajectory.prompt_ids)
-        mask = trajectory.action_mask if trajectory.reply_mask is None else trajectory.reply_mask
+        ids = [*sequence.prompt_ids.tolist(), *sequence.response_ids.tolist()]
+        start = len(sequence.prompt_ids)
+        mask = sequence.action_mask if sequence.reply_mask is None else sequence.reply_mask
         borders = [start, *(start + 1 + np.flatnonzero(mask[1:] != mask[:-1])).tolist(), len(ids)]
 
-        pixels = {place for each in trajectory.images for place in range(each.start, each.end)}
+        pixels = {place for each in sequence.images for place in range(each.start, each.end)}
 
         def text(begin: int, end: int, special: bool = False) -> str:
             words = [ids[place] for place in range(begin, end) if place not in pixels] if pixels else ids[begin:end]

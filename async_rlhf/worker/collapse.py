@@ -14,7 +14,7 @@ from async_rlhf.errors import DivergedError
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.sampling import Sampled, Tokens, sample
 from async_rlhf.text.decoding import decode
-from async_rlhf.types import Trajectory
+from async_rlhf.types import TokenSequence, Trajectory
 from async_rlhf.worker.messages import NOT_FINITE, FirstReplies
 
 PROMPTS = 8  # of a step's
@@ -78,7 +78,7 @@ class CollapseCheck:
     def _users_probe(self, trained: Sequence[Trajectory]) -> TokenProbe:
         """The shortest prompts, which cost the least."""
         longest = min(LONGEST_PROMPT, self._max_len - self._judged)
-        usable = [each.split()[-1] for each in trained if not each.images and len(each.prompt_ids) <= longest]
+        usable = [each for each in (t.last for t in trained) if not each.images and len(each.prompt_ids) <= longest]
         usable = [each for each in usable if len(each.response_ids) and each.action_mask.all()]
         if len(chosen := sorted(usable, key=lambda each: len(each.prompt_ids))[:PROMPTS]) < WORSE:
             return TokenProbe([], [])
@@ -90,12 +90,13 @@ class CollapseCheck:
         """To say nothing is no way of ending that a model should keep."""
         return self._ended([reply for reply in replies if not self._is_empty(reply)])
 
-    def _lost_endings(self, served: list[Trajectory]) -> int:
+    def _lost_endings(self, served: list[TokenSequence]) -> int:
         """How many long replies it would hardly end where they did. One forward tells, where sampling takes many."""
         long = [each for each in served if self._judged < len(each.response_ids) <= self._longest_reply]
         if len(ended := [each for each in long if each.response_ids[-1] in self._ends]) < WORSE:
             return 0
-        return sum(bool(scores[-1] < math.log(UNLIKELY_END)) for scores in self._actor.forward(ended))
+        scored = self._actor.forward([Trajectory([each]) for each in ended])
+        return sum(bool(scores[-1] < math.log(UNLIKELY_END)) for scores in scored)
 
     def _sample(self, *probes: TokenProbe) -> list[list[Sampled]]:
         """In one batch. It goes past the judged tokens only while a probe falls far short of its endings."""

@@ -15,10 +15,11 @@ from functools import partial
 import numpy as np
 
 from async_rlhf.cluster.worker import portable
-from async_rlhf.engines.engine import Completion, Engine, SampledToken
+from async_rlhf.engines.engine import Completion, Engine
 from async_rlhf.errors import WorkerLostError
 from async_rlhf.tasks import Changes, cancel
-from async_rlhf.types import Trajectory
+from async_rlhf.token_arrays import SampledTokens
+from async_rlhf.types import TokenSequence, Trajectory
 from async_rlhf.worker.images import HeldImages
 from async_rlhf.worker.messages import EngineNews, EngineRequest, EngineResult, SampledReply, TrajectoryStats
 
@@ -34,7 +35,7 @@ class EngineServer:
         self._pauses: dict[int, threading.Event] = {}
         self._results: dict[int, EngineResult] = {}
         self._tokens: dict[int, list[Trajectory]] = {}
-        self._streamed: deque[tuple[int, Sequence[SampledToken]]] = deque()  # the engine's thread appends to it
+        self._streamed: deque[tuple[int, SampledTokens]] = deque()  # the engine's thread appends to it
         self._announced = self._stream_due = False
         self._last_streamed = 0.0
         self._loop: asyncio.AbstractEventLoop
@@ -79,7 +80,7 @@ class EngineServer:
         await cancel(self._running.values())
         self._changes.notify()
 
-    def _hear(self, number: int, tokens: Sequence[SampledToken]) -> None:
+    def _hear(self, number: int, tokens: SampledTokens) -> None:
         """On the engine's thread."""
         self._streamed.append((number, tokens))
         if not self._announced:
@@ -91,11 +92,11 @@ class EngineServer:
         self._stream_due = bool(self._streamed)
         self._changes.notify()
 
-    def _take_streamed(self) -> dict[int, list[SampledToken]]:
-        streamed: dict[int, list[SampledToken]] = {}
+    def _take_streamed(self) -> dict[int, SampledTokens]:
+        streamed: dict[int, SampledTokens] = {}
         while self._streamed:
             number, tokens = self._streamed.popleft()
-            streamed.setdefault(number, []).extend(tokens)
+            streamed.setdefault(number, SampledTokens()).extend(tokens)
         if streamed:
             self._stream_due, self._last_streamed = False, self._loop.time()
         return streamed
@@ -131,8 +132,5 @@ def _replies(completions: list[Completion], trajectories: list[Trajectory]) -> l
 
 
 def _trajectory(request: EngineRequest, completion: Completion) -> Trajectory:
-    actions = np.ones(len(completion.token_ids), dtype=bool)
     asked = request.request
-    return Trajectory(
-        asked.prompt_ids, completion.token_ids, actions, completion.log_probs, completion.versions, images=asked.images
-    )
+    return Trajectory([TokenSequence.of_reply(asked.prompt_ids, completion.token_ids, completion.arrays, asked.images)])

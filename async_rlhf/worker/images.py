@@ -63,11 +63,7 @@ def sharing_images(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
     """The same, with one object for equal images. A pickle then holds each file once."""
     known: dict[bytes, Image] = {}
     return [
-        replace(
-            each,
-            images=_shared(each.images, known),
-            earlier=tuple(sequence._replace(images=_shared(sequence.images, known)) for sequence in each.earlier),
-        )
+        Trajectory([replace(sequence, images=_shared(sequence.images, known)) for sequence in each.sequences])
         for each in trajectories
     ]
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from async_rlhf.algorithms.running_baseline import RunningBaseline
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
-from async_rlhf.engines.engine import Request, SampledToken
+from async_rlhf.engines.engine import Request
 from async_rlhf.errors import AsyncRLHFError
+from async_rlhf.token_arrays import SampledTokens
 from async_rlhf.types import Chat, Floats, Ints, TokenSequence, Trajectory
 
 Key = tuple[int, int]  # a sample: its prompt's group_id, and its place in that prompt's group
@@ -42,7 +43,7 @@ class EngineNews(NamedTuple):
     """What an engine has done since it was last asked, by the number of each request."""
 
     results: dict[int, EngineResult]
-    streamed: dict[int, list[SampledToken]]
+    streamed: dict[int, SampledTokens]
 
 
 class TrajectoryStats(NamedTuple):
@@ -56,12 +57,13 @@ class TrajectoryStats(NamedTuple):
 
     @classmethod
     def of(cls, trajectory: Trajectory) -> Self:
-        versions, sequences = trajectory.versions, trajectory.sequences
+        sequences = trajectory.sequences
         prompt = min(len(sequence.prompt_ids) for sequence in sequences)
         response = sum(len(sequence.response_ids) for sequence in sequences)
-        if trajectory.earlier:
+        if len(sequences) > 1:
             prompt = max(prompt, _distinct_tokens(sequences) - response)
-        return cls(prompt, response, len(versions), int(versions.min()) if len(versions) else None, len(sequences))
+        oldest = [int(np.min(versions)) for each in sequences if len(versions := each.arrays.get("versions", ()))]
+        return cls(prompt, response, trajectory.actions, min(oldest, default=None), len(sequences))
 
 
 def _distinct_tokens(sequences: Sequence[TokenSequence]) -> int:

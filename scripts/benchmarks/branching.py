@@ -31,11 +31,10 @@ TARGET = 3
 def episode(rng, prompt, turns, advantage):
     history, sequences = prompt, []
     for thought, reply, observation in rng.integers(100, 40_000, (turns, 3, PART), np.int32):
-        sequences.append(TokenSequence(history, np.append(thought, reply), np.ones(2 * PART, bool)))
+        arrays = {"log_probs": np.zeros(2 * PART, np.float32)}
+        sequences.append(TokenSequence.of_reply(history, np.append(thought, reply), arrays))
         history = np.concatenate([history, reply, observation])
-    zeros = np.zeros(turns * 2 * PART, np.float32)
-    trajectory = Trajectory(*sequences[-1][:3], zeros, zeros.astype(np.int32), earlier=tuple(sequences[:-1]))
-    return Experience(trajectory, zeros + advantage)
+    return Experience(Trajectory(sequences), np.full(turns * 2 * PART, advantage, np.float32))
 
 
 def tree_of_the_prompt(sequences):

@@ -18,7 +18,7 @@ import transformers
 from async_rlhf import Config
 from async_rlhf.models.device import Device
 from async_rlhf.models.roles.actor import Actor
-from async_rlhf.types import Experience, Trajectory
+from async_rlhf.types import Experience, TokenSequence, Trajectory
 from testkit.training import train_step
 
 SAMPLES, PROMPT, RESPONSE, VOCABULARY = 64, 16, 16, 8192
@@ -34,7 +34,7 @@ def experiences():
     zeros, made = np.zeros(RESPONSE, np.float32), []
     for number, tokens in enumerate(np.random.default_rng(0).integers(VOCABULARY, size=(SAMPLES, PROMPT + RESPONSE))):
         prompt, response = np.split(np.int32([number, *tokens[1:]]), [PROMPT])
-        trajectory = Trajectory(prompt, response, np.ones(RESPONSE, bool), zeros, zeros.astype(np.int32))
+        trajectory = Trajectory([TokenSequence.of_reply(prompt, response, {"log_probs": zeros})])
         made.append(Experience(trajectory, zeros + (-1) ** number))
     return made
 

@@ -172,7 +172,9 @@ async def journal(folder, args):
 
     def fill(journal, records):
         names = [new_id() for _ in range(records)]
-        replies = (ServedReply(name, 0, 1.0, 1.0, False, ids, ids, ids, ids * 0) for name in names)
+        replies = (
+            ServedReply(name, 0, 1.0, 1.0, False, ids, ids, {"log_probs": ids, "versions": ids * 0}) for name in names
+        )
         journal.record((reply, Links([rng.getrandbits(63) for _ in "ab"])) for reply in replies)
         return rng.sample(names, 2)
 

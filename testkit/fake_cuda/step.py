@@ -116,7 +116,9 @@ class Simulation:
             [tiny.trajectory([number + 3] * prompt, response) for response in forking]
             for number in range(groups * MICRO_BATCHES * ranks)
         ]
-        mine = [ModelInput.of_actions(trajectory) for group in made[: groups * MICRO_BATCHES] for trajectory in group]
+        mine = [
+            ModelInput.of_actions(trajectory.last) for group in made[: groups * MICRO_BATCHES] for trajectory in group
+        ]
         assert len(micro_batches(mine, budget, None if packs else 1)) == MICRO_BATCHES
 
         stored, rollouts = RemoteValue(value=dict(enumerate(made))), []
@@ -124,7 +126,7 @@ class Simulation:
             responses = [Response(Sample("", ""), TrajectoryStats.of(trajectory)) for trajectory in group]
             rollouts.append(
                 PromptGroup(
-                    group_id, Prompt(group_id, "", group[0].prompt_ids), responses, TrajectoryRef(stored, group_id)
+                    group_id, Prompt(group_id, "", group[0].last.prompt_ids), responses, TrajectoryRef(stored, group_id)
                 )
             )
         ones = np.ones(length, np.float32)

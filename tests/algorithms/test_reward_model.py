@@ -248,7 +248,7 @@ async def test_it_is_given_texts_in_the_form_that_it_was_trained_on(offline, con
 
     reader = RewardModel(configure({"reward.model_name_or_path": str(folder)}), CPU)._encoder
     assert [item.ids for item in reader.encode_texts(["qyes </s>", "<s>qyes </s>"], 64)] == [text, text]
-    reply = tiny.trajectory([5], tiny.make_tokenizer().encode("yes</s>"))
+    reply = tiny.sequence([5], tiny.make_tokenizer().encode("yes</s>"))
     assert reader.encode([(reply, Chat(asked))])[0].ids == chat
 
 

@@ -153,7 +153,7 @@ def fates_of(config, tokenizer, row):
         return dict.fromkeys(markers(text), "given")
     examples = load_examples(config, ExampleEncoder(config, tokenizer, 9999), [row])
     fates, trained = {}, []
-    for number, each in enumerate(examples[0].trajectories):
+    for number, each in enumerate(each.last for each in examples[0].trajectories):
         fates = dict.fromkeys(markers(tokenizer.decode([*each.prompt_ids, *each.response_ids])), "given") | fates
         own = markers(tokenizer.decode(each.response_ids[each.action_mask]))
         fates |= dict.fromkeys(own, "rejected" if config.paired and number else "trained")

@@ -361,12 +361,12 @@ async def test_a_stream_drops_bad_images_without_quoting_them(see, caplog):
 
 
 def trained(see, trajectory):
-    return see.tokenizer.decode(trajectory.response_ids[trajectory.action_mask])
+    return see.tokenizer.decode(trajectory.last.response_ids[trajectory.last.action_mask])
 
 
 def check_places(see, trajectory):
-    ids = np.concatenate([trajectory.prompt_ids, trajectory.response_ids])
-    assert trajectory.images == see.images.place(ids, seen(trajectory))
+    ids = np.concatenate([trajectory.last.prompt_ids, trajectory.last.response_ids])
+    assert trajectory.last.images == see.images.place(ids, seen(trajectory.last))
 
 
 TURNS = [user("<image>a"), assistant("b"), user("c<image>"), assistant("d")]
@@ -376,11 +376,14 @@ def test_sft_trains_replies_after_their_images(see):
     rows = [row(png(), prompt) | {"completion": "b"} for prompt in ("a", "", [user("a")])]
     for example, prompt in zip(see.examples("sft", rows, input_template="{}"), see(rows), strict=True):
         [trajectory] = example.trajectories
-        assert (trajectory.prompt_ids.tolist(), trajectory.images) == (prompt.token_ids.tolist(), prompt.images)
+        assert (trajectory.last.prompt_ids.tolist(), trajectory.last.images) == (
+            prompt.token_ids.tolist(),
+            prompt.images,
+        )
         assert trained(see, trajectory) == "b </s>"
 
     [example] = see.examples("sft", [{"messages": TURNS, "images": [png(0), png(1)]}], multiturn=True)
-    assert [(seen(each), trained(see, each)) for each in example.trajectories] == [
+    assert [(seen(each.last), trained(see, each)) for each in example.trajectories] == [
         ([image(0)], "b </s>"),
         ([image(0), image(1)], "d </s>"),
     ]
@@ -399,7 +402,7 @@ def test_turns_that_extend_each_other_are_one_sequence_with_all_images(see, visi
     see = Loader(vision_model("idefics3"), **{"data.tokenizer_chat_template": template})
     [example] = see.examples("sft", [{"messages": TURNS, "images": [png(0), png(1)]}], multiturn=True)
     [trajectory] = example.trajectories
-    assert (seen(trajectory), trained(see, trajectory)) == ([image(0), image(1)], "b</s>d</s>")
+    assert (seen(trajectory.last), trained(see, trajectory)) == ([image(0), image(1)], "b</s>d</s>")
     check_places(see, trajectory)
 
 
@@ -423,8 +426,8 @@ def test_both_of_a_pair_have_the_image(algorithm, see):
     pairs += [chats | {"images": [png()]}]
     for example in (examples := see.examples(algorithm, pairs)):
         chosen, rejected = example.trajectories
-        assert seen(chosen) == [image()] and chosen.images == rejected.images
-        assert chosen.images[0].end < len(chosen.prompt_ids)
+        assert seen(chosen.last) == [image()] and chosen.last.images == rejected.last.images
+        assert chosen.last.images[0].end < len(chosen.last.prompt_ids)
         check_places(see, rejected)
     others = see.examples(algorithm, [pair | {"images": png(1)} for pair in pairs])
     assert len(examples) == 3 and examples.fingerprint != others.fingerprint

@@ -36,7 +36,7 @@ def fitted(config):
 
 def sequences(config, tokenizer, rows, max_len=100_000):
     examples = load_examples(config, ExampleEncoder(config, tokenizer, max_len), rows)
-    found = [each for row in range(len(examples)) for each in examples[row].trajectories]
+    found = [each.last for row in range(len(examples)) for each in examples[row].trajectories]
     examples.close()
     return [([*each.prompt_ids, *each.response_ids], each.response_ids[each.action_mask].tolist()) for each in found]
 

@@ -44,7 +44,7 @@ def shown(offline):
             config, ExampleEncoder(config, tokenizer, config.data.max_len), None if source else rows
         )
         texts = []
-        for each in (trajectory for row in range(len(examples)) for trajectory in examples[row].trajectories):
+        for each in (trajectory.last for row in range(len(examples)) for trajectory in examples[row].trajectories):
             pieces = zip(tokenizer.convert_ids_to_tokens(each.response_ids), each.action_mask, strict=True)
             response = "".join(f"[{piece}]" if trained else piece for piece, trained in pieces).replace("][", "")
             texts.append("".join(tokenizer.convert_ids_to_tokens(each.prompt_ids)) + response)

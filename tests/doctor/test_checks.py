@@ -89,7 +89,10 @@ def other_log_probs(patch, engine=TransformersEngine):
     original = engine.generate
 
     async def generate(self, request):
-        return [dataclasses.replace(each, log_probs=each.log_probs * 0.9) for each in await original(self, request)]
+        return [
+            dataclasses.replace(each, arrays=each.arrays | {"log_probs": each.log_probs * 0.9})
+            for each in await original(self, request)
+        ]
 
     patch.setattr(engine, "generate", generate)
 

@@ -101,7 +101,9 @@ class Chats:
     def say(self, name, messages, text="Go on.", **more):
         ids = np.array([len(self.names)], np.int32)
         links = chat_links(Chat(messages), Delivery(text=text), ids, ids)._replace(**more)
-        self.journal.record([(ServedReply(name, 0, 1.0, 1.0, False, ids, ids, ids, ids * 0), links)])
+        self.journal.record(
+            [(ServedReply(name, 0, 1.0, 1.0, False, ids, ids, {"log_probs": ids, "versions": ids * 0}), links)]
+        )
         self.names.append(name)
 
     def greet(self, name, **more):

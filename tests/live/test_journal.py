@@ -25,7 +25,7 @@ FIRST, SECOND = Links([1]), Links([2], [QuotedTurn([Clue(1, exact=True)])])
 
 def reply(name, tokens=4):
     ids = np.arange(tokens, dtype=np.int32)
-    return ServedReply(name, 0, 1.0, 1.0, False, ids, ids, ids.astype(np.float32), ids * 0)
+    return ServedReply(name, 0, 1.0, 1.0, False, ids, ids, {"log_probs": ids.astype(np.float32), "versions": ids * 0})
 
 
 def opened(folder, vocabulary=(), **options):

@@ -173,7 +173,7 @@ def check_critic(path, folder, lora):
         check_models(config)
         same(Critic(config, CPU, 1).forward(trajectories), after)
         # The value before the last action is the reward of the sample without that action.
-        shortened = tiny.trajectory(trajectories[0].prompt_ids, trajectories[0].response_ids[:-1])
+        shortened = tiny.trajectory(trajectories[0].last.prompt_ids, trajectories[0].last.response_ids[:-1])
         same(RewardModel(config, CPU).forward([shortened])[0][0], float(after[0][-1]))
 
 

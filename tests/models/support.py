@@ -118,18 +118,20 @@ def plain_model(path):
 
 
 def token_ids(trajectory):
-    return torch.tensor([[*trajectory.prompt_ids, *trajectory.response_ids]], dtype=torch.long)
+    return torch.tensor([[*trajectory.last.prompt_ids, *trajectory.last.response_ids]], dtype=torch.long)
 
 
 def before_actions(states, trajectory):
-    return states[0, len(trajectory.prompt_ids) - 1 : -1][torch.tensor(trajectory.action_mask)]
+    return states[0, len(trajectory.last.prompt_ids) - 1 : -1][torch.tensor(trajectory.last.action_mask)]
 
 
 def plain_log_probs(model, trajectory, temperature=1.0):
     """One whole sample through the model's own forward: the actions' log-probs and entropies."""
     logits = before_actions(model(token_ids(trajectory), use_cache=False).logits, trajectory)
     policy = torch.distributions.Categorical(logits=logits / temperature)
-    return policy.log_prob(torch.tensor(trajectory.response_ids[trajectory.action_mask]).long()), policy.entropy()
+    return policy.log_prob(
+        torch.tensor(trajectory.last.response_ids[trajectory.last.action_mask]).long()
+    ), policy.entropy()
 
 
 def plain_actor_loss(model, experiences, *, temperature=1.0, kl_coef=0.0, entropy_coef=0.0):

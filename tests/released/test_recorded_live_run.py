@@ -31,7 +31,7 @@ def test_a_released_journal_keeps_all_that_it_held(number, tmp_path):
         second, first = chat.replies
         assert (chat[:2], unrated[:2], first.id, unrated.replies[0].id) == ((1, 2), (3, -1), "first", "unrated")
         assert (second.id, second.choice, second.temperature, second.top_p) == ("second", 1, 0.5, 0.75)
-        arrays = second.prompt_ids, second.response_ids, second.log_probs, second.versions
+        arrays = second.prompt_ids, second.response_ids, second.arrays["log_probs"], second.arrays["versions"]
         assert [array.tolist() for array in arrays] == [
             [10, 11, 12, 13],
             [20, 21, 22, 23],
@@ -71,7 +71,8 @@ async def test_a_killed_live_run_serves_its_version_and_trains_the_ratings_that_
         assert await trainer.feedback(expected["unrated"], 5) and not await trainer.feedback(samples[0]["id"], 5)
         assert (await step(trainer)).number == trainer.served_version == 3
         await trainer.pin(2)
-        assert await trainer.generate(["q"], temperature=0, store=False) == [greedy]
+        [again] = await trainer.generate(["q"], temperature=0, store=False)
+        assert replace(again, id=greedy.id) == greedy
 
     lines = runs.lines(config, "samples")
     assert lines[:6] == samples and runs.lines(config, "metrics")[:2] == metrics

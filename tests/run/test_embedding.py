@@ -141,7 +141,8 @@ async def test_a_bad_request_is_refused_and_training_goes_on(configure):
             with pytest.raises(OptionsError):
                 await trainer.generate(["q"], **options)
         assert await trainer.generate([]) == []
-        assert await trainer.generate(["q"], seed=1) == await trainer.generate(["q"], seed=1)
+        [first], [again] = [await trainer.generate(["q"], seed=1) for _ in range(2)]
+        assert vars(again) | {"id": first.id} == vars(first)
         assert [step.number async for step in trainer.steps()] == [1]
 
 

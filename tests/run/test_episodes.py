@@ -23,12 +23,14 @@ async def agent(episode):
 
 
 def greedy(trajectory):
-    return tiny.trajectory(trajectory.prompt_ids, trajectory.response_ids, [0] * len(trajectory.response_ids))
+    sampled = trajectory.last
+    return tiny.trajectory(sampled.prompt_ids, sampled.response_ids, [0] * len(sampled.response_ids))
 
 
 def joined(*parts):
     log_probs = np.concatenate([part.log_probs for part in parts])
-    return tiny.episode(*(part.sequences[0] for part in parts), log_probs=log_probs, temperatures=[1] * len(log_probs))
+    sequences = [(part.last.prompt_ids, part.last.response_ids, part.last.action_mask) for part in parts]
+    return tiny.episode(*sequences, log_probs=log_probs, temperatures=[1] * len(log_probs))
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import asyncio
 import numpy as np
 import openai
 
-from async_rlhf.engines.engine import Completion, SampledToken
+from async_rlhf.engines.engine import Completion
+from async_rlhf.token_arrays import SampledTokens
 
 END = "<|im_end|>"
 ADD = {
@@ -54,11 +55,12 @@ class Speaker:
                 if place == 3 and number in self.gates:
                     await self.gates[number].wait()
                 if request.listener:
-                    request.listener([SampledToken(token, -1.0 - number, number)])
+                    request.listener(SampledTokens([token], {"log_probs": [-1.0 - number], "versions": [number]}))
                     await asyncio.sleep(0.001)
         except asyncio.CancelledError:
             self.cancelled.append(number)
             raise
         texts = [self.tokenizer.decode(ids, skip_special_tokens=skip) for skip in (True, False)]
         log_probs, versions = np.full(len(ids), -1.0 - number, np.float32), np.full(len(ids), number, np.int32)
-        return [Completion(np.array(ids, np.int32), log_probs, versions, "stop" if ids == whole else "length", *texts)]
+        arrays = {"log_probs": log_probs, "versions": versions}
+        return [Completion(np.array(ids, np.int32), arrays, "stop" if ids == whole else "length", *texts)]

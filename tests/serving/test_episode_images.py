@@ -50,8 +50,8 @@ class Game:
             return None
         assert not isinstance(played, Failure), played.cause
         check_exact(played.trajectory, speaker)
-        for sequence in played.trajectory.split():
-            assert sequence.images == speaker.requests[sequence.versions[-1]].images
+        for sequence in played.trajectory.sequences:
+            assert sequence.images == speaker.requests[sequence.arrays["versions"][-1]].images
             ids = np.concatenate([sequence.prompt_ids, sequence.response_ids])
             for each, start, end in sequence.images:
                 assert ids[start:end].tolist() == self.images.processor.expansion(each.size).core.tolist()
@@ -110,7 +110,7 @@ async def test_tool_results_and_later_turns_bring_images(kind, agent, keeps, gam
 async def test_a_reward_model_of_text_reads_no_placeholders(games):
     game = games()
     played = await game.play(through_the_client)
-    messages = TranscriptReader(game.tokenizer).messages(played.chat, played.trajectory)
+    messages = TranscriptReader(game.tokenizer).messages(played.chat, played.trajectory.last)
     assert [message["role"] for message in messages] == ["assistant", "tool", "assistant", "user", "assistant"]
     assert "<image>" not in ChatTemplate(game.tokenizer).render(with_reply(played.chat, *messages))
 

@@ -34,8 +34,9 @@ def play(configure, tokenizer):
 
 def check_exact(trajectory, speaker):
     """A token's version is the number of its request. Each is trained once, after the tokens that it followed."""
-    versions, seen = iter(trajectory.versions.tolist()), {}
-    for prompt, response, mask, _ in trajectory.sequences:
+    versions, seen = iter(trajectory.array("versions").tolist()), {}
+    for sequence in trajectory.sequences:
+        prompt, response, mask = sequence.prompt_ids, sequence.response_ids, sequence.action_mask
         tokens = [*prompt.tolist(), *response.tolist()]
         for place in len(prompt) + np.flatnonzero(mask):
             number = next(versions)
@@ -43,12 +44,12 @@ def check_exact(trajectory, speaker):
             assert tokens[:place] == speaker.requests[number].prompt_ids.tolist() + earlier
             earlier.append(tokens[place])
     assert next(versions, None) is None
-    assert trajectory.log_probs.tolist() == (-1.0 - trajectory.versions).tolist()
+    assert trajectory.log_probs.tolist() == (-1.0 - trajectory.array("versions")).tolist()
 
 
 def trained(played, tokenizer):
     """The text of each sequence's actions."""
-    return [tokenizer.decode(response[mask]) for _, response, mask, _ in played.trajectory.sequences]
+    return [tokenizer.decode(each.response_ids[each.action_mask]) for each in played.trajectory.sequences]
 
 
 def chatting(turns, **options):
@@ -138,7 +139,7 @@ async def test_a_history_that_comes_back_continues_the_sampled_tokens(trims, pla
     odd = tokenizer.convert_tokens_to_ids(["Ġ", "a", "b", "<|endoftext|>", "Ã", "c", "Ċ", END])
     speaker = Speaker(tokenizer, odd, [tokenizer.eos_token_id], odd[:3] * 3, odd)
     played = await play(chatting(4, max_tokens=8), speaker)
-    assert not played.trajectory.earlier
+    assert len(played.trajectory.sequences) == 1
     after = tokenizer.decode(speaker.requests[1].prompt_ids[len(speaker.requests[0].prompt_ids) + len(odd) :])
     assert after == f"\n<|im_start|>user\nand?{END}\n<|im_start|>assistant\n"
 
@@ -242,9 +243,9 @@ async def test_tokens_keep_their_temperature_and_greedy_ones_are_only_counted(pl
     played = await play(agent, speaker)
     assert [request.sampling.temperature for request in speaker.requests] == [0.3, 0, 1]
     assert (trained(played, tokenizer), played.greedy_turns) == ([f"a{END}c{END}"], 1)
-    assert played.trajectory.temperatures.tolist() == pytest.approx([0.3, 0.3, 1, 1])
-    assert played.trajectory.top_ps.tolist() == [1, 1, 0.5, 0.5]
-    read = TranscriptReader(tokenizer).messages(played.chat, played.trajectory)  # as by a reward model
+    assert played.trajectory.array("temperatures").tolist() == pytest.approx([0.3, 0.3, 1, 1])
+    assert played.trajectory.array("top_ps").tolist() == [1, 1, 0.5, 0.5]
+    read = TranscriptReader(tokenizer).messages(played.chat, played.trajectory.last)  # as by a reward model
     assert [message["content"] for message in read if message["role"] == "assistant"] == ["a", "b", "c"]
 
 

@@ -139,7 +139,7 @@ async def test_an_episode_stays_one_sequence_when_both_sides_spell_tokens(keeps,
     spelt = tokenizer.encode(f" a{END}{START}user", split_special_tokens=True)
     speaker = Speaker(tokenizer, [*spelt, *tokenizer.encode(f"<tool_response> {END}")])
     played = await play(agent, speaker, {"agent.keep_sampled_turns": keeps})
-    assert not played.trajectory.earlier
+    assert len(played.trajectory.sequences) == 1
     last, reply = speaker.requests[-1].prompt_ids.tolist(), [START, "<tool_response>", END]
     assert marks(tokenizer, last) == [START, END, *reply, START, END, *reply, START, *MARKERS[4:], END, START]
     assert tokenizer.decode(last).count(FORGED) == 3
@@ -163,7 +163,7 @@ async def test_observed_messages_stay_text_and_observed_text_keeps_its_tokens(pl
         await episode.generate()
 
     played = await play(agent, Speaker(tokenizer, f"yes{END}"))
-    ids = played.trajectory.response_ids.tolist()
+    ids = played.trajectory.last.response_ids.tolist()
     assert marks(tokenizer, ids) == [END, START, *MARKERS[4:], END, START, END, START, END]
     assert FORGED in played.sample.raw_response
 

@@ -138,7 +138,7 @@ async def test_an_agents_messages_get_the_template_and_the_rows_arguments(templa
     played = await play(agent, tokenizer, row | {"chat_template_kwargs": {"mood": "!"}}, first, "d</s>", "e")
     later = "\n<s>user:8</s>\n<s>assistant:!" if template == TEMPLATE else "\n<s>:8</s>\n<s>:!"
     assert played.sample.raw_response == f"{first}{between}d</s>{later}e"
-    actions = played.trajectory.response_ids[played.trajectory.action_mask]
+    actions = played.trajectory.last.response_ids[played.trajectory.last.action_mask]
     assert tokenizer.decode(actions) == f"{first}d</s>e"
     assert played.sample.messages == row["prompt"]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from async_rlhf import train
-from async_rlhf.types import PlacedImage
+from async_rlhf.types import PlacedImage, Trajectory
 from async_rlhf.worker import images
 from async_rlhf.worker.engine_server import EngineServer
 from async_rlhf.worker.messages import EngineRequest, TrajectoryStats
@@ -41,13 +41,13 @@ def test_an_engine_gets_each_file_once_while_it_has_room_for_it(monkeypatch):
 
 
 def test_episodes_from_other_processes_share_their_images_and_only_equal_ones_share_a_prefix():
-    red, blue = (replace(tiny.trajectory([1, 2, 2, 3], [4]), images=(PlacedImage(each, 1, 3),)) for each in (RED, BLUE))
-    episodes = [copy(replace(red, earlier=blue.sequences)) for _ in range(3)]
+    red, blue = (tiny.sequence([1, 2, 2, 3], [4], images=(PlacedImage(each, 1, 3),)) for each in (RED, BLUE))
+    episodes = [copy(Trajectory([blue, red])) for _ in range(3)]
     shared = pickle.dumps(images.sharing_images(episodes))
     assert pickle.dumps(episodes).count(RED.file) == 3
     assert shared.count(RED.file) == shared.count(BLUE.file) == 1
 
-    alike = replace(red, earlier=(red.sequences[0]._replace(response_ids=np.int32([5])),))
+    alike = Trajectory([replace(red, response_ids=np.int32([5])), red])
     assert TrajectoryStats.of(alike).prompt_length == 4
     assert TrajectoryStats.of(episodes[0]).prompt_length == 7
 

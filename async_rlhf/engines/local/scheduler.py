@@ -85,8 +85,10 @@ class Scheduler:
         for_turns = self._kept.tokens + sum(map(room, self._turns))
         logits = self._runner.step(admitted, cache_tokens - for_turns, self._prefixes(admitted))
         rows = self._runner.rows
-        for row, token, log_prob in zip(rows, *sample(logits, rows), strict=True):
-            row.append(token, log_prob, version, self._tokenizer)
+        tokens, entries = sample(logits, rows)
+        entries["versions"] = [version] * len(rows)
+        for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
+            row.append(token, {name: own[index] for name, own in entries.items()}, self._tokenizer)
         if finished := [row for row in rows if row.finish_reason]:
             self._keep(finished, cache_tokens)
             self._runner.drop(set(finished))

@@ -8,6 +8,7 @@ would often change a token. A race changes its winner only at a near tie.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,15 +20,15 @@ from async_rlhf.engines.partial_completion import PartialCompletion, check_finit
 NUCLEUS_GUESS = 512  # most nuclei are smaller than this, which saves sorting the vocabulary
 
 
-def sample(logits: Tensor, rows: Sequence[PartialCompletion]) -> tuple[list[int], list[float]]:
-    """Each row's next token, and the log-probability that it was drawn with. `logits` is overwritten."""
+def sample(logits: Tensor, rows: Sequence[PartialCompletion]) -> tuple[list[int], dict[str, list[Any]]]:
+    """Each row's next token, and for each per-token array a list of the rows' entries. `logits` is overwritten."""
     probs = _distributions(logits.float(), rows)
     tokens = _draw(probs, rows)
     if greedy := [index for index, row in enumerate(rows) if row.sampling.temperature == 0]:
         tokens[greedy] = probs[greedy].argmax(dim=1)
     log_probs = probs.gather(1, tokens[:, None]).squeeze(1).log().tolist()
     check_finite(log_probs)
-    return tokens.tolist(), log_probs
+    return tokens.tolist(), {"log_probs": log_probs}
 
 
 def _distributions(logits: Tensor, rows: Sequence[PartialCompletion]) -> Tensor:

@@ -48,7 +48,7 @@ class Sequences:
     async def complete(self, llm: Any, name: str, row: PartialCompletion, prompts: RequestPrompts) -> Completion:
         if row.finish_reason:
             return row.completion(self._tokenizer)
-        earlier = list(row.versions)
+        earlier = row.generated
         for prompt in prompts.attempts(row.tokens):
             async for output in llm.generate(prompt, sampling_params(row), name, priority=-int(row.interactive)):
                 reply = output.outputs[0]
@@ -56,20 +56,20 @@ class Sequences:
                     self._extend(row, reply)
                     if row.finish_reason and not output.finished:  # vLLM knows of no stop string, and of no pause
                         await llm.abort(name)
-            if reply.finish_reason != "error" or row.generated > len(earlier):
+            if reply.finish_reason != "error" or row.generated > earlier:
                 break
         if row.finish_reason is None:
             raise WorkerError(f"vLLM ended a response early, with the reason {reply.finish_reason!r}.")
         # The core labels the tokens of each step itself, so a label is never that of weights that came later.
         versions = [int(span.version) for span in reply.weight_versions for _ in range(span.start, span.end)]
-        row.versions = (earlier + versions)[: row.generated]
+        row.response.entries["versions"][earlier:] = versions[: row.generated - earlier]
         return row.completion(self._tokenizer)
 
     def _extend(self, row: PartialCompletion, reply: Any) -> None:
         for token, log_probs in zip(reply.token_ids, reply.logprobs or (), strict=True):
             log_prob = log_probs[token].logprob
             check_finite([log_prob])
-            row.append(token, log_prob, 0, self._tokenizer)
+            row.append(token, {"log_probs": log_prob, "versions": 0}, self._tokenizer)
             if row.finish_reason:
                 return
 

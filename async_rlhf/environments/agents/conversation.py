@@ -15,7 +15,7 @@ import numpy as np
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.environments.agents.history import History, Piece
 from async_rlhf.environments.agents.turns import Action, Generate, PlayedSequence, Turns
-from async_rlhf.serving.choice import Choice, Delivery
+from async_rlhf.serving.choice import Choice
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.serving.query import CONTEXT_LENGTH_EXCEEDED, Query, Refusal
 from async_rlhf.tasks import in_thread
@@ -118,7 +118,7 @@ class Conversation:
             piece: (call, reply)
             for call in self._arrived()
             for piece in reversed(call.replies)
-            if piece.reply and (reply := replace(piece.reply, tokens=list(piece.reply.tokens))).tokens
+            if piece.reply and (reply := replace(piece.reply, tokens=piece.reply.tokens[:])).tokens
         }
         sequences = []
         while given:
@@ -130,8 +130,8 @@ class Conversation:
                 ids = piece.ids
                 if piece in given:
                     call, reply = given.pop(piece)
-                    ids, chat = _ids(reply), chat if actions else call.chat
-                    actions.append(_action(length, call.sampling, reply))
+                    ids, chat = np.array(reply.tokens.ids, np.int32), chat if actions else call.chat
+                    actions.append(Action(length, length + len(ids), reply.tokens.arrays(), call.sampling))
                 parts.append(ids)
                 length += len(ids)
             sequences.append(PlayedSequence(np.concatenate(parts), actions, truncated, chat, last.placed()))
@@ -153,12 +153,3 @@ class Conversation:
 
 def episode_ended() -> Refusal:
     return Refusal("The API key is wrong, or its episode has ended.", status=401, code="invalid_api_key")
-
-
-def _ids(reply: Delivery) -> np.ndarray:
-    return np.array([token.id for token in reply.tokens], np.int32)
-
-
-def _action(start: int, sampling: Sampling, reply: Delivery) -> Action:
-    _, log_probs, versions = zip(*reply.tokens, strict=True)
-    return Action(start, np.array(log_probs, np.float32), np.array(versions, np.int32), sampling)

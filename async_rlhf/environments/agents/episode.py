@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -109,8 +110,8 @@ class Episode:
             self._cut_off = self._cut_off or self.over
             (reply,) = await self._generate(self._turns.request(self._tokens, sampling, images=self._placed))
             self._cut_off = reply.finish_reason == "length"
-            self._actions.append(Action(len(self._tokens), reply.log_probs.copy(), reply.versions.copy()))
-            self._tokens = np.concatenate([self._tokens, reply.token_ids])
+            start, self._tokens = len(self._tokens), np.concatenate([self._tokens, reply.token_ids])
+            self._actions.append(Action(start, len(self._tokens), copy.deepcopy(reply.arrays)))
             self._calls_before = self._turns.calls
         return reply
 

@@ -147,7 +147,7 @@ class History:
     def _settle(self, piece: Piece) -> bool:
         """Whether a prompt can follow the piece. One of a reply is written down on first use."""
         if piece.reply and piece.reply.ended and piece.parent and not len(piece.ids):
-            ids = [token.id for token in piece.reply.tokens]
+            ids = piece.reply.tokens.ids[:]
             piece.text = decode_after(self._tokenizer, piece.parent.tokens()[-64:].tolist(), ids, special=True)
             piece.ids = np.array(ids, np.int32)
         return len(piece.ids) > 0

@@ -12,16 +12,16 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import IO
 
-from async_rlhf.engines.engine import Completion, SampledToken, Sampling
+from async_rlhf.engines.engine import Completion, Sampling
 from async_rlhf.environments.agents.supervision import GRACE, Supervisor
 from async_rlhf.environments.agents.turns import Generate, Played, Rules, Turns
 from async_rlhf.processes.parent import EXIT_GRACE, Child, ChildLostError
 from async_rlhf.stopwatch import Stopwatch
 from async_rlhf.tasks import cancel, gather, in_thread
+from async_rlhf.token_arrays import SampledTokens
 from async_rlhf.types import Failure, Prompt
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class _Process:
         for number in self._episodes:
             self._end(number, _Lost(f"The agent's process {how}.", explained=culprit != 0))
 
-    def _send_tokens(self, call: int, tokens: Sequence[SampledToken]) -> None:
+    def _send_tokens(self, call: int, tokens: SampledTokens) -> None:
         self.child.send(("tokens", call, tokens))
 
     def _reply(self, call: int, generating: asyncio.Task[list[Completion]]) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.environments.rewards.outcomes import UnusableError
-from async_rlhf.types import Chat, Floats, Images, Ints, Outcome, Prompt, Sample, Trajectory
+from async_rlhf.token_arrays import TokenArrays
+from async_rlhf.types import Chat, Images, Ints, Outcome, Prompt, Sample, Trajectory
 
 Generate = Callable[[Request], Awaitable[list[Completion]]]
 
@@ -45,13 +46,9 @@ class Action:
     """A stretch of sampled tokens within an episode's tokens."""
 
     start: int
-    log_probs: Floats
-    versions: Ints
+    end: int
+    arrays: TokenArrays
     sampling: Sampling | None = None  # if the agent may have chosen another than the run's
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.log_probs)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -184,10 +184,7 @@ class Decoder(Network):
     def _temperature(self, rows: Sequence[ModelInput], pack: Pack) -> float | Tensor:
         """The run's, or a column with each read's if an agent chose another."""
         usual = self.config.rollout.temperature
-        if all(row.temperatures is None for row in rows):
-            return usual
-        parts = [np.full(len(row.reads), usual) if row.temperatures is None else row.temperatures for row in rows]
-        return pack.at_reads([part.astype(np.float32) for part in parts])[:, None]
+        return pack.array("temperatures", usual)[:, None] if any("temperatures" in r.arrays for r in rows) else usual
 
     def _read(
         self, pack: Pack, inputs: dict[str, Any], temperature: float | Tensor, entropy: bool

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from async_rlhf.models.compute.packing import ModelInput, prefix_tree
 from async_rlhf.models.parallel.ulysses import SequenceSplit
+from async_rlhf.token_arrays import read
 
 if TYPE_CHECKING:
     from async_rlhf.models.vision.images import Slots, Vision
@@ -81,7 +83,8 @@ class Pack:
         if split:  # the head must run on every rank, so each has a spare read
             self._own_reads = np.append(self._own_reads, len(reads))
         self.reads = self.tensor([np.append(reads - own.start, 0)[self._own_reads]])
-        self.targets = self.at_reads([row.targets for row in rows]).long()
+        self.targets = self._at_reads(np.concatenate([row.targets for row in rows])).long()
+        self._arrays = [(len(row.reads), row.arrays) for row in rows]
 
     def tensor(self, parts: Sequence[np.ndarray]) -> Tensor:
         return torch.from_numpy(np.concatenate(parts, axis=-1, dtype=np.int64)).to(self.device)
@@ -95,10 +98,13 @@ class Pack:
         """This rank's tokens, without padding."""
         return len(range(self.size)[self.own])
 
-    def at_reads(self, per_row: Sequence[np.ndarray]) -> Tensor:
-        """From an array per row, with an entry per read, to the entries that go with `reads`."""
-        values = np.concatenate(per_row)
-        return torch.from_numpy(np.append(values, np.ones(1, values.dtype))[self._own_reads]).to(self.device)
+    def array(self, name: str, default: ArrayLike | None = None) -> Tensor:
+        """The entries of the rows' per-token array that go with `reads`. A read that has none gets `default`."""
+        return self._at_reads(read(self._arrays, name, default))
+
+    def _at_reads(self, values: np.ndarray) -> Tensor:
+        spare = np.ones((1, *values.shape[1:]), values.dtype)
+        return torch.from_numpy(np.concatenate([values, spare])[self._own_reads]).to(self.device)
 
     def gather(self, values: Tensor) -> Tensor:
         """Collective: from the results at `reads` to those at all reads of all rows."""

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Self
 
@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from async_rlhf.models.compute.prefixes import PrefixTree
-from async_rlhf.types import Floats, Image, Images, Ints, Trajectory
+from async_rlhf.token_arrays import TokenArrays
+from async_rlhf.types import Image, Images, Ints, TokenSequence
 
 # Different prompts are kept together for a common prefix of this many tokens. Less is chance, or a template's header.
 MIN_PREFIX = 64
@@ -26,17 +27,17 @@ class ModelInput:
     reads: np.ndarray  # positions in prompt + rest
     targets: Ints  # per read: the token whose log-probability is wanted
     unit: int | None = None  # consecutive rows with one number are never split over ranks or micro-batches
-    temperatures: Floats | None = None  # per read, if they are not all the run's
+    arrays: TokenArrays = field(default_factory=dict)  # per read
     images: Images = ()
 
     @classmethod
-    def of_actions(cls, trajectory: Trajectory) -> Self:
+    def of_actions(cls, sequence: TokenSequence) -> Self:
         """Read before each action. The last action, and whatever follows it, is never fed."""
-        actions = np.flatnonzero(trajectory.action_mask)
-        prompt, response = trajectory.prompt_ids, trajectory.response_ids
+        actions = np.flatnonzero(sequence.action_mask)
+        prompt, response = sequence.prompt_ids, sequence.response_ids
         rest = response[: actions.max(initial=0)]
-        images = tuple(placed for placed in trajectory.images if placed.start < len(prompt) + len(rest))
-        return cls(prompt, rest, len(prompt) - 1 + actions, response[actions], images=images)
+        images = tuple(placed for placed in sequence.images if placed.start < len(prompt) + len(rest))
+        return cls(prompt, rest, len(prompt) - 1 + actions, response[actions], arrays=sequence.arrays, images=images)
 
     @classmethod
     def of_last_token(cls, prompt: ArrayLike, rest: ArrayLike = (), images: Images = ()) -> Self:

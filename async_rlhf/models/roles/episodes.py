@@ -14,21 +14,16 @@ from torch import Tensor
 
 from async_rlhf.models.compute.decoders import Decoder, Output
 from async_rlhf.models.compute.packing import ModelInput, share_of
-from async_rlhf.types import Experience, Floats, Trajectory
+from async_rlhf.types import Experience, Floats, TokenSequence, Trajectory
 
-InputOf = Callable[[Trajectory], ModelInput]  # of one sequence
-
-
-def action_input(sequence: Trajectory) -> ModelInput:
-    row = ModelInput.of_actions(sequence)
-    return row if sequence.temperatures is None else replace(row, temperatures=sequence.temperatures)
+InputOf = Callable[[TokenSequence], ModelInput]
 
 
 def score_episodes(
     score: Callable[[list[ModelInput]], list[Floats]], trajectories: Sequence[Trajectory], input_of: InputOf
 ) -> list[Floats]:
     """Each trajectory's scores, through all of its sequences."""
-    rows = [[input_of(sequence) for sequence in trajectory.split()] for trajectory in trajectories]
+    rows = [[input_of(sequence) for sequence in trajectory.sequences] for trajectory in trajectories]
     scores = iter(score([row for own in rows for row in own]))
     return [np.concatenate(list(islice(scores, len(own)))) for own in rows]
 
@@ -69,7 +64,7 @@ def share_episodes(
     direct, spanning = Share(), Share()
     for number, episode in enumerate(episodes):
         sequences = episode.split(number)
-        rows = [input_of(sequence.trajectory) for sequence in sequences]
+        rows = [input_of(sequence.trajectory.last) for sequence in sequences]
         pieces = network.pieces(rows) if len(rows) > 1 else [[0]]
         if coupled and len(pieces) > 1:
             spanning.batches += [[len(spanning.rows) + index for index in piece] for piece in pieces]

@@ -12,7 +12,7 @@ from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.io.loading import load_policy
 from async_rlhf.models.parallel.ranks import Ranks
 from async_rlhf.models.roles.actor import Actor
-from async_rlhf.models.roles.episodes import action_input, score_episodes
+from async_rlhf.models.roles.episodes import score_episodes
 from async_rlhf.models.vision.images import Vision
 from async_rlhf.types import Floats, Ints, Trajectory
 
@@ -31,7 +31,7 @@ class Reference(FrozenRole):
 
     def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
         """Collective: the log-probability per action, for this rank's share of the samples."""
-        return score_episodes(self._score, trajectories, action_input)
+        return score_episodes(self._score, trajectories, ModelInput.of_actions)
 
     def _score(self, rows: Sequence[ModelInput]) -> list[Floats]:
         # An actor that pads its vocabulary further can sample ids that this model lacks. They are read as id 0.

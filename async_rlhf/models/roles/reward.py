@@ -97,7 +97,7 @@ class RewardModel(FrozenRole):
 
         `chats` has each sample's prompt, if that is a chat.
         """
-        pairs = zip(trajectories, chats or [None] * len(trajectories), strict=True)
+        pairs = zip((each.last for each in trajectories), chats or [None] * len(trajectories), strict=True)
         inputs = self._encoder.encode(list(pairs))
         outputs = iter(self.network.score([self._row(item) for item in inputs if isinstance(item, Input)]))
         return [

@@ -15,7 +15,7 @@ from async_rlhf.text.decoding import decode, encode_broken
 from async_rlhf.text.escaping import BREAK
 from async_rlhf.text.tokenizer import load_tokenizer, stop_token_ids
 from async_rlhf.text.transcript import TranscriptReader
-from async_rlhf.types import Chat, Failure, Images, Trajectory
+from async_rlhf.types import Chat, Failure, Images, TokenSequence
 
 
 class Input(NamedTuple):
@@ -50,13 +50,13 @@ class RewardEncoder:
         ends = getattr(source.settings, "trained_end_token_ids", None) or []
         self._trained_ends = [decode(tokenizer, [token], special=True).strip() for token in ends]
 
-    def encode(self, samples: Sequence[tuple[Trajectory, Chat | None]]) -> list[Input | Failure]:
+    def encode(self, samples: Sequence[tuple[TokenSequence, Chat | None]]) -> list[Input | Failure]:
         """A chat is the sample's prompt."""
-        inputs = [self._encode(trajectory, chat) for trajectory, chat in samples]
+        inputs = [self._encode(sequence, chat) for sequence, chat in samples]
         groups: defaultdict[bytes, dict[int, Input]] = defaultdict(dict)
-        for index, ((trajectory, _), item) in enumerate(zip(samples, inputs, strict=True)):
+        for index, ((sequence, _), item) in enumerate(zip(samples, inputs, strict=True)):
             if self._shares_prompts and isinstance(item, Input) and not (item.shared or item.cut):
-                groups[trajectory.prompt_ids.tobytes()][index] = item
+                groups[sequence.prompt_ids.tobytes()][index] = item
         for group in groups.values():  # so that their common beginning is computed once
             places = zip(*(item.ids for item in group.values()), strict=False)
             shared = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, places))
@@ -104,20 +104,20 @@ class RewardEncoder:
         start = full.index(bare[0]) if bare else len(full)
         return full[:start], full[start + len(bare) :]
 
-    def _encode(self, trajectory: Trajectory, chat: Chat | None) -> Input | Failure:
-        if trajectory.images and self._sees:
-            return self._with_images(trajectory)
+    def _encode(self, sequence: TokenSequence, chat: Chat | None) -> Input | Failure:
+        if sequence.images and self._sees:
+            return self._with_images(sequence)
         if chat and self._template:
             try:
-                item = self._as_chat(trajectory, chat, self._template)
+                item = self._as_chat(sequence, chat, self._template)
             except RefusedChat as error:
                 return Failure(
                     f"The reward model's chat template refuses the chat: {str(error)[:200]!r}. "
                     "Change the messages, or the template in the model's folder."
                 )
         else:
-            as_sampled = self._reads_ids and not trajectory.images  # whose placeholders would mean nothing to it
-            item = (self._as_sampled(trajectory) if as_sampled else None) or self._as_text(trajectory)
+            as_sampled = self._reads_ids and not sequence.images  # whose placeholders would mean nothing to it
+            item = (self._as_sampled(sequence) if as_sampled else None) or self._as_text(sequence)
         if item.cut and not self._truncates:
             return Failure(
                 f"A sample is longer than the {self._limit} tokens that the reward model reads. Lower --data.max_len "
@@ -130,19 +130,19 @@ class RewardEncoder:
             )
         return item
 
-    def _with_images(self, trajectory: Trajectory) -> Input | Failure:
+    def _with_images(self, sequence: TokenSequence) -> Input | Failure:
         """No token may be left out, since that would move the images. One that the model lacks is read as id 0."""
-        if len(trajectory) > self._limit:
+        if len(sequence) > self._limit:
             return Failure(
-                f"A sample with images has {len(trajectory)} tokens, and the reward model reads {self._limit}. "
+                f"A sample with images has {len(sequence)} tokens, and the reward model reads {self._limit}. "
                 "Lower --data.max_len."
             )
-        ids = [*trajectory.prompt_ids.tolist(), *trajectory.response_ids.tolist()]
-        return Input(ids, False, len(trajectory.prompt_ids), trajectory.images)
+        ids = [*sequence.prompt_ids.tolist(), *sequence.response_ids.tolist()]
+        return Input(ids, False, len(sequence.prompt_ids), sequence.images)
 
-    def _as_sampled(self, trajectory: Trajectory) -> Input | None:
+    def _as_sampled(self, sequence: TokenSequence) -> Input | None:
         """None if the model lacks one of the tokens."""
-        prompt, response = trajectory.prompt_ids.tolist(), trajectory.response_ids.tolist()
+        prompt, response = sequence.prompt_ids.tolist(), sequence.response_ids.tolist()
         if beyond := [token for token in prompt + response if token >= self._vocabulary]:
             if decode(self._policy_tokenizer, beyond, special=True):
                 return None
@@ -151,8 +151,8 @@ class RewardEncoder:
         ids = prompt + response
         return Input(ids, False, len(prompt)) if len(ids) <= self._limit else Input(ids[-self._limit :], True)
 
-    def _as_text(self, trajectory: Trajectory) -> Input:
-        sampled = [*trajectory.prompt_ids.tolist(), *trajectory.response_ids.tolist()]
+    def _as_text(self, sequence: TokenSequence) -> Input:
+        sampled = [*sequence.prompt_ids.tolist(), *sequence.response_ids.tolist()]
         text = decode(self._policy_tokenizer, sampled, special=False)
         end = [self._tokenizer.eos_token_id] if sampled[-1] in self._ends else []
         # A policy that writes "[SEP]" has written five characters, and no special token.
@@ -161,9 +161,9 @@ class RewardEncoder:
         excess = max(len(before) + len(ids) + len(after) - self._limit, 0)
         return Input(before + ids[excess:] + after or [self._tokenizer.eos_token_id or 0], excess > 0)
 
-    def _as_chat(self, trajectory: Trajectory, chat: Chat, template: ChatTemplate) -> Input:
+    def _as_chat(self, sequence: TokenSequence, chat: Chat, template: ChatTemplate) -> Input:
         tokenizer = self._tokenizer
-        text = template.render_finished(with_reply(chat, *self._transcripts.messages(chat, trajectory)))
+        text = template.render_finished(with_reply(chat, *self._transcripts.messages(chat, sequence)))
         if self._ends:
             text = text.rstrip("\n")
             while (shorter := text.removesuffix(tokenizer.eos_token).rstrip()) != text and shorter.endswith(

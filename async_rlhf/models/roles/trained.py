@@ -23,11 +23,11 @@ from async_rlhf.models.compute.packing import ModelInput
 from async_rlhf.models.io.export import ExportLayout, export_model
 from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.parallel.ranks import local
-from async_rlhf.models.roles.episodes import Share, action_input, score_episodes, share_episodes
+from async_rlhf.models.roles.episodes import Share, score_episodes, share_episodes
 from async_rlhf.models.roles.objective import Objective
 from async_rlhf.models.roles.optimizer import Optimizer
 from async_rlhf.options.roles import TrainedOptions
-from async_rlhf.types import Experience, Floats, Trajectory
+from async_rlhf.types import Experience, Floats, TokenSequence, Trajectory
 
 if TYPE_CHECKING:
     from async_rlhf.models.adapters.lora import Adapter
@@ -48,9 +48,9 @@ def prepare_for_training(model: PreTrainedModel, config: Config, source: ModelFi
     return Adapter(model, config, source)
 
 
-def _sequences_of(experiences: Iterable[Experience]) -> Iterator[Trajectory]:
+def _sequences_of(experiences: Iterable[Experience]) -> Iterator[TokenSequence]:
     """Those that have actions."""
-    return (sequence for each in experiences for sequence in each.trajectory.split() if len(sequence.log_probs))
+    return (sequence for each in experiences for sequence in each.trajectory.sequences if sequence.actions)
 
 
 @dataclass
@@ -82,7 +82,7 @@ class TrainedRole:
         self._failures = 0  # updates in a row whose gradient was not finite
         self._has_learnt = False
         self._pending: _Pending | None = None
-        self._probe: Trajectory | None = None  # a short sequence of the last update
+        self._probe: TokenSequence | None = None  # a short sequence of the last update
         self._lent = False  # an engine computes with these very weights
         self._optimizer = Optimizer(
             network.model,
@@ -173,7 +173,7 @@ class TrainedRole:
         """
         if self._probe is None:
             return
-        [outputs] = self.forward([self._probe])
+        [outputs] = self.forward([Trajectory([self._probe])])
         sums = torch.stack([local(parameter).sum() for parameter in self._optimizer.parameters().values()])
         if self._ranks.max(int(not (np.isfinite(outputs).all() and sums.isfinite().all()))):
             raise self._broken("has weights that give outputs that are not finite")
@@ -210,7 +210,7 @@ class TrainedRole:
         learning: list[Experience] = []
         idle: list[Experience] = []
         for experience in update:
-            if len(experience.trajectory.log_probs):
+            if len(experience.advantages):
                 has_gradient = self._aux_coef or objective.has_gradient(experience)
                 (learning if learns and has_gradient else idle).append(experience)
 
@@ -272,8 +272,8 @@ class TrainedRole:
         seed = hash((self.config.train.seed, self._optimizer.updates, self._ranks.rank // self._ranks.grid.tensor))
         return self.adapter.dropping_out(seed + spanning, self.network.device.torch)
 
-    def _input(self, trajectory: Trajectory) -> ModelInput:
-        return action_input(trajectory)
+    def _input(self, sequence: TokenSequence) -> ModelInput:
+        return ModelInput.of_actions(sequence)
 
     def _known_output(self, experiences: Sequence[Experience]) -> Output | None:
         """What the model gave when it scored these samples, if they carry that."""

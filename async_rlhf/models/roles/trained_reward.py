@@ -13,7 +13,7 @@ from async_rlhf.models.io.export import ExportLayout
 from async_rlhf.models.io.formats import OWN_POOLING, ModelFiles
 from async_rlhf.models.roles.value import ValueLayout, ValueRole
 from async_rlhf.text.tokenizer import load_tokenizer, stop_token_ids
-from async_rlhf.types import Trajectory
+from async_rlhf.types import TokenSequence
 
 
 class TrainedRewardModel(ValueRole):
@@ -23,8 +23,8 @@ class TrainedRewardModel(ValueRole):
         source = ModelFiles.read(config, "actor")
         super().__init__(config, device, total_updates, config.actor, source, has_head=source.has_reward_head)
 
-    def _input(self, trajectory: Trajectory) -> ModelInput:
-        return ModelInput.of_last_token(trajectory.prompt_ids, trajectory.response_ids, trajectory.images)
+    def _input(self, sequence: TokenSequence) -> ModelInput:
+        return ModelInput.of_last_token(sequence.prompt_ids, sequence.response_ids, sequence.images)
 
     def _export_layout(self) -> ExportLayout:
         return RewardLayout(self.network.model, self._source, self._head, self.config)

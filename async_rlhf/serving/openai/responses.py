@@ -78,7 +78,7 @@ class ResponseWriter:
 
     def _log_probs(self, index: int, chunk: Chunk) -> Json:
         choice, count = self._choices[index], len(chunk.token_ids)
-        recent = [token.id for token in choice.delivery.tokens[-count - _CONTEXT :]]
+        recent = choice.delivery.tokens.ids[-count - _CONTEXT :]
         ids = choice.request.prompt_ids[-_CONTEXT:].tolist() + recent
         texts = [
             decode_after(self._tokenizer, ids[max(place - _CONTEXT, 0) : place], [ids[place]], special=True)

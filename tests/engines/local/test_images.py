@@ -12,6 +12,7 @@ from async_rlhf.engines.pace import Pace
 from async_rlhf.errors import DataError
 from async_rlhf.models.vision.processor import ImageProcessor
 from async_rlhf.models.vision.towers import text_model
+from async_rlhf.token_arrays import SampledTokens
 from testkit import vision_models
 from tests.engines.images import BLUE, RED, SIGHTED, TALL, own_log_probs, prompt, request
 from tests.engines.local.test_interactive_rows import finish
@@ -139,7 +140,9 @@ def test_a_sampled_placeholder_is_text_even_before_an_image(start, kind):
     bench = start(kind)
     placeholder = bench.processor.placeholder
     ids, images = bench.prompt(RED, before=[5, placeholder, placeholder])
-    job = bench.ask([*ids, placeholder], images, begun=[(placeholder, 0.0, 0)])
+    job = bench.ask(
+        [*ids, placeholder], images, begun=SampledTokens([placeholder], {"log_probs": [0.0], "versions": [0]})
+    )
     bench.check(job, skip=1)
 
 

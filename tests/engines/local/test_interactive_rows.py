@@ -130,7 +130,7 @@ def test_a_paused_reply_goes_on_as_if_it_had_not_been(start):
     finish(engine)
     pause.set()
     for length in range(1, 6):
-        job = ask(engine, interactive=True, pause=pause, begun=begun.tokens() if begun else ())
+        job = ask(engine, interactive=True, pause=pause, begun=begun.tokens() if begun else None)
         finish(engine)
         [begun] = job.future.result(0)
         assert (len(begun.token_ids), begun.paused) == (length, length < 5)

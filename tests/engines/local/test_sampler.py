@@ -8,15 +8,21 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from async_rlhf.engines.engine import Sampling
-from async_rlhf.engines.local.token_sampling import sample
+from async_rlhf.engines.local import token_sampling
 from async_rlhf.engines.partial_completion import PartialCompletion
 from async_rlhf.errors import WorkerError
+from async_rlhf.token_arrays import SampledTokens
 
 
 def row(seed, position=0, stop_ids=(), **sampling):
     return PartialCompletion(
-        seed, Sampling(99, **sampling), frozenset(stop_ids), [1], 99, 0, log_probs=[0.0] * position
+        seed, Sampling(99, **sampling), frozenset(stop_ids), [1], 99, 0, SampledTokens([0] * position)
     )
+
+
+def sample(logits, rows):
+    tokens, entries = token_sampling.sample(logits, rows)
+    return tokens, entries["log_probs"]
 
 
 def random_logits(*shape):

@@ -58,8 +58,10 @@ class Script:
         ids = whole[: request.sampling.max_new_tokens]
         completion = Completion(
             token_ids=np.array(ids, dtype=np.int32),
-            log_probs=-np.arange(len(ids), dtype=np.float32) - len(request.prompt_ids),
-            versions=np.full(len(ids), number, dtype=np.int32),
+            arrays={
+                "log_probs": -np.arange(len(ids), dtype=np.float32) - len(request.prompt_ids),
+                "versions": np.full(len(ids), number, dtype=np.int32),
+            },
             finish_reason="stop" if ids == whole else "length",
             text=self.tokenizer.decode(ids, skip_special_tokens=True),
             raw_text=self.tokenizer.decode(ids),

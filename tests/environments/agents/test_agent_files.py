@@ -139,15 +139,15 @@ async def test_a_multi_turn_executor(agent_file, tokenizer):
     async with agent_file(MULTI_TURN, truncate=True) as play:
         cut = await play(Script(tokenizer, "end</s>"), "c" * 70 + "d")
     assert "over 63 tokens. Raise --data.max_len" in too_long.cause
-    assert played.trajectory.prompt_ids.tolist() == tokenizer.encode("q:")
-    assert played.trajectory.response_ids.tolist() == tokenizer.convert_tokens_to_ids([*"ab", "</s>", *"xyendz"])
-    assert played.trajectory.action_mask.tolist() == [True] * 3 + [False] * 2 + [True] * 4
+    assert played.trajectory.last.prompt_ids.tolist() == tokenizer.encode("q:")
+    assert played.trajectory.last.response_ids.tolist() == tokenizer.convert_tokens_to_ids([*"ab", "</s>", *"xyendz"])
+    assert played.trajectory.last.action_mask.tolist() == [True] * 3 + [False] * 2 + [True] * 4
     assert played.trajectory.log_probs.tolist() == [-3, -4, -5, -8, -9, -10, -11]
-    assert played.trajectory.versions.tolist() == [0] * 3 + [1] * 4
+    assert played.trajectory.array("versions").tolist() == [0] * 3 + [1] * 4
     assert played.outcome == Reward(1.0, 20.0, {"seen": len("q:abxy"), "step2": 1.0})
     assert not played.sample.truncated
     assert [(r.sampling.max_new_tokens, r.sampling.stop) for r in script.requests] == [(61, ()), (56, ("z",))]
-    assert reworded.trajectory.prompt_ids.tolist() == tokenizer.encode("q:cd")
+    assert reworded.trajectory.last.prompt_ids.tolist() == tokenizer.encode("q:cd")
     assert reworded.sample.label == "cd"
     assert (cut.sample.prompt, cut.sample.response, cut.sample.truncated) == ("c" * 62 + "d", "e", True)
 
@@ -188,7 +188,7 @@ async def test_a_custom_executor_is_checked_against_what_was_sampled(agent_file,
         ran_out = await play(Script(tokenizer, "c" * 70), ";")
         assert "picklable" in (await play(Script(tokenizer, "ab"), multiprocessing.Lock())).cause
     assert lying.trajectory.log_probs.tolist() == [-3, -4, -6, -7]
-    assert lying.trajectory.versions.tolist() == [0, 0, 1, 1]
+    assert lying.trajectory.array("versions").tolist() == [0, 0, 1, 1]
     assert lying.outcome == evaluated.outcome == Reward(1.0, 1.0)
     assert partial.trajectory.log_probs.tolist() == [-3, -4, -6]
     assert unjudged.outcome is None
@@ -208,7 +208,7 @@ async def test_a_custom_executor_is_checked_against_what_was_sampled(agent_file,
 def test_an_executors_text_ends_where_the_engine_stopped(pieces, stop, text, reason):
     tokenizer = SimpleNamespace(decode=lambda ids, skip_special_tokens: "".join(pieces[i] for i in ids))
     ids, whole = np.arange(len(pieces)), "".join(pieces)
-    completion = Completion(ids, ids * 0.0, ids * 0, "stop", whole, whole)
+    completion = Completion(ids, {"log_probs": ids * 0.0, "versions": ids * 0}, "stop", whole, whole)
     output = to_output(0, completion, Request(ids[:0], (0,), replace(SAMPLING, stop=stop)), None, tokenizer)
     assert (output.text, output.stop_reason) == (text, reason)
 
@@ -300,7 +300,7 @@ async def test_the_calculator_example(agent_file, tokenizer):
         for call, result in results.items():
             script = Script(tokenizer, f"<calc>{call}</calc>", f"<answer>{label}</answer>")
             played = await play(script, label)
-            observed = played.trajectory.response_ids[~played.trajectory.action_mask]
+            observed = played.trajectory.last.response_ids[~played.trajectory.last.action_mask]
             assert tokenizer.decode(observed.tolist()) == f"<result>{result}</result>"
             assert played.outcome == Reward(1.0, 1.0, {"tool_calls": 1.0})
             assert script.requests[0].sampling.stop == ("</calc>", "</answer>")

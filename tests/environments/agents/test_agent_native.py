@@ -50,11 +50,11 @@ async def test_sampled_ids_are_kept_and_tool_tokens_are_masked(play, tokenizer):
     script = Script(tokenizer, "ab", "7</s>")
     played = await play(two_turns, script)
     trajectory, sample = played.trajectory, played.sample
-    assert trajectory.prompt_ids.tolist() == tokenizer.encode("q:")
-    assert trajectory.response_ids.tolist() == [a, b, x, y, seven, tiny.EOS]
-    assert trajectory.action_mask.tolist() == [True, True, False, False, True, True]
+    assert trajectory.last.prompt_ids.tolist() == tokenizer.encode("q:")
+    assert trajectory.last.response_ids.tolist() == [a, b, x, y, seven, tiny.EOS]
+    assert trajectory.last.action_mask.tolist() == [True, True, False, False, True, True]
     assert trajectory.log_probs.tolist() == [-3, -4, -7, -8]
-    assert trajectory.versions.tolist() == [0, 0, 1, 1]
+    assert trajectory.array("versions").tolist() == [0, 0, 1, 1]
     assert (sample.prompt, sample.response, sample.raw_response) == ("q:", "abxy7", "abxy7</s>")
     assert (sample.label, sample.truncated) == ("7", False)
     assert played.outcome == Reward(2.0, 2.0, {"reward/right": 1.0, "reward/bonus": 1.0})
@@ -79,7 +79,7 @@ async def test_early_observations_join_the_prompt_and_late_ones_are_left_out(pla
         await episode.observe("yy")
 
     played = await play(agent, Script(tokenizer, "c</s>"))
-    assert played.trajectory.prompt_ids.tolist() == tokenizer.encode("q:x")
+    assert played.trajectory.last.prompt_ids.tolist() == tokenizer.encode("q:x")
     assert (played.sample.prompt, played.sample.response, played.outcome) == ("<s>q:x", "c", None)
 
 

@@ -132,9 +132,9 @@ def test_the_rows_reach_the_generator_the_export_and_the_adapter_but_not_the_ref
 async def test_an_engine_that_shares_the_model_samples_with_the_rows(base):
     actor = trained(base("qwen"))
     engine = TransformersEngine(actor.config, CPU, actor.shared_model())
-    [reply] = await engine.generate(Request(CHATS[0].prompt_ids, [0], Sampling(4)))
+    [reply] = await engine.generate(Request(CHATS[0].last.prompt_ids, [0], Sampling(4)))
     await engine.close()
-    assert_close([reply.log_probs], actor.forward([tiny.trajectory(CHATS[0].prompt_ids, reply.token_ids)]))
+    assert_close([reply.log_probs], actor.forward([tiny.trajectory(CHATS[0].last.prompt_ids, reply.token_ids)]))
 
 
 def test_in_bfloat16_both_sides_of_a_tie_get_the_same_rows(base):

@@ -22,7 +22,7 @@ def test_the_count_is_that_of_the_products_that_an_update_runs(model_of, kind, o
     with FlopCounterMode(display=False) as counter:
         train_step(actor, experiences)
     products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
-    counted = flops.training_flops(actor.network.model, [ModelInput.of_actions(e.trajectory) for e in experiences])
+    counted = flops.training_flops(actor.network.model, [ModelInput.of_actions(e.trajectory.last) for e in experiences])
     assert 1.0 <= counted / products < 1.06  # attention adds a few percent at these lengths
 
 
@@ -61,5 +61,5 @@ def test_mfu_is_logged_only_where_the_peak_is_known(model_of, monkeypatch):
     assert "mfu" not in train_step(actor, experiences)
     monkeypatch.setattr(trained, "peak_flops", lambda device: 1e9)
     monkeypatch.setattr(trained, "monotonic", iter([10.0, 11.0, 11.0, 14.0]).__next__)
-    once = flops.training_flops(actor.network.model, [ModelInput.of_actions(e.trajectory) for e in experiences])
+    once = flops.training_flops(actor.network.model, [ModelInput.of_actions(e.trajectory.last) for e in experiences])
     assert train_step(actor, experiences)["mfu"] == pytest.approx(2 * once / 4e9)

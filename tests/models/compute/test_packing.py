@@ -26,18 +26,18 @@ def sizes(rows, batches):
 
 
 def test_masks_come_from_lengths_and_not_from_token_values():
-    row = ModelInput.of_actions(tiny.trajectory([1, 2, 4], [5, 6, 2]))
+    row = ModelInput.of_actions(tiny.sequence([1, 2, 4], [5, 6, 2]))
     assert (row.rest.tolist(), row.reads.tolist(), row.targets.tolist()) == ([5, 6], [2, 3, 4], [5, 6, 2])
 
 
 def test_tool_output_is_fed_but_not_read():
-    row = ModelInput.of_actions(tiny.trajectory([1], [5, 6, 7, 8, 9], mask=[1, 0, 0, 1, 0]))
+    row = ModelInput.of_actions(tiny.sequence([1], [5, 6, 7, 8, 9], mask=[1, 0, 0, 1, 0]))
     assert (row.rest.tolist(), row.reads.tolist(), row.targets.tolist()) == ([5, 6, 7], [0, 3], [5, 8])
 
 
 def test_a_pack_holds_a_shared_prompt_once():
     samples = [([1, 4], [5, 6, 7]), ([3], [8, 9]), ([1, 4], [10, 11])]
-    pack = Pack([ModelInput.of_actions(tiny.trajectory(*sample)) for sample in samples], CPU)
+    pack = Pack([ModelInput.of_actions(tiny.sequence(*sample)) for sample in samples], CPU)
     assert pack.tokens.tolist() == [[1, 4, 5, 6, 10, 3, 8]]
     assert pack.positions.tolist() == [[0, 1, 2, 3, 2, 0, 1]]
     assert pack.reads.tolist() == [1, 2, 3, 5, 6, 1, 4]
@@ -146,7 +146,7 @@ def test_a_chance_prefix_does_not_change_the_batches():
 
 
 def test_equal_responses_count_for_the_output_head():
-    rows = [ModelInput.of_actions(tiny.trajectory([1], [5] * 11))] * 9
+    rows = [ModelInput.of_actions(tiny.sequence([1], [5] * 11))] * 9
     assert [len(batch) for batch in micro_batches(rows, 40, None)] == [4, 4, 1]
     assert [len(share_of(rows, rank, 2)) for rank in range(2)] == [5, 4]
 

@@ -104,7 +104,8 @@ def test_an_episode_that_spans_packs_under_a_loss_that_couples_it(two_ranks, mod
 def gradients_of_pairs(role, config):
     samples = make_trajectories()[:6]
     if role is TrainedRewardModel:  # it has one output per sample
-        samples = [tiny.trajectory(s.prompt_ids, s.response_ids, np.arange(len(s.response_ids)) == 0) for s in samples]
+        lasts = [each.last for each in samples]
+        samples = [tiny.trajectory(s.prompt_ids, s.response_ids, np.arange(len(s.response_ids)) == 0) for s in lasts]
     experiences = [replace(each, pair=n // 2, offset=n / 10) for n, each in enumerate(make_experiences(samples))]
     trained = role(config, CPU, 1)
     return train_step(trained, experiences), first_gradients(trained)

@@ -14,6 +14,7 @@ from async_rlhf.models.compute.pack import Pack
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import Reference
+from async_rlhf.types import Trajectory
 from testkit import tiny
 from testkit.training import train_step
 from tests.models.parallel.test_ranks import SPLIT
@@ -65,11 +66,15 @@ def make_update():
     return [*others, without_advantage(last)]
 
 
+def apart(episode):
+    return [Trajectory([sequence]) for sequence in episode.sequences]
+
+
 def plain_outputs(model, episode):
     """Log-probs and entropies, from the model's own forward of each whole sequence."""
-    logits = torch.cat([before_actions(model(token_ids(each)).logits, each) for each in episode.sequences])
+    logits = torch.cat([before_actions(model(token_ids(each)).logits, each) for each in apart(episode)])
     actions = np.concatenate([each.response_ids[each.action_mask] for each in episode.sequences])
-    temperatures = 1.0 if episode.temperatures is None else torch.tensor(episode.temperatures)[:, None]
+    temperatures = torch.tensor(episode.array("temperatures", 1.0))[:, None]
     log_probs = (logits / temperatures).log_softmax(-1)
     return log_probs[torch.arange(len(actions)), torch.tensor(actions).long()], -(log_probs.exp() * log_probs).sum(-1)
 
@@ -163,7 +168,7 @@ def test_the_critics_values_and_gradient_are_a_plain_loops(model_of, run, tmp_pa
     head = load_file(tmp_path / "model.safetensors")["value_head.weight"].requires_grad_()
     expected, losses = [], []
     for each in make_update():
-        states = [before_actions(backbone(token_ids(s)).last_hidden_state, s) for s in each.trajectory.sequences]
+        states = [before_actions(backbone(token_ids(s)).last_hidden_state, s) for s in apart(each.trajectory)]
         values, old, returns = torch.cat(states) @ head[0], torch.tensor(each.old_values), torch.tensor(each.returns)
         held = old + (values - old).clamp(-0.5, 0.5)
         losses.append(torch.maximum((values - returns).square(), (held - returns).square()) / 2)

@@ -1,7 +1,5 @@
 """A reward model gives what its own forward gives, whatever its pad token, vocabulary and chat template."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -126,7 +124,7 @@ def test_an_agents_turns_become_messages(template, added, messages, classifier, 
 def test_greedy_replies_are_the_assistants_though_they_are_no_actions(classifier, judge):
     tokenizer, turns = with_template(OWN), episode("cod</s>", "\n<s>user:more\n<s>assistant:", "eel</s>")
     path, more = classifier(tokenizer=tokenizer), {"role": "user", "content": "more"}
-    greedy = replace(turns, action_mask=np.zeros_like(turns.action_mask), reply_mask=turns.action_mask)
+    greedy = tiny.changed(turns, action_mask=np.zeros_like(turns.last.action_mask), reply_mask=turns.last.action_mask)
     expected = forward(path, [tokenizer.apply_chat_template([QUESTION, said("cod"), more, said("eel")])["input_ids"]])
     assert_close(judge(path, [greedy], Chat([QUESTION])), expected)
 

@@ -52,20 +52,20 @@ def saved(tmp_path_factory):
 
 def sample(processor, text, images, response, mask=None):
     ids, placed = processor.encode(text.replace("@", processor.plain_mark), images)
-    return replace(tiny.trajectory(ids, response, mask), images=placed)
+    return tiny.trajectory(ids, response, mask, images=placed)
 
 
 def samples(processor):
     """A group, its text with another image, a sample of text alone, and one that is shown an image after its reply."""
     shown, [placed] = processor.encode(f"\n{processor.plain_mark}:", [image(2, (64, 128))])
     first = sample(processor, "<s>@ what?", [image(0)], [20, 21, *shown, 22, 23], [1, 1, *[0] * len(shown), 1, 1])
-    shift = len(first.prompt_ids) + 2
+    shift = len(first.last.prompt_ids) + 2
     return [
         sample(processor, "<s>@ what?", [image(0)], [10, 11, 12]),
         sample(processor, "<s>@ what?", [image(1)], [10, 11, 12]),
         sample(processor, "<s>@ what?", [image(0)], [10, 13, 14, 2]),
         sample(processor, "<s>no picture", [], [15, 16]),
-        replace(first, images=(*first.images, placed._replace(start=placed.start + shift, end=placed.end + shift))),
+        tiny.changed(first, images=(*first.last.images, placed.moved(shift))),
     ]
 
 
@@ -74,7 +74,7 @@ def own_scores(model, processor, trajectories):
         own_log_probs(model, processor, [*each.prompt_ids, *each.response_ids], each.images)[
             len(each.prompt_ids) - 1 + np.flatnonzero(each.action_mask)
         ]
-        for each in trajectories
+        for each in (trajectory.last for trajectory in trajectories)
     ]
 
 
@@ -153,7 +153,7 @@ def test_a_groups_image_is_encoded_once_and_another_image_shares_no_prefix(saved
     encoded = encoded_images(actor.network, monkeypatch)
     train_step(actor, make_experiences([first, other, second]))
     assert sorted(each.digest for each in encoded) == sorted([image(0).digest, image(1).digest])
-    assert actor.network.computed == 2 * (len(first) - 1) - first.images[0].start + 2
+    assert actor.network.computed == 2 * (len(first.last) - 1) - first.last.images[0].start + 2
 
 
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
@@ -189,7 +189,7 @@ def test_a_placeholder_that_the_policy_sampled_is_a_token_like_any_other(saved, 
     actor = Actor(make_config(saved(kind), IMAGES), CPU, 1)
     processor = actor.network.vision.processor
     plain, *_, later = samples(processor)
-    stray = replace(later, response_ids=np.int32([processor.placeholder, *later.response_ids[1:]]))
+    stray = tiny.changed(later, response_ids=np.int32([processor.placeholder, *later.last.response_ids[1:]]))
     alone, packed = actor.forward([plain])[0], actor.forward([stray, plain])
     assert_close(packed[1], alone)
     assert np.isfinite(packed[0]).all() and train_step(actor, make_experiences([stray, plain]))["actor_grad_norm"] > 0
@@ -233,7 +233,7 @@ def test_a_critic_sees_and_so_does_its_export_as_a_reward_model(saved, kind, tmp
     critic.export(tmp_path)
     config = make_config(saved(kind), IMAGES | {"reward.model_name_or_path": str(tmp_path)})
     check_models(config)
-    shortened = [replace(each, response_ids=each.response_ids[:-1]) for each in trajectories]
+    shortened = [tiny.changed(each, response_ids=each.last.response_ids[:-1]) for each in trajectories]
     matrix.same([reward for reward, _ in RewardModel(config, CPU).forward(shortened)], [float(v[-1]) for v in values])
 
 
@@ -267,7 +267,7 @@ def test_the_trial_refuses_a_model_whose_images_would_be_misplaced(saved, monkey
 @pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl"])
 def test_the_plan_is_not_under_what_the_tower_keeps(saved, kind):
     network, kept = Actor(make_config(saved(kind), IMAGES), CPU, 1).network, {}
-    [placed] = sample(network.vision.processor, "@", [image(0)], [5]).images
+    [placed] = sample(network.vision.processor, "@", [image(0)], [5]).last.images
     slots = network.vision.slots(placed)
 
     def keep(tensor):
