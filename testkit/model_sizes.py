@@ -8,6 +8,7 @@ LLAMA_8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "vocab_size": 128256,
+    "max_position_embeddings": 131_072,
     "tie_word_embeddings": False,
 }
 LLAMA_70B = LLAMA_8B | {

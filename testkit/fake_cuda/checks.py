@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from async_rlhf.placement.layout import plan_layout
 from async_rlhf.placement.plan import host
+from async_rlhf.placement.plan.finding import role_shapes
 from async_rlhf.placement.plan.memory import MemoryModel
-from async_rlhf.placement.plan.shapes import role_shapes
 
 COMPUTING = ("compute_rewards", "forward", "forward_backward", "optim_step")
 MOVING = "optimizer.py:_move"  # an update begins by fetching offloaded state, a tensor at a time

@@ -37,6 +37,8 @@ MODELS = {
     | {"global_head_dim": 512, "num_global_key_value_heads": 4, "attention_k_eq_v": True, "sliding_window": 1024}
     | {"hidden_size_per_layer_input": 0, "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 10},
 }
+# No simulated sample is cut short by a context.
+MODELS = {name: sizes | {"max_position_embeddings": 131_072} for name, sizes in MODELS.items()}
 
 
 def shallow(name, layers=2, **changes):
@@ -70,9 +72,8 @@ RECIPES = {
 
 def long_samples(length, split):
     """GRPO on eight GPUs, with one sample in a micro-batch."""
-    model = MODELS["Llama-3-8B"] | {"max_position_embeddings": 131_072}
     sizes = {"ds.ring_attn_size": split, "train.max_tokens_per_gpu": length // split, "ckpt.save_steps": -1}
-    return Case(model, tokens(length) | sizes | {"reward.overlong_buffer_len": None}, "dapo")
+    return Case(MODELS["Llama-3-8B"], tokens(length) | sizes | {"reward.overlong_buffer_len": None}, "dapo")
 
 
 FULL_SIZE = RECIPES | {

@@ -125,7 +125,7 @@ def _load(
     unwraps = settings is not source.settings and not architecture.can_generate()
     try:
         tensors = stored_tensors(source, compute_dtype) if unwraps or not source.is_as_stored else None
-        with _quietly():
+        with quietly():
             if tensors is None:
                 model, report = loader.from_pretrained(source.base_path, **options)
             else:
@@ -183,7 +183,7 @@ def _kernels(source: ModelFiles, config: Config) -> dict[str, str]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """transformers would draw a progress bar, and list all weights that are left out on purpose."""
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()

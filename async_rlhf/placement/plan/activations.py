@@ -6,8 +6,7 @@ The factors count the tensors that transformers' blocks hold. The tests check th
 import math
 from dataclasses import dataclass
 
-from async_rlhf.placement.plan.blocks import Block
-from async_rlhf.placement.plan.shapes import Shape
+from async_rlhf.placement.plan.shapes import Block, Shape
 
 FLOAT32 = 4
 MAX_KEPT = 1.5  # as in models/compute/recurrence.py, which imports torch

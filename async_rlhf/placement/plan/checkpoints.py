@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from async_rlhf.checkpoints import automatic
 from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan import host
-from async_rlhf.placement.plan.fitting import USABLE
+from async_rlhf.placement.plan.fitting import beyond_a_node
 from async_rlhf.placement.plan.memory import MemoryModel
 from async_rlhf.placement.plan.words import count, every, gibibytes
 
@@ -39,8 +39,8 @@ def warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
 
 def lack_of_memory(model: MemoryModel, machine: Machine) -> str | None:
     """Says so if a node cannot hold a checkpoint's copy beside the peak of a step."""
-    needs = host.node_needs(model, machine, saving=True)
-    if not (needs and machine.memory and host.CHECKPOINT in needs and sum(needs.values()) > USABLE * machine.memory):
+    needs = beyond_a_node(model, machine, saving=True)
+    if not (needs and machine.memory and host.CHECKPOINT in needs):
         return None
     return (
         f"with its copy a node needs {gibibytes(sum(needs.values()))} of host memory, "

@@ -13,8 +13,8 @@ from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.parallelism import Parallelism
 from async_rlhf.placement.plan import host
 from async_rlhf.placement.plan.advice import make_fit
+from async_rlhf.placement.plan.finding import role_shapes
 from async_rlhf.placement.plan.memory import MemoryModel, TurnMemory
-from async_rlhf.placement.plan.shapes import role_shapes
 from async_rlhf.placement.plan.words import count, gibibytes, listing
 
 USABLE = 0.97  # of a device's memory; the rest is lost to fragmentation
@@ -49,7 +49,7 @@ def longest_in_memory(config: Config, machine: Machine, most: int) -> int:
         options = config.updated({"data.max_len": length})
         model = MemoryModel(options, layout, role_shapes(options), machine.gpu_memory)
         if not layout.gpu:
-            return bool(_beyond_a_node(model, machine))
+            return bool(beyond_a_node(model, machine))
         peaks = filter(None, map(model.peak, layout.groups))
         return any(peak.bytes > USABLE * (machine.gpu_memory or math.inf) for peak in peaks)
 
@@ -113,7 +113,7 @@ def _gpu_warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
 
 
 def _node_warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
-    if (needs := _beyond_a_node(model, machine)) and machine.memory:
+    if (needs := beyond_a_node(model, machine)) and machine.memory:
         causes = listing(f"{gibibytes(size)} for {cause}" for cause, size in needs.items())
         remedies = [_HOST_REMEDIES[cause] for cause in needs if cause in _HOST_REMEDIES]
         remedies += ["more nodes (--actor.num_nodes)", *_lora(model)]
@@ -124,7 +124,7 @@ def _node_warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
 
 
 def _cpu_warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
-    if (needs := _beyond_a_node(model, machine)) and machine.memory:
+    if (needs := beyond_a_node(model, machine)) and machine.memory:
         peaks = {group: peak.bytes for group in model.layout.groups if (peak := model.peak(group))}
         group, total = max(peaks, key=lambda group: group.size * peaks[group]), sum(needs.values())
         available = (USABLE * machine.memory - total) / host.per_node(model, group) + peaks[group]
@@ -135,9 +135,9 @@ def _cpu_warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
         )
 
 
-def _beyond_a_node(model: MemoryModel, machine: Machine) -> host.Needs | None:
+def beyond_a_node(model: MemoryModel, machine: Machine, *, saving: bool = False) -> host.Needs | None:
     """A node's needs, if they are known to be too much."""
-    needs = host.node_needs(model, machine)
+    needs = host.node_needs(model, machine, saving=saving)
     return needs if needs and machine.memory and sum(needs.values()) > USABLE * machine.memory else None
 
 
@@ -145,7 +145,7 @@ def _way_out(model: MemoryModel, machine: Machine, group: GroupLayout, available
     remedies, model, peak = make_fit(model, group, available)
     flags = " ".join(remedy.flag for remedy in remedies)
     if peak.bytes <= available:
-        needs = _beyond_a_node(model, machine) if model.layout.gpu else None
+        needs = beyond_a_node(model, machine) if model.layout.gpu else None
         but = f" But a node would then need {gibibytes(sum(needs.values()))} of host memory." if needs else ""
         return f"It should fit with {flags}, at about {gibibytes(peak.bytes)} per device.{but}"
     start = f"With {flags} it would still need about {gibibytes(peak.bytes)} per device. " if remedies else ""

@@ -11,8 +11,7 @@ from async_rlhf.config.environments import own_options
 from async_rlhf.placement.budget import token_budget
 from async_rlhf.placement.parallelism import Parallelism
 from async_rlhf.placement.plan.activations import FLOAT32, MicroBatch
-from async_rlhf.placement.plan.blocks import Block
-from async_rlhf.placement.plan.shapes import Shape
+from async_rlhf.placement.plan.shapes import Block, Shape
 
 # As in models/compute/head.py, models/device.py and models/compute/pack.py, which import torch.
 KEPT_LOGITS = GPU_LOGIT_SLICE = 2**26
@@ -202,8 +201,7 @@ class RoleMemory:
 
     def _adapter(self, block: Block) -> float:
         """LoRA's parameters, if it is on every matrix."""
-        experts = block.experts * (2 * self.shape.hidden + 3 * block.expert_width)
-        return self.config.ds.lora.rank * (sum(map(sum, block.linears)) + experts)
+        return self.config.ds.lora.rank * block.adapter_width
 
     def _trained_in(self, block: Block) -> float:
         return self._adapter(block) if self.config.uses_lora else self._whole(block)

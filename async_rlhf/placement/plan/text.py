@@ -11,9 +11,10 @@ from async_rlhf.placement.layout import Layout
 from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan import checkpoints, live, offline, rollouts
 from async_rlhf.placement.plan.devices import device_lines, unchecked
+from async_rlhf.placement.plan.finding import role_shapes
 from async_rlhf.placement.plan.fitting import fit_warnings
 from async_rlhf.placement.plan.memory import MemoryModel
-from async_rlhf.placement.plan.shapes import Shape, role_shapes
+from async_rlhf.placement.plan.shapes import Shape
 from async_rlhf.placement.plan.words import paragraph, parameters, table
 
 # What each kind of run says of itself: `overview` gives rows of the first table, and `batches` describes its steps.

@@ -21,7 +21,7 @@ from async_rlhf.models.roles.reward import RewardModel
 from async_rlhf.models.vision import images as vision
 from async_rlhf.models.vision.processor import ImageProcessor
 from async_rlhf.models.vision.towers import tower_parameters
-from async_rlhf.placement.plan.shapes import find_shape
+from async_rlhf.placement.plan.finding import find_shape
 from testkit import tiny, vision_models
 from testkit.training import train_step
 from testkit.vision_models import image, own_log_probs, own_model

@@ -10,8 +10,8 @@ import pytest
 from async_rlhf.config.recipes import recipe_text
 from async_rlhf.placement.layout import Machine, plan_layout
 from async_rlhf.placement.plan import activations, cautions, describe, host, roles
+from async_rlhf.placement.plan.finding import find_shape, role_shapes
 from async_rlhf.placement.plan.memory import GIB, MARGIN, MemoryModel
-from async_rlhf.placement.plan.shapes import Shape, find_shape, role_shapes
 from testkit import architectures
 from testkit.fake_cuda.models import MODELS, RECIPES
 from testkit.model_sizes import LLAMA_8B
@@ -19,6 +19,7 @@ from tests.config.helpers import GPU_80_GB, model_folder, parse
 
 NODE = Machine((8,), cores=64, gpu_memory=GPU_80_GB, memory=2048 * GIB)
 LAPTOP = Machine((), cores=4, memory=16 * GIB)
+FACTORS = {"short_factor": [1.0] * 64, "long_factor": [2.0] * 64}
 GRPO = "--algo.advantage.estimator group_norm --rollout.n_samples_per_prompt 8 --actor.gradient_checkpointing_enable"
 
 
@@ -26,6 +27,11 @@ GRPO = "--algo.advantage.estimator group_norm --rollout.n_samples_per_prompt 8 -
 def using(tmp_path):
     """`using("Llama-3-8B")` are the flags of a GRPO run of that model."""
     return lambda name: f"{GRPO} --actor.model_name_or_path {model_folder(tmp_path / name, MODELS[name])}"
+
+
+@pytest.fixture
+def shape_of(tmp_path):
+    return lambda sizes: find_shape(model_folder(tmp_path / "measured", sizes))
 
 
 def estimate(flags, machine=NODE):
@@ -48,40 +54,74 @@ def needs(flags, machine=NODE):
 
 
 @pytest.mark.parametrize("kind", architectures.ARCHITECTURES)
-def test_parameters_of_each_architecture_are_counted_from_its_saved_config(kind):
+def test_parameters_of_each_architecture_are_counted_from_its_saved_config(shape_of, kind):
     import torch
     import transformers
 
     settings = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(architectures.ARCHITECTURES[kind])))
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(settings.get_text_config())
-    shape = Shape.of(json.loads(settings.to_json_string()))
-    assert shape.text_parameters == pytest.approx(model.num_parameters(), rel=0.03)
+    shape = shape_of(json.loads(settings.to_json_string()))
+    assert (
+        shape.text_parameters == model.num_parameters() - (kind == "mistral3") * 64 * 128
+    )  # whose wrapper ties the head
     assert bool(shape.tower_parameters) == ("vision_config" in architectures.ARCHITECTURES[kind])
 
 
 @pytest.mark.parametrize(
     ("name", "billions"), [("Qwen3-30B-A3B", 30.5), ("gpt-oss-20b", 20.9), ("Moonlight-16B-A3B", 16.0)]
 )
-def test_published_sizes(name, billions):
-    assert Shape.of(MODELS[name]).parameters == pytest.approx(billions * 1e9, rel=0.005)
+def test_published_sizes(shape_of, name, billions):
+    assert shape_of(MODELS[name]).parameters == pytest.approx(billions * 1e9, rel=0.005)
 
 
-def test_a_multimodal_config_may_leave_out_its_text_models_defaults():
+JAMBA = {"model_type": "jamba", "vocab_size": 65536, "hidden_size": 4096, "intermediate_size": 14336}
+JAMBA |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "attn_layer_period": 8}
+JAMBA |= {"attn_layer_offset": 4, "num_experts": 16, "expert_layer_period": 2, "expert_layer_offset": 1}
+ERNIE = {"model_type": "ernie4_5_moe", "vocab_size": 103424, "hidden_size": 2560, "intermediate_size": 12288}
+ERNIE |= {"num_hidden_layers": 28, "num_attention_heads": 20, "num_key_value_heads": 4, "moe_num_experts": 64}
+ERNIE |= {"moe_k": 6, "moe_intermediate_size": 1536, "moe_num_shared_experts": 2, "moe_layer_start_index": 1}
+
+
+def test_experts_are_found_whatever_the_config_calls_them(shape_of):
+    shape = shape_of(ERNIE)
+    assert shape.parameters == pytest.approx(21.8e9, rel=0.005)
+    sizes = [(block.experts, block.routes, block.expert_width, block.inner_width) for block in shape.blocks]
+    assert sizes == [(0, 0, 0, 12288)] + [(64, 6, 1536, 2 * 1536)] * 27
+
+
+def test_each_layer_of_a_hybrid_model_has_its_own_sizes(shape_of):
+    shape = shape_of(JAMBA)
+    assert shape.parameters == pytest.approx(51.6e9, rel=0.005)
+    assert [block.experts for block in shape.blocks] == [0, 16] * 16
+    mixers = [(block.cache_width, block.recurrent_width) for block in shape.blocks]
+    assert mixers == ([(0, 8192)] * 4 + [(2 * 8 * 128, 0)] + [(0, 8192)] * 3) * 4
+
+
+@pytest.mark.parametrize("kind", ["llama", "its_own"])
+def test_a_models_own_code_is_never_run(tmp_path, kind):
+    classes = {"AutoConfig": "own.Settings", "AutoModel": "own.Model", "AutoModelForCausalLM": "own.Model"}
+    sizes = LLAMA_8B | {"model_type": kind, "auto_map": classes, "num_hidden_layers": 1}
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert bool(find_shape(model_folder(tmp_path, sizes))) == (kind == "llama")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_multimodal_config_may_leave_out_its_text_models_defaults(shape_of):
     text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
     tower = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
-    shape = Shape.of({"model_type": "gemma3", "text_config": text, "vision_config": tower})
+    shape = shape_of({"model_type": "gemma3", "text_config": text, "vision_config": tower})
     assert shape.parameters == pytest.approx(4.3e9, rel=0.005)
 
 
-def test_an_adapter_has_the_shape_of_its_base(tmp_path):
+def test_an_adapter_has_the_shape_of_its_base(shape_of, tmp_path):
     def adapter(name, base):
         (tmp_path / name).mkdir()
         Path(tmp_path, name, "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
         return str(tmp_path / name)
 
     base = model_folder(tmp_path / "base", LLAMA_8B)
-    assert find_shape(adapter("second", adapter("first", base))) == Shape.of(LLAMA_8B)
+    assert find_shape(adapter("second", adapter("first", base))) == shape_of(LLAMA_8B)
     assert find_shape(adapter("loop", tmp_path / "loop")) is None
 
 
@@ -115,7 +155,7 @@ def test_an_engine_of_its_own_needs_room_for_the_buckets(using):
 
 
 def test_a_split_is_proposed_for_a_sample_that_will_not_fit(tmp_path):
-    folder = model_folder(tmp_path / "long", LLAMA_8B | {"max_position_embeddings": 131_072})
+    folder = model_folder(tmp_path / "long", LLAMA_8B)
     flags = f"{GRPO} --actor.model_name_or_path {folder} --data.max_len 128000 --ds.enable_sleep"
     proposed = re.search(r"The actor will probably not fit.* It should fit with (.*?), at about", plan(flags))[1]
     assert "--ds.ring_attn_size" in proposed
@@ -124,7 +164,7 @@ def test_a_split_is_proposed_for_a_sample_that_will_not_fit(tmp_path):
 
 
 def test_the_proposed_split_divides_the_devices(tmp_path):
-    folder = model_folder(tmp_path / "long", LLAMA_8B | {"max_position_embeddings": 131_072})
+    folder = model_folder(tmp_path / "long", LLAMA_8B)
     flags = f"{GRPO} --actor.model_name_or_path {folder} --data.max_len 128000 --ds.enable_sleep"
     assert "--ds.ring_attn_size 7" in plan(f"{flags} --actor.num_gpus_per_node 7")
     assert "--ds.ring_attn_size" not in plan(f"{flags} --actor.num_gpus_per_node 1")
@@ -135,10 +175,10 @@ def test_the_proposed_split_divides_the_devices(tmp_path):
     [
         {"model_type": "falcon"},
         {"model_type": "phimoe"},
-        {"original_max_position_embeddings": 4096, "rope_scaling": {"type": "longrope"}},
-        {"rope_parameters": {"rope_type": "longrope", "original_max_position_embeddings": 4096}},
+        {"original_max_position_embeddings": 4096, "rope_scaling": {"type": "longrope", **FACTORS}},
+        {"rope_parameters": {"rope_type": "longrope", "original_max_position_embeddings": 4096, **FACTORS}},
     ],
-    ids=str,
+    ids=["falcon", "phimoe", "rope_scaling", "rope_parameters"],
 )
 def test_no_split_is_counted_on_for_a_model_that_is_not_packed(tmp_path, changes):
     flags = f"{GRPO} --actor.model_name_or_path {model_folder(tmp_path, LLAMA_8B | changes)} --ds.ring_attn_size 4"
@@ -155,7 +195,10 @@ def test_devices_are_chosen_so_that_the_split_divides_them(using):
 
 def test_a_trained_tower_takes_more_than_a_frozen_one_and_that_more_than_text(tmp_path):
     tower = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "spatial_merge_size": 2}
-    folder = model_folder(tmp_path / "seeing", {"text_config": MODELS["Qwen2.5-7B"], "vision_config": tower})
+    language = MODELS["Qwen2.5-7B"] | {"model_type": "qwen2_5_vl_text"}
+    folder = model_folder(
+        tmp_path / "seeing", {"model_type": "qwen2_5_vl", "text_config": language, "vision_config": tower}
+    )
     text = f"{GRPO} --actor.model_name_or_path {folder}"
     images = f"{text} --data.max_images_per_prompt 1"
     assert turn(images, "update") - 5 * GIB > turn(f"{images} --actor.freeze_visual_encoder", "update")
@@ -180,8 +223,8 @@ def test_an_agents_episode_may_fill_the_token_budget_with_its_sequences(using):
     assert turn(one, "update") < turn(f"{one} --train.agent_func_path agent.py", "update") == full
 
 
-def test_latent_and_recurrent_layers_need_little_cache():
-    latent, hybrid = (Shape.of(MODELS[name]).blocks for name in ("Moonlight-16B-A3B", "Qwen3.5-9B"))
+def test_latent_and_recurrent_layers_need_little_cache(shape_of):
+    latent, hybrid = (shape_of(MODELS[name]).blocks for name in ("Moonlight-16B-A3B", "Qwen3.5-9B"))
     assert {block.cache_width for block in latent} == {512 + 64}
     assert [block.cache_width for block in hybrid[:4]] == [0, 0, 0, 2 * 4 * 256]
 

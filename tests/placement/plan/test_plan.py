@@ -6,8 +6,8 @@ import pytest
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.placement.layout import Machine, plan_layout
 from async_rlhf.placement.plan import describe, memory_advice
+from async_rlhf.placement.plan.finding import find_shape, role_shapes
 from async_rlhf.placement.plan.memory import GIB, MARGIN, MemoryModel
-from async_rlhf.placement.plan.shapes import Shape, find_shape, role_shapes
 from testkit import tiny
 from testkit.model_sizes import LLAMA_8B, LLAMA_70B
 from tests.config.helpers import GPU_80_GB, model_folder, parse
@@ -126,12 +126,13 @@ def test_parameters_are_counted_from_the_config_alone(tiny_model, kind):
     from transformers import AutoModelForCausalLM
 
     real = AutoModelForCausalLM.from_config(tiny.make_config(kind)).num_parameters()
-    assert find_shape(tiny_model(kind)).parameters == pytest.approx(real, rel=0.02)
+    assert find_shape(tiny_model(kind)).parameters == real
 
 
-def test_llama_sizes():
-    assert Shape.of(LLAMA_8B).parameters == pytest.approx(8.03e9, rel=1e-3)
-    assert Shape.of({"text_config": LLAMA_70B}).parameters == pytest.approx(70.55e9, rel=1e-3)
+def test_llama_sizes(tmp_path):
+    assert find_shape(model_folder(tmp_path, LLAMA_8B)).parameters == pytest.approx(8.03e9, rel=1e-3)
+    seeing = find_shape(model_folder(tmp_path, {"model_type": "llava", "text_config": LLAMA_70B}))
+    assert seeing.text_parameters == pytest.approx(70.55e9, rel=1e-3)
 
 
 @pytest.mark.parametrize("content", [{}, [], {"hidden_size": "wide"}])
