@@ -1,28 +1,65 @@
-"""The files of a model, which lie in a folder or come from the hub."""
+"""Finds and opens the files of a model, which lie in a folder or come from the hub. Every function blocks."""
 
 import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from async_rlhf.errors import OptionsError
 
 # In the order in which transformers looks for them.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
+class Adapter(NamedTuple):
+    """An adapter's adapter_config.json."""
+
+    path: str  # its folder, or its name on the hub
+    file: Path
+    settings: dict[str, Any]
+
+    @property
+    def base(self) -> str:
+        """The model that it applies to. As in transformers, that is its own folder if whole weights lie there too."""
+        if has_own_weights(Path(self.path)):
+            return self.path
+        if not (base := self.settings.get("base_model_name_or_path")):
+            raise OptionsError(f"{self.file} names no base model. Set base_model_name_or_path in it.")
+        return str(base)
+
+
 def find_file(path: str, name: str) -> Path | None:
-    """Where that file of a folder or a hub model is on this machine. Blocking.
+    """Where that file of a folder or a hub model is on this machine, or None if the model has no such file.
 
     The hub is asked only if its cache has neither the file nor a note that there is none.
     """
-    from huggingface_hub import try_to_load_from_cache
-    from transformers.utils import cached_file
-
     with suppress(OSError, ValueError):
-        file = (None if Path(path).is_dir() else try_to_load_from_cache(path, name)) or cached_file(path, name)
+        if Path(path).is_dir():
+            return Path(path, name) if Path(path, name).is_file() else None
+        from huggingface_hub import try_to_load_from_cache
+        from transformers.utils import cached_file
+
+        file = try_to_load_from_cache(path, name) or cached_file(path, name)
         return Path(file) if isinstance(file, str) else None
     return None
+
+
+def read_adapter(path: str) -> Adapter | None:
+    """The adapter in a folder or on the hub, or None if `path` is no adapter."""
+    if (file := find_file(path, "adapter_config.json")) is None:
+        return None
+    try:
+        return Adapter(path, file, dict(json.loads(file.read_bytes())))
+    except (ValueError, TypeError) as error:
+        raise OptionsError(f"{file} is no JSON object: {error}.") from error
+
+
+def base_of(path: str) -> str | None:
+    """The model from which an adapter takes the settings that it lacks, or None if `path` has its own config.json."""
+    adapter = None if find_file(path, "config.json") else read_adapter(path)
+    return adapter.base if adapter and adapter.base != path else None
 
 
 def has_own_weights(folder: Path) -> bool:
@@ -47,7 +84,7 @@ def weight_files(path: str, *, adapter: bool = False) -> list[Path]:
 
 
 def open_tensors(files: Sequence[Path]) -> dict[str, Any]:
-    """`tensors[name][...]` reads one."""
+    """The tensors in these files by name, still unread. `tensors[name][...]` reads one."""
     from safetensors import safe_open
 
     tensors: dict[str, Any] = {}

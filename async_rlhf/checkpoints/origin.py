@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from async_rlhf.checkpoints import disk
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import CheckpointError, OptionsError
+from async_rlhf.model_files import read_adapter
 
 FORMAT = 1
 FILE = ".async_rlhf.json"
@@ -43,10 +44,11 @@ def read_origin(folder: Path) -> Origin | None:
 def with_bases(name: str) -> list[Path]:
     """Where a model or a data set is, and for an adapter also the models that it is merged into."""
     paths: list[Path] = []
-    with suppress(OSError, ValueError, KeyError, TypeError):  # it is no adapter, or loading it will say what is wrong
+    with suppress(OSError, ValueError, OptionsError):  # loading it will say what is wrong
         while (path := Path(name).resolve()) not in paths:
             paths.append(path)
-            name = json.loads((path / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+            if path.is_dir() and (adapter := read_adapter(name)):
+                name = adapter.base
     return paths
 
 

@@ -1,13 +1,10 @@
-"""The process that runs the checks. It is sent a `Case`, and then answers each `Check` with a `CheckResult`."""
+"""The process that runs the checks. It starts with a `Case`, and answers each `Check` with a `CheckResult`."""
 
 import asyncio
 import contextlib
 import importlib
 import logging
 import os
-import sys
-import threading
-from multiprocessing.connection import Connection
 
 from async_rlhf.cluster.worker import portable
 from async_rlhf.doctor import devices
@@ -15,12 +12,15 @@ from async_rlhf.doctor.bench import Bench
 from async_rlhf.doctor.checks import Case, Check, CheckResult, SkippedError
 from async_rlhf.doctor.options import is_installed, layout_options
 from async_rlhf.errors import OptionsError, PlacementError
+from async_rlhf.processes.child import HungUp, ParentPipe
 from async_rlhf.tasks import IMPORTING, in_thread
 
 ENGINE_CHECKS = ("vllm", "transformers", "sync colocated", "sleep", "sync apart")
 
 
 class Checker:
+    """Runs one check at a time on a shared `Bench`, and turns its error into a result."""
+
     def __init__(self, case: Case, stack: contextlib.AsyncExitStack) -> None:
         self._case, self._stack = case, stack
         self._bench: Bench | None = None
@@ -52,22 +52,15 @@ def _import_engines() -> object:
         return importlib.import_module("async_rlhf.doctor.engines")
 
 
-async def serve(pipe: Connection) -> None:
+async def _serve(pipe: ParentPipe, case: Case) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        checker = Checker(await in_thread(pipe.recv), stack)
-        while check := await in_thread(pipe.recv):
-            pipe.send(await checker.run(check))
+        checker = Checker(case, stack)
+        with contextlib.suppress(HungUp):
+            while True:
+                pipe.send(await checker.run(await in_thread(pipe.receive)))
 
 
-def _end_with_supervisor() -> None:
-    """Standard input closes if the supervisor is killed. Ray and vLLM end when this process does."""
-    os.read(0, 1)
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    os.set_inheritable(descriptor := int(sys.argv[1]), False)
-    threading.Thread(target=_end_with_supervisor, daemon=True).start()
+def main(pipe: ParentPipe, case: Case) -> None:
     logging.basicConfig(level=logging.WARNING)
-    asyncio.run(serve(Connection(descriptor)))
-    os._exit(0)
+    asyncio.run(_serve(pipe, case))
+    os._exit(0)  # a library's threads could keep it from ending

@@ -1,16 +1,14 @@
 """Runs the checks in a child process, each with a deadline. After a failure the next check gets a new process."""
 
 import contextlib
-import multiprocessing
 import os
 import secrets
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Generator, Iterator
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import psutil
@@ -20,8 +18,9 @@ from async_rlhf.doctor.checks import CHECKS, Case, Check, CheckResult
 from async_rlhf.doctor.options import FALLBACKS
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.processes.ending import kill_all, wait_for_end
+from async_rlhf.processes.parent import BlockingChild
 
-CHILD = "async_rlhf.doctor.child"
+CHILD = "async_rlhf.doctor.child:main"
 GRACE = 15.0  # for processes to end by themselves, and so to remove their own files
 LOG_LINES = 40
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")
@@ -64,7 +63,7 @@ def run_checks(case: Case) -> Generator[tuple[Check, CheckResult]]:
             yield check, result
     except BaseException:
         if child:
-            child.process.kill()
+            child.kill()
         raise
     finally:
         if child:
@@ -72,41 +71,32 @@ def run_checks(case: Case) -> Generator[tuple[Check, CheckResult]]:
 
 
 class CheckProcess:
+    """The child that runs the checks, with its log and every process that it has started."""
+
     def __init__(self, case: Case) -> None:
         self._log = case.temporary / "log"
         self._family: set[psutil.Process] = set()
-        self._pipe, theirs = multiprocessing.Pipe()
         environment = {name: str(case.temporary / name) for name in CACHES} | {
             "TMPDIR": str(case.temporary),
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "PYTHONFAULTHANDLER": "1",
             "HF_HUB_OFFLINE": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
-        with theirs, self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-X", "faulthandler", "-m", CHILD, str(theirs.fileno())],
-                env=os.environ | environment,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # so that Ctrl-C reaches the supervisor alone
-            )
-        self._pipe.send(case)
+        with self._log.open("wb") as log:
+            self._child = BlockingChild(CHILD, case, env=os.environ | environment, stdout=log, stderr=log)
 
     def run(self, check: Check, deadline: float) -> CheckResult:
         logged = self._log.stat().st_size
         try:
-            self._pipe.send(check)
+            self._child.send(check)
             if self._answers_within(deadline):
-                result: CheckResult = self._pipe.recv()
+                result: CheckResult = self._child.receive()
             else:
-                self.process.kill()
+                self.kill()
                 result = CheckResult("FAIL", f"It gave no answer within {deadline:g} s.\n{check.remedy}")
         except (EOFError, OSError):
-            code = self._wait()
-            how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
-            result = CheckResult("FAIL", f"Its process ended with {how}.\n{check.remedy}")
+            result = CheckResult("FAIL", f"Its process {self._child.process.end(GRACE)}.\n{check.remedy}")
         lines = [line for line in self._log.read_bytes()[logged:].decode(errors="replace").splitlines() if line]
         if result.status == "FAIL" and lines:
             return CheckResult("FAIL", "\n  | ".join([f"{result.text}\nThe end of its log:", *lines[-LOG_LINES:]]))
@@ -116,23 +106,18 @@ class CheckProcess:
         """Meanwhile, note the child's descendants: once it has crashed, nothing else tells whose they are."""
         deadline = time.monotonic() + seconds
         while True:
-            answered = self._pipe.poll(min(1.0, max(deadline - time.monotonic(), 0)))
+            answered = bool(wait([self._child.socket], min(1.0, max(deadline - time.monotonic(), 0))))
             with contextlib.suppress(psutil.Error):
-                self._family.update(psutil.Process(self.process.pid).children(recursive=True))
+                self._family.update(psutil.Process(self._child.process.pid).children(recursive=True))
             if answered or time.monotonic() >= deadline:
                 return answered
 
-    def _wait(self) -> int:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(GRACE)
-        self.process.kill()
-        self.process.communicate()
-        return self.process.returncode
+    def kill(self) -> None:
+        self._child.process.end()
 
     def end(self) -> None:
-        with self._pipe, contextlib.suppress(OSError):
-            self._pipe.send(None)
-        if self.process.returncode is None:
-            self._wait()
+        self._child.hang_up()
+        self._child.process.end(GRACE)
         wait_for_end(list(self._family), GRACE)
         kill_all(list(self._family), GRACE)
+        self._child.close()

@@ -17,10 +17,8 @@ from async_rlhf.placement.groups import (
     size_step,
     smallest_actor,
 )
-from async_rlhf.placement.machine import Machine, local_machine
+from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.parallelism import Parallelism
-
-__all__ = ["GroupLayout", "Layout", "Machine", "check_gpus", "local_machine", "plan_layout"]
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Child processes. For those that run users' files, `parent` is the driver's side, and `child` the other."""
+"""Child processes: `parent` starts one and talks to it, `child` runs inside it, and `ending` kills for certain."""

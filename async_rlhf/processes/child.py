@@ -5,7 +5,6 @@ import importlib.machinery
 import importlib.util
 import io
 import os
-import pickle
 import pkgutil
 import socket
 import sys
@@ -18,15 +17,15 @@ from typing import Any
 
 from async_rlhf.errors import RewardError
 from async_rlhf.processes.signals import outlive_stop_signals
-from async_rlhf.processes.wire import HEADER, pack
+from async_rlhf.processes.wire import pack, read_message
 
 
 class HungUp(BaseException):
-    """The driver has closed the channel, so the process should end."""
+    """Raised when the driver has closed the channel, so the process should end."""
 
 
 class ParentPipe:
-    """Blocking. Any thread may send, and one may receive."""
+    """The child's end of its connection to the driver. It blocks. Any thread may send, and one may receive."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
@@ -42,8 +41,10 @@ class ParentPipe:
             self._socket.sendall(data)
 
     def receive(self) -> Any:
-        (size,) = HEADER.unpack(self._read(HEADER.size))
-        return pickle.loads(self._read(size))
+        try:
+            return read_message(self._incoming)
+        except EOFError:
+            raise HungUp from None
 
     @contextlib.contextmanager
     def starting(self, path: str | None = None) -> Iterator[None]:
@@ -54,12 +55,6 @@ class ParentPipe:
             self.send(_in_short(error, path))
             raise HungUp from None
         self.send(None)
-
-    def _read(self, size: int) -> bytes:
-        with contextlib.suppress(ConnectionError):
-            if len(data := self._incoming.read(size)) == size:
-                return data
-        raise HungUp
 
     def _disown(self) -> None:
         if (descriptor := self._socket.detach()) >= 0:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.model_files import find_file
+from async_rlhf.model_files import base_of, find_file
 from async_rlhf.text.template_tokens import template_tokens
 
 if TYPE_CHECKING:
@@ -73,16 +72,6 @@ def processor_home(path: str) -> str:
     """Where a model's processor is. An adapter that has none uses its base model's. Blocking."""
     has_own = any(find_file(path, name) for name in ("processor_config.json", "preprocessor_config.json"))
     return processor_home(base) if not has_own and (base := base_of(path)) else path
-
-
-def base_of(path: str) -> str | None:
-    """The model that an adapter was trained on, or None if `path` is no adapter. Blocking."""
-    if find_file(path, "config.json") or not (file := find_file(path, "adapter_config.json")):
-        return None
-    try:
-        return str(json.loads(file.read_bytes())["base_model_name_or_path"] or "") or None
-    except (ValueError, KeyError, TypeError) as error:
-        raise OptionsError(f"{file} does not name a base model. Set base_model_name_or_path in it.") from error
 
 
 def _read_tokenizer(path: str, config: Config) -> Any:

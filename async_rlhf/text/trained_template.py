@@ -10,9 +10,8 @@ from typing import Any
 
 from async_rlhf.config import Config
 from async_rlhf.errors import OptionsError
-from async_rlhf.model_files import find_file
+from async_rlhf.model_files import base_of, find_file
 from async_rlhf.options.tree import OPTIONS
-from async_rlhf.text.tokenizer import base_of
 
 FORMAT = 1
 _FILE, _ENTRY = "tokenizer_config.json", "async_rlhf_template"

@@ -1,39 +1,40 @@
-"""TensorBoard and Weights & Biases. They are a convenience: one that fails is dropped with a warning."""
+"""Sends a run's metrics to TensorBoard and Weights & Biases. A dashboard that fails is dropped with a warning."""
 
 import importlib.util
 import logging
 import math
 import os
-import socket
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import Any, Protocol
 
 from async_rlhf.config import Config
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import conceal_all
+from async_rlhf.processes.parent import BlockingChild
 from async_rlhf.tracking import files
 
 logger = logging.getLogger(__name__)
 
+_RELAY = "async_rlhf.tracking.wandb_relay:main"
 _SEND_TIMEOUT = 30.0
 _FINISH_TIMEOUT = 30.0
 _SHORTEST_KEY = 40
 
 
 class _Dashboard(Protocol):
+    """A service that shows a run's metrics."""
+
     def log(self, step: int, values: Mapping[str, float]) -> None: ...
     def rewind(self, step: int) -> None: ...
     def close(self) -> None: ...
 
 
 class _TensorBoard:
-    """Writes the event file directly, which needs neither torch nor a thread."""
+    """The TensorBoard dashboard. It writes the event file directly, which needs neither torch nor a thread."""
 
     def __init__(self, config: Config, run_id: str) -> None:
         run = config.logger.wandb.run_name or Path(config.ckpt.output_dir).resolve().name
@@ -61,7 +62,7 @@ class _TensorBoard:
 
 
 class _Wandb:
-    """Feeds wandb_relay.py, which says why W&B gets a process of its own."""
+    """The W&B dashboard. It feeds wandb_relay.py, which says why W&B gets a process of its own."""
 
     def __init__(self, config: Config, run_id: str) -> None:
         options = config.logger.wandb
@@ -69,18 +70,6 @@ class _Wandb:
         # OpenRLHF's scripts pass a placeholder such as "True" to mean the saved login.
         api_key = key if len(key) >= _SHORTEST_KEY else None
         folder = Path(config.ckpt.output_dir).resolve()
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        # A socket, unlike a pipe, can time out when the other side has stopped reading.
-        self._socket, theirs = socket.socketpair()
-        self._socket.settimeout(_SEND_TIMEOUT)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("wandb_relay.py"))],
-                stdin=theirs.fileno(),
-                stdout=self._errors,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the driver, which then finishes the run in order
-            )
         run = {
             "id": run_id,
             "entity": options.org,
@@ -90,31 +79,28 @@ class _Wandb:
             "dir": os.environ.get("WANDB_DIR", str(folder)),
             "config": conceal_all(config.to_dict()),
         }
-        self._socket.sendall(files.encode({"key": api_key, "run": run}))
+        self._child = BlockingChild(_RELAY, api_key, run, timeout=_SEND_TIMEOUT, stdout=DEVNULL, stderr=DEVNULL)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         try:
-            self._socket.sendall(files.encode({"train/global_step": step, **values}))
-        except ConnectionError as error:
-            raise RuntimeError(self._cause()) from error
+            self._child.send({"train/global_step": step, **values})
+        except ConnectionError:
+            self.close()  # which raises the cause
+            raise
 
     def rewind(self, step: int) -> None:
         """W&B keeps its history, so repeated steps show twice."""
 
     def close(self) -> None:
-        self._socket.close()
-        with self._errors:
+        with closing(self._child):
+            self._child.hang_up()
+            ending = self._child.process.end(_FINISH_TIMEOUT)
             try:
-                if self._process.wait(_FINISH_TIMEOUT):
-                    raise RuntimeError(self._cause())
-            except subprocess.TimeoutExpired:
-                self._process.kill()
-                self._process.wait()
-                raise RuntimeError("its upload did not end in time, and `wandb sync` can send the rest") from None
-
-    def _cause(self) -> str:
-        self._errors.seek(0)
-        return self._errors.read(2000).decode(errors="replace").strip() or "its process ended"
+                cause = self._child.receive()
+            except EOFError:
+                cause = f"its process {ending} before the upload was done, and `wandb sync` can send the rest"
+        if cause:
+            raise RuntimeError(cause)
 
 
 def _wanted(config: Config) -> dict[str, tuple[str, Callable[[Config, str], _Dashboard]]]:

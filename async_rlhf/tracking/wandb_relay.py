@@ -1,53 +1,31 @@
-"""A script that hands the JSON lines on its input to W&B: first the run's settings, then one line per step.
+"""The child process that hands a run's metrics to W&B.
 
 wandb wraps the console, sets environment variables, installs exit hooks and uploads the command line, which may
-hold the key. In this process none of that reaches the host. The key comes through the input and stays in memory.
+hold the key. In this process none of that reaches the application. The key comes through the pipe and stays in memory.
 """
 
-import json
-import os
-import select
-import sys
-import threading
-import time
+from contextlib import suppress
+from typing import Any
 
-FINISH_TIMEOUT = 60
+from async_rlhf.processes.child import HungUp, ParentPipe
 
 
-def relay(key: str | None, run: dict) -> None:
-    import wandb
-
-    # This process's command line, code and system metrics say nothing about the training run.
-    settings = wandb.Settings(
-        api_key=key, console="off", silent=True, save_code=False, x_disable_meta=True, x_disable_stats=True
-    )
-    with wandb.init(**run, resume="allow", settings=settings) as board:
-        board.define_metric("train/global_step")
-        board.define_metric("*", step_metric="train/global_step")
-        for line in sys.stdin.buffer:
-            board.log(json.loads(line))
-
-
-def end_after_driver() -> None:
-    """Bound the time by which this process can outlive a driver that was killed."""
-    poll = select.poll()
-    poll.register(sys.stdin.fileno(), select.POLLHUP)
-    poll.poll()
-    time.sleep(FINISH_TIMEOUT)
-    os._exit(1)
-
-
-def main() -> int:
-    start = json.loads(sys.stdin.buffer.readline())
-    threading.Thread(target=end_after_driver, daemon=True).start()
+def main(pipe: ParentPipe, key: str | None, run: dict[str, Any]) -> None:
+    """Log each message until the driver hangs up. Then answer None, or at any time the cause of a failure."""
     try:
-        relay(start["key"], start["run"])
+        import wandb
+
+        # This process's command line, code and system metrics say nothing about the training run.
+        settings = wandb.Settings(
+            api_key=key, console="off", silent=True, save_code=False, x_disable_meta=True, x_disable_stats=True
+        )
+        with wandb.init(**run, resume="allow", settings=settings) as board, suppress(HungUp):
+            board.define_metric("train/global_step")
+            board.define_metric("*", step_metric="train/global_step")
+            while True:
+                board.log(pipe.receive())
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        print(cause.replace(start["key"], "***") if start["key"] else cause, flush=True)
-        return 1
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        pipe.send((cause.replace(key, "***") if key else cause)[:2000])
+    else:
+        pipe.send(None)

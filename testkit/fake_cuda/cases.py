@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from async_rlhf.config import Config
 from async_rlhf.config.recipes import read_recipe
-from async_rlhf.placement.layout import Machine
+from async_rlhf.placement.machine import Machine
 from testkit import tiny
 
 ROOT = Path(__file__).parents[2]

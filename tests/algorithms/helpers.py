@@ -1,8 +1,9 @@
 import numpy as np
 import torch
 
+from async_rlhf.algorithms.actions import Totals
 from async_rlhf.algorithms.algorithm import ScoredSamples
-from async_rlhf.algorithms.objectives import Totals, actor_loss
+from async_rlhf.algorithms.objectives import actor_loss
 from async_rlhf.algorithms.targets import build_experience
 from async_rlhf.config import Config
 from async_rlhf.types import Experience

@@ -8,8 +8,8 @@ from async_rlhf.algorithms.advantages import ESTIMATORS, discounted_sums
 from async_rlhf.algorithms.correction import DIVERGENCES
 from async_rlhf.algorithms.kl import KL_ESTIMATORS
 from async_rlhf.algorithms.losses import POLICY_LOSSES
-from async_rlhf.config import ActorOptions, AdvantageOptions, KLOptions
-from async_rlhf.options.learning import GROUP_ESTIMATORS
+from async_rlhf.options.learning import GROUP_ESTIMATORS, AdvantageOptions, KLOptions
+from async_rlhf.options.roles import ActorOptions
 from testkit.tiny import episode, trajectory
 from tests.algorithms.helpers import ESTIMATOR, KL_LOSS, build, floats
 

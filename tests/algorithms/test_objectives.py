@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from async_rlhf.algorithms import algorithm_of
-from async_rlhf.algorithms.objectives import Totals, actor_loss, critic_loss
+from async_rlhf.algorithms.actions import Totals
+from async_rlhf.algorithms.objectives import actor_loss, critic_loss
 from async_rlhf.types import Experience
 from testkit.tiny import episode
 from tests.algorithms.helpers import ASYNC, CORRECTION, KL_LOSS, actor_step, experience, make_config

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from async_rlhf.algorithms import targets
+from async_rlhf.algorithms.actions import Totals
 from async_rlhf.algorithms.advantages import advantages_and_returns
 from async_rlhf.algorithms.kl_control import next_kl_coef
-from async_rlhf.algorithms.objectives import Totals, critic_loss
+from async_rlhf.algorithms.objectives import critic_loss
 from testkit.tiny import trajectory
 from tests.algorithms.helpers import KL_LOSS, actor_step, build, experience, make_config
 

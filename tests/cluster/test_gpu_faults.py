@@ -16,8 +16,8 @@ from async_rlhf import Cluster, PlacementError, train
 from async_rlhf.cluster.cluster import Reservations
 from async_rlhf.cluster.survey import survey_local
 from async_rlhf.models import cuda
-from async_rlhf.placement.layout import Machine, check_gpus
-from async_rlhf.placement.machine import GpuFault, host_memory
+from async_rlhf.placement.layout import check_gpus
+from async_rlhf.placement.machine import GpuFault, Machine, host_memory
 from async_rlhf.worker.model_worker import ModelWorker
 from testkit import runs
 from tests import nvidia

@@ -16,7 +16,8 @@ from async_rlhf.cluster.device_group import Member
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.errors import WorkerLostError
-from async_rlhf.placement.layout import GroupLayout, Layout
+from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.layout import Layout
 from async_rlhf.tasks import cancel
 from testkit.runs import eventually, is_alive
 

@@ -13,7 +13,8 @@ from async_rlhf.cluster.device_group import Member
 from async_rlhf.cluster.worker import CallResult, portable
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.errors import WorkerLostError
-from async_rlhf.placement.layout import GroupLayout, Layout
+from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.layout import Layout
 from testkit.runs import is_alive
 
 

@@ -11,7 +11,8 @@ from async_rlhf.config.names import ALIASES, NEGATIONS
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import Support
 from async_rlhf.options.tree import OPTIONS
-from async_rlhf.placement.layout import Machine, plan_layout
+from async_rlhf.placement.layout import plan_layout
+from async_rlhf.placement.machine import Machine
 from tests.config.helpers import parse
 
 with Path(__file__).with_name("openrlhf-flags.tsv").open() as file:

@@ -11,7 +11,8 @@ from async_rlhf.config import Config
 from async_rlhf.config.names import ALIASES
 from async_rlhf.options.base import Support
 from async_rlhf.options.tree import OPTIONS
-from async_rlhf.placement.layout import Machine, plan_layout
+from async_rlhf.placement.layout import plan_layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan import describe
 from testkit.model_sizes import LLAMA_8B, LLAMA_70B
 from tests.config.helpers import GPU_80_GB, model_folder

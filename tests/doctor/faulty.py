@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-from multiprocessing.connection import Connection
 from unittest import mock
 
 from async_rlhf.doctor.checks import CheckResult
@@ -35,10 +34,8 @@ def faulty_host(ip, *args):
     return Faulty(ip, *args)
 
 
-if __name__ == "__main__":
-    pipe = Connection(int(sys.argv[1]))
-    case = pipe.recv()
-    while check := pipe.recv():
+def main(pipe, case):
+    while check := pipe.receive():
         if check.name == "crash":
             print("last words", os.environ.get("HF_TOKEN"), "https://me:hunter2@example.invalid/x?key=hunter3 \x1b[2J")
             ctypes.string_at(0)

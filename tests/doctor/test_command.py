@@ -35,7 +35,7 @@ def statuses(report):
 
 
 def stand_in(monkeypatch, *names):
-    monkeypatch.setattr(supervisor, "CHILD", "tests.doctor.faulty")
+    monkeypatch.setattr(supervisor, "CHILD", "tests.doctor.faulty:main")
     monkeypatch.setattr(supervisor, "GRACE", 0.5)
     checks = [Check(name, f"Mend {name}.", deadline=2 if name == "hang" else 60) for name in names]
     monkeypatch.setattr(supervisor, "CHECKS", checks)

@@ -4,7 +4,8 @@ import pytest
 
 from async_rlhf.errors import OptionsError, PlacementError
 from async_rlhf.placement import machine
-from async_rlhf.placement.layout import Machine, local_machine, plan_layout
+from async_rlhf.placement.layout import plan_layout
+from async_rlhf.placement.machine import Machine, local_machine
 from tests.config.helpers import parse
 
 PAIRS = "--train.colocate_actor_ref --train.colocate_critic_reward"

@@ -107,7 +107,7 @@ def test_wandb_that_hangs_is_dropped_and_ended(offline_wandb, monkeypatch, caplo
     monkeypatch.setattr(dashboards, "_FINISH_TIMEOUT", 0.1)
     others = set(psutil.Process().children())
     recorder = Recorder(offline_wandb, resume_step=0, total_steps=None)
-    [relay] = set(psutil.Process().children()) - others
+    [relay] = [child for child in set(psutil.Process().children()) - others if child.name() != "sh"]
     relay.suspend()
     for step in range(1, 30):
         recorder.record(step, {"x" * 100_000: 1.0}, [], [])

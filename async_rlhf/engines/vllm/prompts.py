@@ -5,12 +5,12 @@ processor sees each image alone, and what it makes of that is put at the image's
 """
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 
 from async_rlhf.errors import WorkerError
 from async_rlhf.models.vision.processor import ImageProcessor, open_image
@@ -31,23 +31,17 @@ class ProcessedImages:
     def __init__(self, processor: ImageProcessor, tokenizer: Any) -> None:
         self._processor = processor
         self._mark = tokenizer(processor.plain_mark, add_special_tokens=False)["input_ids"]
-        self._kept: OrderedDict[bytes, Processed] = OrderedDict()
-        self._placeholders = 0
+        self._kept = LRUCache[bytes, Processed](
+            KEPT_PLACEHOLDERS, lambda processed: min(len(processed.is_placeholder), KEPT_PLACEHOLDERS)
+        )
         self._lock = asyncio.Lock()  # so that a group's episodes wait for one result, and vLLM has one thread anyway
 
     async def get(self, renderer: Any, image: Image) -> Processed:
         if image.digest not in self._kept:
             async with self._lock:
                 if image.digest not in self._kept:
-                    self._keep(image, await self._process(renderer, image))
-        self._kept.move_to_end(image.digest)
+                    self._kept[image.digest] = await self._process(renderer, image)
         return self._kept[image.digest]
-
-    def _keep(self, image: Image, processed: Processed) -> None:
-        self._placeholders += len(processed.is_placeholder)
-        while self._kept and self._placeholders > KEPT_PLACEHOLDERS:
-            self._placeholders -= len(self._kept.popitem(last=False)[1].is_placeholder)
-        self._kept[image.digest] = processed
 
     async def _process(self, renderer: Any, image: Image) -> Processed:
         picture, ours = await in_thread(lambda: (open_image(image), self._processor.expansion(image.size)))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.model_files import find_file, has_own_weights, open_tensors, weight_files
+from async_rlhf.model_files import Adapter, find_file, has_own_weights, open_tensors, read_adapter, weight_files
 from async_rlhf.text.tokenizer import first_line, load_tokenizer
 
 if TYPE_CHECKING:
@@ -66,29 +66,11 @@ class ModelFiles:
 
     def _adapter_base(self) -> str | None:
         """What the adapter at `base_path` applies to, if there is one."""
-        if (file := find_file(self.base_path, "adapter_config.json")) is None:
-            return None
         try:
-            settings = dict(json.loads(file.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise self.refuse(f"is an adapter, but {file} is no JSON object: {first_line(error)}") from error
-        kind = settings.get("peft_type", "LORA")
-        additions = ("layer_replication", "alora_invocation_tokens")
-        if unknown := kind if kind != "LORA" else next(filter(settings.get, additions), None):
-            raise self.refuse(
-                f"is an adapter with {unknown}, and only plain LoRA and DoRA are merged here. "
-                "Merge it with peft's merge_and_unload, and name the merged model."
-            )
-        if has_own_weights(Path(self.base_path)):  # as transformers has it
-            return self.base_path
-        if not (base := settings.get("base_model_name_or_path")):
-            raise self.refuse(f"is an adapter that names no base model. Set base_model_name_or_path in {file}.")
-        if (revision := settings.get("revision")) not in (None, "main") and not Path(base).is_dir():
-            raise self.refuse(
-                f"is an adapter for revision {revision!r} of {base!r}, and only main is fetched here. "
-                f"Download that revision, and set base_model_name_or_path in {file} to its folder."
-            )
-        return str(base)
+            adapter = read_adapter(self.base_path)
+            return _mergeable_base(adapter) if adapter else None
+        except OptionsError as error:
+            raise self.refuse(f"is an adapter, but {error}") from error
 
     def _with_settings(self) -> ModelFiles:
         def refuse(problem: str, remedy: str) -> OptionsError:
@@ -132,10 +114,10 @@ class ModelFiles:
             tensors = open_tensors(weight_files(adapter, adapter=True))
         except (OSError, SafetensorError) as error:
             raise self.refuse(f"is an adapter that cannot be loaded: {first_line(error)} Copy it again.") from error
-        peft_settings = json.loads((find_file(adapter, "adapter_config.json") or Path()).read_bytes())
+        classifies = (found := read_adapter(adapter)) and found.settings.get("task_type") == "SEQ_CLS"
         for key, tensor in tensors.items():
             name = key.removeprefix("base_model.model.")
-            if peft_settings.get("task_type") == "SEQ_CLS" and _CLASSIFIER_HEAD.fullmatch(name):
+            if classifies and _CLASSIFIER_HEAD.fullmatch(name):
                 if (outputs := len(tensor[...])) != self.settings.num_labels:
                     self.settings.num_labels = outputs
                 self.settings.architectures = ["AutoModelForSequenceClassification"]
@@ -292,3 +274,21 @@ def critic_source(config: Config) -> ModelFiles:
         and reads_same_ids(load_tokenizer(reward.path, config), load_tokenizer(actor.path, config))
     )
     return reward if suits else actor
+
+
+def _mergeable_base(adapter: Adapter) -> str:
+    """The adapter's base. Raises unless the adapter can be merged into it here."""
+    kind = adapter.settings.get("peft_type", "LORA")
+    additions = ("layer_replication", "alora_invocation_tokens")
+    if unknown := kind if kind != "LORA" else next(filter(adapter.settings.get, additions), None):
+        raise OptionsError(
+            f"it has {unknown}, and only plain LoRA and DoRA are merged here. "
+            "Merge it with peft's merge_and_unload, and name the merged model."
+        )
+    base = adapter.base
+    if (revision := adapter.settings.get("revision")) not in (None, "main") and not Path(base).is_dir():
+        raise OptionsError(
+            f"it is for revision {revision!r} of {base!r}, and only main is fetched here. "
+            f"Download that revision, and set base_model_name_or_path in {adapter.file} to its folder."
+        )
+    return base

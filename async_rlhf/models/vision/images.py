@@ -6,7 +6,6 @@ in the image's placeholders by then are the image's *features*. They are written
 """
 
 import inspect
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Self
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import PIL.Image
 import torch
+from cachetools import LRUCache
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -55,8 +55,9 @@ class Vision:
         self._model, self._text = model, text_model(model)
         self._rotary = next((part for part in model.modules() if hasattr(part, "get_rope_index")), None)
         self._grids: dict[tuple[int, int], np.ndarray] = {}
-        self._kept: OrderedDict[tuple[bytes, torch.dtype], Tensor] = OrderedDict()
-        self._kept_bytes = 0
+        self._kept = LRUCache[tuple[bytes, torch.dtype], Tensor](
+            KEPT_FEATURE_BYTES, lambda features: min(features.nbytes, KEPT_FEATURE_BYTES)
+        )
 
     @classmethod
     def of(cls, model: PreTrainedModel, source: ModelFiles, config: Config, *, trained: bool) -> Self | None:
@@ -147,7 +148,6 @@ class Vision:
     def forget(self) -> None:
         """The tower has other weights."""
         self._kept.clear()
-        self._kept_bytes = 0
 
     @property
     def _embedding(self) -> Any:
@@ -161,10 +161,6 @@ class Vision:
         if (key := (image.digest, weight.dtype)) not in self._kept:
             with torch.no_grad():
                 self._kept[key] = self._encode(image, inputs).cpu()
-            self._kept_bytes += self._kept[key].nbytes
-        self._kept.move_to_end(key)
-        while self._kept_bytes > KEPT_FEATURE_BYTES and len(self._kept) > 1:
-            self._kept_bytes -= self._kept.popitem(last=False)[1].nbytes
         return self._kept[key].to(weight.device)
 
     def _encode(self, image: Image, inputs: Mapping[str, Tensor] | None = None) -> Tensor:
