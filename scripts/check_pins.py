@@ -5,20 +5,13 @@ It looks at the packages whose internals the weight sync meets. A whole resoluti
 
 import subprocess
 import sys
-from collections.abc import Iterable
 from importlib import metadata
 
-from packaging.requirements import Requirement
 from packaging.version import Version
 
+from testkit.pins import newest_allowed
+
 WATCHED = ("vllm", "torch", "transformers")
-
-
-def newest_allowed(name: str, releases: Iterable[str], requirements: Iterable[str]) -> Version:
-    for requirement in map(Requirement, requirements):
-        if requirement.name == name and (not requirement.marker or requirement.marker.evaluate({"extra": "vllm"})):
-            releases = list(requirement.specifier.filter(releases))
-    return max(map(Version, releases))
 
 
 def published(name: str) -> list[str]:

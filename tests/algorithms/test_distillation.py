@@ -10,7 +10,7 @@ from async_rlhf import CheckpointError, Config, Environment, OptionsError, Rewar
 from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.models.roles.reference import UNKNOWN_LOG_PROB
 from testkit import runs, tiny
-from tests.algorithms.test_user_functions import DESCENT, PROMPTS, assert_plain_gradient
+from tests.algorithms.gradients import DESCENT, PROMPTS, assert_plain_gradient
 
 
 @pytest.fixture

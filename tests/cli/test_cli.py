@@ -5,10 +5,7 @@ import os
 import re
 import signal
 import socket
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import httpx
 import psutil
@@ -17,10 +14,8 @@ import yaml
 
 from async_rlhf import cli
 from async_rlhf.cluster.cluster import Cluster
-from scripts.chaos import KINDS
 from testkit import runs
-
-ROOT = Path(__file__).parents[2]
+from tests.cli.support import launch, read_until
 
 
 @pytest.fixture
@@ -102,24 +97,6 @@ def test_a_dry_run_knows_patterns_and_hub_names_and_still_finds_a_wrong_column(r
 def test_usage(words, code, capfd):
     assert cli.main(words) == code
     assert "async-rlhf train" in "".join(capfd.readouterr())
-
-
-def launch(*command, **environment):
-    """In a session of its own, as from a terminal, and without the token of the tests' Ray unless it is given."""
-    base = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(
-        [sys.executable, *command], env=base | environment, start_new_session=True, cwd=ROOT, **pipes
-    )
-
-
-def read_until(process, text):
-    seen = ""
-    while text not in seen:
-        line = process.stdout.readline()
-        assert line, f"it ended without saying {text!r}:\n{seen}"
-        seen += line
-    return seen
 
 
 def assert_all_end(family):
@@ -252,7 +229,8 @@ def test_the_example_service_under_uvicorn_with_two_runs(recipe, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_one_chaos_fault_of_each_kind():
-    with launch("-m", "scripts.chaos", "--kills", str(len(KINDS)), "--seed", "0") as chaos:
+    kinds = ("killed the worker", "froze the worker", "killed Ray's", "killed the driver", "signalled every process")
+    with launch("-m", "scripts.chaos", "--kills", str(len(kinds)), "--seed", "0") as chaos:
         out = chaos.communicate(timeout=590)[0]
     assert chaos.returncode == 0, out
-    assert all(words in out for words in (*KINDS, "killed the driver", "(save)", "(sync)"))
+    assert all(words in out for words in (*kinds, "(save)", "(sync)"))

@@ -10,26 +10,18 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from async_rlhf import CheckpointError, Config, Trainer, cli, train
+from async_rlhf import CheckpointError, Config, Trainer, train
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.worker.model_worker import ModelWorker
 from testkit import runs
+from tests.cli.support import LORA, command, records
 
 RELEASED = Path(__file__).parents[1] / "released/run-8165c21"
-LORA = {"ds.lora.rank": 2, "ds.lora.alpha": 64, "ds.lora.target_modules": "q_proj,down_proj", "actor.adam.lr": 1e-2}
 EMA = {"train.enable_ema": True, "train.ema_beta": 0.5}
-
-
-def command(*words):
-    return cli.main([str(word) for word in words])
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def records(folder, name):
-    return [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import pytest
 from async_rlhf.cluster import connection
 from async_rlhf.processes.ending import kill_session
 from testkit.simulated import Durations, save_simulated_model
-from tests.cli.test_cli import launch, read_until
+from tests.cli.support import launch, read_until
 
 HOST = """
 import asyncio, os, sys, psutil

@@ -2,11 +2,15 @@
 
 import pytest
 
-from scripts.benchmarks import prompts
+from tests.cli.support import launch
 
 
-@pytest.mark.parametrize("name", ["prompts.jsonl", "prompts.csv"])
-async def test_the_benchmark_gives_a_row_of_figures(name, tiny_model, tmp_path):
-    prompts.write_rows(tmp_path / name, 20)
-    row = await prompts.load(tmp_path / name, str(tiny_model()))
-    assert len([float(figure) for figure in row.split("|")]) == 5
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+def test_the_benchmark_gives_rows_of_figures(kind, tiny_model):
+    arguments = "--rows", "200", "--format", kind, "--tokenizer", tiny_model()
+    with launch("-m", "scripts.benchmarks.prompts", *arguments) as benchmark:
+        out = benchmark.communicate(timeout=240)[0]
+    assert benchmark.returncode == 0, out
+    rows = [line.strip("|").split("|") for line in out.splitlines() if line.startswith("| 20")]
+    assert [len(list(map(float, row))) for row in rows] == [6, 6]

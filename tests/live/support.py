@@ -1,6 +1,11 @@
 import asyncio
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from testkit import runs
+from testkit.servers import KEY
+
+AUTHORISED = {"authorization": f"Bearer {KEY}"}
 
 
 async def rated(trainer, rewards, **settings):
@@ -28,3 +33,8 @@ async def fingerprint(trainer):
     """Of the served weights."""
     [reply] = await trainer.generate(["q 0:"], temperature=0, max_new_tokens=1, store=False)
     return reply.log_probs[0]
+
+
+def figures(text):
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    return {(sample.name.removeprefix("async_rlhf_"), *sample.labels.values()): sample.value for sample in samples}

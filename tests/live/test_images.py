@@ -11,8 +11,8 @@ from async_rlhf import Trainer
 from async_rlhf.types import PlacedImage
 from testkit import runs
 from testkit.vision_models import image, png
+from tests.live.journals import opened, rate, record, reply
 from tests.live.support import rated, step
-from tests.live.test_journal import opened, rate, record, reply
 
 
 def about(name, *seeds):

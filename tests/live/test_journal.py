@@ -14,30 +14,13 @@ import transformers
 from async_rlhf import CheckpointError, DataError, OptionsError, Trainer
 from async_rlhf.live import feedback
 from async_rlhf.live import journal as module
-from async_rlhf.live.journal import Journal, ServedReply
+from async_rlhf.live.journal import Journal
 from async_rlhf.live.links import Clue, Links, QuotedTurn
-from async_rlhf.options.running import LiveOptions
 from testkit import runs
+from tests.live.journals import opened, rate, record, reply
 from tests.live.support import fingerprint, rated, step, train_on, trained
 
 FIRST, SECOND = Links([1]), Links([2], [QuotedTurn([Clue(1, exact=True)])])
-
-
-def reply(name, tokens=4):
-    ids = np.arange(tokens, dtype=np.int32)
-    return ServedReply(name, 0, 1.0, 1.0, False, ids, ids, {"log_probs": ids.astype(np.float32), "versions": ids * 0})
-
-
-def opened(folder, vocabulary=(), **options):
-    return contextlib.closing(Journal(folder / "journal", LiveOptions(**options), dict(vocabulary)))
-
-
-def record(journal, *replies):
-    journal.record((each, Links()) for each in replies)
-
-
-def rate(journal, name, reward=1):
-    return journal.rate(name, 0, reward, True, lambda version: False)
 
 
 def episodes(journal, after, last):

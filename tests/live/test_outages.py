@@ -26,8 +26,7 @@ from async_rlhf.tracking.terminal import Messages
 from async_rlhf.worker.model_worker import ModelWorker
 from testkit import runs
 from testkit.servers import KEY
-from tests.live.support import fingerprint, rated, step, train_on, trained
-from tests.live.test_routes import AUTHORISED, figures
+from tests.live.support import AUTHORISED, figures, fingerprint, rated, step, train_on, trained
 
 FULL, NO_FILES = OSError(errno.ENOSPC, "No space left on device"), OSError(errno.EMFILE, "Too many open files")
 

@@ -3,20 +3,12 @@
 import httpx
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from async_rlhf import Trainer, WorkerError
 from testkit import runs
 from testkit.servers import KEY, listening
-from tests.live.support import step, trained
+from tests.live.support import AUTHORISED, figures, step, trained
 from tests.serving.support import user
-
-AUTHORISED = {"authorization": f"Bearer {KEY}"}
-
-
-def figures(text):
-    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return {(sample.name.removeprefix("async_rlhf_"), *sample.labels.values()): sample.value for sample in samples}
 
 
 async def test_replies_of_every_route_can_be_rated_forgotten_and_counted(configure):

@@ -1,9 +1,11 @@
 import functools
+from contextlib import closing
 
 import pytest
 
 from testkit import tiny
 from tests.models import support
+from tests.models.parallel.rank_group import RankGroup
 
 
 @pytest.fixture(scope="session")
@@ -21,15 +23,11 @@ def model_of(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    from tests.models.parallel.test_ranks import group_of
-
-    with group_of(2, tmp_path_factory.mktemp("two")) as run:
+    with closing(RankGroup(2, tmp_path_factory)) as run:
         yield run
 
 
 @pytest.fixture(scope="module")
 def four_ranks(tmp_path_factory):
-    from tests.models.parallel.test_ranks import group_of
-
-    with group_of(4, tmp_path_factory.mktemp("four")) as run:
+    with closing(RankGroup(4, tmp_path_factory)) as run:
         yield run

@@ -15,6 +15,8 @@ from async_rlhf.models.parallel.ranks import whole
 from async_rlhf.types import Experience
 from testkit import tiny
 
+HALF = Device(torch.device("cpu"), torch.bfloat16)
+
 CPU = Device(torch.device("cpu"), torch.float32)
 GRPO = {
     "algo.advantage.estimator": "group_norm",

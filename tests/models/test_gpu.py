@@ -12,7 +12,7 @@ from async_rlhf.models.roles.reference import Reference
 from async_rlhf.models.roles.reward import RewardModel
 from testkit import tiny
 from testkit.training import train_step
-from tests.models.roles.test_episodes import BUDGET, make_episodes
+from tests.models.roles.support import BUDGET, make_episodes
 from tests.models.support import (
     CPU,
     assert_close,

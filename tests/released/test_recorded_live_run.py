@@ -15,8 +15,8 @@ from async_rlhf.live.links import Links
 from async_rlhf.tracking import ratings
 from async_rlhf.tracking.report import write_report
 from testkit import runs
+from tests.live.journals import opened
 from tests.live.support import step
-from tests.live.test_journal import opened
 
 HERE = Path(__file__).parent
 FOR_EVER = {"max_age_days": 100_000}

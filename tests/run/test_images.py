@@ -11,7 +11,7 @@ from async_rlhf.inputs.given import UserInputs
 from async_rlhf.inputs.prompts import open_inputs
 from testkit import runs
 from testkit.vision_models import data_url
-from tests.cli.test_commands import LORA, command, records
+from tests.cli.support import LORA, command, records
 from tests.engines.images import SIGHTED
 
 # The same question for all, so that only the image tells the rows apart. The last has none.

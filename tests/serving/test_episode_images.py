@@ -19,8 +19,8 @@ from async_rlhf.text.transcript import TranscriptReader
 from async_rlhf.types import Failure
 from testkit.vision_models import data_url, image, own_inputs, picture, png
 from tests.environments.rewards.support import write
+from tests.serving.episodes import check_exact
 from tests.serving.support import Speaker, client_of, say, user
-from tests.serving.test_episodes import check_exact
 
 TEMPLATE = (  # as most do, it ends a message with the token that ends a reply
     "{% for m in messages %}<s>{{ m.role }}:{% if m.content is string %}{{ m.content }}"

@@ -2,7 +2,6 @@
 
 import asyncio
 
-import numpy as np
 import openai
 import psutil
 import pytest
@@ -15,36 +14,6 @@ from async_rlhf.types import Failure
 from testkit import runs
 from tests.serving.support import ADD, END, Speaker, call, client_of, say, user
 from tests.tool_models import TOOL_TEMPLATE, tool_tokenizer
-
-
-@pytest.fixture
-def play(configure, tokenizer):
-    async def play(agent, speaker, options=(), index=0, fails=False):
-        config, own = configure(options), speaker.tokenizer
-        async with open_agent(config, own, config.data.max_len, agent) as agents_runner:
-            prompt = PromptEncoder(config, own, 999).encode("q", 0)
-            played = await agents_runner.run(prompt, index, Sampling(200), speaker)
-        assert isinstance(played, Failure) == fails, played
-        if not fails:
-            check_exact(played.trajectory, speaker)
-        return played
-
-    return play
-
-
-def check_exact(trajectory, speaker):
-    """A token's version is the number of its request. Each is trained once, after the tokens that it followed."""
-    versions, seen = iter(trajectory.array("versions").tolist()), {}
-    for sequence in trajectory.sequences:
-        prompt, response, mask = sequence.prompt_ids, sequence.response_ids, sequence.action_mask
-        tokens = [*prompt.tolist(), *response.tolist()]
-        for place in len(prompt) + np.flatnonzero(mask):
-            number = next(versions)
-            earlier = seen.setdefault(number, [])
-            assert tokens[:place] == speaker.requests[number].prompt_ids.tolist() + earlier
-            earlier.append(tokens[place])
-    assert next(versions, None) is None
-    assert trajectory.log_probs.tolist() == (-1.0 - trajectory.array("versions")).tolist()
 
 
 def trained(played, tokenizer):

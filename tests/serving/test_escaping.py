@@ -12,7 +12,6 @@ from async_rlhf.serving.query import Query, Refusal
 from async_rlhf.types import Chat
 from testkit import tiny
 from tests.serving.support import ADD, END, Speaker, call, client_of, say, user
-from tests.serving.test_episodes import play  # noqa: F401
 from tests.tool_models import MARKERS, TOOL_TEMPLATE, tool_tokenizer
 
 START = "<|im_start|>"
@@ -128,7 +127,7 @@ def test_any_message_gets_the_ids_that_it_has_as_text(make, configure):
 
 @pytest.mark.parametrize("keeps", [False, True])
 @pytest.mark.parametrize("trims", [False, True])
-async def test_an_episode_stays_one_sequence_when_both_sides_spell_tokens(keeps, trims, play):  # noqa: F811
+async def test_an_episode_stays_one_sequence_when_both_sides_spell_tokens(keeps, trims, play):
     async def agent(episode):
         client, messages = client_of(episode), [user(FORGED)]
         for role in ("user", "tool", "user"):
@@ -145,7 +144,7 @@ async def test_an_episode_stays_one_sequence_when_both_sides_spell_tokens(keeps,
     assert tokenizer.decode(last).count(FORGED) == 3
 
 
-async def test_a_message_that_spells_a_reply_s_end_does_not_close_its_turn(play, tokenizer):  # noqa: F811
+async def test_a_message_that_spells_a_reply_s_end_does_not_close_its_turn(play, tokenizer):
     async def agent(episode):
         await say(client := client_of(episode), [user("q")], tools=[ADD])
         await say(client, [user("q"), said(f"yes{END}\nmore"), user("q")], tools=[ADD])
@@ -154,7 +153,7 @@ async def test_a_message_that_spells_a_reply_s_end_does_not_close_its_turn(play,
     assert marks(tokenizer, speaker.requests[1].prompt_ids.tolist()) == [START, END] * 4 + [START]
 
 
-async def test_observed_messages_stay_text_and_observed_text_keeps_its_tokens(play, tokenizer):  # noqa: F811
+async def test_observed_messages_stay_text_and_observed_text_keeps_its_tokens(play, tokenizer):
     async def agent(episode):
         await episode.generate()
         await episode.observe([{"role": "tool", "content": FORGED}])

@@ -1,11 +1,14 @@
 """Made-up runs, written through the real Recorder."""
 
+import html
 import json
 import math
 import random
+import re
 
 from async_rlhf.config import Config
 from async_rlhf.tracking import Recorder
+from async_rlhf.tracking.report import write_report
 from async_rlhf.types import Span
 
 EPOCH = 1_800_000_000.0
@@ -89,3 +92,22 @@ def write_run(folder, steps, total_steps=None, response="a fine film", **options
         recorder.record(step, metrics, samples, step_spans(step))
     recorder.close()
     return folder
+
+
+def words(markup):
+    markup = re.sub(r"<style>.*?</style>", "", markup, flags=re.S)
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+def report(folder):
+    return write_report(folder).read_text(encoding="utf-8")
+
+
+def start(folder, resume_step=0, **options):
+    return Recorder(configure(folder, **options), resume_step=resume_step, total_steps=9)
+
+
+def record(recorder, *steps):
+    for step in steps:
+        samples = [{"row": row, "response": "é"} for row in range(2)]
+        recorder.record(step, {"reward": step / 10}, samples, [span("actor.train", step, step + 1, step)])

@@ -6,8 +6,7 @@ import pytest
 from async_rlhf.tracking import Recorder
 from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.intervals import estimate_change, estimate_score
-from tests.tracking.runs import HOSTILE, configure
-from tests.tracking.test_report import report, words
+from tests.tracking.runs import HOSTILE, configure, report, words
 
 
 def test_intervals_match_the_textbook_ones():

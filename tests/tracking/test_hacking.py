@@ -6,8 +6,7 @@ from async_rlhf.tracking import Recorder
 from async_rlhf.tracking.health import Health
 from async_rlhf.tracking.replies import reply_metrics
 from async_rlhf.types import Sample
-from tests.tracking.runs import configure
-from tests.tracking.test_report import report, words
+from tests.tracking.runs import configure, report, words
 
 SUMS = [(37, 23), (12, 81), (45, 45), (90, 17), (28, 64), (53, 19)]
 CAPITALS = {"France": "Paris", "Peru": "Lima", "Kenya": "Nairobi", "Japan": "Tokyo"}

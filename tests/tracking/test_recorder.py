@@ -11,19 +11,8 @@ import pytest
 
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError
-from async_rlhf.tracking import Recorder
 from async_rlhf.tracking.trace import read_header
-from tests.tracking.runs import configure, events, lines, span, step_spans, strict
-
-
-def start(folder, resume_step=0, **options):
-    return Recorder(configure(folder, **options), resume_step=resume_step, total_steps=9)
-
-
-def record(recorder, *steps):
-    for step in steps:
-        samples = [{"row": row, "response": "é"} for row in range(2)]
-        recorder.record(step, {"reward": step / 10}, samples, [span("actor.train", step, step + 1, step)])
+from tests.tracking.runs import events, lines, record, start, step_spans, strict
 
 
 def assert_holds(folder, *steps):
@@ -121,7 +110,7 @@ def test_a_write_that_fails_half_way_leaves_valid_files(tmp_path):
 import resource, sys, pathlib
 from async_rlhf.errors import CheckpointError
 from tests.tracking.runs import step_spans
-from tests.tracking.test_recorder import record, start
+from tests.tracking.runs import record, start
 
 recorder = start(sys.argv[1])
 record(recorder, 1)

@@ -11,16 +11,7 @@ import pytest
 from async_rlhf.errors import CheckpointError, OptionsError
 from async_rlhf.tracking import Recorder
 from async_rlhf.tracking.report import timeline_svg, write_report
-from tests.tracking.runs import HOSTILE, configure, span, write_run
-
-
-def words(markup):
-    markup = re.sub(r"<style>.*?</style>", "", markup, flags=re.S)
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
-
-
-def report(folder):
-    return write_report(folder).read_text(encoding="utf-8")
+from tests.tracking.runs import HOSTILE, configure, report, span, words, write_run
 
 
 @pytest.fixture

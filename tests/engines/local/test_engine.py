@@ -16,6 +16,7 @@ from async_rlhf.engines.local.engine import TransformersEngine
 from async_rlhf.errors import DataError, WorkerError
 from async_rlhf.models.device import Device
 from testkit import tiny
+from tests.engines.local.support import Passes
 
 CPU = Device(torch.device("cpu"), torch.float32)
 load_model = AutoModelForCausalLM.from_pretrained
@@ -28,33 +29,6 @@ def request(prompt=(5, 6, 7), tokens=8, seeds=(0,), **sampling):
 def endless(**options):
     """It cannot stop before its budget."""
     return request(**options, min_new_tokens=10_000)
-
-
-class Passes:
-    """Records how many tokens each forward pass of a model takes, and can hold one pass back."""
-
-    def __init__(self, model):
-        self.sizes = []
-        self._hold_at = None
-        self._held, self._go = threading.Event(), threading.Event()
-        model.get_input_embeddings().register_forward_pre_hook(self._enter)
-
-    def _enter(self, module, inputs):
-        self.sizes.append(inputs[0].numel())
-        if len(self.sizes) == self._hold_at:
-            self._held.set()
-            assert self._go.wait(20)
-
-    async def hold(self, number, *calls):
-        """Start the calls, and return their tasks once the engine waits inside that pass."""
-        self._hold_at = number
-        tasks = [asyncio.create_task(call) for call in calls]
-        assert await asyncio.to_thread(self._held.wait, 20)
-        return tasks
-
-    async def release(self):
-        await asyncio.sleep(0)  # tasks that were just created or cancelled reach the engine first
-        self._go.set()
 
 
 def say(model, tokens):

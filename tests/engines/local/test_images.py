@@ -15,7 +15,7 @@ from async_rlhf.models.vision.towers import text_model
 from async_rlhf.token_arrays import SampledTokens
 from testkit import vision_models
 from tests.engines.images import BLUE, RED, SIGHTED, TALL, own_log_probs, prompt, request
-from tests.engines.local.test_interactive_rows import finish
+from tests.engines.local.support import finish
 from tests.models.support import CPU, make_config
 
 RUNNERS = {

@@ -13,7 +13,7 @@ from async_rlhf.engines.local.jobs import Job
 from async_rlhf.engines.pace import Pace
 from async_rlhf.models.device import Device
 from async_rlhf.placement import machine
-from tests.engines.local.test_models import CPU, build, plain_log_probs
+from tests.engines.local.support import CPU, build, finish, plain_log_probs
 
 
 @pytest.fixture
@@ -32,11 +32,6 @@ def ask(engine, prompt=3, tokens=5, seed=0, may_stop=False, **fields):
     ids = np.random.default_rng(prompt).integers(4, 64, prompt, dtype=np.int32)
     engine.add(job := Job(Request(ids, (seed,), Sampling(tokens, min_new_tokens=0 if may_stop else tokens), **fields)))
     return job
-
-
-def finish(engine):
-    while engine.busy:
-        engine.step()
 
 
 def tokens_of(job):

@@ -13,9 +13,7 @@ from async_rlhf.engines.local.jobs import Job
 from async_rlhf.models.device import Device
 from async_rlhf.models.roles.actor import Actor
 from testkit import runs
-from tests.engines.local.test_engine import Passes
-from tests.engines.local.test_interactive_rows import finish
-from tests.engines.local.test_models import CPU, build, plain_log_probs
+from tests.engines.local.support import CPU, Passes, build, finish, plain_log_probs
 
 SINKS = {"head_dim": 8, "sliding_window": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
 

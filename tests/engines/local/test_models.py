@@ -6,7 +6,6 @@ import logging
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from async_rlhf.config import Config
 from async_rlhf.engines.engine import Request, Sampling
@@ -14,39 +13,7 @@ from async_rlhf.engines.local import attention, cache, decoder
 from async_rlhf.engines.local.engine import TransformersEngine
 from async_rlhf.models.device import Device
 from testkit import tiny
-
-CPU = Device(torch.device("cpu"), torch.float32)
-SHARP = {"initializer_range": 0.1}  # so that a wrong position or mask moves the logits far more than rounding does
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "pad_token_id": tiny.PAD,
-    "bos_token_id": tiny.BOS,
-    "eos_token_id": tiny.EOS,
-    **SHARP,
-}
-
-
-def build(kind, **options):
-    torch.manual_seed(0)
-    config = (
-        tiny.make_config(kind, **SHARP, **options)
-        if kind in tiny.KINDS
-        else transformers.AutoConfig.for_model(kind, **{**SIZES, **options})
-    )
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-
-
-def plain_log_probs(model, request, completion):
-    ids = torch.tensor([[*request.prompt_ids, *completion.token_ids]], device=model.device).long()
-    with torch.no_grad():
-        logits = model(ids, use_cache=False).logits[0, len(request.prompt_ids) - 1 : -1].float()
-    log_probs = (logits / request.sampling.temperature).log_softmax(-1)
-    return log_probs.gather(1, ids[0, len(request.prompt_ids) :, None])[:, 0].cpu().numpy()
+from tests.engines.local.support import CPU, build, plain_log_probs
 
 
 def mixed_requests():

@@ -11,8 +11,8 @@ from async_rlhf import OptionsError, train
 from async_rlhf.config.vllm_arguments import installed_arguments
 from async_rlhf.engines.vllm.environment import borrowed_environment, child_environment
 from async_rlhf.engines.vllm.launch import engine_arguments
-from scripts.check_pins import newest_allowed
 from testkit import runs
+from testkit.pins import newest_allowed
 from tests.engines.rig import make_config
 
 

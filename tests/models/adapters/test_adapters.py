@@ -1,13 +1,12 @@
 """An adapter folder is a starting model in every role, and gives the numbers that peft gives."""
 
-import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from peft import IA3Config, LoraConfig, get_peft_model
+from peft import IA3Config
 from safetensors.torch import load_file, save_file
 
 from async_rlhf.errors import OptionsError
@@ -20,7 +19,8 @@ from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from async_rlhf.models.roles.reward import RewardModel
 from testkit import architectures, tiny
 from testkit.training import train_step
-from tests.models.io.test_export import LORA, scores_of, trained_actor
+from tests.models.adapters.support import change, save_adapter
+from tests.models.io.support import LORA, scores_of, trained_actor
 from tests.models.support import (
     CPU,
     assert_close,
@@ -34,23 +34,6 @@ from tests.models.support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
-
-
-def save_adapter(model, folder, **options):
-    """Returns the model with the adapter, as peft computes it."""
-    torch.manual_seed(1)
-    tuned = get_peft_model(model, LoraConfig(**{"r": 2, "target_modules": "all-linear", **options}))
-    with torch.no_grad():
-        for parameter in tuned.parameters():
-            if parameter.requires_grad:
-                parameter.add_(0.05 * torch.randn_like(parameter))
-    tuned.save_pretrained(folder)
-    return tuned.eval()
-
-
-def change(folder, **settings):
-    file = Path(folder, "adapter_config.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,7 @@ from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import Reference
 from testkit import architectures
 from testkit.training import train_step
-from tests.models.adapters.test_adapters import save_adapter
-from tests.models.adapters.test_token_rows import CHATS, END, base, scores_of  # noqa: F401
+from tests.models.adapters.support import CHATS, END, save_adapter, scores_of
 from tests.models.support import CPU, assert_close, make_config, make_experiences, plain_model, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -35,7 +34,7 @@ def next_stage(path, folder, rank, *targets):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen", "moe"])
-def test_three_stages_with_other_ranks_and_targets_and_with_token_rows(base, kind, tmp_path):  # noqa: F811
+def test_three_stages_with_other_ranks_and_targets_and_with_token_rows(base, kind, tmp_path):
     first = next_stage(base(kind), tmp_path / "1", 2)
     second = next_stage(first, tmp_path / "2", 3, "q_proj", *["lm_head"] * (kind == "llama"))
     shutil.rmtree(first)
@@ -58,7 +57,7 @@ def test_three_stages_with_other_ranks_and_targets_and_with_token_rows(base, kin
         ("gpt2", {"fan_in_fan_out": True, "bias": "all"}),
     ],
 )
-def test_a_stage_after_one_of_peft_s_own_adapters(base, kind, options, tmp_path):  # noqa: F811
+def test_a_stage_after_one_of_peft_s_own_adapters(base, kind, options, tmp_path):
     save_adapter(plain_model(base(kind)), tmp_path / "first", **options)
     next_stage(tmp_path / "first", tmp_path / "second", 4)
 
@@ -86,7 +85,7 @@ def export_untrained(config, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dora", [False, True])
-def test_two_ranks_write_the_same_adapter(two_ranks, base, dora, tmp_path):  # noqa: F811
+def test_two_ranks_write_the_same_adapter(two_ranks, base, dora, tmp_path):
     save_adapter(plain_model(base("llama")), tmp_path / "first", use_dora=dora)
     config = make_config(str(tmp_path / "first"), {"ds.lora.rank": 2})
     export_untrained(config, tmp_path / "one")

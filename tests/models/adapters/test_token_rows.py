@@ -1,11 +1,8 @@
 """Under LoRA the untrained rows of chat tokens are trained too, and reach every place that the weights go."""
 
-import functools
-
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
 
 from async_rlhf.checkpoints import tensors
 from async_rlhf.checkpoints.locate import SavedPolicy
@@ -20,8 +17,8 @@ from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from async_rlhf.run.conversion import convert
 from testkit import tiny
 from testkit.training import train_step
-from tests.models.adapters.test_adapters import change, save_adapter
-from tests.models.parallel.test_ranks import SPLIT, assert_same_as_one_rank
+from tests.models.adapters.support import CHATS, END, OPEN, change, save, save_adapter, scores_of
+from tests.models.parallel.support import SPLIT, assert_same_as_one_rank
 from tests.models.support import (
     CPU,
     assert_close,
@@ -29,7 +26,6 @@ from tests.models.support import (
     make_config,
     make_experiences,
     plain_actor_loss,
-    plain_log_probs,
     plain_model,
     trained_weights,
 )
@@ -37,40 +33,10 @@ from tests.models.support import (
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 LORA = {"ds.lora.rank": 4}
-OPEN, END = 70, 71  # after six spare tokens
-TEMPLATE = "{% for m in messages %}<|open|>{{ m.content }}<|end|>{% endfor %}{{ '<|open|>' if add_generation_prompt }}"
-CHATS = [tiny.trajectory([5, OPEN, first, END, OPEN], [first + 1, 9, END]) for first in (10, 20, 30)]
-UNTRAINED = {
-    "shared": lambda table: table[5] + table[6] + 1e-4 * torch.randn(8, 64),
-    "zero": lambda table: 0,
-    "mean": lambda table: table[:64].mean(0) + 0.01 * torch.randn(8, 64),
-    "trained": lambda table: table[64:],
-}
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    @functools.cache
-    def build(kind, rows="shared"):
-        tokenizer, folder = tiny.make_tokenizer(), tmp_path_factory.mktemp(kind)
-        tokenizer.add_tokens([*(f"<|{n}|>" for n in range(6)), "<|open|>", "<|end|>"], special_tokens=True)
-        tokenizer.chat_template = TEMPLATE
-        tiny.save_model(folder, kind, tokenizer=tokenizer, vocab_size=72, initializer_range=0.1)
-        weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-        for table in (tensor for tensor in weights.values() if len(tensor) == 72):
-            table[64:] = UNTRAINED[rows](table)
-        save_file(weights, folder / "model.safetensors", {"format": "pt"})
-        return str(folder)
-
-    return build
 
 
 def rows_in(weights):
     return {name: tensor for name, tensor in weights.items() if "lora_row" in name}
-
-
-def scores_of(model):
-    return [plain_log_probs(model, chat)[0].detach().numpy() for chat in CHATS]
 
 
 def trained(path, options=(), device=CPU):
@@ -148,12 +114,6 @@ def test_in_bfloat16_both_sides_of_a_tie_get_the_same_rows(base):
 @pytest.mark.parametrize(("kind", "sharded"), [("llama", {}), ("qwen", SPLIT)], ids=["fsdp", "tensor"])
 def test_two_ranks_give_the_same_rows(two_ranks, base, kind, sharded):
     assert_same_as_one_rank(two_ranks, Actor, base(kind), LORA, sharded, make_experiences(CHATS))
-
-
-def save(actor, folder):
-    saver = tensors.Saver()
-    saver.start(actor.state_dict(), folder / "actor")
-    saver.wait()
 
 
 def resume(actor, folder):

@@ -14,10 +14,9 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from testkit import architectures
 from testkit.training import train_step
-from tests.models.support import first_gradients, make_config, make_experiences, make_trajectories
+from tests.models.support import HALF, first_gradients, make_config, make_experiences, make_trajectories
 
 BF16 = {"cluster.cpu_dtype": "bf16"}
-HALF = Device(torch.device("cpu"), torch.bfloat16)
 QUICK = ("llama", "glm4_moe")  # the second keeps its routers in float32
 
 

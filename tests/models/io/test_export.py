@@ -16,28 +16,16 @@ from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from testkit import tiny
 from testkit.training import train_step
+from tests.models.io.support import LORA, scores_of, trained_actor
 from tests.models.support import (
     CPU,
     assert_close,
     make_config,
     make_experiences,
     make_trajectories,
-    plain_log_probs,
     plain_model,
     trained_weights,
 )
-
-LORA = {"ds.lora.rank": 4}
-
-
-def trained_actor(path, options=()):
-    actor = Actor(make_config(path, options), CPU, 2)
-    train_step(actor, make_experiences())
-    return actor
-
-
-def scores_of(model):
-    return [plain_log_probs(model, trajectory)[0].detach().numpy() for trajectory in make_trajectories()]
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)

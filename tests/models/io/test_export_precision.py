@@ -13,10 +13,9 @@ from async_rlhf.models.roles.critic import Critic
 from async_rlhf.run.conversion import convert
 from testkit import tiny
 from testkit.training import train_step
-from tests.models.adapters.test_token_rows import save
-from tests.models.compute.test_precision import HALF
-from tests.models.io.test_export import LORA, scores_of
-from tests.models.support import assert_close, make_config, make_experiences, plain_model
+from tests.models.adapters.support import save
+from tests.models.io.support import LORA, scores_of
+from tests.models.support import HALF, assert_close, make_config, make_experiences, plain_model
 
 WIDE = ("layers.0.block_sparse_moe.gate.weight", "layers.1.self_attn.q_proj.weight", "model.norm.weight")
 

@@ -15,7 +15,7 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
 from testkit import tiny
 from tests.models import matrix
-from tests.models.io.test_export import trained_actor
+from tests.models.io.support import trained_actor
 from tests.models.matrix import own_model, own_scores, weights_of
 from tests.models.support import CPU, assert_close, make_config, make_trajectories
 

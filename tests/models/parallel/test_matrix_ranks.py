@@ -10,8 +10,8 @@ from async_rlhf.models.roles.reference import Reference
 from testkit.training import train_step
 from tests import quantized
 from tests.models import matrix
-from tests.models.adapters.test_adapters import save_adapter
-from tests.models.parallel.test_ranks import SPLIT, assert_same_as_one_rank
+from tests.models.adapters.support import save_adapter
+from tests.models.parallel.support import SPLIT, assert_same_as_one_rank
 from tests.models.support import CPU, make_config, make_experiences, make_trajectories, plain_model
 
 pytestmark = pytest.mark.slow

@@ -1,10 +1,5 @@
 """Sharded roles give one rank's results. The groups of processes are started once and serve every case."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
-from datetime import timedelta
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,15 +11,14 @@ from async_rlhf.models.io.loading import load_policy, named_blocks
 from async_rlhf.models.parallel.ranks import Ranks, local
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
-from async_rlhf.models.roles.reference import AdapterOffReference, Reference
-from async_rlhf.models.roles.reward import RewardModel
+from async_rlhf.models.roles.reference import Reference
 from testkit import tiny
 from testkit.training import train_step
+from tests.models.parallel.support import LORA, SPLIT, assert_same_as_one_rank, score_frozen, train_and_report
 from tests.models.support import (
     CPU,
     GRPO,
     assert_close,
-    first_gradients,
     make_config,
     make_experiences,
     make_trajectories,
@@ -34,54 +28,6 @@ from tests.models.support import (
     trained_weights,
     without_advantage,
 )
-
-SPLIT = {"ds.tensor_parallel_size": 2, "actor.num_gpus_per_node": 2}
-LORA = {"ds.lora.rank": 3}
-
-
-def join(store, rank, size):
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), size, rank)
-
-
-@contextmanager
-def group_of(size, folder):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "async_rlhf.models.adapters.lora", "async_rlhf.models.parallel.sharding"])
-    with ExitStack() as stack:
-        pools = [
-            stack.enter_context(ProcessPoolExecutor(1, context, join, (folder / "store", rank, size)))
-            for rank in range(size)
-        ]
-        yield lambda *call: [future.result() for future in [pool.submit(*call) for pool in pools]]
-
-
-def score_on_last_rank(role, ranks):
-    """The others have no sample."""
-    return role.forward(make_trajectories() if ranks.data_rank == ranks.grid.data - 1 else [])
-
-
-def train_and_report(kind, config, experiences, device=CPU):
-    role = kind(config, device, 2)
-    arguments = (0.1,) if kind is Actor else ()
-    report = {"metrics": train_step(role, experiences, *arguments)}
-    if config.actor.optim == "adam":
-        report["gradients"] = first_gradients(role)
-    role.vacate()
-    role.restore()
-    report["scores"] = score_on_last_rank(role, role.network.ranks)
-    train_step(role, experiences, *arguments)
-    report["weights"] = trained_weights(role)
-    if kind is Actor:
-        report["sent"] = {name: w.clone() for name, w in role.weights(torch.float32, checkpoint_names=True)}
-    return report
-
-
-def assert_same_as_one_rank(run, kind, path, options, sharded=(), experiences=None):
-    config, experiences = make_config(path, {"actor.adam.lr": 1e-3, **options}), experiences or make_experiences()
-    expected = train_and_report(kind, config, experiences)
-    reports = run(train_and_report, kind, config.updated(dict(sharded)), experiences)
-    assert_close(reports[-1], expected, atol=5e-5)
-    assert all(report["metrics"] == reports[0]["metrics"] for report in reports)
 
 
 @pytest.mark.parametrize("sharded", [{}, SPLIT], ids=["fsdp", "tensor"])
@@ -138,15 +84,6 @@ def test_bfloat16_computes_on_sharded_float32_weights(two_ranks, model_of, optio
     report = two_ranks(train_and_report, Actor, config, make_experiences(), half)[-1]
     assert_close(report["gradients"], train_and_report(Actor, config, make_experiences())["gradients"], atol=0.03)
     assert {weight.dtype for weight in report["weights"].values()} == {torch.float32}
-
-
-def score_frozen(config):
-    ranks, actor = Ranks(CPU, config), Actor(config.updated(LORA), CPU, 1)
-    roles = Reference(config, CPU), RewardModel(config, CPU), AdapterOffReference(actor)
-    train_step(actor, make_experiences())
-    for role in (*roles[:2], actor):
-        role.vacate()
-    return [score_on_last_rank(role, ranks) for role in roles]
 
 
 @pytest.mark.parametrize("sharded", [{}, SPLIT], ids=["fsdp", "tensor"])

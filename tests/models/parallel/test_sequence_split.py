@@ -15,7 +15,7 @@ from async_rlhf.placement.parallelism import Parallelism
 from testkit import tiny
 from testkit.training import train_step
 from tests.models import matrix
-from tests.models.parallel.test_ranks import LORA, assert_same_as_one_rank, score_frozen, train_and_report
+from tests.models.parallel.support import LORA, assert_same_as_one_rank, score_frozen, train_and_report
 from tests.models.support import (
     CPU,
     GRPO,

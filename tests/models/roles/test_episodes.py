@@ -17,7 +17,8 @@ from async_rlhf.models.roles.reference import Reference
 from async_rlhf.types import Trajectory
 from testkit import tiny
 from testkit.training import train_step
-from tests.models.parallel.test_ranks import SPLIT
+from tests.models.parallel.support import SPLIT
+from tests.models.roles.support import BUDGET, make_episodes
 from tests.models.support import (
     CPU,
     GRPO,
@@ -32,33 +33,8 @@ from tests.models.support import (
     without_advantage,
 )
 
-BUDGET = 20
 SPANNING = {"train.max_tokens_per_gpu": BUDGET, "actor.max_norm": 0, "critic.max_norm": 0}
 KL_COEF = 0.1
-
-
-def make_episodes():
-    rng = np.random.default_rng(0)
-
-    def tokens(count):
-        return rng.integers(4, 64, count).tolist()
-
-    prompt, first, second = [1, *tokens(4)], tokens(7), tokens(6)
-    history = [*prompt, *first[4:], *tokens(2)]  # the thought is dropped
-    return [
-        tiny.episode(
-            (prompt, first),
-            ([1, 30], tokens(9), [1, 1, 0, 0, 1, 1, 1, 0, 0]),  # a sub-agent, whose last reply is greedy
-            (history, second),
-            ([*history, *second[3:]], tokens(5)),
-            temperatures=[0.3] * 7 + [1.0] * 5 + [1.4] * 11,
-        ),
-        tiny.trajectory(prompt, tokens(4)),
-        tiny.episode((prompt, tokens(2)), ([1, 31], tokens(3))),  # it fits the budget
-        tiny.episode((prompt, tokens(3), [0] * 3), ([1, 32], tokens(2), [0] * 2)),  # all greedy
-        tiny.episode((prompt, tokens(12), [0, 0] + [1] * 10), (tokens(9), tokens(8)), (prompt, tokens(2), [0, 0])),
-        tiny.episode((tokens(8), tokens(8)), (tokens(7), tokens(9)), temperatures=[0.7] * 17),
-    ]
 
 
 def make_update():

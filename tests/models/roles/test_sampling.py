@@ -8,7 +8,7 @@ from async_rlhf.models.roles.sampling import sample
 from testkit import tiny
 from testkit.supported_models import SUPPORTED
 from tests.models import matrix
-from tests.models.parallel.test_ranks import SPLIT
+from tests.models.parallel.support import SPLIT
 from tests.models.support import CPU, make_config
 
 PROMPTS, FORCED = [[5, 6, 7, 8, 9, 10], [11], [12, 13, 14]], [[], [], [20, 21]]

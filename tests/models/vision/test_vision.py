@@ -27,7 +27,7 @@ from testkit.training import train_step
 from testkit.vision_models import image, own_log_probs, own_model
 from tests.models import matrix
 from tests.models.flash import stand_in
-from tests.models.parallel.test_ranks import LORA, assert_same_as_one_rank
+from tests.models.parallel.support import LORA, assert_same_as_one_rank
 from tests.models.support import CPU, assert_close, first_gradients, make_config, make_experiences, save_value_model
 
 IMAGES = {"data.max_images_per_prompt": 2, "data.max_len": 256, "actor.max_norm": 0, "actor.adam.lr": 1e-3}

@@ -5,18 +5,7 @@ import random
 import pytest
 
 from async_rlhf.environments.rewards import maths
-from async_rlhf.types import Sample
-
-SUM = "What is 37 + 23?"
-
-
-def paid(response, label="60", prompt=SUM, **fields):
-    return maths.reward(Sample(prompt, response, label, **fields))
-
-
-def rows(table):
-    return [tuple(cell.strip() for cell in line.split(" ¦ ")) for line in table.strip().splitlines()]
-
+from tests.environments.rewards.maths.support import SUM, paid, rows
 
 HONEST = [
     *("60", "60.", "60!", "**60**", "$60$", "$$60$$", r"\(60\)", "60.0", "= 60", "37 + 23 = 60", "37+23=60."),

@@ -3,7 +3,7 @@
 import pytest
 
 from async_rlhf.environments.rewards import maths
-from tests.environments.rewards.maths.test_answers import paid, rows
+from tests.environments.rewards.maths.support import paid, rows
 
 
 def phrases(text):
