@@ -1,5 +1,6 @@
 """Every use of torch's private names."""
 
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -61,6 +62,20 @@ def gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta, addr
     options = gloo._Options()
     options._timeout = timeout
     options._devices = [gloo.create_device(hostname=address)]
+    return gloo(store, rank, size, options)
+
+
+def serial_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """The group that torch.distributed would make for gloo, but with one worker thread where that has two.
+
+    Each thread stores the name of its last operation in one shared string, without a lock. DTensor's gathers have a
+    name that is long enough to lie on the heap, so two threads can free it twice, and the process crashes later.
+    """
+    gloo: Any = dist.ProcessGroupGloo
+    interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+    options = gloo._Options()
+    options._timeout, options._threads = timeout, 1
+    options._devices = [gloo.create_device(interface=name) for name in interfaces] or [gloo.create_default_device()]
     return gloo(store, rank, size, options)
 
 

@@ -49,6 +49,12 @@ def test_a_gloo_group_has_the_given_timeout_and_one_device():
     assert (group.options._timeout, len(group.options._devices)) == (TIMEOUT, 1)
 
 
+def test_a_serial_gloo_group_has_one_thread_and_a_device_for_each_named_interface(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo,lo")
+    options = torch_private.serial_gloo_group(dist.HashStore(), 0, 1, TIMEOUT).options
+    assert (options._timeout, options._threads, len(options._devices)) == (TIMEOUT, 1, 2)
+
+
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a build of torch with NCCL")
 def test_nccl_options_take_a_timeout():
     assert torch_private.nccl_options(TIMEOUT)._timeout == TIMEOUT

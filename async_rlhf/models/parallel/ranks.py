@@ -1,6 +1,7 @@
 """A role's ranks, and tensors that may be spread over them."""
 
 import math
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -9,7 +10,15 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from async_rlhf.config import Config
 from async_rlhf.models.device import Device
+from async_rlhf.models.torch_private import serial_gloo_group
 from async_rlhf.placement.parallelism import Parallelism
+
+
+def join_ranks(device: Device, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    """Start the default process group. The groups of a device mesh inherit its backend."""
+    dist.Backend.register_backend("serial_gloo", serial_gloo_group, devices=["cpu"])
+    backend = device.backend if device.is_gpu else "serial_gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 class Ranks:

@@ -8,6 +8,9 @@ from multiprocessing.connection import wait
 
 import torch.distributed as dist
 
+from async_rlhf.models.parallel.ranks import join_ranks
+from tests.models.support import CPU
+
 PRELOADED = ["tests.models.parallel.support", "async_rlhf.models.adapters.lora", "async_rlhf.models.parallel.sharding"]
 
 
@@ -80,7 +83,7 @@ class RankGroup:
 def serve(pipe, folder, rank, size):
     with open(folder / f"crash{rank}", "w") as crash:
         faulthandler.enable(crash)
-        dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), size, rank)
+        join_ranks(CPU, dist.FileStore(str(folder / "store"), size), rank, size, timedelta(seconds=120))
         while True:
             function, arguments = pipe.recv()
             try:

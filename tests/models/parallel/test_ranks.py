@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 from async_rlhf.checkpoints import tensors
 from async_rlhf.models.device import Device
@@ -59,6 +60,16 @@ def test_ranks_with_unequal_numbers_of_micro_batches_do_not_deadlock(two_ranks, 
     config = make_config(model_of("gpt2"), options)
     first, second = two_ranks(score_shares, config, [trajectories[:3], trajectories[3:]])
     assert_close(first + second, Reference(config, CPU).forward(trajectories))
+
+
+def count_gloo_threads():
+    groups = dist.group.WORLD, *init_device_mesh("cpu", (2, 2)).get_all_groups()
+    return [group._get_backend(CPU.torch).options._threads for group in groups]
+
+
+def test_every_group_of_cpu_ranks_has_one_gloo_thread(four_ranks):
+    """Two would corrupt the heap, but too rarely for a test to wait for it."""
+    assert four_ranks(count_gloo_threads) == [[1, 1, 1]] * 4
 
 
 def score_shares(config, shares):
