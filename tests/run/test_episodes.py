@@ -10,7 +10,7 @@ import pytest
 from async_rlhf import Sample, train
 from async_rlhf.batch import PromptGroup, Response, responses_of, select
 from async_rlhf.cluster.remote_value import RemoteValue
-from async_rlhf.environments.single_turn import SingleTurnEnvironment
+from async_rlhf.environments.multi_turn import AgentEnvironment
 from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.report.run import read_run
 from async_rlhf.types import Chat, Prompt
@@ -36,7 +36,7 @@ def joined(*parts):
 @pytest.fixture
 def regroup(monkeypatch):
     """Makes each group's episodes out of the sequences that were really sampled for it."""
-    rollout = SingleTurnEnvironment.rollout
+    rollout = AgentEnvironment.rollout
 
     def install(change):
         async def changed(self, group, policy, step, evaluating):
@@ -48,7 +48,7 @@ def regroup(monkeypatch):
                 response.greedy_turns = sum(not each.action_mask.any() for each in episode.sequences)
             return failures
 
-        monkeypatch.setattr(SingleTurnEnvironment, "rollout", changed)
+        monkeypatch.setattr(AgentEnvironment, "rollout", changed)
 
     return install
 
