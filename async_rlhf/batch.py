@@ -24,7 +24,7 @@ class RatedAs(NamedTuple):
 class Response:
     sample: Sample
     stats: TrajectoryStats
-    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by reward source
+    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by grader
     cut: bool = False  # the reward model saw only the end of its text
     chat: Chat | None = None  # what an agent's last sequence was rendered from
     greedy_turns: int = 0  # replies that an agent asked for at temperature 0, which are not trained

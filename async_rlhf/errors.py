@@ -18,7 +18,7 @@ class PlacementError(AsyncRLHFError):
 
 
 class RewardError(AsyncRLHFError):
-    """A reward source or an agent cannot start, or fails too often."""
+    """A grader or an agent cannot start, or fails too often."""
 
 
 class WorkerError(AsyncRLHFError):

@@ -207,7 +207,7 @@ class Example(Prompt):
 
 @dataclass(frozen=True, slots=True)
 class Reward:
-    """A reward source's answer for one sample."""
+    """A grader's answer for one sample."""
 
     reward: float  # always finite
     score: float  # what dynamic filtering reads; the reward unless the source says otherwise

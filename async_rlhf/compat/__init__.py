@@ -1,1 +1,1 @@
-"""What lets OpenRLHF's scripts, reward files and agents run unchanged."""
+"""What lets OpenRLHF's scripts and agents, and the reward files of OpenRLHF, TRL and verl, run unchanged."""

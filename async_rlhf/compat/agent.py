@@ -9,7 +9,7 @@ from async_rlhf.environments.rewards.outcomes import UnusableError, as_number
 
 
 class AgentExecutorBase(ABC):
-    """Plays whole episodes. One instance serves all episodes of a process."""
+    """The base class of an executor, which plays whole episodes. Each process has one instance."""
 
     @abstractmethod
     async def execute(
@@ -18,7 +18,7 @@ class AgentExecutorBase(ABC):
 
 
 class AgentInstanceBase(ABC):
-    """The environment of one episode."""
+    """The base class of one episode's environment, with `reset` and `step`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # noqa: B027 (subclasses pass their arguments up)
         pass
@@ -31,7 +31,7 @@ class AgentInstanceBase(ABC):
 
 
 class MultiTurnAgentExecutor(AgentExecutorBase):
-    """Lets the policy and a fresh environment take turns, until the environment is done or a limit is reached."""
+    """An executor in which the policy and a fresh environment alternate, until that is done or a limit is reached."""
 
     def __init__(self, agent_instance_cls: type[AgentInstanceBase]) -> None:
         self.agent_instance_cls = agent_instance_cls

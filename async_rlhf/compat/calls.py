@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 from async_rlhf.types import Outcome, Sample
 
 Function = Callable[..., Any]
-Settle = Callable[[Sequence[Any]], list[Any]]  # awaits those results that need it
+AwaitAll = Callable[[Sequence[Any]], list[Any]]  # awaits those results that need it
 
 
 class RewardCall(NamedTuple):
     """A reward file, ready to be called."""
 
-    call: Callable[[Sequence[Sample], Settle], list[Outcome]]
+    call: Callable[[Sequence[Sample], AwaitAll], list[Outcome]]
     takes_groups: bool = False  # a call holds all the samples of a prompt, and not one
     reads_label: bool = True
     notice: str = ""  # a choice made for the user, who is told
 
 
 def public_functions(module: ModuleType) -> dict[str, Function]:
-    """By name. A function with two names counts once."""
+    """The module's public functions, by name. A function with two names counts once."""
     found: dict[int, tuple[str, Function]] = {}
     for name, value in vars(module).items():
         if callable(value) and not isinstance(value, type) and not name.startswith("_"):
@@ -30,7 +30,7 @@ def public_functions(module: ModuleType) -> dict[str, Function]:
 
 
 def parameters(function: Function) -> dict[str, inspect.Parameter]:
-    """Those that have a name of their own, unlike *args and **kwargs."""
+    """The function's parameters by name, without *args and **kwargs."""
     return {p.name: p for p in _all_parameters(function) if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from async_rlhf.compat.images import ProcessorTokenizer, as_pictures, pixel_digest, sources_in
+from async_rlhf.compat.images import ProcessorTokenizer, as_pictures, images_in, pixel_digest
 from async_rlhf.compat.sampling import RequestOutput, SamplingParams, to_output, to_sampling
 from async_rlhf.compat.token_log import SampledTokenLog
 from async_rlhf.data.chats import IMAGES_OFF
@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Episode:
+    """One running episode of an executor."""
+
     turns: Turns
     generate: Callable[[Request, bool], Awaitable[list[Completion]]]
     since: int  # the token log's size at its start
@@ -67,7 +69,7 @@ _CURRENT: contextvars.ContextVar[_Episode] = contextvars.ContextVar("executor_ep
 
 
 class ExecutorAdapter:
-    """`play` is for the worker. The executor gets this object as `llm_engine`, for the other public methods."""
+    """Plays episodes with an OpenRLHF executor, which gets this object as its `llm_engine`."""
 
     def __init__(self, executor: Any, tokenizer: Any, images: PromptImages | None) -> None:
         if not callable(getattr(executor, "execute", None)):
@@ -106,12 +108,12 @@ class ExecutorAdapter:
     ) -> RequestOutput:
         params = copy.copy(sampling_params)  # executors share and change theirs
         context = as_ids(prompt_token_ids, self._id_limit)
-        images = await self._placed(context, dict(multi_modal_data or {}))
+        images = await self._images_at(context, dict(multi_modal_data or {}))
         while True:
             await asyncio.sleep(0)  # an executor that retries on every error must not hold the loop when we refuse
             call: concurrent.futures.Future[None] = concurrent.futures.Future()
             with self._lock:
-                episode, shared = self._payer()
+                episode, shared = self._episode_of_call()
                 sampling = to_sampling(params, episode.turns.rules.max_len)
                 if sampling.max_new_tokens <= 0:
                     raise EpisodeOver("No token is left for another turn.")
@@ -139,11 +141,11 @@ class ExecutorAdapter:
 
     async def read_images(self, given: Any) -> tuple[Image, ...]:
         with _as_agents_fault():
-            if not (sources := sources_in(given)):
+            if not (pictures := images_in(given)):
                 return ()
             if not (images := self._images):
                 raise UnusableError(f"The agent gave an image, and images are off. {IMAGES_OFF}")
-            return await asyncio.to_thread(lambda: images.read(list(map(self._original, sources))))
+            return await asyncio.to_thread(lambda: images.read(list(map(self._original, pictures))))
 
     def encode(self, text: str, images: Sequence[Image]) -> list[int]:
         """The tokens of an observation. If it has no marks, its images come first."""
@@ -176,15 +178,15 @@ class ExecutorAdapter:
             log.warning("First observations of over %d tokens lose their beginning. Raise --data.max_len.", room)
         return self._tokenizer.decode(ids[-room:], skip_special_tokens=False), ids[-room:], ()
 
-    def _original(self, source: Any) -> Any:
+    def _original(self, picture: Any) -> Any:
         """A row's picture that comes back unchanged is the row's image, and needs no file of its own. Blocking."""
-        if not isinstance(source, PIL.Image.Image):
-            return source
-        digest = pixel_digest(source)
+        if not isinstance(picture, PIL.Image.Image):
+            return picture
+        digest = pixel_digest(picture)
         with self._lock:
-            return next((each.originals[digest] for each in self._running if digest in each.originals), source)
+            return next((each.originals[digest] for each in self._running if digest in each.originals), picture)
 
-    async def _placed(self, context: Ints, data: dict[str, Any]) -> Images:
+    async def _images_at(self, context: Ints, data: dict[str, Any]) -> Images:
         images = await self.read_images(data.pop("image", None))
         if data:
             raise UnusableError(f"The agent's multi_modal_data has {list(data)}, and only 'image' is supported.")
@@ -195,7 +197,7 @@ class ExecutorAdapter:
         with _as_agents_fault():
             return self._images.place(given, images)
 
-    def _payer(self) -> tuple[_Episode, bool]:
+    def _episode_of_call(self) -> tuple[_Episode, bool]:
         """The episode whose turn a call takes, and whether the call is shared."""
         own = _CURRENT.get(None)
         if own is not None and own in self._running:

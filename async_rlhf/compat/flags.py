@@ -50,7 +50,7 @@ def _role_rules(config: Config) -> Iterator[Rule]:
     yield (
         not config.has_reward_model,
         _under("reward.", "model_name_or_path", "class_label", "offload", *_SIZES),
-        "Another source overrides the reward model, unless --reward.weights names it."
+        "Another grader overrides the reward model, unless --reward.weights names it."
         if reward.model_name_or_path
         else "There is no reward model.",
     )

@@ -13,7 +13,7 @@ from async_rlhf.types import Image
 
 
 class ProcessorTokenizer:
-    """`hf_tokenizer` while images are on. It is the tokenizer, and also what executors use of a processor."""
+    """The `hf_tokenizer` of a run with images: the tokenizer, with the parts of a processor that executors use."""
 
     def __init__(self, tokenizer: Any, images: PromptImages) -> None:
         self.tokenizer = tokenizer
@@ -22,8 +22,8 @@ class ProcessorTokenizer:
         self._images = images
 
     def __call__(self, text: Any = None, *, images: Any = None, **options: Any) -> Any:
-        """With `images`, it gives the tokens of one text. Pixels are the workers' to make."""
-        if given := self._images.read(sources_in(images)):
+        """Tokenises. With `images` it takes one text, and gives no pixels, since the workers make those."""
+        if given := self._images.read(images_in(images)):
             [only] = [text] if isinstance(text, str) else text
             text = [self._images.expand(self._images.in_text(only, len(given)), given)]
         return self.tokenizer(text, **options)
@@ -35,11 +35,11 @@ class ProcessorTokenizer:
         return len(self.tokenizer)
 
 
-def sources_in(given: Any) -> list[Any]:
-    """Of one image, or of a list of them, which a processor's caller may have nested."""
+def images_in(given: Any) -> list[Any]:
+    """The images in an argument that is one image or a list of them, which may be nested."""
     if isinstance(given, list | tuple):
-        return [source for each in given for source in sources_in(each)]
-    return [] if (source := source_of(given)) is None else [source]
+        return [image for each in given for image in images_in(each)]
+    return [] if (image := source_of(given)) is None else [image]
 
 
 def as_pictures(images: Sequence[Image]) -> list[PIL.Image.Image]:
@@ -51,7 +51,7 @@ def pixel_digest(picture: PIL.Image.Image) -> bytes:
 
 
 def load_images(image_refs: Any) -> list[PIL.Image.Image]:
-    return as_pictures(list(map(ImageReader().read, sources_in(image_refs))))
+    return as_pictures(list(map(ImageReader().read, images_in(image_refs))))
 
 
 def process_prompt_with_images(

@@ -11,7 +11,7 @@ from async_rlhf.environments.rewards.maths import is_equal, last_boxed
 
 
 def provide_openrlhf() -> None:
-    """These take the place of an installed OpenRLHF too, whose executors would expect its engine."""
+    """Makes the modules importable. They also hide an installed OpenRLHF, whose executors would expect its engine."""
     maths = {"extract_boxed_answer": last_boxed, "grade_answer": is_equal}
     agents = (AgentExecutorBase, AgentInstanceBase, MultiTurnAgentExecutor)
     _provide("openrlhf", {})
@@ -23,7 +23,7 @@ def provide_openrlhf() -> None:
 
 
 def _image_helper(name: str) -> object:
-    """On first use, since the data package would double the start of every reward process."""
+    """Imports a helper on first use, since the data package would double the start of every reward process."""
     if name not in ("load_images", "process_prompt_with_images", "accumulate_mm_inputs"):
         raise AttributeError(name)
     from async_rlhf.compat import images

@@ -26,7 +26,7 @@ _UNSUPPORTED = {
 
 @dataclass
 class SamplingParams:
-    """What an executor is given. It may change this, or pass vLLM's own class instead."""
+    """The sampling parameters that an executor is given. It may change them, or pass vLLM's own class."""
 
     temperature: float
     top_p: float
@@ -59,11 +59,15 @@ class SamplingParams:
 
 @dataclass
 class Logprob:
+    """A token's log-probability, as vLLM gives it."""
+
     logprob: float
 
 
 @dataclass
 class CompletionOutput:
+    """One completion, as vLLM gives it."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -75,6 +79,8 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    """A request's completions, as vLLM gives them."""
+
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     finished: bool = True
@@ -101,7 +107,7 @@ def to_sampling(params: Any, max_len: int) -> Sampling:
 
 
 def to_output(index: int, completion: Completion, request: Request, params: Any, tokenizer: Any) -> CompletionOutput:
-    """As in vLLM, the ids include what stopped the completion, and the text leaves it out unless asked."""
+    """A completion as vLLM gives it: the ids include what stopped it, and the text leaves that out unless asked."""
     ids, log_probs = completion.token_ids.tolist(), completion.log_probs.tolist()
     sampling = request.sampling
     skip_special = getattr(params, "skip_special_tokens", True)
@@ -112,8 +118,8 @@ def to_output(index: int, completion: Completion, request: Request, params: Any,
         before = decode_after(tokenizer, request.prompt_ids.tolist(), ids[:-1], special=not skip_special)
         # The first stop string that ends in the last token, which may hold several. It may also complete a character.
         known = len(before.rstrip("\ufffd"))
-        places = [(text.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in sampling.stop]
-        if found := [place for place in places if place[0] >= 0]:
+        matches = [(text.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in sampling.stop]
+        if found := [match for match in matches if match[0] >= 0]:
             position, reason = min(found)
             text = text[: position + len(reason) * keep_stop]
         else:

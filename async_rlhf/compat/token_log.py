@@ -19,6 +19,8 @@ from async_rlhf.types import Images, Ints
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Entry:
+    """One completion, with the context that it was sampled after."""
+
     number: int
     context: bytes  # a digest
     completion: Completion
@@ -29,7 +31,7 @@ class _Entry:
 
 
 class SampledTokenLog:
-    """One for all episodes of a process, since it is not always known which of them made a call."""
+    """The completions of all of a process's episodes, since it is not always known which of them made a call."""
 
     def __init__(self, placeholders: Sequence[int]) -> None:
         self._placeholders = placeholders  # of images
@@ -57,7 +59,7 @@ class SampledTokenLog:
                 del self._by_context[context]
 
     def without_sampled(self, tokens: Ints) -> Ints:
-        """The tokens, with -1 for each placeholder that the engine has sampled in its place."""
+        """The tokens, with -1 for each placeholder that the engine has sampled at that position."""
         tokens, sampled = tokens.copy(), np.zeros(len(tokens), bool)
         for entry in self._with_placeholders:
             if entry.context == _digest(tokens[: entry.start]):

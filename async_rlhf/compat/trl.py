@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple, SupportsIndex
 
-from async_rlhf.compat.calls import Function, RewardCall, Settle, call_with, parameters, public_functions, unmet
+from async_rlhf.compat.calls import AwaitAll, Function, RewardCall, call_with, parameters, public_functions, unmet
 from async_rlhf.environments.rewards.outcomes import UnusableError, as_list, as_number, numbers_in
 from async_rlhf.errors import RewardError
 from async_rlhf.types import Failure, Messages, Outcome, Reward, Sample
@@ -25,13 +25,15 @@ _CHAT_FORM = (
 
 
 class _Part(NamedTuple):
+    """One of a file's reward functions, with its weight in their sum."""
+
     name: str
     function: Function
     weight: float
 
 
 class _NoTrainerState:
-    """Many functions take trainer_state and never read it."""
+    """A stand-in for trainer_state that fails when it is read. Many functions take it and never read it."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -84,7 +86,7 @@ def load(module: ModuleType) -> RewardCall:
     weights = _weights(module, len(functions), is_listed)
     parts = [_Part(*pair, weight) for pair, weight in zip(functions.items(), weights, strict=True)]
 
-    def call(samples: Sequence[Sample], settle: Settle) -> list[Outcome]:
+    def call(samples: Sequence[Sample], await_all: AwaitAll) -> list[Outcome]:
         metrics: dict[str, Any] = {}
         helpers = {"trainer_state": _NoTrainerState(), "log_metric": metrics.__setitem__, "log_extra": _ignore}
         offered = _arguments(samples) | helpers
@@ -95,7 +97,7 @@ def load(module: ModuleType) -> RewardCall:
                     "the parameter or the column, or give the parameter a default."
                 )
         try:
-            results = settle([call_with(part.function, offered) for part in parts])
+            results = await_all([call_with(part.function, offered) for part in parts])
         except (TypeError, AttributeError) as error:
             error.add_note(_TEXT_FORM if _is_text(samples[0]) else _CHAT_FORM)
             raise
@@ -199,7 +201,7 @@ def _arguments(samples: Sequence[Sample]) -> dict[str, Any]:
 
 
 def _add_up(parts: Sequence[_Part], values: Sequence[Any], metrics: Mapping[str, float]) -> Outcome:
-    """None, which TRL holds as NaN, means that a function does not apply to the sample."""
+    """The weighted sum. None or NaN means, as in TRL, that a function does not apply to the sample."""
     try:
         given = [
             (part, as_number(value, f"A reward from {part.name}"))
@@ -220,4 +222,4 @@ def _is_absent(value: object) -> bool:
 
 
 def _ignore(*_: object, **__: object) -> None:
-    """In place of log_extra, which fills a table that does not exist here."""
+    """Stands in for log_extra, which fills a table that does not exist here."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from async_rlhf.compat.calls import Function, RewardCall, Settle, call_with, parameters, public_functions, unmet
+from async_rlhf.compat.calls import AwaitAll, Function, RewardCall, call_with, parameters, public_functions, unmet
 from async_rlhf.environments.rewards.outcomes import UnusableError, as_list, as_number, numbers_in
 from async_rlhf.errors import RewardError
 from async_rlhf.types import Failure, Outcome, Reward, Sample
@@ -44,13 +44,13 @@ def load(module: ModuleType) -> RewardCall:
         )
     needs_label = keywords[2] in unmet(function, ())
 
-    def call(samples: Sequence[Sample], settle: Settle) -> list[Outcome]:
+    def call(samples: Sequence[Sample], await_all: AwaitAll) -> list[Outcome]:
         rows = [_arguments(sample, needs_label) for sample in samples]
         if takes_groups:
             columns = dict(zip(keywords, map(list, zip(*rows, strict=True)), strict=True))
-            results = as_list(settle([call_with(function, columns)])[0], len(samples), name)
+            results = as_list(await_all([call_with(function, columns)])[0], len(samples), name)
         else:
-            results = settle([call_with(function, dict(zip(keywords, row, strict=True))) for row in rows])
+            results = await_all([call_with(function, dict(zip(keywords, row, strict=True))) for row in rows])
         return [_read(result, name) for result in results]
 
     return RewardCall(call, takes_groups)
@@ -65,13 +65,13 @@ def _arguments(sample: Sample, needs_label: bool) -> tuple[Any, ...]:
         raise UnusableError(
             "The row has no reward_model.ground_truth. Name the column that holds it with --data.label_key."
         )
-    source = columns.get("data_source", columns.get("datasource", "default"))
+    data_set = columns.get("data_source", columns.get("datasource", "default"))
     extra = _object(columns.get("extra_info"))
-    return source, sample.response, label, {} if extra is None else extra
+    return data_set, sample.response, label, {} if extra is None else extra
 
 
 def _object(cell: object) -> object:
-    """In a table, verl's objects are text."""
+    """The object in a cell. In a table, verl's objects are written as text."""
     if not isinstance(cell, str):
         return cell
     from async_rlhf.data.cells import object_in  # its package would double the start of every reward process
@@ -80,7 +80,7 @@ def _object(cell: object) -> object:
 
 
 def _read(result: object, name: str) -> Outcome:
-    """In a dict only "score" is the reward. The parts of our own dicts add up."""
+    """Reads a result of verl's. In a dict only "score" is the reward, whereas the parts of our own dicts add up."""
     logs = {}
     if isinstance(result, Mapping):
         if "score" not in result:

@@ -17,7 +17,7 @@ from async_rlhf.batch import PromptGroup, Response
 from async_rlhf.data import PromptSet, load_prompts
 from async_rlhf.data.lengths import longest_prompt
 from async_rlhf.engines.engine import Sampling
-from async_rlhf.environments.rewards import RewardSource, check_weights, combine
+from async_rlhf.environments.rewards import Grader, check_weights, combine
 from async_rlhf.environments.spec import EnvironmentSpec
 from async_rlhf.errors import OptionsError
 from async_rlhf.policy import Policy
@@ -33,7 +33,7 @@ class BaseEnvironment(ABC):
     multi_turn: ClassVar[bool] = False  # its prompts leave room for later turns, and its turns are reported
     own_graders: ClassVar[tuple[str, ...]] = ()  # the names under which `rollout` itself gives rewards
 
-    def __init__(self, spec: EnvironmentSpec, graders: Sequence[RewardSource], prompter: Prompter) -> None:
+    def __init__(self, spec: EnvironmentSpec, graders: Sequence[Grader], prompter: Prompter) -> None:
         self.spec = spec
         self.config = spec.config
         self.prompts: PromptSet | None = None  # None for a stream, and if it is only evaluated

@@ -12,7 +12,7 @@ from async_rlhf.errors import OptionsError
 
 @dataclass(frozen=True)
 class Environment:
-    """Prompts, and how the replies to them are produced and rewarded.
+    """One task in a run that mixes several: its prompts, and how the replies to them are produced and rewarded.
 
     The arguments are those of `Trainer`. An environment without a `reward`, a `group_reward` or an `agent` uses the
     run's. `weight` sets its share of each batch: weights of 2 and 1 give two thirds and a third. With 0 it is only

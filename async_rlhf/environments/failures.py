@@ -50,7 +50,7 @@ class FailureCounter:
 
 
 class FailureWatch:
-    """Ends the run when more than `max_rate * window` of the last `window` samples have failed."""
+    """A window over the latest samples. It ends the run when more than `max_rate * window` have failed."""
 
     def __init__(self, max_rate: float, window: int) -> None:
         self.first_cause: str | None = None  # of the whole run

@@ -15,7 +15,7 @@ from async_rlhf.data.loading import NO_IMAGES
 from async_rlhf.data.mixing import MixedFeed, quotas
 from async_rlhf.environments.base import BaseEnvironment
 from async_rlhf.environments.registry import class_of
-from async_rlhf.environments.rewards import RewardSource, open_sources
+from async_rlhf.environments.rewards import Grader, open_graders
 from async_rlhf.errors import OptionsError
 from async_rlhf.inputs import checks
 from async_rlhf.inputs.base import FindMachine, Inputs, OnAbsent, open_prompter, read_models
@@ -121,9 +121,7 @@ async def open_inputs(
     return PromptInputs(config, prompter.max_len, prompter, feed, template, environments, in_training)
 
 
-async def _open_graders(
-    stack: contextlib.AsyncExitStack, config: Config, given: UserInputs
-) -> dict[str, list[RewardSource]]:
+async def _open_graders(stack: contextlib.AsyncExitStack, config: Config, given: UserInputs) -> dict[str, list[Grader]]:
     """Starts each environment's graders. It imports nothing heavy."""
     specs, graders = await in_thread(environments_of, config, given), {}
     if config.has_reward_model and not any(spec.config.has_reward_model for spec in specs):
@@ -133,7 +131,7 @@ async def _open_graders(
         logger.warning("With --algo.advantage.estimator none the reward is reported, and not trained on.")
     for spec in specs:
         with spec.named_in_errors():
-            opening = open_sources(spec.config, spec.reward, spec.group_reward)
+            opening = open_graders(spec.config, spec.reward, spec.group_reward)
             graders[spec.name] = await stack.enter_async_context(opening)
     return graders
 

@@ -1,4 +1,4 @@
-"""What gives a run's data its meaning, for its checkpoints. A resume must agree with it. Blocking."""
+"""Describes the options, tokenizer and weights that a run reads its rows with. A resume must agree. Blocking."""
 
 import hashlib
 import json

@@ -22,7 +22,7 @@ _ACTOR, _CHAT_TEMPLATE = "actor.model_name_or_path", "data.tokenizer_chat_templa
 
 
 def with_starting_models(config: Config, into: Path | None = None, flags: Sequence[str] = MODEL_OPTIONS) -> Config:
-    """The options with a folder that loads in place of each one that only stands for weights.
+    """The options, with a folder that loads for each model that is named by a checkpoint or a run's folder.
 
     Those are converted, by default into the output folder. They stay there, since a restart and a resume read them
     again, while the run that they came from may go on and remove its checkpoints.
@@ -46,7 +46,7 @@ def with_models_of(config: Config, named: Config) -> Config:
 
 
 def without_converting(config: Config) -> Config:
-    """For reading rows and planning, where nothing may be written. A checkpoint has the shape of its base."""
+    """The options with each checkpoint replaced by its base, which has its shape. It writes nothing."""
     for flag in MODEL_OPTIONS:
         if name := OPTIONS[flag].value(config):
             if isinstance(found := find_weights(Path(name)), SavedPolicy):

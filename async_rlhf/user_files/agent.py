@@ -39,7 +39,7 @@ _EPISODE = contextvars.ContextVar("episode", default=0)
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """Keeps the number of the episode whose code is running where the driver can read it after a crash."""
+    """An event loop that notes which episode's code is running, where the driver can read it after a crash."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__()
@@ -58,6 +58,8 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class _Worker:
+    """Plays the episodes that the driver sends, and passes their requests for generation on to the driver."""
+
     def __init__(self, channel: ParentPipe, player: Callable[..., Awaitable[Played]]) -> None:
         self._channel = channel
         self._player = player
@@ -114,7 +116,7 @@ class _Worker:
             self._channel.send(("done", number, result))
 
     async def _generate(self, number: int, request: Request, shared: bool = False) -> list[Completion]:
-        """For any thread's loop."""
+        """Has the driver generate. It may be called on any thread's loop."""
         call = next(self._call_numbers)
         reply = self._calls[call] = concurrent.futures.Future()
         if request.listener:

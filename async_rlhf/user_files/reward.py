@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from async_rlhf.compat import trl, verl
-from async_rlhf.compat.calls import RewardCall, Settle, parameters, takes_any_keyword
+from async_rlhf.compat.calls import AwaitAll, RewardCall, parameters, takes_any_keyword
 from async_rlhf.compat.imports import provide_openrlhf
 from async_rlhf.environments.rewards import maths
 from async_rlhf.environments.rewards.checks import check_defined
@@ -28,7 +28,7 @@ from async_rlhf.types import Outcome, Sample
 def serve(channel: ParentPipe, path: str | None) -> None:
     with asyncio.Runner() as runner:  # one loop for all calls, so that an async function can keep a client
 
-        def settle(results: Sequence[Any]) -> list[Any]:
+        def await_all(results: Sequence[Any]) -> list[Any]:
             """The results, with those of async functions awaited together."""
             if not any(map(inspect.isawaitable, results)):
                 return list(results)
@@ -43,7 +43,7 @@ def serve(channel: ParentPipe, path: str | None) -> None:
             try:
                 samples = pickle.loads(parcel)  # here, so that a column that cannot be read fails only this call
                 label = samples[0].label if judge.reads_label else ""
-                outcomes = judge.call(samples, settle)
+                outcomes = judge.call(samples, await_all)
             except (Exception, SystemExit, asyncio.CancelledError) as error:
                 outcomes = [from_error(error, label)] * count
             channel.send(outcomes)
@@ -74,7 +74,7 @@ def _load(path: str | None) -> RewardCall:
 
 
 def _by_name(module: ModuleType) -> RewardCall | None:
-    """OpenRLHF's function or our own. Either may well be built from functions in another framework's form."""
+    """Finds OpenRLHF's function or our own by name. They come first, since they may call ones for TRL or verl."""
     if callable(function := getattr(module, "reward_func", None)) and _is_openrlhf(function):
         check_defined(function, "reward_func", "queries", "prompts", "labels")
         return _one_by_one(lambda sample: function(*to_openrlhf(sample)), from_openrlhf)
@@ -88,7 +88,7 @@ def _by_name(module: ModuleType) -> RewardCall | None:
 
 
 def _is_openrlhf(function: Callable[..., Any]) -> bool:
-    """Files for TRL and verl use the name reward_func too. They are called by keyword, so their parameters tell."""
+    """Whether reward_func is OpenRLHF's. Files for TRL and verl use that name too, but with their own parameters."""
     if list(parameters(function))[:3] != ["completions", "prompts", "labels"]:
         return not (trl.is_reward(function) or verl.is_reward(function))
     if takes_any_keyword(function):
@@ -118,13 +118,15 @@ def _by_parameters(module: ModuleType) -> RewardCall:
 
 
 def _one_by_one(call: Callable[[Sample], Any], read: Callable[[Any], Outcome]) -> RewardCall:
-    return RewardCall(lambda samples, settle: [read(result) for result in settle([call(sample) for sample in samples])])
+    return RewardCall(
+        lambda samples, await_all: [read(result) for result in await_all([call(sample) for sample in samples])]
+    )
 
 
 def _whole_group(function: Callable[[list[Sample]], Any]) -> RewardCall:
-    def call(samples: Sequence[Sample], settle: Settle) -> list[Outcome]:
+    def call(samples: Sequence[Sample], await_all: AwaitAll) -> list[Outcome]:
         given = list(samples)
-        [result] = settle([function(given)])
+        [result] = await_all([function(given)])
         return in_order(as_group_outcomes(result, samples), given, samples)
 
     return RewardCall(call, takes_groups=True)

@@ -17,7 +17,7 @@ from async_rlhf.environments.rewards.outcomes import UnusableError, from_error
 from async_rlhf.types import Failure, Reward, Sample
 from async_rlhf.user_files import reward as reward_file
 from testkit import runs
-from tests.environments.rewards.support import rewards, samples, source, write
+from tests.environments.rewards.support import grader, rewards, samples, write
 
 VERL = "data_source, solution_str, ground_truth, extra_info=None"
 NAMES = (f"rewards_{number}.py" for number in itertools.count())
@@ -221,7 +221,7 @@ async def test_unlisted_functions_add_up_see_a_whole_group_and_may_be_async(tmp_
             await met.wait()
             return [100] * len(completions)
     """
-    async with source(remote_url=write(tmp_path / "trl_rewards.py", code), workers=1, timeout=60) as file:
+    async with grader(remote_url=write(tmp_path / "trl_rewards.py", code), workers=1, timeout=60) as file:
         groups = samples("aa", "a", "aaa"), samples("raise", "b"), samples("ccc", "cc")
         first, failed, last = await asyncio.gather(*map(file.compute_rewards, groups))
         unsendable = await file.compute_rewards([replace(sample, label=lambda: 0) for sample in groups[2]])
@@ -233,7 +233,7 @@ async def test_unlisted_functions_add_up_see_a_whole_group_and_may_be_async(tmp_
 
 async def test_such_a_function_is_refused_as_a_python_reward():
     with pytest.raises(OptionsError, match=r"as for TRL or verl.*--reward\.remote_url"):
-        async with source(lambda completions, **kwargs: [0]):
+        async with grader(lambda completions, **kwargs: [0]):
             pass
 
 

@@ -1,4 +1,4 @@
-"""Whole runs with each kind of reward source, agents, filtering and evaluation."""
+"""Whole runs with each kind of grader, agents, filtering and evaluation."""
 
 import json
 import re

@@ -10,7 +10,7 @@ from async_rlhf.errors import OptionsError, RewardError
 
 
 def check_callable(function: object, keyword: str, argument: str) -> None:
-    """For a function that a Python caller passed as `keyword`."""
+    """Refuses what a Python caller has passed as `keyword`, unless it is a function of one argument."""
     if not callable(function):
         raise OptionsError(f"{keyword}= must be a function of one {argument}, not a {type(function).__name__}.")
     if keyword == "reward" and (
@@ -25,13 +25,13 @@ def check_callable(function: object, keyword: str, argument: str) -> None:
 
 
 def check_defined(function: Callable[..., Any], name: str, *arguments: str) -> None:
-    """For a function that a file defines."""
+    """Refuses a function from a user's file that cannot be called with these arguments."""
     if problem := _mismatch(function, len(arguments)):
         raise RewardError(f"its function cannot be called as {name}({', '.join(arguments)}): {problem}.")
 
 
 def find_file(path: str | Path, flag: str) -> str:
-    """Blocking. The absolute path, which stays right if the host changes its folder."""
+    """The file's absolute path, which stays right if the application changes its folder. Blocking."""
     found = os.path.abspath(os.path.expanduser(path))
     if not os.path.isfile(found):
         raise OptionsError(f"{flag} names the file {found}, which does not exist.")

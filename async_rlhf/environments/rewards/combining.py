@@ -1,4 +1,4 @@
-"""From the sources' outcomes to a sample's, and from the samples' failures to the end of the run."""
+"""Adds the graders' outcomes up to one for the sample, by the weights of --reward.weights."""
 
 from collections.abc import Collection, Mapping
 
@@ -8,18 +8,18 @@ from async_rlhf.types import Failure, Outcome, Reward
 
 
 def check_weights(weights: Mapping[str, float], names: Collection[str]) -> None:
-    """Refuse weights that name no source of this run, or that leave no reward at all."""
+    """Refuse weights that name no grader of this run, or that leave no reward at all."""
     if unknown := [name for name in weights if name not in names]:
         raise OptionsError(
             f"--reward.weights names {', '.join(map(repr, unknown))}, "
-            f"but the reward sources of this run are: {', '.join(names) or 'none'}."
+            f"but the graders of this run are: {', '.join(names) or 'none'}."
         )
     if names and not any(weights.get(name, 1.0) for name in names):
-        raise OptionsError("--reward.weights gives every reward source the weight 0, so nothing would be learned.")
+        raise OptionsError("--reward.weights gives every grader the weight 0, so nothing would be learned.")
 
 
 def combine(outcomes: Mapping[str, Outcome], weights: Mapping[str, float]) -> Outcome:
-    """The weighted sum, with a weight of 1 by default. It fails if a source fails, unless that has the weight 0."""
+    """The weighted sum, with a weight of 1 by default. It fails if a grader fails, unless that has the weight 0."""
     several = len(outcomes) > 1
     if not several and not weights:
         for outcome in outcomes.values():
@@ -31,7 +31,7 @@ def combine(outcomes: Mapping[str, Outcome], weights: Mapping[str, float]) -> Ou
         weight = weights.get(name, 1.0)
         if isinstance(outcome, Failure):
             if weight:
-                return Failure(f"Reward source {name!r}: {outcome.cause}") if several else outcome
+                return Failure(f"Grader {name!r}: {outcome.cause}") if several else outcome
             continue
         counted = counted or weight != 0
         reward += weight * outcome.reward
@@ -41,7 +41,7 @@ def combine(outcomes: Mapping[str, Outcome], weights: Mapping[str, float]) -> Ou
     if not counted:
         return Failure(
             "Nothing gave this sample a reward. An agent must return one, also when it runs out of turns or "
-            "tokens, unless the run has another reward source."
+            "tokens, unless the run has another grader."
         )
     if not (abs(reward) < LARGEST and abs(score) < LARGEST):
         return Failure(f"The weighted reward {reward} is not finite in float32. Check --reward.weights.")

@@ -1,4 +1,4 @@
-"""A Python callable as a reward source. An async one runs on the caller's loop, and a plain one in threads."""
+"""A Python callable as a grader. An async one runs on the caller's loop, and a plain one in threads."""
 
 import asyncio
 import functools
@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+from async_rlhf.environments.rewards.grader import Lanes, overdue
 from async_rlhf.environments.rewards.outcomes import as_group_outcomes, as_outcome, from_error, in_order
-from async_rlhf.environments.rewards.source import Lanes, overdue
 from async_rlhf.environments.rewards.threads import Threads
 from async_rlhf.tasks import UserTask, spawn
 from async_rlhf.types import Failure, Outcome, Sample
@@ -19,8 +19,8 @@ Item = TypeVar("Item", Sample, list[Sample])
 R = TypeVar("R")
 
 
-class FunctionSource:
-    """`reward=`: a call for each sample."""
+class FunctionGrader:
+    """The grader for `reward=`, which is called once for each sample."""
 
     name = "function"
 
@@ -32,8 +32,8 @@ class FunctionSource:
         return await self._calls.map(samples)
 
 
-class GroupSource:
-    """`group_reward=`: one call for all the samples of a prompt, as a judge needs that compares them."""
+class GroupGrader:
+    """The grader for `group_reward=`, which is called with all the samples of a prompt and so can compare them."""
 
     name = "group"
 
@@ -48,7 +48,7 @@ class GroupSource:
 
 
 class FunctionCalls(Generic[Item, R]):
-    """Calls a user's function on items, so many at once and each with a deadline. `read` converts its result."""
+    """Calls a user's function on items, at most `width` at once, each with a deadline. `read` converts its result."""
 
     def __init__(
         self, function: Callable[[Item], Any], read: Callable[[Any, Item], R], name: str, timeout: float, width: int
@@ -71,11 +71,11 @@ class FunctionCalls(Generic[Item, R]):
             return results
 
         # A lambda or a decorator may hide an async function. What it returned still belongs on this loop.
-        async def settle(index: int) -> R | Failure:
+        async def awaited(index: int) -> R | Failure:
             result = results[index]
             return await self._await(lambda _: result, items[index]) if hasattr(result, "__await__") else result
 
-        return await self._lanes.map(settle, range(len(items)))
+        return await self._lanes.map(awaited, range(len(items)))
 
     async def close(self) -> None:
         if self._threads is not None:

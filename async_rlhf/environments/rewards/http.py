@@ -1,4 +1,4 @@
-"""Reward servers as a reward source: each sample goes to the least busy replica, and is retried on the others."""
+"""Reward servers as a grader: each sample goes to the least busy replica, and is retried on the others."""
 
 import asyncio
 import json
@@ -8,9 +8,9 @@ from typing import Any
 
 import aiohttp
 
+from async_rlhf.environments.rewards.grader import Lanes, overdue
 from async_rlhf.environments.rewards.outcomes import to_openrlhf
 from async_rlhf.environments.rewards.replica import Replica, Setback
-from async_rlhf.environments.rewards.source import Lanes, overdue
 from async_rlhf.tasks import gather
 from async_rlhf.tls import client_context
 from async_rlhf.types import Failure, Outcome, Sample
@@ -21,7 +21,9 @@ FIRST_PAUSE = 0.5  # seconds; it doubles with every retry
 LONGEST_PAUSE = 30.0
 
 
-class HttpSource:
+class HttpGrader:
+    """The grader for the URLs in --reward.remote_url, which are replicas of one reward server."""
+
     name = "http"
     _session: aiohttp.ClientSession  # made by `start`, since it belongs to the loop
 
@@ -86,7 +88,7 @@ class HttpSource:
 
     def _least_loaded(self, candidates: Collection[Replica]) -> Replica:
         replica = min(candidates, key=lambda replica: replica.load)
-        self._replicas.remove(replica)  # to the back, so that equally loaded ones take turns
+        self._replicas.remove(replica)  # to the back, so that equally loaded ones alternate
         self._replicas.append(replica)
         return replica
 

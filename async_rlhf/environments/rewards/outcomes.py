@@ -1,18 +1,26 @@
 """Turns whatever users' code returns or raises into a reward or a failure."""
 
 import contextlib
+import dis
+import functools
+import os
 import reprlib
 import traceback
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from async_rlhf.types import Failure, Outcome, Reward, Sample
 
 LARGEST = 3.4e38  # rewards are trained on in float32
 
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
+_LABEL_NAMES = ("label", "labels", "ground_truth", "ground_truths")  # ours, OpenRLHF's and verl's
+
 
 class UnusableError(ValueError):
-    """A result cannot be used. The message says all, so no traceback goes with it."""
+    """The error for a result that cannot be used. The message says all, so no traceback goes with it."""
 
 
 def as_number(value: Any, what: str) -> float:
@@ -41,7 +49,7 @@ def as_list(result: Any, count: int, name: str) -> list[Any]:
 
 
 def numbers_in(logs: Mapping[Any, Any]) -> dict[str, float]:
-    """The logs that can be averaged. Any other is no reason to lose the sample."""
+    """The logs that are numbers. The others are dropped, since they are no reason to lose the sample."""
     numbers = {}
     for name, value in logs.items():
         with contextlib.suppress(UnusableError):
@@ -102,10 +110,18 @@ def to_openrlhf(sample: Sample) -> tuple[list[str], list[str], list[Any]]:
 
 
 def from_error(error: BaseException, label: object) -> Failure:
-    """The failure for an exception in code that was given `label`."""
+    """The failure for an exception in a user's code that was given `label`."""
     if isinstance(error, UnusableError):
         return Failure(str(error))
     cause = "".join(traceback.format_exception(error)).rstrip()
-    if label is None:
+    if label is None and any(_reads_label(frame.f_code) for frame, _ in traceback.walk_tb(error.__traceback__)):
         cause += "\nThis sample has no label. If it needs one, name its column with --data.label_key."
     return Failure(cause)
+
+
+@functools.lru_cache
+def _reads_label(code: CodeType) -> bool:
+    """Whether a function that is not ours reads an attribute, a key or a parameter under one of the label's names."""
+    read = (each.argval for each in dis.get_instructions(code) if "LOAD" in each.opname)
+    names = (name for value in read for name in (value if isinstance(value, tuple) else [value]))
+    return not code.co_filename.startswith(_PACKAGE) and any(name in _LABEL_NAMES for name in names)

@@ -33,6 +33,8 @@ class Setback:
 
 
 class Replica:
+    """A client of one reward server. `load` counts its open requests."""
+
     def __init__(self, number: int, given: str) -> None:
         address = expand_variables(given, f"URL {number} of --reward.remote_url")
         try:

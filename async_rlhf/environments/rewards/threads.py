@@ -16,6 +16,8 @@ from typing import Any
 
 @dataclass(slots=True)
 class _Batch:
+    """The items of one call of `Threads.map`, and their results so far."""
+
     items: Sequence[Any]
     done: asyncio.Future[None]
     results: dict[int, Any] = field(default_factory=dict)
@@ -32,6 +34,8 @@ class _Batch:
 
 
 class Threads:
+    """Calls a function on items in up to `size` daemon threads, which start when they are needed."""
+
     def __init__(self, function: Callable[[Any], Any], size: int, timeout: float, late: object) -> None:
         """`function` must not raise. `late` is the result of a call that runs for more than `timeout` seconds."""
         self._function, self._timeout, self._late = function, timeout, late
@@ -71,7 +75,7 @@ class Threads:
             self._running[key] = (time.monotonic(), batch, index)
             result = self._function(batch.items[index])
             if self._running.pop(key, None) is None:
-                return  # it was overdue, and another thread has its place
+                return  # it was overdue, and another thread has its slot
             batch.record(index, result)
         self._queue.put(None)  # wakes the next thread, to end too
 

@@ -5,7 +5,7 @@ import textwrap
 import psutil
 
 from async_rlhf.config import Config
-from async_rlhf.environments.rewards import open_sources
+from async_rlhf.environments.rewards import open_graders
 from async_rlhf.types import Failure, Sample
 
 
@@ -27,8 +27,8 @@ def rewards(outcomes):
 
 
 @contextlib.asynccontextmanager
-async def source(function=None, **options):
-    async with open_sources(configure(reward=options), function) as (only,):
+async def grader(function=None, **options):
+    async with open_graders(configure(reward=options), function) as (only,):
         yield only
 
 

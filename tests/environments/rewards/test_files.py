@@ -10,10 +10,10 @@ import anyio
 import psutil
 import pytest
 
-from async_rlhf.environments.rewards import open_sources
+from async_rlhf.environments.rewards import open_graders
 from async_rlhf.errors import OptionsError, RewardError
 from async_rlhf.types import Reward, Sample
-from tests.environments.rewards.support import alive, configure, rewards, samples, source, until, write
+from tests.environments.rewards.support import alive, configure, grader, rewards, samples, until, write
 
 MOODY = """
     import os, re, subprocess, time
@@ -68,7 +68,7 @@ async def test_a_file_in_openrlhfs_form(tmp_path, capfd):
             return {"rewards": right + BONUS, "scores": right, "extra_logs": {"calls": len(q)}}
     """
     batch = [Sample("q:", r"\boxed{7}", {"n": 7}, raw_response=r"\boxed{7}</s>"), Sample("q:", "no")]
-    async with source(remote_url=write(tmp_path / "reward.py", code)) as file:
+    async with grader(remote_url=write(tmp_path / "reward.py", code)) as file:
         assert file.name == "file"
         assert await file.compute_rewards(batch) == [Reward(1.5, 1.0, {"calls": 1.0}), Reward(0.5, 0.0, {"calls": 1.0})]
     printed = capfd.readouterr().out
@@ -89,7 +89,7 @@ async def test_a_native_async_file_keeps_its_loop_and_gets_to_exit_cleanly(tmp_p
             loops.add(asyncio.get_running_loop())
             return {"loops": len(loops), "level": sample.columns["level"]}
     """
-    async with source(remote_url=write(tmp_path / "random.py", code), workers=1) as file:
+    async with grader(remote_url=write(tmp_path / "random.py", code), workers=1) as file:
         outcomes = await file.compute_rewards(samples("a", "b", columns={"level": 2}))
         locks = threading.Lock(), multiprocessing.Lock()  # a TypeError and a RuntimeError
         unsendable = await file.compute_rewards([Sample("q:", "a", lock) for lock in locks])
@@ -99,7 +99,7 @@ async def test_a_native_async_file_keeps_its_loop_and_gets_to_exit_cleanly(tmp_p
 
 
 async def test_after_a_stuck_call_a_crash_or_an_error_the_next_is_scored(moody):
-    async with source(remote_url=moody, workers=1, timeout=1) as file:
+    async with grader(remote_url=moody, workers=1, timeout=1) as file:
         first, stuck, second, crash, third, error, fourth = await file.compute_rewards(
             samples("a", "stuck", "a", "crash", "a", "", "a")
         )
@@ -113,13 +113,13 @@ async def test_after_a_stuck_call_a_crash_or_an_error_the_next_is_scored(moody):
 
 
 async def test_queueing_does_not_count_against_the_deadline(moody):
-    async with source(remote_url=moody, workers=1, timeout=0.5) as file:
+    async with grader(remote_url=moody, workers=1, timeout=0.5) as file:
         outcomes = await asyncio.gather(*(file.compute_rewards(samples("slow")) for _ in range(20)))
     assert None not in rewards(outcome for (outcome,) in outcomes)
 
 
 async def test_a_cancelled_call_does_not_hold_up_the_next(moody):
-    async with source(remote_url=moody, workers=1) as file:
+    async with grader(remote_url=moody, workers=1) as file:
         judging = asyncio.create_task(file.compute_rewards(samples("stuck")))
         worker, _ = await stuck_pids(moody)
         judging.cancel()
@@ -129,7 +129,7 @@ async def test_a_cancelled_call_does_not_hold_up_the_next(moody):
 
 async def test_anyio_cancellation_leaves_no_process(moody):
     async def work():
-        async with source(remote_url=moody) as file:
+        async with grader(remote_url=moody) as file:
             await file.compute_rewards(samples("stuck"))
 
     async with anyio.create_task_group() as group:
@@ -140,7 +140,7 @@ async def test_anyio_cancellation_leaves_no_process(moody):
 
 
 async def test_it_may_be_left_from_another_task_and_errors_stay_themselves(moody):
-    opening = open_sources(configure(reward={"remote_url": moody, "workers": 1}))
+    opening = open_graders(configure(reward={"remote_url": moody, "workers": 1}))
     await asyncio.create_task(opening.__aenter__())
     error = KeyError("the host's")
     assert not await asyncio.create_task(opening.__aexit__(KeyError, error, None))
@@ -149,12 +149,12 @@ async def test_it_may_be_left_from_another_task_and_errors_stay_themselves(moody
 async def test_workers_ignore_ctrl_c_and_die_with_a_killed_driver(moody, tmp_path):
     code = f"""
         import asyncio, signal
-        from tests.environments.rewards.support import rewards, samples, source
+        from tests.environments.rewards.support import rewards, samples, grader
 
         async def main():
             interrupted = asyncio.Event()
             asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupted.set)
-            async with source(remote_url={moody!r}, workers=1) as file:
+            async with grader(remote_url={moody!r}, workers=1) as file:
                 print(rewards(await file.compute_rewards(samples("a"))), flush=True)
                 await interrupted.wait()
                 print(rewards(await file.compute_rewards(samples("a"))), flush=True)
@@ -187,24 +187,24 @@ async def test_workers_ignore_ctrl_c_and_die_with_a_killed_driver(moody, tmp_pat
 )
 async def test_a_broken_file_is_a_short_error_at_the_start(tmp_path, code, message):
     with pytest.raises(RewardError, match=rf"broken\.py cannot be loaded: .*{message}") as caught:
-        async with source(remote_url=write(tmp_path / "broken.py", code), workers=1):
+        async with grader(remote_url=write(tmp_path / "broken.py", code), workers=1):
             pass
     assert "\n" not in str(caught.value)
 
 
 async def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(OptionsError, match=r"--reward.remote_url.*absent\.py"):
-        async with source(remote_url=str(tmp_path / "absent.py")):
+        async with grader(remote_url=str(tmp_path / "absent.py")):
             pass
 
 
 async def test_several_files_go_by_their_stems_and_an_agent_file_overrides_those_without_a_weight(tmp_path, caplog):
     files = ",".join(write(tmp_path / f"{name}.py", "def reward(sample): return 1") for name in ("style", "facts"))
     options = {"remote_url": files, "workers": 1}
-    async with open_sources(configure(reward=options), len) as sources:
+    async with open_graders(configure(reward=options), len) as sources:
         assert [each.name for each in sources] == ["function", "style", "facts"]
     config = configure(reward={**options, "weights": {"facts": 2}}, train={"agent_func_path": "agent.py"})
-    async with open_sources(config) as sources:
+    async with open_graders(config) as sources:
         assert [each.name for each in sources] == ["facts"]
     assert "--reward.weights style=1" in caplog.text
 
@@ -222,6 +222,6 @@ async def test_a_file_outlives_stop_signals_and_can_still_terminate_its_own_proc
             program.terminate(), fork.terminate(), fork.join()
             return program.wait() + fork.exitcode
     """
-    async with source(remote_url=write(tmp_path / "reward.py", code), workers=1) as file:
+    async with grader(remote_url=write(tmp_path / "reward.py", code), workers=1) as file:
         assert rewards(await file.compute_rewards(samples("a"))) == [-30]
         assert all(process.poll() is None for process in file._children[0]._processes)

@@ -10,7 +10,7 @@ import uvloop
 
 from async_rlhf.environments.failures import FailureWatch
 from async_rlhf.errors import OptionsError, RewardError
-from tests.environments.rewards.support import rewards, samples, source, until
+from tests.environments.rewards.support import grader, rewards, samples, until
 
 
 async def on_loop(loop, sample):
@@ -36,7 +36,7 @@ class Client:
     ],
 )
 async def test_async_rewards_run_on_the_callers_loop_throughout(make):
-    async with source(make(asyncio.get_running_loop())) as function:
+    async with grader(make(asyncio.get_running_loop())) as function:
         assert function.name == "function"
         for _ in range(3):
             assert rewards(await function.compute_rewards(samples("a", "b"))) == [1.0, 1.0]
@@ -50,7 +50,7 @@ async def test_the_loop_goes_on_while_a_plain_reward_blocks():
         entered.set()
         return released.wait(30)
 
-    async with source(reward) as function:
+    async with grader(reward) as function:
         judging = asyncio.create_task(function.compute_rewards(samples("a")))
         await until(entered.is_set)
         released.set()
@@ -64,7 +64,7 @@ async def async_number(sample):
 @pytest.mark.parametrize("reward", [lambda sample: int(sample.response), async_number])
 async def test_overlapping_calls_keep_their_order(reward):
     batches = [range(start, start + size) for start, size in enumerate([1, 500, 8, 70] * 5)]
-    async with source(reward) as function:
+    async with grader(reward) as function:
         results = await asyncio.gather(*(function.compute_rewards(samples(*map(str, batch))) for batch in batches))
     assert [rewards(outcomes) for outcomes in results] == [list(batch) for batch in batches]
 
@@ -78,7 +78,7 @@ async def test_plain_rewards_run_side_by_side_up_to_the_limit():
         barrier.wait()
         return 1
 
-    async with source(reward, max_concurrency=4) as function:
+    async with grader(reward, max_concurrency=4) as function:
         results = await asyncio.gather(*(function.compute_rewards(samples("a")) for _ in range(12)))
     assert [rewards(outcomes) for outcomes in results] == [[1.0]] * 12
     assert len(threads) == 4
@@ -97,7 +97,7 @@ async def test_a_stuck_call_fails_and_queueing_does_not_count(plain):
         await asyncio.sleep(60 if sample.response == "stuck" else 0.05)
         return 1
 
-    async with source(blocking if plain else waiting, timeout=0.5, max_concurrency=1) as function:
+    async with grader(blocking if plain else waiting, timeout=0.5, max_concurrency=1) as function:
         outcomes = await function.compute_rewards(samples("stuck", *"a" * 12))
     release.set()
     assert rewards(outcomes) == [None] + [1.0] * 12
@@ -114,10 +114,24 @@ async def test_errors_are_failures_with_their_traceback(error, plain):
     async def wrapped(sample):
         judge_badly(sample)
 
-    async with source(judge_badly if plain else wrapped) as function:
+    async with grader(judge_badly if plain else wrapped) as function:
         outcomes = await function.compute_rewards(samples("a", "b"))
-    with pytest.raises(RewardError, match=rf"(?s)Traceback.*judge_badly.*{error.__name__}.*--data.label_key"):
+    with pytest.raises(RewardError, match=rf"(?s)Traceback.*judge_badly.*{error.__name__}"):
         FailureWatch(0.25, 2).record(outcomes)
+
+
+@pytest.mark.parametrize(
+    ("function", "label", "hinted"),
+    [
+        (lambda sample: float(sample.label), None, True),
+        (lambda sample: float(sample.label), "seven", False),
+        (lambda sample: float(sample.response), None, False),
+    ],
+)
+async def test_a_missing_label_is_pointed_out_only_to_a_function_that_reads_it(function, label, hinted):
+    async with grader(function) as judge:
+        [failure] = await judge.compute_rewards(samples("a", label=label))
+    assert ("--data.label_key" in failure.cause) == hinted
 
 
 async def test_a_burst_of_groups_fills_every_slot_without_a_task_for_each_sample():
@@ -128,7 +142,7 @@ async def test_a_burst_of_groups_fills_every_slot_without_a_task_for_each_sample
         await release.wait()
         return 1
 
-    async with source(reward, max_concurrency=4) as function:
+    async with grader(reward, max_concurrency=4) as function:
         burst = asyncio.gather(*(function.compute_rewards(samples(*"abcdefgh")) for _ in range(100)))
         await until(lambda: len(started) == 4)
         assert len(asyncio.all_tasks()) < 150
@@ -147,7 +161,7 @@ async def test_cancelling_ends_the_calls_in_flight():
         finally:
             running.remove(sample.response)
 
-    async with source(reward, max_concurrency=2) as function:
+    async with grader(reward, max_concurrency=2) as function:
         judging = asyncio.create_task(function.compute_rewards(samples(*"abcd")))
         await until(lambda: len(running) == 2)
         judging.cancel()
@@ -163,7 +177,7 @@ async def test_cancelling_drops_the_calls_that_wait_for_a_thread():
         seen.append(sample.response)
         return release.wait(30)
 
-    async with source(reward, max_concurrency=1) as function:
+    async with grader(reward, max_concurrency=1) as function:
         judging = asyncio.create_task(function.compute_rewards(samples(*"abc")))
         await until(lambda: seen)
         judging.cancel()
@@ -175,7 +189,7 @@ async def test_cancelling_drops_the_calls_that_wait_for_a_thread():
 @pytest.mark.parametrize("reward", ["reward.py", lambda queries, prompts, labels: 0])
 async def test_a_function_of_the_wrong_form_is_refused_at_the_start(reward):
     with pytest.raises(OptionsError, match="function of one sample"):
-        async with source(reward):
+        async with grader(reward):
             pass
 
 
@@ -184,9 +198,9 @@ def test_it_works_under_uvloop_off_the_main_thread(tmp_path):
     results = []
 
     async def main():
-        async with source(lambda sample: time.sleep(0.01) or 1) as function:
+        async with grader(lambda sample: time.sleep(0.01) or 1) as function:
             results.extend(await function.compute_rewards(samples("a")))
-        async with source(remote_url=str(tmp_path / "length.py"), workers=1) as file:
+        async with grader(remote_url=str(tmp_path / "length.py"), workers=1) as file:
             results.extend(await file.compute_rewards(samples("abc")))
 
     thread = threading.Thread(target=lambda: uvloop.run(main()))
@@ -199,10 +213,10 @@ def test_a_stuck_thread_does_not_block_exit_and_nothing_heavy_is_imported():
     code = """
 import asyncio, sys, threading
 import async_rlhf.environments.agents
-from tests.environments.rewards.support import rewards, samples, source
+from tests.environments.rewards.support import rewards, samples, grader
 
 async def main():
-    async with source(lambda sample: threading.Event().wait(), timeout=0.05) as function:
+    async with grader(lambda sample: threading.Event().wait(), timeout=0.05) as function:
         print(rewards(await function.compute_rewards(samples("a"))))
 
 asyncio.run(main())
@@ -222,9 +236,9 @@ async def test_a_function_that_catches_its_cancellation_gives_no_score():
         except BaseException:
             return 0.0
 
-    async with source(lenient, timeout=0.01) as function:
+    async with grader(lenient, timeout=0.01) as function:
         assert "--reward.timeout" in (await function.compute_rewards(samples("late")))[0].cause
-    async with source(lenient, max_concurrency=1) as function:
+    async with grader(lenient, max_concurrency=1) as function:
         judging = asyncio.create_task(function.compute_rewards(samples("first", "second")))
         await until(lambda: "first" in calls)
         judging.cancel()
@@ -242,5 +256,5 @@ async def test_a_failure_in_the_functions_task_group_is_not_taken_for_a_cancella
             part = group.create_task(divide(sample))
         return part.result()
 
-    async with source(grouped, max_concurrency=1) as function:
+    async with grader(grouped, max_concurrency=1) as function:
         assert rewards(await function.compute_rewards(samples("", "a"))) == [None, 1.0]

@@ -18,7 +18,7 @@ import uvloop
 from async_rlhf.environments.rewards import http, replica
 from async_rlhf.errors import OptionsError
 from async_rlhf.types import Reward, Sample
-from tests.environments.rewards.support import configure, rewards, samples, source
+from tests.environments.rewards.support import configure, grader, rewards, samples
 
 OK = (200, '{"rewards": [1.0]}')
 
@@ -76,7 +76,7 @@ def serve(monkeypatch):
 
 
 async def judge_one(url, **options):
-    async with source(remote_url=url, **options) as client:
+    async with grader(remote_url=url, **options) as client:
         (outcome,) = await client.compute_rewards(samples("a"))
     return outcome
 
@@ -84,7 +84,7 @@ async def judge_one(url, **options):
 async def test_the_protocol(serve):
     server = serve((200, '{"rewards": [2], "scores": [0.5], "extra_logs": {"length": [3]}}'))
     label = {"ids": np.array([1, 2]), "day": datetime.date(2020, 1, 2), "text": "é"}
-    async with source(remote_url=server.url, max_concurrency=1) as client:
+    async with grader(remote_url=server.url, max_concurrency=1) as client:
         outcomes = await client.compute_rewards([Sample("q:", "a", label, raw_response="a</s>"), Sample("q:", "b")])
     assert client.name == "http"
     assert outcomes == [Reward(2.0, 0.5, {"length": 3.0})] * 2
@@ -104,7 +104,7 @@ async def test_the_protocol(serve):
 )
 async def test_every_way_to_frame_an_answer(serve, answer):
     server = serve(answer, OK)
-    async with source(remote_url=server.url) as client:
+    async with grader(remote_url=server.url) as client:
         assert rewards(await client.compute_rewards(samples("a")) + await client.compute_rewards(samples("b"))) == [
             1.0,
             1.0,
@@ -116,7 +116,7 @@ async def test_every_way_to_frame_an_answer(serve, answer):
 async def test_a_connection_is_reused_unless_it_was_idle_for_long(serve, monkeypatch, longest_idle, connections):
     monkeypatch.setattr(http, "LONGEST_IDLE", longest_idle)
     server = serve(OK)
-    async with source(remote_url=server.url, max_concurrency=1, retries=0) as client:
+    async with grader(remote_url=server.url, max_concurrency=1, retries=0) as client:
         assert rewards(await client.compute_rewards(samples(*"abc"))) == [1.0] * 3
     assert len({address for *_, address in server.requests}) == connections
 
@@ -139,7 +139,7 @@ def test_https_needs_a_trusted_certificate(serve, tmp_path, monkeypatch, run):
 @pytest.mark.parametrize("host", ["a..invalid", "", "127.0.0.1:65536", "127.0.0.1:port", "[::1"])
 def test_a_host_name_that_cannot_be_looked_up_is_refused(host):
     with pytest.raises(OptionsError, match="URL 1") as caught:
-        http.HttpSource([f"http://me:hunter2@{host}/"], timeout=1, retries=0, max_concurrency=1)
+        http.HttpGrader([f"http://me:hunter2@{host}/"], timeout=1, retries=0, max_concurrency=1)
     assert "hunter2" not in str(caught.value)
 
 
@@ -177,7 +177,7 @@ async def test_retries_are_bounded_and_wait_as_long_as_the_server_asks(serve):
 )
 async def test_what_another_attempt_would_not_cure_fails_at_once(serve, answer, cause):
     server = serve(answer, OK)
-    async with source(remote_url=server.url, timeout=0.5 if answer == "silence" else 60) as client:
+    async with grader(remote_url=server.url, timeout=0.5 if answer == "silence" else 60) as client:
         assert cause in (await client.compute_rewards(samples("a")))[0].cause
         assert len(server.requests) == 1
         assert rewards(await client.compute_rewards(samples("a"))) == [1.0]
@@ -201,7 +201,7 @@ async def test_replicas_share_the_work_over_a_bounded_pool_of_connections(serve)
         return 200, json.dumps({"rewards": int(request.body["query"][0][2:])})
 
     servers = serve(echo), serve(echo)
-    async with source(remote_url=",".join(server.url for server in servers), max_concurrency=4) as client:
+    async with grader(remote_url=",".join(server.url for server in servers), max_concurrency=4) as client:
         halves = await asyncio.gather(*(client.compute_rewards(samples(*map(str, range(n, n + 20)))) for n in (0, 20)))
     assert rewards(halves[0] + halves[1]) == list(range(40))
     for server in servers:
@@ -259,7 +259,7 @@ async def test_no_proxy_is_used_and_no_cookie_is_kept(serve, monkeypatch):
     proxy, server = serve(OK), serve((*OK, ("set-cookie", "server=" + "a" * 20_000)))
     monkeypatch.setenv("http_proxy", proxy.url)
     monkeypatch.setenv("no_proxy", "")
-    async with source(remote_url=server.url.replace("127.0.0.1", "localhost"), max_concurrency=1) as client:
+    async with grader(remote_url=server.url.replace("127.0.0.1", "localhost"), max_concurrency=1) as client:
         assert rewards(await client.compute_rewards(samples(*"ab"))) == [1.0, 1.0]
     assert [headers["cookie"] for _, headers, _, _ in server.requests] == [None, None]
 
@@ -271,7 +271,7 @@ async def test_a_secret_from_the_environment_is_sent_and_neither_saved_nor_shown
     monkeypatch.setenv("KEY", key)
     monkeypatch.setenv("JUDGE", f"{origin}/hook/{key}/score?key={key}")
     given = given.replace("{origin}", origin)
-    async with source(remote_url=given) as remote:
+    async with grader(remote_url=given) as remote:
         [failure] = await remote.compute_rewards(samples("a"))
     assert server.requests[0][0] == f"/hook/{key}/score?key={key}"
     config = configure(reward={"remote_url": given})
@@ -289,7 +289,7 @@ async def test_a_key_in_the_path_is_hidden_in_an_answer_that_quotes_it(serve):
 async def test_a_variable_that_holds_no_url_is_refused_without_its_value(value, message, monkeypatch):
     monkeypatch.setenv("JUDGE", value)
     with pytest.raises(OptionsError, match=message) as caught:
-        async with source(remote_url="${JUDGE}"):
+        async with grader(remote_url="${JUDGE}"):
             pass
     assert "s3cret" not in str(caught.value)
 

@@ -83,7 +83,7 @@ def test_sources_are_weighted_and_logged_apart():
 
 def test_one_failed_source_fails_the_sample_unless_it_has_no_weight():
     outcomes = {"math": GOOD, "http": Failure("down")}
-    assert combine(outcomes, {}) == Failure("Reward source 'http': down")
+    assert combine(outcomes, {}) == Failure("Grader 'http': down")
     assert combine(outcomes, {"http": 0}) == Reward(1.0, 1.0, {"reward/math": 1.0})
 
 

@@ -46,7 +46,7 @@ def is_equal(given_answer: object, ground_truth: object) -> bool:
 
 
 def _agree(truth: str, found: list[str], question: str) -> bool:
-    """Several candidates are right only if each is the answer, or if the answer is just that list."""
+    """Whether the candidates are right: each one is the answer, or the answer is just that list."""
     if not found:
         return False
     if all(equal(truth, candidate, question) for candidate in found):

@@ -22,7 +22,7 @@ _SIGNS = re.compile(r"\d+(?:\.\d+)?|\\(?!cdot|times|frac)[A-Za-z]+|(?<![\\A-Za-z
 
 
 def equal(label: str, answer: str, question: str) -> bool:
-    """For tidied texts."""
+    """Whether two expressions are equal. Both texts have been through `tidy`."""
     if Counter(map(_task_name, _TASK.findall(answer))) - Counter(map(_task_name, _TASK.findall(label))):
         return False
     if _letters(label) != _letters(answer) and _letters(label.lower()) == _letters(answer.lower()):
@@ -106,7 +106,7 @@ def _equivalent(wanted: Any, given: Any) -> bool:
 
 
 def _differ_in_value(wanted: Any, given: Any) -> bool:
-    """math-verify's tolerance is absolute. This one is relative, at one arbitrary value of each variable."""
+    """Whether they differ, by a relative tolerance, at one arbitrary point. math-verify's tolerance is absolute."""
     import sympy
 
     if not isinstance(wanted, sympy.Expr) or not isinstance(given, sympy.Expr) or wanted.is_Matrix or given.is_Matrix:
@@ -134,5 +134,5 @@ def _parse(text: str) -> Any:
 
 
 def _time_limit() -> int:
-    """math-verify keeps time with a signal, which only the main thread may set. 0 leaves it to the call's deadline."""
+    """The time limit for math-verify, or 0 for none. It keeps time with a signal, which needs the main thread."""
     return 5 if threading.current_thread() is threading.main_thread() else 0

@@ -34,12 +34,14 @@ _ASKS_FOR_FORM = re.compile(
 
 
 class _List(NamedTuple):
+    """An answer with several entries, such as a tuple, an interval or a set."""
+
     brackets: str  # empty for a bare list or a set, whose order does not matter
     entries: list[str]
 
 
 def equal(label: str, answer: str, question: str = "") -> bool:
-    """`question` tells a rewriting of the question from an answer to it."""
+    """Whether the answer equals the label. With `question`, a mere rewriting of the question does not count."""
     if not answer.strip() or len(answer) > max(LONGEST, 2 * len(label)) or _DEEP.search(answer):
         return answer.strip() == label.strip()
     if kind_of(label) == "choice":
@@ -86,7 +88,7 @@ def _equal_lists(wanted: _List, given: _List, question: str) -> bool:
 
 
 def _equal_equations(sides: list[str], stated: list[str], question: str) -> bool:
-    """In "37 + 23 = 60" and "x = 60", the answer is the last side."""
+    """Compares answers that may be equations. In "37 + 23 = 60" and "x = 60", the answer is the last side."""
     if len(stated) > 1 and re.fullmatch("[A-Za-z]", stated[-1]) and not re.search("[A-Za-z]", stated[-2]):
         stated = stated[:-3:-1]  # 60 = x
     if len(sides) == 1:
@@ -117,7 +119,7 @@ def _equal_quantities(label: str, answer: str, question: str) -> bool:
 
 
 def _equal_numbers(wanted: Number, given: Number) -> bool:
-    """A percentage is both its own number and a hundredth of it, since labels use either."""
+    """Compares two numbers. 50% equals both 50 and 0.5, since labels use either."""
     one, other = wanted.value, given.value
     pairs = [(one, other)]
     if wanted.is_percentage != given.is_percentage:
@@ -188,5 +190,5 @@ def _sides(text: str) -> list[str]:
 
 
 def _spelling(text: str) -> str:
-    """Spaces matter only between digits."""
+    """The text in a form for comparing, in which spaces matter only between digits."""
     return re.sub(r"(?<!\d) | (?!\d)", "", unwrapped(text))

@@ -26,7 +26,7 @@ _OPENS_WITH_WORDS = re.compile(r"\W*[A-Za-z]{2,}[,:]? ")
 
 
 def candidates(reply: str, kind: Kind, question: str = "", *, cut_off: bool = False) -> list[str]:
-    """One text for a reply that commits to an answer, several for one that hedges, and none for one without."""
+    """The reply's final answers: one if it commits to an answer, several if it hedges, and none if it gives none."""
     marks = _marks(reply)
     if marks is None:
         return []
@@ -77,7 +77,7 @@ def marked_in_label(label: str) -> str | None:
 
 
 def _marks(reply: str) -> list[TextSpan] | None:
-    """Boxes before the first tag are working. An empty mark only repeats the instructions."""
+    """The marked answers, without empty marks and without boxes before the first tag, which are working."""
     if tagged := [tag for tag in tags(reply) if tag.text.strip()]:
         end = tagged[-1].end
         return [*tagged, *(TextSpan(end + box.start, end + box.end, box.text) for box in boxes(reply[end:]) or ())]
@@ -99,12 +99,12 @@ def _rivals(reply: str, marks: list[TextSpan]) -> list[TextSpan]:
 
 
 def _signed(reply: str, mark: TextSpan) -> str:
-    """With a minus sign that stands just outside the box."""
+    """The marked text, with a minus sign that stands just outside the box."""
     return f"-{mark.text}" if re.search(r"[ $=(]-$", reply[max(0, mark.start - 2) : mark.start]) else mark.text
 
 
 def _scaled(text: str, after: str, question: str) -> str:
-    """With a word such as "dozen" that stands just outside the box, unless the question counts in it too."""
+    """The marked text, with a word such as "dozen" just outside the box, unless the question counts in it too."""
     word = scale_after(re.sub(r"^(?:[ $*]|\\[)\], ]|\\text\{)*", " ", after[:80]))
     return rf"{text} \text{{ {word}}}" if word and word.lower().removesuffix("s") not in question.lower() else text
 

@@ -12,6 +12,8 @@ _TAGGED = re.compile(
 
 
 class TextSpan(NamedTuple):
+    """A part of a text, with its position."""
+
     start: int
     end: int
     text: str

@@ -59,11 +59,15 @@ _CHOICE = re.compile(r"(?:(?:option|choice) )?(?:\(?([A-J])\)?|\(([A-J])\).*|([A
 
 
 class Quantity(NamedTuple):
+    """A value as it was written, and the words of its unit."""
+
     text: str
     unit: frozenset[str]
 
 
 class Number(NamedTuple):
+    """A number that needs no working out, and the form in which it was written."""
+
     value: Fraction
     is_decimal: bool = False
     is_percentage: bool = False
@@ -102,13 +106,13 @@ def as_choice(text: str) -> str | None:
 
 
 def as_words(tidied: str) -> str | None:
-    """An answer of letters alone, without case and spaces. As algebra, "salt" would equal "last"."""
+    """The letters of an answer that is only words, without case and spaces. As algebra, "salt" would be "last"."""
     plain = unwrapped(tidied).strip("\"'. ")
     return "".join(plain.casefold().split()) if re.fullmatch(r"[^\W\d_]{2}(?:[^\W\d_]|[ '])*", plain) else None
 
 
 def as_quantity(tidied: str) -> Quantity:
-    """Part a value from its unit. A letter that touches a number is a variable."""
+    """Splits a text into its value and its unit. A letter that touches a number is a variable."""
     text = re.sub(r"^\\text\{([^{}]*\d[^{}]*)\}$", r"\1", tidied).strip()
     words = " ".join(name for sign, name in _CURRENCIES.items() if sign in text)
     text = re.sub(r"[$€£¥] ?", "", text).strip()
@@ -130,7 +134,7 @@ def as_quantity(tidied: str) -> Quantity:
 
 
 def as_number(quantity: Quantity) -> Number | None:
-    """A number that stands as it is. 120/2 is a division that is still to be done, and so is none."""
+    """The number that the text is, or None. 120/2 gives None, since the division is still to be done."""
     text = re.sub(r"^\((.*)\)$|^\{(.*)\}$", r"\1\2", quantity.text)
     is_percentage = text.endswith("%")
     text = text.removesuffix("%").strip()

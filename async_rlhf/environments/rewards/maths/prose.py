@@ -186,7 +186,7 @@ class _Page:
         )
 
     def _is_finished(self, index: int) -> bool:
-        """Unlike "x = 37 + 23", which is working, and no rival of "x = 60"."""
+        """Whether a value is a result. "x = 37 + 23" is working, and so no rival of "x = 60"."""
         result = self.values[index].text.rpartition("=")[2]
         return self._kind == "choice" or as_number(as_quantity(tidy(result.strip("$ ")))) is not None
 
@@ -199,7 +199,7 @@ class _Page:
 
 
 def _is_converted(gap: str, marked: str) -> bool:
-    """As in "2 hours, or 120 minutes", which is one answer in two measures."""
+    """Whether two values are one answer in two measures, as in "2 hours, or 120 minutes"."""
     one, other = ({measure_of(word) for word in re.findall(r"[A-Za-z]{2,}", text)} - {None} for text in (gap, marked))
     return bool(one and other) and not one & other
 
@@ -220,7 +220,7 @@ def _values(text: str, kind: Kind) -> Iterator[TextSpan]:
 
 
 def _trimmed(part: str) -> str:
-    """Without the brackets and dashes that belong to the sentence."""
+    """A value without the brackets and dashes that belong to the sentence."""
     part = part.strip(" \t,|_")
     while (surplus := sum(map(part.count, "([")) - sum(map(part.count, ")]"))) and part:
         if part[-1] in "([" or (surplus < 0 and part[-1] in ")]"):
@@ -233,7 +233,7 @@ def _trimmed(part: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    """A word stands alone, or after the last "is"."""
+    """The answer in words: the whole text, or what follows the last "is"."""
     statements = list(_STATES.finditer(text))
     sentences = [s for s in _SENTENCE_END.split(text[statements[-1].end() :] if statements else text) if s.strip()]
     if statements:
@@ -249,7 +249,7 @@ def _words(text: str) -> list[str]:
 
 
 def _cleaned(text: str) -> str:
-    """Without Markdown, and without GSM8K's notes for a calculator."""
+    """The text without Markdown, and without GSM8K's notes for a calculator."""
     text = re.sub(r"<<[^<>\n]*>>|</?answer>|(?<![\d)])\*\*|\*\*(?![\d(])|`|\\boxed\s*\{\s*\}", "", text)
     text = re.sub(r"(?m)^ *[-_]{3,} *\n *(?=\d)", "= ", text)  # the line under a column of numbers
     text = re.sub(r"(?m)^[ \t]*(?:[-*•#]+ +|Step \d+[:.])", "", text)

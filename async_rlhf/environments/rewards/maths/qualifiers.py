@@ -106,6 +106,6 @@ def changes_value(after: str, question: str = "") -> bool:
 
 
 def _plain(text: str) -> str:
-    """In lower case, without Markdown's emphasis and LaTeX's delimiters."""
+    """The text in lower case, without Markdown's emphasis and LaTeX's delimiters."""
     text = re.sub(r"\\text\w*\{|\\[()\[\]]|\\(?=[$%])|\\[,; ]|[{}$]|\*\*", " ", text.replace("\u2019", "'"))
     return re.sub(r"[ \t]+", " ", text.lower())

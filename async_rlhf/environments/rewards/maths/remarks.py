@@ -47,7 +47,7 @@ _GIVES_VALUE = re.compile(r"=|(?:[,:;]|\b(?:is|are|be)\b)\D{0,200}\d|\b(?:but|an
 
 
 def disowns(remarks: str) -> bool:
-    """Whether they say that what came before is wrong."""
+    """Whether the remarks say that what came before is wrong."""
     for sentence in _SENTENCE_GAP.split(_plain(remarks)):
         found = _DISOWNS.search(sentence)
         is_meant = found and not (sentence.endswith("?") or _SUPPOSES.search(sentence[: found.start()][-80:]))
@@ -57,7 +57,7 @@ def disowns(remarks: str) -> bool:
 
 
 def takes_back(remarks: str) -> bool:
-    """Whether they disown the answer before them, break off from it, or bring in another."""
+    """Whether the remarks disown the answer before them, break off from it, or bring in another."""
     text = _APOLOGY.sub("", _plain(remarks))
     if disowns(text) or _names_a_fault(text) or _REFUSES.search(text) or _INSTEAD.search(text):
         return True
@@ -67,7 +67,7 @@ def takes_back(remarks: str) -> bool:
 
 
 def without_courtesies(text: str) -> str:
-    """Without the sentences at its end that only thank, wish well or offer more. Their numbers are no answers."""
+    """The text without closing sentences that only thank, wish well or offer more. Their numbers are no answers."""
     end = len(text)
     for gap in reversed(list(re.finditer(r"(?<=[.!?])\s+(?=\S)|\n(?=[ \t]*\S)", text))):
         sentence = _plain(text[gap.end() : end])
@@ -79,7 +79,7 @@ def without_courtesies(text: str) -> str:
 
 
 def _names_a_fault(text: str) -> bool:
-    """Directly after the value, as in "60 wrong answers", such a word says what is counted."""
+    """Whether the remarks name a fault. Directly after the value, as in "60 wrong answers", it is what is counted."""
     return any(
         _FAULT.search(sentence) and not (_EXCUSED.search(sentence) or _LOOKS_BACK.search(sentence))
         for sentence in _SENTENCE_GAP.split(re.sub(r"^(?: [a-z]+){1,3}", "", text))

@@ -5,7 +5,7 @@ import pytest
 from async_rlhf.environments.rewards import maths
 from async_rlhf.environments.rewards.outcomes import UnusableError
 from async_rlhf.types import Sample
-from tests.environments.rewards.support import rewards, source
+from tests.environments.rewards.support import grader, rewards
 
 GSM8K = "She sold 48/2 = <<48/2=24>>24 clips in May.\nThat makes 48+24 = <<48+24=72>>72 clips.\n#### 72"
 
@@ -69,8 +69,8 @@ async def test_a_file_may_grade_in_a_thread():
     assert await asyncio.to_thread(maths.is_equal, r"\frac{5}{12}", "0.25") is False
 
 
-async def test_the_checker_as_a_source():
-    async with source(checker="math", workers=1) as checker:
+async def test_the_checker_as_a_grader():
+    async with grader(checker="math", workers=1) as checker:
         outcomes = await checker.compute_rewards([Sample("q", "72", GSM8K), Sample("q", "7", GSM8K), Sample("q", "72")])
     assert checker.name == "math"
     assert rewards(outcomes) == [1.0, 0.0, None]

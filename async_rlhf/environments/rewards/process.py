@@ -1,11 +1,11 @@
-"""A reward source whose code runs in child processes, one call at a time in each, so a stuck call can be killed."""
+"""A grader whose code runs in child processes, one call at a time in each, so a stuck call can be killed."""
 
 import asyncio
 import logging
 import pickle
 from collections.abc import Sequence
 
-from async_rlhf.environments.rewards.source import Lanes, overdue
+from async_rlhf.environments.rewards.grader import Lanes, overdue
 from async_rlhf.processes.parent import EXIT_GRACE, Child, ChildLostError
 from async_rlhf.tasks import gather
 from async_rlhf.types import Failure, Outcome, Sample
@@ -13,7 +13,9 @@ from async_rlhf.types import Failure, Outcome, Sample
 log = logging.getLogger(__name__)
 
 
-class PoolSource:
+class ProcessGrader:
+    """The grader for a reward file or the maths checker. It replaces a child that has died or has been killed."""
+
     def __init__(self, name: str, path: str | None, *, workers: int, timeout: float) -> None:
         """`path` is a reward file, or None for the maths checker."""
         self.name = name

@@ -1,4 +1,4 @@
-"""The interface of a reward source, and what its implementations share."""
+"""`Grader`, the interface of whatever gives rewards, and what its implementations share."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,15 +11,17 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class RewardSource(Protocol):
-    name: str
+class Grader(Protocol):
+    """Gives rewards to samples without needing a device: a function, a reward file, a server or the maths checker."""
+
+    name: str  # in --reward.weights and in the metrics
 
     async def compute_rewards(self, samples: Sequence[Sample]) -> list[Outcome]:
-        """One outcome per sample, in order. Calls may overlap, and share the source's limit on concurrency."""
+        """One outcome per sample, in order. Calls may overlap, and share the grader's limit on concurrency."""
 
 
 class Lanes:
-    """Judges items with enough tasks to fill `width` slots, since a task for each of thousands would stall the loop."""
+    """A concurrent map with at most `width` tasks for each call. A task for each of thousands would stall the loop."""
 
     def __init__(self, width: int) -> None:
         self._width = width
