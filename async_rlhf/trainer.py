@@ -37,7 +37,6 @@ from async_rlhf.sources.rollouts import RolloutSource
 from async_rlhf.sources.source import OpenSource
 from async_rlhf.tasks import finish, in_thread, spawn
 from async_rlhf.types import Reply
-from async_rlhf.worker import WORKER_CLASS
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -67,8 +66,6 @@ class Trainer:
     `advantage` turns one group's rewards into relative ones, and `loss` gives a loss for each sampled token. Both
     replace the built-in ones, and run in the workers. Runs that are given the same `cluster` take turns on its devices.
     """
-
-    _host = WORKER_CLASS  # simulations put workers that only sleep in its place
 
     def __init__(
         self,
@@ -109,7 +106,7 @@ class Trainer:
             )
         stack = contextlib.AsyncExitStack()
         try:
-            self._run = await open_run(stack, kind_of(self.config), self.config, self._given, self._cluster, self._host)
+            self._run = await open_run(stack, kind_of(self.config), self.config, self._given, self._cluster)
             self._training = Training(self._run, self._source)
             layout, live = self._run.layout, self._run.live
             # Engines that train too keep half of their room for the rollouts.

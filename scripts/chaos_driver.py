@@ -6,9 +6,10 @@ import os
 import signal
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
-from async_rlhf import Trainer, WorkerError, cli
+from async_rlhf import Cluster, Trainer, WorkerError, cli
 from async_rlhf.cli import train
 from async_rlhf.tasks import cancel
 
@@ -16,8 +17,6 @@ CLIENTS = {"answers-short": 1, "answers-long": 8}  # a file that grows by a byte
 
 
 class ServingTrainer(Trainer):
-    _host = "scripts.chaos_host:PausingHost"
-
     async def __aenter__(self):
         await super().__aenter__()
         self.folder = Path(self.config.ckpt.output_dir).parent
@@ -55,4 +54,5 @@ class ServingTrainer(Trainer):
 if __name__ == "__main__":
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, it would be ignored
     train.Trainer = ServingTrainer
+    train.Cluster = partial(Cluster, worker_class="scripts.chaos_worker:PausingWorker")
     sys.exit(cli.main(sys.argv[1:]))

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from async_rlhf import Trainer
+from async_rlhf import Cluster
 from async_rlhf.checkpoints.automatic import RankNeeds
 from async_rlhf.cluster.remote_value import fetch
 from async_rlhf.engines.engine import Completion
 from async_rlhf.weight_sync.checksum import WeightChecksum
+from async_rlhf.weight_sync.update import WeightUpdate
 from async_rlhf.worker.engine_server import EngineServer
 from async_rlhf.worker.messages import FirstReplies
 
@@ -57,50 +58,53 @@ def save_simulated_model(folder: Path, durations: Durations) -> str:
     return str(folder)
 
 
-class SleepingHost:
-    """Stands in for `async_rlhf.worker.model_worker.ModelWorker`. Arrays and texts have their real sizes."""
+class SimulatedWorker:
+    """A worker class that follows `WorkerCalls`, and sleeps instead of computing. Arrays and texts have real sizes.
+
+    All its waits are async, so that the workers of an inline run do not queue for its one thread.
+    """
 
     def __init__(self, ip, config, gpu, total_updates, functions):
         self.config = config
         self.durations = Durations(**json.loads(Path(config.actor.model_name_or_path, "durations.json").read_text()))
-        self.versions = []  # when each version arrived at the engine
-        self.paused, self.resumed = 0.0, asyncio.Event()  # by loads of served versions
-        self.resumed.set()
-        self.server = EngineServer(self)
-        self.submit, self.collect, self.interrupt = self.server.submit, self.server.collect, self.server.close
+        self.models, self.engine, self.sync = SimulatedModels(self), SimulatedEngine(self), SimulatedSync(self)
+        self.versions, self.checkpoints = SimulatedVersions(self), SimulatedCheckpoints()
 
     async def work(self, name, seconds):
         await asyncio.sleep(seconds)
 
-    async def idle(self, *args):
-        pass
+    async def listen(self):
+        return "127.0.0.1", 0
 
-    load = load_engine = open_link = prepare_sync = abort_sync = vacate = restore = vacate_engine = close = idle
-    check_version = finish_saving = resume = idle
+    async def join(self, address, rank, size): ...
 
-    async def generate(self, request):
-        lengths = [self.durations.length(seed, request.sampling.max_new_tokens) for seed in request.seeds]
-        await self.resumed.wait()
-        start, paused = time.monotonic(), self.paused
-        await self.work("generate", max(lengths) * self.durations.decode)
-        if self.paused > paused:
-            await asyncio.sleep(self.paused - paused)
-        completions = []
-        for seed, length in zip(request.seeds, lengths, strict=True):
-            versions = np.zeros(length, np.int32)
-            for arrived, version in self.versions:
-                versions[max(0, math.ceil((arrived - start) / (self.durations.decode or 1e-9))) :] = version
-            text = f"{seed % 1000:03} " * length
-            ids, log_probs = np.zeros(length, np.int32), np.zeros(length, np.float32)
-            completions.append(
-                Completion(ids, {"log_probs": log_probs, "versions": versions}, "stop", text, text + "</s>")
-            )
-        return completions
+    async def interrupt(self):
+        await self.engine.server.close()
+
+    async def close(self): ...
+
+
+class SimulatedModels:
+    def __init__(self, worker):
+        self.worker, self.roles, self.trajectories = worker, [], []
+
+    async def load(self, role, spec):
+        self.roles.append(role)
+
+    async def vacate(self, role): ...
+
+    async def restore(self, role): ...
 
     async def forward(self, role, share):
         trajectories = await asyncio.to_thread(share.trajectories)
-        await self.work(f"{role}.forward", sum(len(t.last) for t in trajectories) * self.durations.forward)
+        await self.worker.work(f"{role}.forward", _tokens(trajectories) * self.worker.durations.forward)
         return None, {key: t.array("log_probs", 0.0) for key, t in zip(share.keys, trajectories, strict=True)}
+
+    forward_average = forward
+
+    async def sum_scores(self, role, share):
+        _, scores = await self.forward(role, share)
+        return {key: float(values.sum()) for key, values in scores.items()}
 
     async def compute_rewards(self, role, share):
         _, scores = await self.forward(role, share)
@@ -119,21 +123,96 @@ class SleepingHost:
     async def forward_backward(self, role, update, loss):
         if update.first:
             [self.trajectories] = await asyncio.to_thread(fetch, [update.experiences])
-        tokens = sum(len(each.last) for each in self.trajectories[update.samples])
-        await self.work(f"{role}.train", tokens * self.durations.train)
+        seconds = _tokens(self.trajectories[update.samples]) * self.worker.durations.train
+        await self.worker.work(f"{role}.train", seconds)
         return {}
 
     async def optim_step(self, role):
         return {}
 
-    async def send_weights(self, version, keep_tower=False):
-        await self.work("send", self.durations.sync)
-        return WeightChecksum(version)
+    async def evaluate(self, role, experiences):
+        return {}
 
-    async def receive_weights(self, version, keep_tower=False):
-        await self.work("receive", self.durations.sync)
-        self.versions.append((time.monotonic(), version))
-        return WeightChecksum(version)
+    async def export(self, role, folder):
+        (folder / "config.json").write_text("{}")
+
+
+def _tokens(trajectories):
+    return sum(len(each.last) for each in trajectories)
+
+
+class SimulatedEngine:
+    def __init__(self, worker):
+        self.worker, self.loaded = worker, False
+        self.arrivals = []  # when each version arrived
+        self.paused, self.resumed = 0.0, asyncio.Event()  # by loads of served versions
+        self.resumed.set()
+        self.server = EngineServer(self)
+        self.submit, self.collect = self.server.submit, self.server.collect
+
+    async def load(self, share_model):
+        await self.worker.work("load_engine", 0)
+        self.loaded = True
+
+    async def load_vllm(self, colocated):
+        await self.load(False)
+
+    async def vacate(self, keep_weights): ...
+
+    async def generate(self, request):
+        durations = self.worker.durations
+        lengths = [durations.length(seed, request.sampling.max_new_tokens) for seed in request.seeds]
+        await self.resumed.wait()
+        start, paused = time.monotonic(), self.paused
+        await self.worker.work("generate", max(lengths) * durations.decode)
+        if self.paused > paused:
+            await asyncio.sleep(self.paused - paused)
+        completions = []
+        for seed, length in zip(request.seeds, lengths, strict=True):
+            versions = np.zeros(length, np.int32)
+            for arrived, version in self.arrivals:
+                versions[max(0, math.ceil((arrived - start) / (durations.decode or 1e-9))) :] = version
+            text = f"{seed % 1000:03} " * length
+            arrays = {"log_probs": np.zeros(length, np.float32), "versions": versions}
+            completions.append(Completion(np.zeros(length, np.int32), arrays, "stop", text, text + "</s>"))
+        return completions
+
+
+class SimulatedSync:
+    def __init__(self, worker):
+        self.worker = worker
+
+    async def prepare(self): ...
+
+    async def open_link(self, transport, engines): ...
+
+    async def connect_sender(self, link): ...
+
+    async def send(self, update):
+        await self.worker.work("send", self.worker.durations.sync)
+        return WeightChecksum(update.version)
+
+    send_average = send
+
+    async def put_average_back(self): ...
+
+    async def abort(self): ...
+
+    async def connect_receiver(self, link, index): ...
+
+    async def needs(self):
+        return "everything"
+
+    async def receive(self, update):
+        assert self.worker.engine.loaded, "weights for an engine that has not been loaded"
+        await self.worker.work("receive", self.worker.durations.sync)
+        self.worker.engine.arrivals.append((time.monotonic(), update.version))
+        return WeightChecksum(update.version)
+
+
+class SimulatedVersions:
+    def __init__(self, worker):
+        self.worker = worker
 
     def first_replies(self, prompts):
         return FirstReplies([], [], [])
@@ -141,24 +220,33 @@ class SleepingHost:
     def find_collapse(self, first, trained):
         return None
 
-    async def save_version(self, folder, version, vllm, last):
-        return await self.send_weights(version)
+    async def save(self, folder, version, vllm, last):
+        return await self.worker.sync.send(WeightUpdate(version))
 
-    async def load_version(self, folder, version):
+    async def check(self, folder, checksum): ...
+
+    async def load(self, folder, version):
         """Replies in flight stand still for that long, as they do in a real engine."""
-        self.paused += self.durations.sync
-        self.resumed.clear()
-        checksum = await self.receive_weights(version)
-        self.resumed.set()
+        engine = self.worker.engine
+        engine.paused += self.worker.durations.sync
+        engine.resumed.clear()
+        checksum = await self.worker.sync.receive(WeightUpdate(version))
+        engine.resumed.set()
         return checksum
 
-    def checkpoint_needs(self, role, folder):
+
+class SimulatedCheckpoints:
+    def needs(self, role, folder):
         return RankNeeds("simulated", True, 2**40, 0, 0, 0)
 
-    def start_saving(self, role, folder):
+    async def start_saving(self, role, folder):
         folder.mkdir()
         (folder / "state").write_text(role)
 
+    async def finish_saving(self, role): ...
 
-class SimulatedTrainer(Trainer):
-    _host = "testkit.simulated:SleepingHost"
+    async def resume(self, role, folder, updates_left): ...
+
+
+def simulated_cluster(address=None, **options):
+    return Cluster(address, worker_class="testkit.simulated:SimulatedWorker", **options)

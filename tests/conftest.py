@@ -138,7 +138,7 @@ def simulated_model(tmp_path_factory):
 @pytest.fixture
 def simulate(simulated_model, tmp_path, monkeypatch):
     """Any layout, with all of its workers in this process."""
-    from tests.world import WatchedHost
+    from tests.world import WatchedWorker
 
     machine = InlineBackend.machine
 
@@ -148,7 +148,7 @@ def simulate(simulated_model, tmp_path, monkeypatch):
     monkeypatch.setattr(InlineBackend, "machine", any_layout)
 
     def build(world, options):
-        monkeypatch.setattr(WatchedHost, "world", world)
+        monkeypatch.setattr(WatchedWorker, "world", world)
         base = {
             "actor.model_name_or_path": simulated_model,
             "actor.num_gpus_per_node": 1,

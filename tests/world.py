@@ -4,9 +4,9 @@ import asyncio
 import random
 from collections import Counter
 
-from async_rlhf import Cluster
+from async_rlhf import Cluster, Trainer
 from async_rlhf.errors import WorkerLostError
-from testkit.simulated import SimulatedTrainer, SleepingHost
+from testkit.simulated import SimulatedWorker
 
 
 class World:
@@ -20,7 +20,7 @@ class World:
         self.gates = {}
 
 
-class WatchedHost(SleepingHost):
+class WatchedWorker(SimulatedWorker):
     """One process is one device group here, so it can see by itself whether two roles overlap."""
 
     world = None
@@ -28,25 +28,6 @@ class WatchedHost(SleepingHost):
     def __init__(self, *args):
         super().__init__(*args)
         self.active = Counter()
-        self.roles = []
-        self.loaded = False
-
-    async def load(self, role):
-        self.roles.append(role)
-
-    async def load_engine(self, share_model):
-        await self.work("load_engine", 0)
-        self.loaded = True
-
-    async def receive_weights(self, version, keep_tower):
-        assert self.loaded, "weights for an engine that has not been loaded"
-        return await super().receive_weights(version, keep_tower)
-
-    async def start_saving(self, role, folder):
-        folder.mkdir()
-        (folder / "state").write_text(role)
-
-    finish_saving = resume = SleepingHost.idle
 
     async def work(self, name, seconds):
         world = self.world
@@ -61,7 +42,8 @@ class WatchedHost(SleepingHost):
             if gate := world.gates.get(name):
                 await gate()
             await asyncio.sleep(world.random.expovariate(1000) if world.random.random() < 0.7 else 0)
-            replaceable = self.roles in (["ref"], ["reward"]) or (not self.roles and self.versions)
+            roles = self.models.roles
+            replaceable = roles in (["ref"], ["reward"]) or (not roles and self.engine.arrivals)
             if replaceable and world.random.random() < world.death_rate:
                 raise WorkerLostError("injected death")
             if world.random.random() < world.error_rate:
@@ -70,9 +52,9 @@ class WatchedHost(SleepingHost):
             self.active[name] -= 1
 
 
-class WatchedTrainer(SimulatedTrainer):
-    _host = f"{__name__}:WatchedHost"
+def watched_cluster():
+    return Cluster("inline", worker_class=f"{__name__}:WatchedWorker")
 
 
 def trainer_of(config, cluster=None, **given):
-    return WatchedTrainer(config, cluster=cluster or Cluster("inline"), **given)
+    return Trainer(config, cluster=cluster or watched_cluster(), **given)

@@ -2,8 +2,8 @@
 
 The driver cannot import a worker's class, since that imports torch. So it holds a stand-in that only records names:
 
-    worker = cast("ModelWorker", MethodNames())
-    Call.of(worker.optim_step, "actor")
+    worker = cast(WorkerCalls, MethodNames())
+    Call.of(worker.models.optim_step, "actor")
 """
 
 from collections.abc import Awaitable, Callable
@@ -16,8 +16,16 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class MethodNames:
-    def __getattr__(self, name: str) -> str:
-        return name
+    """A stand-in for a worker. Each attribute is another one, which knows the dotted path that led to it."""
+
+    def __init__(self, *path: str) -> None:
+        self._path = path
+
+    def __getattr__(self, name: str) -> "MethodNames":
+        return MethodNames(*self._path, name)
+
+    def __str__(self) -> str:
+        return ".".join(self._path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +45,7 @@ class Call(Generic[T_co]):
     @staticmethod
     def of(method: Any, *args: Any, **kwargs: Any) -> "Call[Any]":
         assert not kwargs, "a worker's methods are called by position"
-        return Call(method, args)
+        return Call(str(method), args)
 
     @overload
     @staticmethod

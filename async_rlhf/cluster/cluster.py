@@ -20,6 +20,8 @@ from async_rlhf.placement.layout import Layout
 from async_rlhf.placement.machine import Machine
 from async_rlhf.tasks import acquire, finish, in_thread
 
+WORKER_CLASS = "async_rlhf.worker.model_worker:ModelWorker"  # by name, since importing it takes seconds
+
 
 class Backend(Protocol):
     """Ray, or this process."""
@@ -43,10 +45,13 @@ class Cluster:
 
     `address` is a Ray head's HOST:PORT, or "inline" for one device in this process. Without it, the cluster is the
     Ray that this process is connected to, or else the one at RAY_ADDRESS, or else an embedded one on loopback.
-    `forward_logs` prints the workers' output on this process's.
+    `forward_logs` prints the workers' output on this process's. `worker_class` is internal.
     """
 
-    def __init__(self, address: str | None = None, *, forward_logs: bool = False) -> None:
+    def __init__(
+        self, address: str | None = None, *, forward_logs: bool = False, worker_class: str = WORKER_CLASS
+    ) -> None:
+        self.worker_class = worker_class
         self._address = address
         self._forward_logs = forward_logs
         self._users = 0

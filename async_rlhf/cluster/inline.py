@@ -40,7 +40,7 @@ class InlineProcess:
         """A thread cannot be killed, so this ends generation and waits for all other work."""
         await asyncio.gather(*self._calls, self._worker.call("interrupt", ()), return_exceptions=True)
         await self._worker.call("close", ())
-        self._worker.host = None
+        self._worker.instance = None
 
 
 class InlinePlacement:

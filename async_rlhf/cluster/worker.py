@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 from async_rlhf.cluster.remote_value import RemoteValue
@@ -75,28 +76,28 @@ class Worker:
 
     def __init__(self, thread: Executor, ip: str) -> None:
         self.ip = ip
-        self.host: Any = None
+        self.instance: Any = None
         self._thread = thread
 
     def preload(self, factory: str) -> None:
         pkgutil.resolve_name(factory)
 
     def create(self, factory: str, *args: Any) -> None:
-        """Make the hosted object, from a name like "package.module:Class", so that only workers import it."""
-        self.host = pkgutil.resolve_name(factory)(self.ip, *args)
+        """Make an instance of the worker class, from a name like "package.module:Class"."""
+        self.instance = pkgutil.resolve_name(factory)(self.ip, *args)
 
     async def call(self, method: str, args: tuple[Any, ...]) -> CallResult[Any]:
         reply: CallResult[Any] = CallResult(time.time(), 0.0)
 
         def run() -> Any:
             reply.start = time.time()  # queueing for the thread is not work
-            before = getattr(self.host, "computed_tokens", 0)
+            before = getattr(self.instance, "computed_tokens", 0)
             value = target(*args)
-            reply.tokens = getattr(self.host, "computed_tokens", 0) - before
+            reply.tokens = getattr(self.instance, "computed_tokens", 0) - before
             return value
 
         try:
-            target = getattr(self if method in STARTING else self.host, method)
+            target = attrgetter(method)(self if method in STARTING else self.instance)
             if inspect.iscoroutinefunction(target):
                 reply.value = await target(*args)
             else:

@@ -2,5 +2,5 @@
 
 `checks` lists the checks, and `supervisor` runs them in a child process, so that a crash or a hang costs only one.
 In that process, `bench` holds the cluster and the workers, `devices` checks the workers, and `engines` checks whole
-runs. `host` is the workers' side, and `plain` computes what they should get.
+runs. `worker` is the workers' side, and `plain` computes what they should get.
 """

@@ -26,7 +26,7 @@ worker = cast("DoctorWorker", MethodNames())
 
 
 class Bench:
-    host = "async_rlhf.doctor.worker:DoctorWorker"
+    worker_class = "async_rlhf.doctor.worker:DoctorWorker"
 
     def __init__(self, case: Case) -> None:
         self.case = case
@@ -38,7 +38,8 @@ class Bench:
 
     async def __aenter__(self) -> Self:
         self.config = tiny_config(self.case, self.case.temporary)
-        self.cluster = await self._stack.enter_async_context(Cluster(self.config.cluster.address, forward_logs=True))
+        cluster = Cluster(self.config.cluster.address, forward_logs=True, worker_class=self.worker_class)
+        self.cluster = await self._stack.enter_async_context(cluster)
         self._stack.push_async_callback(self.release)
         self._lease = Reservations(self.cluster)
         self.machine: Machine = await self._lease.backend.machine(self.config)
@@ -97,7 +98,7 @@ class Bench:
             ranks = [[device] for device in range(group.size)]
             groups[group] = WorkerGroup(placed[group.name].placement, ranks, 1, config.cluster.call_timeout)
             self.devices.push_async_callback(groups[group].close)
-        await gather(*map(WorkerSettings(config, layout.gpu, None, self.host).start, groups.values()))
+        await gather(*map(WorkerSettings(config, layout.gpu, None, self.worker_class).start, groups.values()))
         self._groups = groups
         return groups
 

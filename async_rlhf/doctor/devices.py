@@ -141,7 +141,7 @@ async def checkpoint(bench: Bench) -> str:
         raise SkippedError("it needs storage")
     folder = bench.case.storage["ckpt.path"] / "actor"
     await bench.ask_actor(Call.of(worker.checkpoint, folder))
-    await bench.ask_actor(Call.of(worker.finish_saving, "actor"))
+    await bench.ask_actor(Call.of(worker.checkpoints.finish_saving, "actor"))
     return await bench.ask_actor(Call.of(worker.roll_back, folder))
 
 

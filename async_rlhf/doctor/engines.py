@@ -181,7 +181,6 @@ async def _tiny_run(bench: Bench, colocated: bool) -> TinyRun:
     prompts = [f"Question {number}:" for number in range(STEPS * config.rollout.batch_size)]
     reward = None if config.has_reward_model else _letters
     trainer = Trainer(config, prompts=prompts, reward=reward, cluster=bench.cluster)
-    trainer._host = bench.host
     try:
         await bench.devices.enter_async_context(trainer)
     except WorkerError as error:

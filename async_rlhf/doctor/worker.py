@@ -130,17 +130,19 @@ class DoctorWorker(ModelWorker):
 
     def checkpoint(self, folder: Path) -> None:
         """Train, and start to save. `roll_back` follows once all ranks have finished."""
-        self.models["actor"] = self._actor()
-        self._train(self.actor)
+        self.models.by_role["actor"] = self._actor()
+        self._train(self.models.actor)
         folder.mkdir(parents=True, exist_ok=True)
-        self.start_saving("actor", folder)
+        self.checkpoints.start_saving("actor", folder)
 
     def roll_back(self, folder: Path) -> str:
-        self._train(self.actor)
-        expected, self.models["actor"] = _score(self.actor), self._actor()
-        self.resume("actor", folder)
-        self._train(self.actor)
-        plain.require(plain.gap(_score(self.actor), expected), self._tolerance / 4, "After a resume, an update is")
+        self._train(self.models.actor)
+        expected, self.models.by_role["actor"] = _score(self.models.actor), self._actor()
+        self.checkpoints.resume("actor", folder, 0)
+        self._train(self.models.actor)
+        plain.require(
+            plain.gap(_score(self.models.actor), expected), self._tolerance / 4, "After a resume, an update is"
+        )
         return "a resumed actor makes the same next update"
 
     def gpu_memory(self) -> tuple[int, int]:
@@ -161,7 +163,7 @@ class DoctorWorker(ModelWorker):
     def _train(self, actor: Actor) -> float:
         """Make one update, and return its gradient's norm."""
         for _ in range(MOST_SKIPPED_UPDATES + 1):
-            actor.forward_backward(plain.experiences(), ActorObjective(self.algorithm, 0.0))
+            actor.forward_backward(plain.experiences(), ActorObjective(self.models.algorithm, 0.0))
             if math.isfinite(norm := actor.optim_step()["actor_grad_norm"]):
                 return norm
         raise MismatchError("The gradient is not finite.")

@@ -139,7 +139,7 @@ class EngineClient:
         try:
             while self._unsent or self._cancelled or self._paused:
                 requests = {number: self.images.strip(request) for number, request in self._unsent.items()}
-                call = Call.of(worker.submit, requests, self._cancelled, self._paused)
+                call = Call.of(worker.engine.submit, requests, self._cancelled, self._paused)
                 self._unsent, self._cancelled, self._paused = {}, [], []
                 await self.workers.call({self.rank: call}, label=self._name)
         except Exception as error:
@@ -150,7 +150,7 @@ class EngineClient:
     async def _collect(self, role: Role) -> None:
         try:
             while self._open:
-                [reply] = await self.workers.call({self.rank: Call.keeping(worker.collect)}, label=self._name)
+                [reply] = await self.workers.call({self.rank: Call.keeping(worker.engine.collect)}, label=self._name)
                 assert reply.stored
                 results, streamed = reply.value
                 for number in streamed.keys() & self._listeners.keys():

@@ -63,9 +63,9 @@ class EnginePool(Role, Generic[WeightsT]):
         self._placement, self._threads = devices.placement, threads_per_worker(layout, machine)
         if layout.engine == "vllm":
             self._width = settings.config.vllm.tensor_parallel_size
-            self._load = Call.of(worker.load_vllm, len(devices.layout.roles) > 1 or machine.inline)
+            self._load = Call.of(worker.engine.load_vllm, len(devices.layout.roles) > 1 or machine.inline)
         else:
-            self._width, self._load = 1, Call.of(worker.load_engine, weights.shares_model)
+            self._width, self._load = 1, Call.of(worker.engine.load, weights.shares_model)
         label = f"{name}.generate"
         if processes := weights.processes:
             self.engines = [EngineClient(processes, rank, label) for rank in range(processes.size)]

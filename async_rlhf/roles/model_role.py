@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from async_rlhf.algorithms import algorithm_of
+from async_rlhf.algorithms import RoleSpec, algorithm_of
 from async_rlhf.algorithms.updates import Loss, step_metrics, update_slices
 from async_rlhf.batch import PromptGroup, share_out
 from async_rlhf.checkpoints.automatic import RankNeeds
@@ -26,8 +26,7 @@ from async_rlhf.roles.role import Role, WorkerSettings
 from async_rlhf.types import Experience, Failure, Span
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.worker import worker
-from async_rlhf.worker.messages import FirstReplies, Scores, Selection, StepSamples
-from async_rlhf.worker.update import Update
+from async_rlhf.worker.messages import FirstReplies, Scores, Selection, StepSamples, Update
 
 T = TypeVar("T")
 
@@ -45,11 +44,11 @@ class ModelRole(Role):
     """One of the algorithm's models, such as the actor or the reference."""
 
     def __init__(
-        self, name: str, devices: Devices, settings: WorkerSettings, workers: WorkerGroup, alone: bool
+        self, name: str, spec: RoleSpec, devices: Devices, settings: WorkerSettings, workers: WorkerGroup, alone: bool
     ) -> None:
         super().__init__(name, devices, settings)
         self._algorithm = algorithm_of(settings.config)
-        self.spec = self._algorithm.roles[name]
+        self.spec = spec
         self.workers = workers
         self.version = 0  # the steps that it has been trained for
         # A frozen model with processes of its own loses nothing when they die.
@@ -59,7 +58,9 @@ class ModelRole(Role):
         self._training: _Training | None = None  # it stays if the step fails halfway
 
     async def load(self) -> None:
-        await self._run("load", self.workers.each(Call.of(worker.load, self.name)), self.settings.timeline.step)
+        await self._run(
+            "load", self.workers.each(Call.of(worker.models.load, self.name, self.spec)), self.settings.timeline.step
+        )
         self._loaded = True
 
     async def score(self, groups: Sequence[PromptGroup], step: int, *, averaged: bool = False) -> list[Scores]:
@@ -70,11 +71,13 @@ class ModelRole(Role):
         if self.spec.summed:
             return [await self._sums(groups, step)]
         if self.spec.output != "reward":
-            forward = worker.forward_average if averaged and self.spec.trained else worker.forward
+            forward = worker.models.forward_average if averaged and self.spec.trained else worker.models.forward
             replies = await self._forward(lambda share: Call.keeping(forward, self.name, share), groups, step)
             return [reply.stored for reply in replies if reply.stored]
         if groups := [group for group in groups if group.uses_reward_model and group.responses]:
-            parts = await self._forward(lambda share: Call.of(worker.compute_rewards, self.name, share), groups, step)
+            parts = await self._forward(
+                lambda share: Call.of(worker.models.compute_rewards, self.name, share), groups, step
+            )
             results = {key: result for part in parts for key, result in part.value.items()}
             for group in groups:
                 for index, response in enumerate(group.responses):
@@ -84,7 +87,9 @@ class ModelRole(Role):
 
     async def prepare(self, samples: StepSamples) -> tuple[dict[str, float], RemoteValue[list[Experience]]]:
         """Have the first rank make the training targets. That is work for its CPU, so it takes no turn."""
-        [reply] = await self.workers.call({0: Call.keeping(worker.prepare, samples)}, label="Computing advantages")
+        [reply] = await self.workers.call(
+            {0: Call.keeping(worker.models.prepare, samples)}, label="Computing advantages"
+        )
         assert reply.stored
         return reply.value, reply.stored
 
@@ -111,14 +116,14 @@ class ModelRole(Role):
 
     async def forward_backward(self, update: Update, loss: Loss) -> dict[str, float]:
         """Add the gradient of `loss` on these samples to what the next `optim_step` applies. Returns its metrics."""
-        return await self._learn(Call.of(worker.forward_backward, self.name, update, loss))
+        return await self._learn(Call.of(worker.models.forward_backward, self.name, update, loss))
 
     async def optim_step(self) -> dict[str, float]:
         """Apply the gradients and clear them. Returns their norm, the learning rate, and whether it was skipped."""
-        return await self._learn(Call.of(worker.optim_step, self.name))
+        return await self._learn(Call.of(worker.models.optim_step, self.name))
 
     async def train(self, experiences: RemoteValue[list[Experience]], step: int, kl_coef: float) -> dict[str, float]:
-        [count] = await self.workers.call({0: Call.of(worker.count, experiences)}, label=f"{self.name}.train")
+        [count] = await self.workers.call({0: Call.of(worker.models.count, experiences)}, label=f"{self.name}.train")
         history = []
         async with self.training(step, experiences, count.value) as updates:
             for update in updates:
@@ -127,7 +132,7 @@ class ModelRole(Role):
         return step_metrics(history)
 
     async def evaluate(self, experiences: RemoteValue[list[Experience]], step: int) -> dict[str, float]:
-        every = self.workers.each(Call.of(worker.evaluate, self.name, experiences))
+        every = self.workers.each(Call.of(worker.models.evaluate, self.name, experiences))
         return (await self._run("evaluate", every, step))[0].value
 
     async def export(self, folder: Path) -> None:
@@ -136,37 +141,37 @@ class ModelRole(Role):
                 f"The {self.name}'s update of step {self.version + 1} failed halfway, so it is not exported. "
                 "`async-rlhf export` makes a model from a checkpoint."
             )
-        await self._run("export", self.workers.each(Call.of(worker.export, self.name, folder)), self.version)
+        await self._run("export", self.workers.each(Call.of(worker.models.export, self.name, folder)), self.version)
 
     async def first_replies(self, prompts: list[list[int]]) -> FirstReplies:
-        every = self.workers.each(Call.of(worker.first_replies, prompts))
+        every = self.workers.each(Call.of(worker.versions.first_replies, prompts))
         return (await self._run("check", every, self.version))[0].value
 
     async def find_collapse(self, first: FirstReplies, trained: RemoteValue[list[Experience]] | None) -> str | None:
         """What is wrong with its replies, to the built-in questions and to the prompts it was just `trained` on."""
-        every = self.workers.each(Call.of(worker.find_collapse, first, trained))
+        every = self.workers.each(Call.of(worker.versions.find_collapse, first, trained))
         return (await self._run("check", every, self.version))[0].value
 
     async def save_version(self, folder: Path, vllm: bool, last: Path | None) -> WeightChecksum:
         """The weights as an engine takes them."""
-        every = self.workers.each(Call.of(worker.save_version, folder, self.version, vllm, last))
+        every = self.workers.each(Call.of(worker.versions.save, folder, self.version, vllm, last))
         return (await self._run("publish", every, self.version))[0].value
 
     async def checkpoint_needs(self, folder: Path) -> list[RankNeeds]:
-        every = self.workers.each(Call.of(worker.checkpoint_needs, self.name, folder))
+        every = self.workers.each(Call.of(worker.checkpoints.needs, self.name, folder))
         return [reply.value for reply in await self._run("checkpoint", every, self.version)]
 
     async def start_saving(self, folder: Path) -> None:
-        every = self.workers.each(Call.of(worker.start_saving, self.name, folder / self.name))
+        every = self.workers.each(Call.of(worker.checkpoints.start_saving, self.name, folder / self.name))
         await self._run("checkpoint", every, self.version)
 
     async def finish_saving(self) -> None:
         """Writing needs no device, so it takes no turn."""
-        every = self.workers.each(Call.of(worker.finish_saving, self.name))
+        every = self.workers.each(Call.of(worker.checkpoints.finish_saving, self.name))
         await self.workers.call(every, label=f"Saving the {self.name}")
 
     async def resume(self, folder: Path, step: int, updates_left: int) -> None:
-        call = Call.of(worker.resume, self.name, folder / self.name, updates_left)
+        call = Call.of(worker.checkpoints.resume, self.name, folder / self.name, updates_left)
         await self._run("resume", self.workers.each(call), step)
         self.version = step
 
@@ -183,7 +188,9 @@ class ModelRole(Role):
         """Only the groups that it has not seen in an earlier epoch are computed."""
         sums = {group.id: group.sums for group in groups if group.sums is not None}
         if unseen := [group for group in groups if np.isnan(sums[group.id]).any()]:
-            for part in await self._forward(lambda share: Call.of(worker.sum_scores, self.name, share), unseen, step):
+            for part in await self._forward(
+                lambda share: Call.of(worker.models.sum_scores, self.name, share), unseen, step
+            ):
                 for (group_id, index), total in part.value.items():
                     sums[group_id][index] = total
         return RemoteValue(value={(key, i): own[i : i + 1] for key, own in sums.items() for i in range(len(own))})
@@ -219,7 +226,7 @@ class ModelRole(Role):
             return await self.call(lease, self.workers, by_rank, name=f"{self.name}.{what}", step=step)
 
     async def _vacate(self) -> None:
-        await self.hand_over(self.workers, Call.of(worker.vacate, self.name), "vacate")
+        await self.hand_over(self.workers, Call.of(worker.models.vacate, self.name), "vacate")
 
     async def _restore(self) -> None:
-        await self.hand_over(self.workers, Call.of(worker.restore, self.name), "restore")
+        await self.hand_over(self.workers, Call.of(worker.models.restore, self.name), "restore")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from async_rlhf.cluster.calls import Call
-from async_rlhf.cluster.cluster import Devices
+from async_rlhf.cluster.cluster import WORKER_CLASS, Devices
 from async_rlhf.cluster.device_group import Lease, Member
 from async_rlhf.cluster.spares import Spares
 from async_rlhf.cluster.timeline import Timeline
@@ -23,7 +23,7 @@ from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan import memory_advice
 from async_rlhf.roles.restarts import RestartBudget
 from async_rlhf.types import Span, SpanKind
-from async_rlhf.worker import WORKER_CLASS, worker
+from async_rlhf.worker import worker
 
 logger = logging.getLogger(__name__)
 

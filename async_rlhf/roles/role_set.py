@@ -35,7 +35,7 @@ class RoleSet:
                 workers = settings.new_workers(placed.placement, ranks, threads, trained=trained)
                 self._workers.append(workers)
                 for name in names:
-                    self.models[name] = ModelRole(name, placed, settings, workers, alone=len(names) == 1)
+                    self.models[name] = ModelRole(name, specs[name], placed, settings, workers, alone=len(names) == 1)
         roles = [self.models[name] for name in specs]
         self.actor = self.models["actor"]
         for role in roles:

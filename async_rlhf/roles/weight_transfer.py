@@ -12,6 +12,7 @@ from async_rlhf.roles.role import Role
 from async_rlhf.tasks import gather
 from async_rlhf.weight_sync.checksum import confirm
 from async_rlhf.weight_sync.link import Transport
+from async_rlhf.weight_sync.update import WeightUpdate
 from async_rlhf.worker import worker
 
 T = TypeVar("T")
@@ -27,32 +28,36 @@ class WeightTransfer:
     async def prepare(self, theirs: Lease) -> None:
         """Have the actor make room for engines that share its devices."""
         if self._transport != "shared":
-            await self._ask_actor(theirs, Call.of(worker.prepare_sync))
+            await self._ask_actor(theirs, Call.of(worker.sync.prepare))
 
     async def send(self, ours: Lease, theirs: Lease, version: int, averaged: bool) -> None:
         """`ours` is the engines' lease and `theirs` the actor's. It returns once every engine has confirmed."""
-        keep_tower = await self._keep_tower(ours)
+        update = await self._plan(ours, version)
         if not self._linked:
             await self._link(ours, theirs)
-        send = worker.send_average if averaged else worker.send_weights
+        send = worker.sync.send_average if averaged else worker.sync.send
         sent, *received = await self._together(
-            self._ask_actor(theirs, Call.of(send, version, keep_tower)),
-            [self._ask(ours, engine, Call.of(worker.receive_weights, version, keep_tower)) for engine in self._engines],
+            self._ask_actor(theirs, Call.of(send, update)),
+            [self._ask(ours, engine, Call.of(worker.sync.receive, update)) for engine in self._engines],
         )
         confirm(sent, received)
 
-    async def _keep_tower(self, lease: Lease) -> bool:
-        """Whether a frozen tower can be left out, because every engine still has it from an earlier sync."""
+    async def _plan(self, lease: Lease, version: int) -> WeightUpdate:
+        """Leave a frozen tower out if every engine still has it from an earlier sync."""
         if not (self._pool.settings.config.freezes_tower and self._linked) or self._transport == "shared":
-            return False
-        return all(await gather(*(self._ask(lease, e, Call.of(worker.can_keep_tower)) for e in self._engines)))
+            return WeightUpdate(version)
+        needs = await gather(*(self._ask(lease, engine, Call.of(worker.sync.needs)) for engine in self._engines))
+        return WeightUpdate(version, "trained").covering(*needs)
 
     async def _link(self, ours: Lease, theirs: Lease) -> None:
-        link = await self._ask_actor(theirs, Call.of(worker.open_link, self._transport, len(self._engines)))
+        link = await self._ask_actor(theirs, Call.of(worker.sync.open_link, self._transport, len(self._engines)))
         if link:
             failures = await self._together(
-                self._ask_actor(theirs, Call.of(worker.connect_sender, link)),
-                [self._ask(ours, e, Call.of(worker.connect_receiver, link, i)) for i, e in enumerate(self._engines)],
+                self._ask_actor(theirs, Call.of(worker.sync.connect_sender, link)),
+                [
+                    self._ask(ours, e, Call.of(worker.sync.connect_receiver, link, i))
+                    for i, e in enumerate(self._engines)
+                ],
             )
             if failure := next(filter(None, failures), None):
                 raise WorkerLostError(f"The engines could not connect to the actor: {failure}")
@@ -68,7 +73,7 @@ class WeightTransfer:
             except WorkerError as error:
                 failures.append(error)
                 workers = self._actor.workers
-                await workers.call(workers.each(Call.of(worker.abort_sync)), label="Ending the sync")
+                await workers.call(workers.each(Call.of(worker.sync.abort)), label="Ending the sync")
                 return None
 
         results = await gather(sending, *map(receive, receiving))

@@ -73,7 +73,7 @@ class RunResources:
 
 
 async def open_run(
-    stack: contextlib.AsyncExitStack, kind: RunKind[Any], config: Config, given: UserInputs, cluster: Cluster, host: str
+    stack: contextlib.AsyncExitStack, kind: RunKind[Any], config: Config, given: UserInputs, cluster: Cluster
 ) -> RunResources:
     """Whatever can be refused is refused before the folder is claimed, since that may remove an earlier run."""
     if config.rollout.engine == "vllm" and config.cluster.device == "cpu":  # a fault of the GPUs would come first
@@ -82,7 +82,7 @@ async def open_run(
     checked, given = await in_thread(check_quickly, kind, asked, given)
     config = await in_thread(with_starting_models, checked)
     if await in_thread(_starts_workers_early, config):
-        await _preload_workers(stack, config, cluster, host)
+        await _preload_workers(stack, config, cluster)
     inputs = await kind.open_inputs(stack, config, given, partial(_machine, stack, cluster, config))
     options = await in_thread(resolve_options, asked, checked, inputs)
     config, recorded, meaning = options.used, options.recorded, await in_thread(meaning_of, inputs)
@@ -112,7 +112,9 @@ async def open_run(
             steps = max(steps or 0, resumed.state.step + left.steps)  # it may have begun with other sizes
         if inputs.feed.rereads and not (left and left.steps == 0):
             logger.warning(REREADING, resumed.state.step)
-    settings = WorkerSettings(config, layout.gpu, planned_updates(config, inputs.feed.size), host, functions)
+    settings = WorkerSettings(
+        config, layout.gpu, planned_updates(config, inputs.feed.size), cluster.worker_class, functions
+    )
     recorder = await acquire(
         stack,
         lambda: Recorder(recorded, resume_step=resumed.state.step if resumed else 0, total_steps=steps),
@@ -154,7 +156,7 @@ def _serving_engines(
     return EnginePool("serve", devices[layout.group_of("serve").name], settings, layout, machine, VersionWeights())
 
 
-async def _preload_workers(stack: contextlib.AsyncExitStack, config: Config, cluster: Cluster, host: str) -> None:
+async def _preload_workers(stack: contextlib.AsyncExitStack, config: Config, cluster: Cluster) -> None:
     """Start the worker processes, which then import torch and transformers while the driver does the same."""
     reservations = Reservations(await stack.enter_async_context(cluster))
     with contextlib.suppress(PlacementError):  # the run meets it again, after it has shown its plan
@@ -163,7 +165,7 @@ async def _preload_workers(stack: contextlib.AsyncExitStack, config: Config, clu
             return
         layout = plan_layout(config, machine)
         devices = await stack.enter_async_context(reservations.reserve(layout, PRELOAD_TIMEOUT))
-        settings = WorkerSettings(config, layout.gpu, None, host)
+        settings = WorkerSettings(config, layout.gpu, None, cluster.worker_class)
         serving = _serving_engines(settings, layout, machine, devices)  # users wait for these, and not for the rest
         await (serving or RoleSet(settings, layout, machine, devices)).preload()
 

@@ -104,7 +104,7 @@ async def open_model(stack: contextlib.AsyncExitStack, config: Config, cluster: 
         loaded = loaded.updated({_MODEL: str(scratch / "actor")})
 
     devices = await stack.enter_async_context(reservations.reserve(layout, config.cluster.placement_timeout))
-    settings = WorkerSettings(loaded, layout.gpu, 0)  # no updates, so no optimizer's state
+    settings = WorkerSettings(loaded, layout.gpu, 0, cluster.worker_class)  # no updates, so no optimizer's state
     recorder = await acquire(
         stack,
         lambda: Recorder(config, resume_step=0, total_steps=0),

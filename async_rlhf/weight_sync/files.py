@@ -15,6 +15,7 @@ from torch import Tensor
 from async_rlhf.errors import CheckpointError
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.weight_sync.hasher import WeightHasher, Weights
+from async_rlhf.weight_sync.update import Contents
 
 
 def write_weights(weights: Weights, folder: Path, limit: int, stem: str = "weights") -> None:
@@ -59,9 +60,9 @@ def tower_files(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.glob("tower-*.safetensors"))
 
 
-def read_weights(folder: Path, *, tower: bool = True) -> Weights:
-    """In the order of writing, file by file, so that an engine gets a layer's tensors together."""
-    towers = [folder / name for name in tower_files(folder) if tower]
+def read_weights(folder: Path, holds: Contents = "everything") -> Weights:
+    """Read the tensors in the order of writing, so that an engine gets a layer's tensors together."""
+    towers = [folder / name for name in tower_files(folder) if holds == "everything"]
     for path in [*towers, *sorted(folder.glob("weights-*.safetensors"))]:
         yield from safetensors.torch.load_file(path).items()
 

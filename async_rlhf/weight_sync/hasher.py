@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from async_rlhf.weight_sync.checksum import WeightChecksum
+from async_rlhf.weight_sync.update import WeightUpdate
 
 Weights = Iterator[tuple[str, Tensor]]
 
@@ -21,6 +22,11 @@ class WeightHasher:
         self._digests: dict[str, bytes] = {}
         self._pending: list[tuple[str, bytes, Tensor]] = []
         self._pending_bytes = 0
+
+    def begin(self, update: WeightUpdate) -> None:
+        """Forget the earlier tensors, unless the update leaves some of them in use."""
+        if update.holds == "everything":
+            self._digests, self._pending, self._pending_bytes = {}, [], 0
 
     def add(self, name: str, tensor: Tensor) -> None:
         sums = _sums(tensor)

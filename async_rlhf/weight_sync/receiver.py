@@ -11,28 +11,29 @@ from async_rlhf.tasks import finish, in_thread, observe
 from async_rlhf.weight_sync.channel import Channel
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.weight_sync.link import Link
+from async_rlhf.weight_sync.update import Contents, WeightUpdate
 
 T = TypeVar("T")
 
 
 class Receiver(Protocol):
-    """An engine raises for its own faults, such as an unknown name. A peer's failure is reported as text."""
+    """Loads weight updates into an engine. It raises for the engine's own faults, and reports a peer's as text."""
 
     @property
-    def can_keep_tower(self) -> bool:
-        """Whether the engine still holds the tower of the last load, and could take the other weights alone."""
+    def needs(self) -> Contents:
+        """The least that the next update must hold, given what the engine still has from earlier ones."""
 
     async def connect(self, link: Link, index: int) -> str | None:
         """Join the link as engine `index`, in place of any earlier one. Returns the cause if a peer failed."""
 
-    async def receive(self, version: int, keep_tower: bool = False) -> WeightChecksum:
+    async def receive(self, update: WeightUpdate) -> WeightChecksum:
         """Load the next weights. Generation that is in flight pauses, and goes on under them.
 
-        With `keep_tower` they come without the tower, and the checksum counts that as it was last loaded.
+        The checksum is of the whole model: it counts what the update leaves out as that was last loaded.
         """
 
-    async def load(self, folder: Path, version: int, keep_tower: bool = False) -> WeightChecksum:
-        """The same, from the files that `write_weights` has left there."""
+    async def load(self, folder: Path, update: WeightUpdate) -> WeightChecksum:
+        """Do as `receive` does, with the files that `write_weights` has left in `folder`."""
 
 
 async def fail_link_on_error(channel: Channel, transfer: Awaitable[T]) -> T:

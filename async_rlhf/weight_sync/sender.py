@@ -15,6 +15,7 @@ from async_rlhf.weight_sync.connection import LinkEnd
 from async_rlhf.weight_sync.handover import Handover, Offer
 from async_rlhf.weight_sync.hasher import WeightHasher, Weights
 from async_rlhf.weight_sync.link import Link, LinkError, Transport
+from async_rlhf.weight_sync.update import WeightUpdate
 
 if TYPE_CHECKING:
     from async_rlhf.config import Config
@@ -72,15 +73,16 @@ class WeightSender:
             return str(error)
         return None
 
-    def send(self, version: int, keep_tower: bool = False) -> WeightChecksum:
-        """`keep_tower` leaves a frozen tower out. The checksum then counts it as it was last sent."""
+    def send(self, update: WeightUpdate) -> WeightChecksum:
+        """Send what the update holds. The checksum counts the rest of the model as it was last sent."""
+        version, hasher = update.version, self._hasher
         if self._transport == "shared":
             assert self._handover
             self._handover.put(version, Offer(None))
             return WeightChecksum(version)
         dtype = self._device.compute_dtype
-        weights = self._actor.weights(dtype, checkpoint_names=self._to_vllm, part="text" if keep_tower else "all")
-        hasher = self._hasher = self._hasher if keep_tower else WeightHasher()
+        weights = self._actor.weights(dtype, checkpoint_names=self._to_vllm, part=update.part)
+        hasher.begin(update)
         counted = hasher.passing(weights) if self._rank == 0 or self._handover else weights
         try:
             if self._handover:

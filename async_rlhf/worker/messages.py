@@ -12,7 +12,7 @@ from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.engines.engine import Request
 from async_rlhf.errors import AsyncRLHFError
 from async_rlhf.token_arrays import SampledTokens
-from async_rlhf.types import Chat, Floats, Ints, TokenSequence, Trajectory
+from async_rlhf.types import Chat, Experience, Floats, Ints, TokenSequence, Trajectory
 
 Key = tuple[int, int]  # a sample: its prompt's group_id, and its place in that prompt's group
 Scores = RemoteValue[dict[Key, Floats]]  # per action, from one rank
@@ -126,6 +126,15 @@ class StepSamples(NamedTuple):
     kl_coef: float
     baselines: Mapping[int, RunningBaseline] = {}  # by group_id
     reward_range: float = 0.0
+
+
+class Update(NamedTuple):
+    """The samples of one update: a step's experiences, which stay with the workers, and its part of them."""
+
+    experiences: RemoteValue[list[Experience]]
+    samples: slice
+    first: bool  # of its step, so the weights are still those that scored the samples
+    last: bool
 
 
 NOT_FINITE = "its numbers are not finite"  # the one collapse that no further training can mend

@@ -20,10 +20,10 @@ from pathlib import Path
 
 import psutil
 
-from async_rlhf import Cluster, Config, Trainer, WorkerError
+from async_rlhf import Config, Trainer, WorkerError
 from scripts.benchmarks.workloads import workload
 from testkit import runs, tiny
-from testkit.simulated import Durations, SimulatedTrainer, save_simulated_model
+from testkit.simulated import Durations, save_simulated_model, simulated_cluster
 
 
 async def heartbeat(folder):
@@ -166,9 +166,9 @@ async def frozen(folder):
         options = {"actor.model_name_or_path": model, "ckpt.output_dir": f"{folder}/{name}", "cluster.device": "cpu"}
         options |= {"algo.advantage.estimator": "reinforce", "algo.kl.init_coef": 0}
         options |= {"rollout.batch_size": 1, "rollout.max_new_tokens": 4}
-        return SimulatedTrainer(Config(**options), prompts=["x"] * 9, reward=lambda sample: 1.0, cluster=cluster)
+        return Trainer(Config(**options), prompts=["x"] * 9, reward=lambda sample: 1.0, cluster=cluster)
 
-    async with Cluster() as cluster, trainer("frozen", cluster) as victim, trainer("other", cluster) as other:
+    async with simulated_cluster() as cluster, trainer("frozen", cluster) as victim, trainer("other", cluster) as other:
         await asyncio.gather(anext(victim.steps()), anext(other.steps()))
         runs.worker_processes(victim, "actor")[0].suspend()
         start = time.monotonic()

@@ -32,7 +32,7 @@ from async_rlhf.serving.query import new_id
 from async_rlhf.tracking.trace import read_spans
 from scripts.examples.rate_reviews import CLASSIFIER, load_classifier, openings, rounds
 from testkit.servers import KEY, listening
-from testkit.simulated import Durations, SimulatedTrainer, save_simulated_model
+from testkit.simulated import Durations, save_simulated_model, simulated_cluster
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -140,7 +140,7 @@ async def latency(folder, args):
         durations = Durations(decode=0.01, forward=0.0005, train=0.002, sync=0.3)
         model = save_simulated_model(Path(folder, "model"), durations)
         changes = {"actor.model_name_or_path": model, "rollout.max_new_tokens": 100, "cluster.device": "cpu"}
-        trainer, seconds, rate = SimulatedTrainer(recipe(f"{folder}/run", changes)), 40, 50
+        trainer, seconds, rate = Trainer(recipe(f"{folder}/run", changes), cluster=simulated_cluster()), 40, 50
 
     async def measure():
         async def request(seed):

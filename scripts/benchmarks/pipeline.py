@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from async_rlhf import Cluster, Config
+from async_rlhf import Config, Trainer
 from async_rlhf.types import Prompt
-from testkit.simulated import Durations, SimulatedTrainer, save_simulated_model
+from testkit.simulated import Durations, save_simulated_model, simulated_cluster
 
 MODES = {
     "stage barriers": {"no_streaming": True},
@@ -92,7 +92,7 @@ async def modes(folder, cluster):
         # More steps are planned than measured, so that generation is still running ahead at the end.
         config = simulated_config(folder, durations, PROMPTS, SAMPLES, TOKENS, STEPS + 3, **options)
         steady = []
-        async with SimulatedTrainer(config, prompts=["x"] * PROMPTS * (STEPS + 3), cluster=cluster) as trainer:
+        async with Trainer(config, prompts=["x"] * PROMPTS * (STEPS + 3), cluster=cluster) as trainer:
             async for step in trainer.steps():
                 steady += [step.metrics] * (step.number > WARM_UP)
                 if step.number == STEPS:
@@ -121,7 +121,7 @@ async def slow(folder, cluster):
     ):
         options = {"async_enable": True, "max_staleness": staleness, "partial_rollout_enable": partial}
         config, lines = simulated_config(folder, durations, PROMPTS, SAMPLES, TOKENS, steps + 6, **options), []
-        async with SimulatedTrainer(config, prompts=["x"] * PROMPTS * (steps + 6), cluster=cluster) as trainer:
+        async with Trainer(config, prompts=["x"] * PROMPTS * (steps + 6), cluster=cluster) as trainer:
             async for step in trainer.steps():
                 lines.append(step.metrics)
                 if step.number == steps:
@@ -135,7 +135,7 @@ async def driver(folder, cluster):
     print("| rewards | prompts | CPU seconds per step | added memory, MiB |\n|---|---|---|---|")
     for reward, prompts in itertools.product((None, count_spaces), (102, 1024)):
         config = simulated_config(folder, Durations(decode=0.001, median_length=1e3), prompts, 8, 4096, 4)
-        async with SimulatedTrainer(config, prompts=["x"] * prompts * 4, reward=reward, cluster=cluster) as trainer:
+        async with Trainer(config, prompts=["x"] * prompts * 4, reward=reward, cluster=cluster) as trainer:
             gc.collect()
             ctypes.CDLL(None).malloc_trim(0)  # or this run would grow into the last one's memory unseen
             memory, marks = [], []
@@ -166,7 +166,7 @@ async def main():
     parser.add_argument("what", choices=["modes", "slow", "driver"])
     benchmark = {"modes": modes, "slow": slow, "driver": driver}[parser.parse_args().what]
     with tempfile.TemporaryDirectory() as folder:
-        async with Cluster() as cluster:
+        async with simulated_cluster() as cluster:
             await benchmark(folder, cluster)
 
 

@@ -61,7 +61,7 @@ def compare(plan, calls):
     comparisons = []
     for turn in plan.turns(plan.layout.groups[0]):
         name = turn.work if turn.work in ("generation", "sync") else f"{turn.role} {turn.work}"
-        work = [call for call in named(calls, *COMPUTING, "generate", "send_weights") if call["turn"] == name]
+        work = [call for call in named(calls, *COMPUTING, "generate", "sync.send") if call["turn"] == name]
         # The cache of an earlier turn that nothing has emptied is reused, unless another process needs the room.
         peak = max((call["reserved_peak"] if call["engine"] else call["peak"]) + call["engine"] for call in work)
         comparisons.append(Comparison(name, peak + turn.allowance, turn.bytes, turn.allowance))

@@ -8,7 +8,7 @@ from async_rlhf.algorithms.actions import ActionLayout
 from async_rlhf.models.compute.network import Network
 from async_rlhf.models.device import Device
 from async_rlhf.models.roles.optimizer import Optimizer
-from async_rlhf.worker.model_worker import ModelWorker
+from async_rlhf.worker.sync import WorkerSync
 
 
 def _after(owner, name, action):
@@ -60,7 +60,7 @@ def cache_not_emptied():
 
 
 def engine_wakes_beside_the_update():
-    return mock.patch.object(ModelWorker, "prepare_sync", lambda _: None)
+    return mock.patch.object(WorkerSync, "prepare", lambda _: None)
 
 
 def logits_kept_whole():

@@ -64,7 +64,7 @@ class Simulation:
     def __init__(self, config, machine, gpu):
         self.config, self.layout, self.machine, self.gpu = config, plan_layout(config, machine), machine, gpu
         self.calls = []
-        self.host = None
+        self.worker = None
         self._colocated = "rollout" in self.layout.groups[0].roles
         self._engine = 0  # the bytes that vLLM holds on this GPU
         self._checksum = None
@@ -74,7 +74,7 @@ class Simulation:
         """The start, a step and a checkpoint, with the turns in the order in which loop.py asks for them."""
         config, layout = self.config, self.layout
         devices = {g.name: Devices(g, DeviceGroup(g.name), Placement(self, g)) for g in layout.groups}
-        roles = RoleSet(WorkerSettings(config, True, 100, "host"), layout, self.machine, devices)
+        roles = RoleSet(WorkerSettings(config, True, 100), layout, self.machine, devices)
         await roles.start(None, 0)
         rollouts, experiences = self._samples()
         self._turn = "generation"
@@ -95,13 +95,13 @@ class Simulation:
         for role in roles.trained if config.ckpt.save_steps > 0 else ():
             await role.start_saving(Path(config.ckpt.output_dir))
         await roles.stop()
-        self.host.sender.close()
+        self.worker.sync.sender.close()
 
     def _samples(self):
         """Groups of samples that give each rank micro-batches as large as any can be."""
         config = self.config
         grid = Parallelism.of(config, self.layout.groups[0].size)
-        budget, packs = grid.sequence * token_budget(config, True), self.host.actor.network.packs
+        budget, packs = grid.sequence * token_budget(config, True), self.worker.models.actor.network.packs
         longest = config.rollout.max_new_tokens
         prompt = config.data.max_len - longest
         groups, size, length = 1, 1, longest  # per micro-batch
@@ -136,32 +136,33 @@ class Simulation:
 
     def on_first_rank(self, method, *args):
         if method == "create":
-            self.host = ModelWorker("127.0.0.1", *args[1:])
+            self.worker = ModelWorker("127.0.0.1", *args[1:])
             return None
-        if method == "send_weights" and self._colocated:  # the engine receives meanwhile
-            weights = sum(parameter.numel() for parameter in self.host.actor.network.model.parameters())
+        if method == "sync.send" and self._colocated:  # the engine receives meanwhile
+            weights = sum(parameter.numel() for parameter in self.worker.models.actor.network.model.parameters())
             self._engine = max(self._engine, 2 * weights // self.config.vllm.tensor_parallel_size)
         usage = self.gpu.begin()
         with self.gpu:
-            value = attrgetter(method)(self.host)(*args)
-        if method == "send_weights":
+            value = attrgetter(method)(self.worker)(*args)
+        if method == "sync.send":
             self._checksum = value
-        self._record(f"{method}({args[0]})" if args and isinstance(args[0], str) else method, usage)
+        name = method.removeprefix("models.").removeprefix("checkpoints.")
+        self._record(f"{name}({args[0]})" if args and isinstance(args[0], str) else name, usage)
         return value
 
     def on_other_rank(self, method, *args):
-        return dict.fromkeys(args[1].keys, (0.0, False)) if method == "compute_rewards" else None
+        return dict.fromkeys(args[1].keys, (0.0, False)) if method == "models.compute_rewards" else None
 
     def on_first_engine(self, method, *args):
-        if method == "vacate_engine":
+        if method == "engine.vacate":
             self._engine = 0
-        elif method in ("load_vllm", "generate") and self._colocated:
+        elif method in ("engine.load_vllm", "generate") and self._colocated:
             self._engine = int(engine_share(self.config, True) * self.machine.gpu_memory)
             self._record(method, self.gpu.begin())
         return self.on_other_engine(method)
 
     def on_other_engine(self, method, *args):
-        return self._checksum if method == "receive_weights" else None
+        return self._checksum if method == "sync.receive" else None
 
     def _record(self, call, usage):
         left = {"held": self.gpu.live["cuda"], "reserved": self.gpu.reserved, "engine": self._engine}

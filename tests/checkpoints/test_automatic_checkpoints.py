@@ -10,7 +10,8 @@ from async_rlhf import CheckpointError, Config, Trainer, WorkerError, train
 from async_rlhf.checkpoints import automatic
 from async_rlhf.checkpoints.automatic import RankNeeds
 from testkit import runs
-from tests.world import WatchedHost, World, trainer_of
+from testkit.simulated import SimulatedCheckpoints
+from tests.world import World, trainer_of
 
 ONE_BY_ONE = {"rollout.batch_size": 1}
 
@@ -70,10 +71,10 @@ def needing(**changes):
 @pytest.mark.parametrize(
     ("method", "fault", "cause"),
     [
-        ("checkpoint_needs", needing(sees_folder=False), "the node a cannot see"),
-        ("checkpoint_needs", needing(copy=2**41), "of host memory on a"),
-        ("checkpoint_needs", needing(share=2**60), "Free some space"),
-        ("checkpoint_needs", needing(export=2**60), "Free some space"),  # the final model would not fit
+        ("needs", needing(sees_folder=False), "the node a cannot see"),
+        ("needs", needing(copy=2**41), "of host memory on a"),
+        ("needs", needing(share=2**60), "Free some space"),
+        ("needs", needing(export=2**60), "Free some space"),  # the final model would not fit
         ("start_saving", unwritable, "the disk is full"),
         ("finish_saving", unwritable, "the disk is full"),
     ],
@@ -84,7 +85,7 @@ async def test_a_rolling_checkpoint_that_cannot_be_saved_is_skipped(
     config = simulate(World(), ONE_BY_ONE)
     async with trainer_of(config, prompts=["x"] * 6) as trainer:
         with monkeypatch.context() as patch:
-            patch.setattr(WatchedHost, method, fault)
+            patch.setattr(SimulatedCheckpoints, method, fault)
             for _ in range(3):
                 await anext(trainer.steps())
                 await trainer._run.checkpointer.wait()

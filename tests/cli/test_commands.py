@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from async_rlhf import CheckpointError, Config, Trainer, train
 from async_rlhf.models.roles.actor import Actor
-from async_rlhf.worker.model_worker import ModelWorker
+from async_rlhf.worker.models import WorkerModels
 from testkit import runs
 from tests.cli.support import LORA, command, records
 
@@ -137,13 +137,13 @@ def test_eval_gives_a_runs_own_numbers_and_leaves_its_files_alone(trained, evalu
     run = trained(evaluated | LORA | {"eval.steps": 1, "algo.advantage.estimator": "gae"})
     before, own, samples = contents(run), records(run, "evals"), records(run, "eval_samples")
     assert len({line["eval_a_pass1"] for line in own}) == 3
-    load, loaded = ModelWorker.load, []
+    load, loaded = WorkerModels.load, []
 
-    def watched(host, role):
-        load(host, role)
-        loaded.append((role, any(host.actor.state_dict()["optimizer"]["state"].values())))
+    def watched(models, role, spec):
+        load(models, role, spec)
+        loaded.append((role, any(models.actor.state_dict()["optimizer"]["state"].values())))
 
-    monkeypatch.setattr(ModelWorker, "load", watched)
+    monkeypatch.setattr(WorkerModels, "load", watched)
     models = [(0, None), (1, run / "checkpoints/global_step1"), (2, run / "adapter"), (2, run)]
     for number, (step, model) in enumerate(models, 1):
         flags = ["--actor.model_name_or_path", model] * bool(model)

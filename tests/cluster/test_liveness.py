@@ -28,7 +28,7 @@ async def probe(address, timeout):
     async with Cluster(address) as cluster, Reservations(cluster).reserve(layout, 60) as devices:
         group = WorkerGroup(devices["one"].placement, [[0]], threads=1, timeout=3600, liveness_timeout=timeout)
         try:
-            await group.start("tests.hosts:Probe")
+            await group.start("tests.probe:Probe")
             yield group, devices["one"].group
         finally:
             await group.close()

@@ -45,7 +45,7 @@ async def devices_of(config, address, machine):
             hosts["rollout"] = [engine.workers for engine in roles.generator.engines]
             groups = {group for each in hosts.values() for group in each}
             try:
-                await asyncio.gather(*(group.start("tests.hosts:Probe") for group in groups))
+                await asyncio.gather(*(group.start("tests.probe:Probe") for group in groups))
                 found = {group: await group.call(group.each(Call("where")), label="where") for group in groups}
             finally:
                 await roles.stop()

@@ -20,15 +20,16 @@ from tests.cli.support import launch, read_until
 
 HOST = """
 import asyncio, os, sys, psutil
-from async_rlhf import Cluster, Config, Trainer, WorkerError
+from async_rlhf import Config, Trainer, WorkerError
+from testkit.simulated import simulated_cluster
 
 os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"] = "1"  # Ray would end the host after this, in place of 60 s
-Trainer._host = "tests.cluster.saving_host:SavingHost"
 
 def trainer(name, cluster=None, **options):
     options |= {"actor.model_name_or_path": sys.argv[1], "ckpt.output_dir": f"{sys.argv[1]}/{name}"}
     options |= {"algo.advantage.estimator": "reinforce", "algo.kl.init_coef": 0, "cluster.device": "cpu"}
     options |= {"rollout.batch_size": 1, "rollout.max_new_tokens": 4}
+    cluster = cluster or simulated_cluster()
     return Trainer(Config(**options), prompts=["x"] * 4, reward=lambda sample: 1.0, cluster=cluster)
 
 def kill(name):
@@ -38,7 +39,7 @@ async def rest(run):
     return [step.number async for step in run.steps()]
 
 async def main():
-    async with Cluster() as cluster, trainer("a", cluster) as a, trainer("b", cluster) as b:
+    async with simulated_cluster() as cluster, trainer("a", cluster) as a, trainer("b", cluster) as b:
         for run in a, b:
             await anext(run.steps())
             await run.checkpoint()
@@ -75,8 +76,10 @@ def test_two_runs_roll_back_on_a_new_ray_and_the_host_outlives_every_death(tmp_p
 
 DRIVER = """
 import sys
-from async_rlhf import Trainer, cli
-Trainer._host = "tests.cluster.saving_host:SavingHost"
+from async_rlhf import cli
+from async_rlhf.cli import train
+from testkit.simulated import simulated_cluster
+train.Cluster = simulated_cluster
 sys.exit(cli.main(sys.argv[1:]))
 """
 

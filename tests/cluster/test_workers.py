@@ -23,7 +23,7 @@ async def ranks(ray_address):
     layout = Layout((GroupLayout("pair", ("actor",), (2,), True),), False, "transformers", 1)
     async with Cluster(ray_address) as cluster, Reservations(cluster).reserve(layout, 60) as devices:
         group = WorkerGroup(devices["pair"].placement, [[0], [1]], threads=1, timeout=3600)
-        await group.start("tests.hosts:Probe")
+        await group.start("tests.probe:Probe")
         group.pids = [psutil.Process(reply.value) for reply in await group.call(group.each(Call("pid")), label="pid")]
         group.devices = devices["pair"].group
         yield group

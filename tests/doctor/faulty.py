@@ -10,7 +10,7 @@ from unittest import mock
 from async_rlhf.doctor.checks import CheckResult
 
 
-def faulty_host(ip, *args):
+def faulty_worker(ip, *args):
     """Its broadcasts and files are lost on the way to the second rank, and its model is never cut."""
     import torch.distributed as dist
 

@@ -220,7 +220,7 @@ def test_the_tiny_run_has_a_recipes_layout_and_none_of_its_files(recipe, failed,
 
 @pytest.mark.slow
 async def test_faults_between_nodes(examine, ray_address, monkeypatch):
-    monkeypatch.setattr(Bench, "host", "tests.doctor.faulty:faulty_host")
+    monkeypatch.setattr(Bench, "worker_class", "tests.doctor.faulty:faulty_worker")
     monkeypatch.setattr(system, "versions", lambda: "torch 1.0")
     async with examine({"cluster.address": ray_address}) as check:
         for name, message in [

@@ -20,6 +20,7 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.types import Experience
 from async_rlhf.weight_sync.checksum import confirm
 from async_rlhf.weight_sync.sender import WeightSender
+from async_rlhf.weight_sync.update import WeightUpdate
 from testkit import tiny
 from testkit.training import train_step
 
@@ -110,15 +111,16 @@ class Rig:
         assert not any(await asyncio.gather(asyncio.to_thread(self.sender.connect, link), *joining))
         return link
 
-    async def transfer(self, keep_tower=False):
+    async def transfer(self, holds="everything"):
         """The sender's checksum, then each receiver's. An error stands in for the checksum of a side that raised."""
         self.version += 1
-        receiving = [receiver.receive(self.version, keep_tower) for receiver in self.receivers]
-        sending = asyncio.to_thread(self.sender.send, self.version, keep_tower)
+        update = WeightUpdate(self.version, holds)
+        receiving = [receiver.receive(update) for receiver in self.receivers]
+        sending = asyncio.to_thread(self.sender.send, update)
         return await asyncio.gather(sending, *receiving, return_exceptions=True)
 
-    async def sync(self, keep_tower=False):
-        sent, *received = checksums = await self.transfer(keep_tower)
+    async def sync(self, holds="everything"):
+        sent, *received = checksums = await self.transfer(holds)
         for checksum in checksums:
             if isinstance(checksum, BaseException):
                 raise checksum

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from async_rlhf.errors import DataError, WorkerError
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.weight_sync.checksum import confirm
+from async_rlhf.weight_sync.update import WeightUpdate
 from testkit import tiny
 from tests.engines.rig import LONG_PROMPT, LORA, PROMPT, Rig, make_config, request
 
@@ -250,12 +251,12 @@ async def test_an_actor_that_fails_midway_ends_the_wait_and_the_responses_in_fli
 
 
 async def test_a_cancelled_receive_breaks_the_link_for_the_sender_too(rig):
-    receiving = asyncio.create_task(rig.receivers[0].receive(rig.version + 1))
+    receiving = asyncio.create_task(rig.receivers[0].receive(WeightUpdate(rig.version + 1)))
     await asyncio.sleep(0.05)
     receiving.cancel()
     with pytest.raises(asyncio.CancelledError):
         await receiving
-    assert (await asyncio.to_thread(rig.sender.send, rig.version + 1)).error == "the sync was cancelled"
+    assert (await asyncio.to_thread(rig.sender.send, WeightUpdate(rig.version + 1))).error == "the sync was cancelled"
     await rig.connect()
     await rig.sync()
     assert await rig.gap() < 1e-3

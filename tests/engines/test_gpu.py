@@ -10,6 +10,7 @@ import torch
 from async_rlhf.models.device import Device
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.weight_sync.checksum import confirm
+from async_rlhf.weight_sync.update import WeightUpdate
 from tests.engines.rig import LONG_PROMPT, LORA, PROMPT, Rig, make_config, receiver_for, request, start_engine
 from tests.weight_sync.digests import digest
 
@@ -85,8 +86,8 @@ async def test_nccl_to_another_gpu_and_the_actor_survives_its_loss(tiny_model, m
         pipe.send(("connect", link, 0))
         assert (rig.sender.connect(link), pipe.recv()) == (None, None)
         rig.update()
-        pipe.send(("receive", 1))
-        confirm(rig.sender.send(1), [pipe.recv()])
+        pipe.send(("receive", WeightUpdate(1)))
+        confirm(rig.sender.send(WeightUpdate(1)), [pipe.recv()])
         pipe.send(("generate", request()))
         completions = pipe.recv()
         for completion, score in zip(completions, rig.score(PROMPT, completions), strict=True):
@@ -94,7 +95,7 @@ async def test_nccl_to_another_gpu_and_the_actor_survives_its_loss(tiny_model, m
 
         host.kill()
         asyncio.get_running_loop().call_later(2, rig.sender.abort)
-        assert (await asyncio.wait_for(asyncio.to_thread(rig.sender.send, 2), 30)).error
+        assert (await asyncio.wait_for(asyncio.to_thread(rig.sender.send, WeightUpdate(2)), 30)).error
         rig.update()
     finally:
         host.kill()

@@ -23,7 +23,9 @@ from async_rlhf.roles.model_role import ModelRole
 from async_rlhf.run import status
 from async_rlhf.tracking import files
 from async_rlhf.tracking.terminal import Messages
-from async_rlhf.worker.model_worker import ModelWorker
+from async_rlhf.worker.engine import WorkerEngine
+from async_rlhf.worker.models import WorkerModels
+from async_rlhf.worker.versions import WorkerVersions
 from testkit import runs
 from testkit.servers import KEY
 from tests.live.support import AUTHORISED, figures, fingerprint, rated, step, train_on, trained
@@ -67,7 +69,7 @@ async def test_each_failed_write_is_tried_again_and_no_step_is_lost_or_doubled(c
     monkeypatch.setattr(ModelRole, "training", lambda self, *args: updates.append(args[0]) or train(self, *args))
     faults = [
         [failing(disk, "sync", NO_FILES, lambda path: path.name == "served")],  # after the version's rename
-        [failing(ModelWorker, "load_version", NO_FILES, lambda _, folder, version: version == 2)],
+        [failing(WorkerVersions, "load", NO_FILES, lambda _, folder, version: version == 2)],
         [failing(CheckpointStore, "commit", disk.write_error(Path("secret"), FULL))],
         [failing(files, "encode", FULL, on_writing("live/requests")), failing(files, "cut_back", NO_FILES)],
         [failing(files, "encode", FULL, lambda record: "eval_default_pass1" in record and len(record) < 25)],
@@ -107,18 +109,18 @@ async def test_a_storage_failure_elsewhere_rolls_back_and_a_stop_ends_the_tries(
     config = configure({"ckpt.save_steps": 1, "cluster.max_restarts": 0})
     async with Trainer(config) as trainer:
         once = iter([True])
-        with failing(ModelWorker, "forward_backward", NO_FILES, lambda *_: next(once, False)):
+        with failing(WorkerModels, "forward_backward", NO_FILES, lambda *_: next(once, False)):
             replies, _ = await train_on(trainer)
         assert trained(config) == [reply.id for reply in replies] and trainer.served_version == 1
 
         monkeypatch.setattr(status, "FIRST_PAUSE", 1000)
         monkeypatch.setattr(status, "LONGEST_PAUSE", 1000)
         running = asyncio.create_task(trainer.run())
-        with failing(ModelWorker, "save_version", disk.write_error(Path("served"), FULL)):
+        with failing(WorkerVersions, "save", disk.write_error(Path("served"), FULL)):
             await rated(trainer, [0, 1, 0, 1])
             await runs.eventually(lambda: trainer._run.status.retrying)
             assert (await trainer.stop()).name == "global_step2" and (await running).steps == 2
-    with failing(ModelWorker, "save_version", disk.write_error(Path("served"), FULL)):
+    with failing(WorkerVersions, "save", disk.write_error(Path("served"), FULL)):
         await (trainer := Trainer(config)).__aenter__()
         await runs.eventually(lambda: trainer._run.status.retrying)
     try:
@@ -133,7 +135,7 @@ async def test_an_evaluation_whose_engine_can_open_no_file_rolls_back(configure)
     async with Trainer(config, eval_prompts=runs.prompts(2), reward=lambda _: 1) as trainer:
         replies, _ = await train_on(trainer)
         replies += await rated(trainer, [0, 1, 0, 1])
-        with failing(ModelWorker, "submit", NO_FILES, lambda *_: next(once, False)):
+        with failing(WorkerEngine, "submit", NO_FILES, lambda *_: next(once, False)):
             assert (await step(trainer)).number == trainer.served_version == 2 and not next(once, False)
     assert trained(config) == [reply.id for reply in replies]
 
@@ -149,7 +151,7 @@ async def test_a_version_that_no_engine_can_load_ends_training_and_not_serving(c
     async with Trainer(configure({"cluster.max_restarts": 1})) as trainer, client(trainer) as http:
         before = await fingerprint(trainer)
         trainer._run.settings.count_restart("Training has used up its restarts.", "", rollback=True)
-        with failing(ModelWorker, "load_version", KeyError("private"), lambda _, folder, version: version):
+        with failing(WorkerVersions, "load", KeyError("private"), lambda _, folder, version: version):
             with pytest.raises(WorkerError, match="private"):
                 await train_on(trainer)
             assert await fingerprint(trainer) == before

@@ -2,11 +2,13 @@
 
 import time
 from pathlib import Path
+from unittest import mock
 
 from async_rlhf.worker.model_worker import ModelWorker
+from async_rlhf.worker.models import WorkerModels
 
 
-class GatedHost(ModelWorker):
+class GatedModels(WorkerModels):
     """The run ends only if forwards on different groups really run at the same time."""
 
     def forward(self, role, share):
@@ -29,3 +31,9 @@ class GatedHost(ModelWorker):
         while not Path(self.config.ckpt.output_dir, event).exists():
             assert time.monotonic() < deadline, f"waited in vain for: {event}"
             time.sleep(0.005)
+
+
+class GatedWorker(ModelWorker):
+    def __init__(self, *args):
+        with mock.patch("async_rlhf.worker.model_worker.WorkerModels", GatedModels):
+            super().__init__(*args)

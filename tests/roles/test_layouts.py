@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from async_rlhf import Trainer, train
+from async_rlhf import Cluster, Trainer, train
 from testkit import runs
 
 LAYOUTS = {
@@ -47,11 +47,9 @@ async def assert_same_as_inline(config, ppo):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
-async def test_every_layout_overlaps_what_it_may_and_gives_the_same_update(name, ppo, ray_address, monkeypatch):
+async def test_every_layout_overlaps_what_it_may_and_gives_the_same_update(name, ppo, ray_address):
     config = ppo({"cluster.address": ray_address, "actor.num_gpus_per_node": 1, **LAYOUTS[name]}, "ray")
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_host", "tests.roles.gated:GatedHost")
-        await train(config, prompts=ROWS)
+    await train(config, prompts=ROWS, cluster=Cluster(ray_address, worker_class="tests.roles.gated:GatedWorker"))
 
     events = runs.work(config)
     assert not runs.clashes(events)

@@ -187,8 +187,8 @@ async def test_two_runs_cannot_write_to_one_folder(configure):
 
 async def test_running_out_of_memory_names_the_role_and_the_remedies(configure):
     async with Trainer(configure({"algo.advantage.estimator": "gae"}), prompts=["q"], reward=runs.letters) as trainer:
-        host = trainer._loop.roles.models["critic"].workers._processes[0]._worker.host
-        host.models["critic"].forward_backward = lambda *_, **__: torch.empty(2**50)
+        worker = trainer._loop.roles.models["critic"].workers._processes[0]._worker.instance
+        worker.models.by_role["critic"].forward_backward = lambda *_, **__: torch.empty(2**50)
         with pytest.raises(WorkerError, match=r"(?s)The critic role ran out of memory.*--train\.max_tokens_per_gpu"):
             await anext(trainer.steps())
 

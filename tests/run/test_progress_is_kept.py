@@ -9,7 +9,8 @@ from async_rlhf import CheckpointError, RewardError, WorkerError, tasks
 from async_rlhf.errors import WorkerLostError
 from async_rlhf.roles import restarts
 from testkit import runs
-from tests.world import WatchedHost, World, trainer_of
+from testkit.simulated import SimulatedCheckpoints
+from tests.world import World, trainer_of
 
 ONE_BY_ONE = {"rollout.batch_size": 1, "train.max_steps": 100}
 
@@ -77,13 +78,8 @@ async def fail(*_):
     raise ValueError("on purpose")
 
 
-async def export(self, role, folder):
-    (folder / "config.json").write_text("{}")
-
-
 @pytest.mark.parametrize(("work", "refused"), [("actor.train", True), ("receive", False)])
-async def test_only_a_policy_whose_own_update_failed_is_not_exported(work, refused, simulate, monkeypatch, tmp_path):
-    monkeypatch.setattr(WatchedHost, "export", export, raising=False)
+async def test_only_a_policy_whose_own_update_failed_is_not_exported(work, refused, simulate, tmp_path):
     world = World()
     async with trainer_of(simulate(world, {}), prompts=["x"]) as trainer:
         world.gates[work] = fail
@@ -99,7 +95,7 @@ async def test_nothing_is_saved_after_a_rollback_that_could_not_load_its_checkpo
         await anext(trainer.steps())
         await trainer.checkpoint()
         await trainer._loop.roles.actor.workers.stop("It died.")
-        monkeypatch.setattr(WatchedHost, "resume", fail)
+        monkeypatch.setattr(SimulatedCheckpoints, "resume", fail)
         with pytest.raises(WorkerError, match="on purpose"):
             await anext(trainer.steps())
         for saving in (trainer.save, trainer.checkpoint):

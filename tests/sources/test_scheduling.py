@@ -7,9 +7,10 @@ from collections import Counter
 
 import pytest
 
-from async_rlhf import Cluster, WorkerError
+from async_rlhf import WorkerError
 from testkit import runs
-from tests.world import WatchedHost, World, trainer_of
+from testkit.simulated import SimulatedModels
+from tests.world import World, trainer_of, watched_cluster
 
 
 def random_options(rng):
@@ -186,7 +187,7 @@ async def test_runs_that_share_devices_survive_each_others_restarts(seed, simula
         async with trainer_of(config, cluster, prompts=runs.prompts(15), eval_prompts=["x"]) as trainer:
             return [step.metrics["restarts"] async for step in trainer.steps()]
 
-    async with asyncio.timeout(60), Cluster("inline") as cluster:
+    async with asyncio.timeout(60), watched_cluster() as cluster:
         restarts = await asyncio.gather(run(ppo), run(grpo))
     assert [len(each) for each in restarts] == [5, 5]
     assert any(each[-1] for each in restarts), "something died"
@@ -196,7 +197,7 @@ async def test_a_prompt_that_the_reward_model_cannot_judge_is_counted(simulate, 
     async def compute_rewards(self, role, share):
         return {key: (1.0 if key[0] else float("nan"), False) for key in share.keys}
 
-    monkeypatch.setattr(WatchedHost, "compute_rewards", compute_rewards)
+    monkeypatch.setattr(SimulatedModels, "compute_rewards", compute_rewards)
     async with trainer_of(simulate(World(), {}), prompts=runs.prompts(3)) as trainer:
         metrics = (await anext(trainer.steps())).metrics
     assert (metrics["samples"], metrics["reward_failures"], metrics["dropped/failed"]) == (4, 2, 1)

@@ -56,12 +56,12 @@ async def start(vision_model):
 async def test_a_sync_without_the_tower_has_the_checksum_of_one_with_it(start, sent, kind, transport, lora):
     rig, processor = await start(kind, transport, FROZEN | lora)
     asked, [receiver] = request(*prompt(processor, RED)), rig.receivers
-    assert await gap(rig, processor, asked) > 0.01 and not receiver.can_keep_tower
+    assert await gap(rig, processor, asked) > 0.01 and receiver.needs == "everything"
     first = await rig.sync()
     nudge(rig.actor)
-    assert receiver.can_keep_tower
+    assert receiver.needs == "trained"
     sent.clear()
-    kept = await rig.sync(keep_tower=True)
+    kept = await rig.sync("trained")
     assert sent == [False] and await gap(rig, processor, asked) < 1e-4
     assert first.digest != kept.digest == (await rig.sync()).digest
 
@@ -69,7 +69,7 @@ async def test_a_sync_without_the_tower_has_the_checksum_of_one_with_it(start, s
     if transport == "broadcast":
         await rig.connect()
     with pytest.raises(WorkerError, match=r"vis.* is missing"):
-        await rig.sync(keep_tower=True)
+        await rig.sync("trained")
 
 
 @pytest.mark.parametrize("lora", [{}, LORA])
@@ -91,8 +91,8 @@ async def test_a_run_sends_a_frozen_tower_first_and_to_an_engine_that_restarts(
     kept, ask = {}, WeightTransfer._ask_actor
 
     def noting(generator, turn, call):
-        if call.method == "send_weights":
-            kept.setdefault(call.args[0], []).append(call.args[1])
+        if call.method == "sync.send":
+            kept.setdefault(call.args[0].version, []).append(call.args[0].holds == "trained")
         return ask(generator, turn, call)
 
     monkeypatch.setattr(WeightTransfer, "_ask_actor", noting)

@@ -17,6 +17,7 @@ from async_rlhf.models.roles.actor import Actor
 from async_rlhf.weight_sync import wires
 from async_rlhf.weight_sync.checksum import WeightChecksum, confirm
 from async_rlhf.weight_sync.sender import WeightSender
+from async_rlhf.weight_sync.update import WeightUpdate
 from testkit import tiny
 from tests.engines.rig import LORA, Rig, make_config
 
@@ -114,9 +115,9 @@ async def abort_until_done(sender, function, *args):
 @pytest.mark.parametrize("transport", ["local", "broadcast"])
 async def test_abort_ends_a_send_that_nobody_reads(start, tiny_model, transport):
     rig = await start(make_config(tiny_model()), transport)
-    assert (await abort_until_done(rig.sender, rig.sender.send, 1)).error
+    assert (await abort_until_done(rig.sender, rig.sender.send, WeightUpdate(1))).error
     if transport == "broadcast":
-        assert rig.sender.send(1).error
+        assert rig.sender.send(WeightUpdate(1)).error
         await rig.connect()
     await rig.sync()
 
@@ -185,7 +186,7 @@ async def test_a_sharded_actor_stays_in_step_through_a_failed_sync(start, severa
         for order in [("send", 1), ("send", 1), None]:
             orders.put(order)
         rig.sender.abort()
-        assert rig.sender.send(1).error
+        assert rig.sender.send(WeightUpdate(1)).error
         await rig.connect()
         confirm(expected, [await rig.sync()])
         peer.join(60)

@@ -21,7 +21,7 @@ from async_rlhf.models.compute.offloading import Offloader
 from async_rlhf.models.device import Device
 from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.io.loading import load_policy
-from async_rlhf.models.io.weights import in_part
+from async_rlhf.models.io.weights import Part, in_part
 from async_rlhf.models.parallel.ranks import Ranks
 from async_rlhf.models.vision.images import Vision
 from async_rlhf.placement.budget import token_budget
@@ -158,14 +158,14 @@ class BatchDecoder:
         for job, error in failures.items():
             reject(job.future, error)
 
-    def load(self, weights: Weights | None, version: int, inspect: Inspect | None, keep_tower: bool = False) -> None:
+    def load(self, weights: Weights | None, version: int, inspect: Inspect | None, part: Part = "all") -> None:
         self._release()
         try:
             self._offloader.weights_changed()
-            wanted = in_part(self._model, "text" if keep_tower else "all")
+            wanted = in_part(self._model, part)
             state = {name: tensor for name, tensor in self._model.state_dict().items() if wanted(name)}
             names = list(state) if weights is None else _copy(weights, state)
-            if self._vision and weights is not None and not keep_tower:
+            if self._vision and weights is not None and part != "text":
                 self._vision.forget()
                 self._scheduler.suspend()  # so that waiting prompts have their images prepared again
             if inspect:

@@ -20,6 +20,7 @@ from async_rlhf.engines.local.decoder import BatchDecoder, Inspect, Weights
 from async_rlhf.engines.local.jobs import Job, reject
 from async_rlhf.errors import WorkerError
 from async_rlhf.models.device import Device
+from async_rlhf.models.io.weights import Part
 
 # Requests come in bursts. An idle engine starts once a burst has paused, or has gone on for long enough.
 BURST_PAUSE = 0.005
@@ -64,15 +65,15 @@ class TransformersEngine:
         return answer.result()
 
     async def load(
-        self, weights: Weights | None, version: int, inspect: Inspect | None = None, keep_tower: bool = False
+        self, weights: Weights | None, version: int, inspect: Inspect | None = None, part: Part = "all"
     ) -> None:
         """Take new weights between two decoding steps. Sequences in flight go on, with their cache rebuilt.
 
         `weights` may block, and is read on the engine's thread. None means that the shared model was updated in
         place. `inspect` is then called with each tensor as the model holds it. After a failure, the engine refuses
-        to generate until a load succeeds. With `keep_tower`, the weights come without the tower.
+        to generate until a load succeeds. `weights` must hold all of the model's `part`.
         """
-        await self._call(lambda: self._decoder.load(weights, version, inspect, keep_tower))
+        await self._call(lambda: self._decoder.load(weights, version, inspect, part))
 
     async def vacate(self) -> None:
         await self._call(self._decoder.vacate)

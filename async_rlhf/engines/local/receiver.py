@@ -17,23 +17,21 @@ from async_rlhf.weight_sync.handover import Handover
 from async_rlhf.weight_sync.hasher import WeightHasher, Weights
 from async_rlhf.weight_sync.link import Link, LinkError
 from async_rlhf.weight_sync.receiver import fail_link_on_error
+from async_rlhf.weight_sync.update import Contents, WeightUpdate
 
 if TYPE_CHECKING:
     from async_rlhf.engines.local.engine import TransformersEngine
 
 
 class TransformersReceiver:
-    """Takes weights from its link if it has one, and otherwise from a sender in this process."""
+    """A `Receiver` that takes weights from its link if it has one, and otherwise from a sender in this process."""
 
     def __init__(self, engine: TransformersEngine, device: torch.device, timeout: float) -> None:
         self._engine, self._device, self._timeout = engine, device, timeout
         self._handover = Handover.of(engine)
         self._connection: LinkEnd | None = None
-        self._hasher: WeightHasher | None = None  # of the weights that the engine holds, if they all came by a load
-
-    @property
-    def can_keep_tower(self) -> bool:
-        return self._hasher is not None
+        self._hasher = WeightHasher()
+        self.needs: Contents = "everything"
 
     async def connect(self, link: Link, index: int) -> str | None:
         if self._connection:
@@ -46,42 +44,43 @@ class TransformersReceiver:
             return str(error)
         return None
 
-    async def receive(self, version: int, keep_tower: bool = False) -> WeightChecksum:
+    async def receive(self, update: WeightUpdate) -> WeightChecksum:
         try:
             if connection := self._connection:
-                return await fail_link_on_error(connection.channel, self._from_link(connection, version, keep_tower))
-            return await self._from_handover(version, keep_tower)
+                return await fail_link_on_error(connection.channel, self._from_link(connection, update))
+            return await self._from_handover(update)
         except LinkError as error:
-            return WeightChecksum(version, error=str(error))
+            return WeightChecksum(update.version, error=str(error))
 
-    async def load(self, folder: Path, version: int, keep_tower: bool = False) -> WeightChecksum:
-        return await self._load(read_weights(folder, tower=not keep_tower), version, keep_tower)
+    async def load(self, folder: Path, update: WeightUpdate) -> WeightChecksum:
+        return await self._load(read_weights(folder, update.holds), update)
 
-    async def _from_link(self, connection: LinkEnd, version: int, keep_tower: bool) -> WeightChecksum:
+    async def _from_link(self, connection: LinkEnd, update: WeightUpdate) -> WeightChecksum:
         try:
-            return await self._load(connection.read(), version, keep_tower)
+            return await self._load(connection.read(), update)
         except Exception as error:
             await in_thread(connection.fail, error)
             raise
 
-    async def _from_handover(self, version: int, keep_tower: bool) -> WeightChecksum:
+    async def _from_handover(self, update: WeightUpdate) -> WeightChecksum:
         try:
-            offer = await asyncio.wait_for(self._handover.take(version), self._timeout)
+            offer = await asyncio.wait_for(self._handover.take(update.version), self._timeout)
         except TimeoutError:
             raise LinkError(f"waited {self._timeout:.0f} s for the actor (half of --cluster.call_timeout)") from None
         if not offer.taken.set_running_or_notify_cancel():
             raise LinkError("the actor called the sync off")
         try:
-            return await finish(self._load(offer.weights, version, keep_tower))
+            return await finish(self._load(offer.weights, update))
         finally:
             offer.taken.set_result(None)
 
-    async def _load(self, weights: Weights | None, version: int, keep_tower: bool) -> WeightChecksum:
+    async def _load(self, weights: Weights | None, update: WeightUpdate) -> WeightChecksum:
         if weights is None:
-            await self._engine.load(None, version)
+            await self._engine.load(None, update.version)
             return WeightChecksum(self._engine.version)
-        earlier, self._hasher = self._hasher if keep_tower else None, None
-        hasher = earlier or WeightHasher()
+        update, hasher = update.covering(self.needs), self._hasher  # the engine then names what is missing
+        self.needs = "everything"  # if this load fails
+        hasher.begin(update)
         dtypes: dict[str, torch.dtype] = {}
 
         def noting_dtypes() -> Weights:
@@ -93,6 +92,6 @@ class TransformersReceiver:
             # A model may keep some tensors in float32. Narrowing them again gives back the bits that were sent.
             hasher.add(name, held.to(dtypes[name]))
 
-        await self._engine.load(noting_dtypes(), version, count, keep_tower=earlier is not None)
-        self._hasher = hasher
+        await self._engine.load(noting_dtypes(), update.version, count, update.part)
+        self.needs = "trained"
         return hasher.checksum(self._engine.version)

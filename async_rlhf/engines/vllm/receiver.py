@@ -11,17 +11,20 @@ from async_rlhf.weight_sync.channel import Channel
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.weight_sync.link import Link, LinkError
 from async_rlhf.weight_sync.receiver import fail_link_on_error
+from async_rlhf.weight_sync.update import Contents, WeightUpdate
 
 
 class VllmReceiver:
+    """A `Receiver` that has vLLM's workers read the weights, and collects their checksums."""
+
     def __init__(self, engine: VllmEngine, workers: int) -> None:
         self._engine, self._workers = engine, workers
         self._channel: Channel | None = None  # only for breaking the link, when the workers cannot
         self._found_tower = False  # the last load says whether the workers can leave it out of the next
 
     @property
-    def can_keep_tower(self) -> bool:
-        return self._found_tower and self._engine.has_weights
+    def needs(self) -> Contents:
+        return "trained" if self._found_tower and self._engine.has_weights else "everything"
 
     async def connect(self, link: Link, index: int) -> str | None:
         try:
@@ -31,16 +34,16 @@ class VllmReceiver:
             return str(error)
         return None
 
-    async def receive(self, version: int, keep_tower: bool = False) -> WeightChecksum:
+    async def receive(self, update: WeightUpdate) -> WeightChecksum:
         if self._channel is None:
-            return WeightChecksum(version, error="the engine is not connected")
+            return WeightChecksum(update.version, error="the engine is not connected")
         try:
-            return await fail_link_on_error(self._channel, self._update(version, keep_tower))
+            return await fail_link_on_error(self._channel, self._update(update))
         except LinkError as error:
-            return WeightChecksum(version, error=str(error))
+            return WeightChecksum(update.version, error=str(error))
 
-    async def load(self, folder: Path, version: int, keep_tower: bool = False) -> WeightChecksum:
-        return await self._update(version, keep_tower, str(folder))
+    async def load(self, folder: Path, update: WeightUpdate) -> WeightChecksum:
+        return await self._update(update, str(folder))
 
     async def _join(self, link: Link, first_member: int) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
@@ -49,13 +52,14 @@ class VllmReceiver:
         await self._engine.call(self._engine.llm.init_weight_transfer_engine(request))
         await self._outcomes()
 
-    async def _update(self, version: int, keep_tower: bool, folder: str | None = None) -> WeightChecksum:
+    async def _update(self, update: WeightUpdate, folder: str | None = None) -> WeightChecksum:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
-        engine, llm = self._engine, self._engine.llm
+        engine, llm, version = self._engine, self._engine.llm, update.version
         async with engine.changing_weights():
-            if keep_tower and self.can_keep_tower:  # or else the workers will find that the tower was not written
-                await engine.call(llm.collective_rpc("keep_tower"))
+            holds = update.covering(self.needs).holds  # the workers then name what is missing
+            if holds != "everything":
+                await engine.call(llm.collective_rpc("expect", args=(holds,)))
             await engine.call(llm.start_weight_update())
             await engine.call(llm.update_weights(WeightTransferUpdateRequest({"version": version, "folder": folder})))
             # Also after a failed transfer, since that puts the model back in shape for the next one.

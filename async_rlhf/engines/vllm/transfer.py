@@ -33,6 +33,7 @@ from async_rlhf.weight_sync.connection import LinkEnd
 from async_rlhf.weight_sync.files import read_weights
 from async_rlhf.weight_sync.hasher import WeightHasher, Weights
 from async_rlhf.weight_sync.link import Link, LinkError
+from async_rlhf.weight_sync.update import Contents, WeightUpdate
 
 logger = logging.getLogger(__name__)
 # Vectors and routers arrive in float32 on purpose, and vLLM would warn of each one that it narrows, at every step.
@@ -50,7 +51,7 @@ class Join(WeightTransferInitInfo):
 
 
 @dataclass
-class Update(WeightTransferUpdateInfo):
+class Transfer(WeightTransferUpdateInfo):
     version: int
     folder: str | None = None  # the weights are there, and do not come over the link
 
@@ -59,14 +60,14 @@ class LinkTransfer(IPCWeightTransferEngine):
     """The base class is here for how it starts and finishes a reload, which differs between releases."""
 
     init_info_cls = Join
-    update_info_cls = Update
+    update_info_cls = Transfer
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.outcome: dict[str, Any] = {}
         self._connection: LinkEnd | None = None
         self._reload: Reload | None = None
-        self.keeps_tower = False  # in the next update alone
+        self.holds: Contents = "everything"  # what the next update does
         self._tower_aside = ExitStack()
         self._hasher = WeightHasher()
 
@@ -79,26 +80,25 @@ class LinkTransfer(IPCWeightTransferEngine):
 
     def start_weight_update(self) -> None:
         with self._recording():
-            if self.keeps_tower:
+            if self.holds == "trained":
                 self._tower_aside.enter_context(without_tower(self.model))
-            else:
-                self._hasher = WeightHasher()
             reload = Reload(self.model)
             super().start_weight_update()
             self._reload = reload
             reload.started()
 
-    def receive_weights(self, update_info: Update) -> None:
+    def receive_weights(self, update_info: Transfer) -> None:
         with self._recording():
-            weights = self._hasher.passing(self._source(update_info.folder))
+            self._hasher.begin(WeightUpdate(update_info.version, self.holds))
+            weights = self._hasher.passing(self._read(update_info.folder))
             self.model.load_weights(weights)
             if unread := [name for name, _ in weights]:
                 raise WorkerError(f"vLLM did not take {listing(unread)}")
-            has_tower = self.keeps_tower or bool(tower_names(self.model))
+            has_tower = self.holds == "trained" or bool(tower_names(self.model))
             self.outcome = {"checksum": asdict(self._hasher.checksum(update_info.version)), "has_tower": has_tower}
 
     def finish_weight_update(self) -> None:
-        reload, self._reload, self.keeps_tower = self._reload, None, False
+        reload, self._reload, self.holds = self._reload, None, "everything"
         with self._recording(), self._tower_aside:
             if reload is None:  # it failed to start
                 return
@@ -116,9 +116,9 @@ class LinkTransfer(IPCWeightTransferEngine):
         if connection:
             connection.close()
 
-    def _source(self, folder: str | None) -> Weights:
+    def _read(self, folder: str | None) -> Weights:
         if folder:
-            stored = read_weights(Path(folder), tower=not self.keeps_tower)
+            stored = read_weights(Path(folder), self.holds)
             return ((name, tensor.to(self.device)) for name, tensor in stored)
         if self._connection is None:
             raise LinkError("the engine is not connected")
@@ -151,9 +151,9 @@ class WorkerExtension:
         outcome, engine.outcome = engine.outcome, {}
         return outcome
 
-    def keep_tower(self) -> None:
-        """vLLM's call that starts an update takes no arguments."""
-        self.weight_transfer_engine.keeps_tower = True
+    def expect(self, holds: Contents) -> None:
+        """Say what the next update holds, since vLLM's call that starts it takes no arguments."""
+        self.weight_transfer_engine.holds = holds
 
     def process_id(self) -> int:
         return os.getpid()

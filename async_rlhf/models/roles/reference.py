@@ -26,7 +26,7 @@ class Reference(FrozenRole):
         source, ranks = ModelFiles.read(config, config.model_section(role)), Ranks(device, config)
         model = load_policy(source, config, ranks, device.compute_dtype).requires_grad_(False)
         self.network = PolicyNetwork(model, config, ranks, Vision.of(model, source, config, trained=False))
-        self.offloads = getattr(config, role).offload or config.ds.enable_sleep
+        self.offloads = config.ds.enable_sleep or (role != "actor" and getattr(config, role).offload)
         self._vocabulary = model.config.get_text_config().vocab_size
 
     def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:

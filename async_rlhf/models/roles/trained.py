@@ -181,7 +181,7 @@ class TrainedRole:
     def _broken(self, symptom: str) -> DivergedError:
         rate = f"--{self.name}.{getattr(self.config, self.name).optim}.lr"
         narrow = ", or use --ds.param_dtype bf16" if self.network.device.compute_dtype == torch.float16 else ""
-        remedy = f"Lower {rate}{narrow}. If the run has rewards, check their scale too."
+        remedy = f"{self.config.kind.if_diverged} {rate}{narrow}."
         return DivergedError(f"Training has diverged: the {self.name} {symptom}. {remedy}")
 
     def _accumulate(

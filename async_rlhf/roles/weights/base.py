@@ -69,5 +69,5 @@ class EngineWeights(ABC):
 
 async def vacate_engines(pool: Role, engines: Engines, *, keep_weights: bool) -> None:
     running = {engine.workers for engine in engines if engine.loaded}
-    call = Call.of(worker.vacate_engine, keep_weights)
+    call = Call.of(worker.engine.vacate, keep_weights)
     await gather(*(pool.hand_over(workers, call, "vacate") for workers in running))

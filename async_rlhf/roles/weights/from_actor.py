@@ -105,7 +105,7 @@ class ActorWeights(EngineWeights):
         await vacate_engines(pool, engines, keep_weights=not (self._can_discard and self.version is None))
         if self._averaged and self.shares_model:  # the actor gets its own weights back
             self._averaged = False
-            await pool.hand_over(self._actor.workers, Call.of(worker.put_average_back), "vacate")
+            await pool.hand_over(self._actor.workers, Call.of(worker.sync.put_average_back), "vacate")
 
 
 def _choose_transport(actor: ModelRole, devices: Devices, layout: Layout, machine: Machine) -> Transport:

@@ -84,7 +84,7 @@ class VersionWeights(EngineWeights):
                 return
             async with pool.lease(step := version.number, shared=True) as lease:
                 with engine.syncing():
-                    call = Call.of(worker.load_version, version.folder, version.number)
+                    call = Call.of(worker.versions.load, version.folder, version.number)
                     [loaded] = await pool.call(lease, engine.workers, {0: call}, name=f"{pool.name}.sync", step=step)
         confirm(version.checksum, [loaded.value])
         self._held[engine] = version
@@ -109,5 +109,5 @@ class VersionWeights(EngineWeights):
 
 
 async def _check(engine: EngineClient, version: Version) -> None:
-    call = Call.of(worker.check_version, version.folder, version.checksum)
+    call = Call.of(worker.versions.check, version.folder, version.checksum)
     await engine.workers.call({0: call}, label="Reading a version")

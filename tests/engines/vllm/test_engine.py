@@ -17,6 +17,7 @@ from async_rlhf.engines.vllm.engine import VllmEngine
 from async_rlhf.engines.vllm.launch import engine_arguments
 from async_rlhf.errors import OptionsError, WorkerError, WorkerLostError
 from async_rlhf.processes.ending import kill_all
+from async_rlhf.weight_sync.update import WeightUpdate
 from testkit import architectures
 from testkit.runs import is_alive
 from tests.engines.rig import LONG_PROMPT, Rig, make_config, request
@@ -154,7 +155,7 @@ async def test_a_mixture_of_experts_then_a_cancellation_then_a_dead_core(tiny_mo
         flight = await in_flight(rig)
         (core,) = vllm_processes(psutil.Process())
         core.kill()
-        for call in (flight, rig.engine.generate(request()), rig.receivers[0].receive(9)):
+        for call in (flight, rig.engine.generate(request()), rig.receivers[0].receive(WeightUpdate(9))):
             with pytest.raises(WorkerLostError, match="core process has died"):
                 await asyncio.wait_for(call, 20)
     finally:

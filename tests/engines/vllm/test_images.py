@@ -11,6 +11,7 @@ from async_rlhf.errors import WorkerError
 from async_rlhf.models.vision.processor import ImageProcessor
 from async_rlhf.weight_sync.checksum import confirm
 from async_rlhf.weight_sync.files import write_tower, write_weights
+from async_rlhf.weight_sync.update import WeightUpdate
 from testkit import vision_models
 from tests.engines.images import BLUE, RED, SIGHTED, TALL, gap, nudge, own_log_probs, prompt, request
 from tests.engines.rig import LONG_PROMPT, Rig, make_config
@@ -96,21 +97,21 @@ async def test_the_tower_is_kept_through_a_sync_until_the_engine_discards_it(rig
     for name, parameter in rig.actor.network.model.named_parameters():
         parameter.data *= 1.5 if "text_model" in name else 1
     await rig.engine.vacate()
-    assert receiver.can_keep_tower
-    kept = await rig.sync(keep_tower=True)
+    assert receiver.needs == "trained"
+    kept = await rig.sync("trained")
     assert kept.names == whole.names and kept.digest != whole.digest
     assert await gap(rig, processor, asked) < 1e-3
 
     dtype = rig.device.compute_dtype
     write_tower(rig.actor.weights(dtype, checkpoint_names=True, part="tower"), tmp_path, 1 << 20)
     write_weights(rig.actor.weights(dtype, checkpoint_names=True, part="text"), tmp_path, 1 << 20)
-    for keep_tower in (False, True):
-        confirm(kept, [await receiver.load(tmp_path, kept.version, keep_tower)])
+    for holds in ("everything", "trained"):
+        confirm(kept, [await receiver.load(tmp_path, WeightUpdate(kept.version, holds))])
 
     await rig.engine.discard()
-    assert not receiver.can_keep_tower
+    assert receiver.needs == "everything"
     with pytest.raises(WorkerError, match=r"model\.connector.* was not written"):
-        await rig.sync(keep_tower=True)
+        await rig.sync("trained")
     await rig.connect()
     await rig.sync()
     assert await gap(rig, processor, asked) < 1e-3

@@ -20,6 +20,7 @@ from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.vision.images import Vision
 from async_rlhf.weight_sync.sender import WeightSender
+from async_rlhf.weight_sync.update import WeightUpdate
 from testkit import architectures, vision_models
 from tests import quantized
 from tests.engines import images
@@ -82,11 +83,11 @@ def sync(actor, engine, fault=None, then=None):
         link = sender.listen("127.0.0.1", 1)
         engine.submit(worker.connect, link)
         assert sender.connect(link) is None
-        for keep_tower in (False, True) if then else (False,):
-            if keep_tower:
+        for holds in ("everything", "trained") if then else ("everything",):
+            if holds == "trained":
                 then()
-            receiving = engine.submit(worker.receive, 1, fault, keep_tower)
-            sent = sender.send(1, keep_tower)
+            receiving = engine.submit(worker.receive, 1, fault, holds)
+            sent = sender.send(WeightUpdate(1, holds))
             outcomes = [future.result() for future in receiving]
     finally:
         sender.close()

@@ -165,16 +165,16 @@ def connect(link):
     state.transfer.init_transfer_engine(Join(asdict(link), link.senders))
 
 
-def receive(version, fault=None, keep_tower=False):
+def receive(version, fault=None, holds="everything"):
     """The outcome of one sync. `fault` is a context manager for the model."""
     from vllm.config import set_current_vllm_config
 
-    from async_rlhf.engines.vllm.transfer import Update, WorkerExtension
+    from async_rlhf.engines.vllm.transfer import Transfer, WorkerExtension
 
-    state.transfer.keeps_tower = keep_tower
+    state.transfer.holds = holds
     with set_current_vllm_config(state.settings), fault(state.model) if fault else mock.MagicMock():
         state.transfer.start_weight_update()
-        state.transfer.receive_weights(Update(version))
+        state.transfer.receive_weights(Transfer(version))
         state.transfer.finish_weight_update()
     return WorkerExtension.transfer_outcome(SimpleNamespace(weight_transfer_engine=state.transfer))
 

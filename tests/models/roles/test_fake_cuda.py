@@ -26,11 +26,11 @@ def calls(fake_cuda):
 
 @pytest.mark.parametrize("name", SOUND)
 def test_every_role_has_its_turns_on_one_device(calls, name):
-    work = checks.named(calls(name), *checks.COMPUTING, "generate", "send_weights", "start_saving")
+    work = checks.named(calls(name), *checks.COMPUTING, "generate", "sync.send", "start_saving")
     assert [call["call"] for call in work] == [
-        *("send_weights", "generate", "compute_rewards(reward)", "forward(actor)", "forward(critic)", "forward(ref)"),
+        *("sync.send", "generate", "compute_rewards(reward)", "forward(actor)", "forward(critic)", "forward(ref)"),
         *("forward_backward(critic)", "optim_step(critic)", "forward_backward(actor)", "optim_step(actor)"),
-        *("send_weights", "start_saving(critic)", "start_saving(actor)"),
+        *("sync.send", "start_saving(critic)", "start_saving(actor)"),
     ]
     assert all(call["peak"] > call["held"] > 0 for call in checks.named(work, *checks.COMPUTING))
 

@@ -7,12 +7,17 @@ from pathlib import Path
 from async_rlhf.worker.model_worker import ModelWorker
 
 
-class PausingHost(ModelWorker):
-    def load(self, role):
-        super().load(role)
+class PausingWorker(ModelWorker):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.models.load = _followed_by(self.models.load, self._loaded)
+        self.engine.load = _followed_by(self.engine.load, lambda *_: self._announce("rollout"))
+        self.checkpoints.start_saving = _followed_by(self.checkpoints.start_saving, lambda *_: self._trap("save"))
+
+    def _loaded(self, role, spec):
         self._announce(role)
         if role == "actor":
-            weights = self.actor.weights
+            weights = self.models.actor.weights
 
             def pausing(*args, **kwargs):
                 for index, item in enumerate(weights(*args, **kwargs)):
@@ -20,15 +25,7 @@ class PausingHost(ModelWorker):
                         self._trap("sync")
                     yield item
 
-            self.actor.weights = pausing
-
-    def load_engine(self, share_model):
-        super().load_engine(share_model)
-        self._announce("rollout")
-
-    def start_saving(self, role, folder):
-        super().start_saving(role, folder)
-        self._trap("save")
+            self.models.actor.weights = pausing
 
     def _announce(self, role):
         (Path(self.config.ckpt.output_dir).parent / f"pid-{role}").write_text(str(os.getpid()))
@@ -39,3 +36,11 @@ class PausingHost(ModelWorker):
             trap.with_suffix(".sprung").touch()
         while trap.exists():
             time.sleep(0.01)
+
+
+def _followed_by(method, then):
+    def both(*args):
+        method(*args)
+        then(*args)
+
+    return both

@@ -1,4 +1,4 @@
-"""What test workers host, where it is not the product's own `ModelWorker`."""
+"""A worker class for the tests of worker groups."""
 
 import ctypes
 import os
