@@ -1,4 +1,4 @@
-"""The kinds of run. `kind_of` is the one place that asks which kind a run is."""
+"""The kinds of run. `config.kind` says which one the options ask for."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ ROLLOUTS = RunKind(
     check_inputs=prompts.check_inputs,
     check_files=prompts.check_files,
     count_rows=prompts.count_rows,
+    load_rows=prompts.load_rows,
     open_inputs=prompts.open_inputs,
     evaluator=RewardEvaluator,
 )
@@ -24,6 +25,7 @@ DATA_SET = RunKind(
     check_inputs=examples.check_inputs,
     check_files=examples.check_files,
     count_rows=count_examples,
+    load_rows=examples.load_rows,
     open_inputs=examples.open_inputs,
     evaluator=LossEvaluator,
 )
@@ -32,12 +34,12 @@ RATINGS = RunKind(
     check_inputs=ratings.check_inputs,
     check_files=prompts.check_files,
     count_rows=prompts.count_rows,
+    load_rows=prompts.load_rows,
     open_inputs=prompts.open_inputs,
     evaluator=GateEvaluator,
 )
+_KINDS: dict[str, RunKind[Any]] = {"rollouts": ROLLOUTS, "offline": DATA_SET, "live": RATINGS}
 
 
 def kind_of(config: Config) -> RunKind[Any]:
-    if config.offline:
-        return DATA_SET
-    return RATINGS if config.live.enable else ROLLOUTS
+    return _KINDS[config.kind.name]

@@ -8,10 +8,7 @@ from typing import Any
 
 from async_rlhf.cli import wants_help
 from async_rlhf.config import Config
-from async_rlhf.data import PromptSet, load_prompts
-from async_rlhf.data.example_encoder import ExampleEncoder
-from async_rlhf.data.example_set import load_examples
-from async_rlhf.data.lengths import longest_prompt
+from async_rlhf.data import PromptSet
 from async_rlhf.data.rows import Form
 from async_rlhf.errors import AsyncRLHFError, OptionsError
 from async_rlhf.inputs.base import open_prompter, read_models
@@ -21,7 +18,6 @@ from async_rlhf.options.offline import OFFLINE, respelt
 from async_rlhf.placement.machine import local_machine
 from async_rlhf.placement.plan.words import count
 from async_rlhf.run.starting_models import without_converting
-from async_rlhf.serving.prompter import Prompter
 from async_rlhf.text.decoding import decode_after
 from async_rlhf.tracking.terminal import Messages
 from async_rlhf.tracking.text import printable
@@ -74,29 +70,21 @@ def _take_rows(options: list[str]) -> int:
 def _preview(config: Config, rows: int) -> Iterator[str]:
     if not (config.data.prompt_dataset or config.environments):
         raise OptionsError("There is no data. Give --data.prompt_dataset.")
-    kind_of(config).check_files(config, UserInputs(), None)
+    kind = kind_of(config)
+    kind.check_files(config, UserInputs(), None)
     config, facts = read_models(without_converting(config), weights=False)
     prompter = open_prompter(config, facts, local_machine(config))
     for spec in environments_of(config, UserInputs()):
         if spec.name:
             yield f"Environment {spec.name}"
         for evaluation in (False,) * spec.has_prompts + (True,) * spec.has_eval_prompts:
-            with spec.named_in_errors(), closing(_load(spec.config, prompter, evaluation)) as loaded:
+            with spec.named_in_errors(), closing(kind.load_rows(spec.config, prompter, evaluation)) as loaded:
                 if not evaluation:
                     yield _template_line(spec.config, loaded.forms)
-                    yield from _column_lines(loaded, config.offline)
+                    yield from _column_lines(loaded, config.kind.spare_column)
                     for row in range(min(rows, len(loaded))):
                         yield from _row_lines(loaded[row], config, prompter.tokenizer)
                 yield from ("", _summary(loaded, "Evaluation" if evaluation else "Training", prompter.max_len))
-
-
-def _load(config: Config, prompter: Prompter, evaluation: bool) -> PromptSet:
-    tokenizer, images, limits = prompter.tokenizer, prompter.images, prompter.encoder.limits
-    if config.offline:
-        encoder = ExampleEncoder(config, tokenizer, prompter.max_len, images, limits)
-        return load_examples(config, encoder, evaluation=evaluation)
-    longest = longest_prompt(config, prompter.max_len, agent=bool(config.train.agent_func_path))
-    return load_prompts(config, tokenizer, longest, evaluation=evaluation, images=images, limits=limits)
 
 
 def _template_line(config: Config, forms: set[Form]) -> str:
@@ -108,11 +96,11 @@ def _template_line(config: Config, forms: set[Form]) -> str:
     return f"Template: {', and '.join(text for form, text in templates.items() if form in forms)}"
 
 
-def _column_lines(loaded: PromptSet, offline: bool) -> Iterator[str]:
+def _column_lines(loaded: PromptSet, spare: str) -> Iterator[str]:
     yield from ("", "Columns")
     width = min(max(map(len, loaded.uses), default=0), 40)
     for name, use in loaded.uses.items():
-        yield f"  {' '.join(name.split()):{width}}  {use or ('not used' if offline else 'not shown; rewards get it')}"
+        yield f"  {' '.join(name.split()):{width}}  {use or spare}"
 
 
 def _row_lines(row: Prompt, config: Config, tokenizer: Any) -> Iterator[str]:

@@ -15,6 +15,7 @@ from async_rlhf.data.example_set import ExampleSet, check_example_files, load_ex
 from async_rlhf.errors import OptionsError
 from async_rlhf.inputs.base import FindMachine, Inputs, OnAbsent, fits_length, open_prompter, read_models
 from async_rlhf.inputs.given import UserInputs
+from async_rlhf.serving.prompter import Prompter
 from async_rlhf.tasks import acquire, in_thread
 from async_rlhf.text.trained_template import template_of
 
@@ -50,6 +51,12 @@ def check_inputs(config: Config, given: UserInputs) -> None:
 def check_files(config: Config, given: UserInputs, on_absent: OnAbsent) -> None:
     """Checks the first rows of each file. Blocking."""
     check_example_files(config, on_absent)
+
+
+def load_rows(config: Config, prompter: Prompter, evaluation: bool) -> ExampleSet:
+    """The examples of the data set that the options name. Blocking."""
+    encoder = ExampleEncoder(config, prompter.tokenizer, prompter.max_len, prompter.images, prompter.encoder.limits)
+    return load_examples(config, encoder, evaluation=evaluation)
 
 
 async def open_inputs(

@@ -10,7 +10,8 @@ from typing import Any
 from async_rlhf import data
 from async_rlhf.algorithms import UserFunctions, algorithm_of
 from async_rlhf.config import Config
-from async_rlhf.data import PromptEncoder, PromptFeed, PromptSet, SetFeed, StreamFeed
+from async_rlhf.data import PromptEncoder, PromptFeed, PromptSet, SetFeed, StreamFeed, load_prompts
+from async_rlhf.data.lengths import longest_prompt
 from async_rlhf.data.loading import NO_IMAGES
 from async_rlhf.data.mixing import MixedFeed, quotas
 from async_rlhf.environments.base import BaseEnvironment
@@ -77,6 +78,13 @@ def count_rows(config: Config) -> int | None:
     weights = {spec.name: spec.weight for spec in specs}
     sizes = {spec.name: size for spec in specs if (size := data.count_prompts(spec.config))}
     return sum(quotas(sizes, weights).values()) if sizes.keys() == weights.keys() else None
+
+
+def load_rows(config: Config, prompter: Prompter, evaluation: bool) -> PromptSet:
+    """The prompts of the data set that the options name. Blocking."""
+    longest = longest_prompt(config, prompter.max_len, agent=bool(config.train.agent_func_path))
+    images, limits = prompter.images, prompter.encoder.limits
+    return load_prompts(config, prompter.tokenizer, longest, evaluation=evaluation, images=images, limits=limits)
 
 
 async def open_inputs(

@@ -18,6 +18,7 @@ class Kind:
     counted_engines = "rollout"  # the role that --vllm.num_engines counts
     own_records: tuple[str, ...] = ()  # files in the run's folder that only this kind writes
     own_inputs: tuple[str, ...] = ()  # files there from which it can start again without a checkpoint
+    spare_column = "not shown; rewards get it"  # what becomes of a column that no option names
     if_diverged = "Check the scale of the rewards, or lower"  # the learning rate's flag follows
 
     def __init__(self, options: Sections) -> None:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from async_rlhf.config import Config
+from async_rlhf.data import PromptSet
 from async_rlhf.inputs.base import FindMachine, OnAbsent
 from async_rlhf.inputs.given import UserInputs
 from async_rlhf.run.evaluation.evaluator import Evaluator, InputsT
+from async_rlhf.serving.prompter import Prompter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,5 +21,6 @@ class RunKind(Generic[InputsT]):
     check_inputs: Callable[[Config, UserInputs], None]  # reads no file, and imports nothing heavy
     check_files: Callable[[Config, UserInputs, OnAbsent], None]
     count_rows: Callable[[Config], int | None]  # in an epoch, for a dry run
+    load_rows: Callable[[Config, Prompter, bool], PromptSet]  # to train or, with True, to evaluate on; for a preview
     open_inputs: Callable[[contextlib.AsyncExitStack, Config, UserInputs, FindMachine], Awaitable[InputsT]]
     evaluator: type[Evaluator[InputsT]]
