@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from async_rlhf.config.moved_run import overridden, present_folders
 from async_rlhf.config.names import ALIAS_SWITCHES, ALIASES, resolve_aliases, unknown_option
 from async_rlhf.config.recipes import read_recipe
 from async_rlhf.config.yaml_file import read_options
@@ -28,6 +29,7 @@ def read_arguments(argv: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
     command = {"algo.name": argv[0]} if argv and argv[0] in OFFLINE else {}
     from_files: dict[str, Any] = dict(command)
     from_flags: dict[str, Any] = {}
+    folders: dict[str, str] = {}
     groups = _group([str(word) for word in argv[len(command) :]])
 
     def algorithm() -> str:
@@ -42,7 +44,8 @@ def read_arguments(argv: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
             from_files |= {"algo.name": "rl"} if command else {}  # a recipe is a whole run
             from_files |= read_recipe(_single(name, words))
         elif name == "config":
-            from_files |= read_options(_single(name, words), algorithm())
+            from_files |= (values := read_options(file := _single(name, words), algorithm()))
+            folders = present_folders(file, values) or {key: folders[key] for key in folders.keys() - values}
         elif name == "dry-run":
             if words:
                 raise OptionsError("--dry-run takes no value.")
@@ -52,7 +55,7 @@ def read_arguments(argv: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
             raise OptionsError(unknown_option(name, flag=True, algorithm=algorithm()))
     if command and algorithm() != argv[0]:
         raise OptionsError(f"These options are for `async-rlhf {command_of(algorithm())}`, and not for {argv[0]}.")
-    return from_files | resolve_aliases(from_flags, algorithm())
+    return overridden(from_files, resolve_aliases(from_flags, algorithm()), folders)
 
 
 def _group(argv: list[str]) -> list[tuple[str, list[str]]]:

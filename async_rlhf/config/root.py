@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple, Self
 
-from pydantic import SecretStr, ValidationError
+from pydantic import PrivateAttr, SecretStr, ValidationError
 
 from async_rlhf.config.checks import find_conflicts
 from async_rlhf.config.command_line import read_arguments
 from async_rlhf.config.environments import NO_PROMPTS, NO_REWARDS, check_mix, name_and_weight, own_options
+from async_rlhf.config.moved_run import overridden, present_folders
 from async_rlhf.config.values import explain, flatten, nest, tidy
 from async_rlhf.config.yaml_file import read_options
 from async_rlhf.errors import OptionsError
@@ -26,6 +27,9 @@ class Config(Options):
     Sections are given as nested dicts, as in `Config(actor={"model_name_or_path": "gpt2"})`. Every way to make a
     Config raises OptionsError for an unknown name, a bad value or an impossible combination.
     """
+
+    # Of the moved run whose file this was read from, in case it is resumed.
+    _present_folders: dict[str, str] = PrivateAttr(default_factory=dict)
 
     def __init__(self, /, **sections: Any) -> None:
         values = {name: tidy(OPTIONS[name], value) for name, value in flatten(sections).items()}
@@ -51,12 +55,20 @@ class Config(Options):
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Read a YAML file, such as a recipe or a run's run.yaml."""
-        return cls(**read_options(path))
+        values = read_options(path)
+        return cls._of(values, {}, present_folders(path, values))
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some options changed, as in `config.updated({"train.seed": 1})`."""
         given = {name: option.value(self) for name, option in OPTIONS.items() if option.is_given(self)}
-        return type(self)(**given | flatten(changes, self.algo.name))
+        return self._of(given, flatten(changes, self.algo.name), self._present_folders)
+
+    @classmethod
+    def _of(cls, values: dict[str, Any], changes: dict[str, Any], folders: dict[str, str]) -> Self:
+        config = cls(**overridden(values, changes, folders))
+        if not (config.ckpt.load_enable or "ckpt.output_dir" in changes):
+            config._present_folders = folders
+        return config
 
     def to_dict(self) -> dict[str, Any]:
         """The options as nested JSON values, without secrets. `Config(**config.to_dict())` is the same run.

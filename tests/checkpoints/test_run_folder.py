@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from async_rlhf import CheckpointError, RewardError, Trainer, cli, train
+from async_rlhf import CheckpointError, Config, RewardError, Trainer, cli, train
 from async_rlhf.checkpoints import origin
 from async_rlhf.checkpoints.locate import find_weights
 from async_rlhf.options.base import conceal_all
@@ -108,6 +108,23 @@ async def test_a_folder_never_stands_for_another_runs_weights(configure, tmp_pat
         await trainer.save(tmp_path / "third")
     own = await stopped(configure({"ckpt.overwrite": True}, "third"), 1)
     assert find_weights(tmp_path / "third").path == own
+
+
+@pytest.mark.parametrize("checkpoints", [None, "saved"])
+async def test_the_run_yaml_of_a_copy_resumes_the_copy(configure, tmp_path, checkpoints):
+    original, copy = tmp_path / "run", tmp_path / "copy"
+    await stopped(configure({"ckpt.path": checkpoints and str(original / checkpoints)}), 1)
+    file = shutil.copytree(original, copy) / "run.yaml"
+    resumed = Config.from_args(["--config", file, "--ckpt.load_enable"])
+    assert resumed == Config.from_file(file).updated({"train.seed": resumed.train.seed}).updated(RESUME)
+    assert await stopped(resumed, 2) == copy / (checkpoints or "checkpoints") / "global_step2"
+    assert (find_weights(original).path.name, find_weights(copy).origin.step) == ("global_step1", 2)
+
+    file = shutil.copytree(original, tmp_path / "backup") / "run.yaml"
+    assert Config.from_args(["--config", file, "--ckpt.overwrite"]).ckpt.output_dir == str(original)
+    elsewhere = Config.from_file(file).updated({"ckpt.output_dir": "elsewhere"}).updated(RESUME)
+    assert elsewhere == Config.from_args(["--config", file, "--ckpt.load_enable", "--ckpt.output_dir", "elsewhere"])
+    assert elsewhere.ckpt.output_dir == "elsewhere"
 
 
 @pytest.mark.parametrize("source", ["first", "first/checkpoints/global_step1", "exported"])
