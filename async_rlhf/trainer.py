@@ -26,12 +26,11 @@ from async_rlhf.kinds import kind_of
 from async_rlhf.live.service import LiveService
 from async_rlhf.live.source import LiveSource
 from async_rlhf.loop import Loop
-from async_rlhf.run.requests import PolicyResponder
 from async_rlhf.run.resources import RunResources, open_run
 from async_rlhf.run.training import NOT_RUNNING, Step, Training, join
 from async_rlhf.serving.choice import Chunk
 from async_rlhf.serving.pacing import Pacer
-from async_rlhf.serving.queue import RequestQueue
+from async_rlhf.serving.responder import PolicyResponder
 from async_rlhf.sources.dataset import DatasetSource
 from async_rlhf.sources.rollouts import RolloutSource
 from async_rlhf.sources.source import OpenSource
@@ -94,7 +93,6 @@ class Trainer:
         self._stack: contextlib.AsyncExitStack | None = None
         self._run: RunResources
         self._training: Training
-        self._queue: RequestQueue
         self._policy: PolicyResponder
         self._pacer: Pacer
         self._finished = False  # `run` has trained to the end
@@ -111,10 +109,17 @@ class Trainer:
             layout, live = self._run.layout, self._run.live
             # Engines that train too keep half of their room for the rollouts.
             room = self.config.rollout.max_sequences * (layout.serving_engines or layout.engines / 2)
-            self._queue = RequestQueue(max(int(room), 1), self._serve)
             prompter, status = self._run.inputs.prompter, self._run.status
             self._policy = PolicyResponder(
-                prompter, self.config.rollout, self._queue, live, status, lambda: self._serving_failure
+                prompter,
+                self.config.rollout,
+                self._serve,
+                max(int(room), 1),
+                failure=lambda: self._serving_failure,
+                record=live.feedback.begin if live else None,
+                traffic=live.traffic if live else None,
+                health=status.health,
+                metrics=[live.metrics, status.metrics] if live else [status.metrics],
             )
             self._pacer = Pacer()
             stack.push_async_callback(self._close)
@@ -251,10 +256,12 @@ class Trainer:
 
         It may be made before the Trainer is entered, and answers with 503 while that is not running.
         """
+        from async_rlhf.live.routes import feedback_routes
         from async_rlhf.serving.public import public_app, read_key
 
         self._check_generates()
-        return public_app(read_key(api_key), lambda: self._policy if self._stack else None)
+        routes = feedback_routes(lambda: self._service().feedback) if self.config.live.enable else []
+        return public_app(read_key(api_key), lambda: self._policy if self._stack else None, routes)
 
     async def checkpoint(self) -> Path:
         """Save all that is needed to resume, as of the last whole step. Returns the folder, once it is on disk."""
@@ -342,7 +349,7 @@ class Trainer:
         return self._training.own(work, may_end_run=may_end_run)
 
     async def _close(self) -> None:
-        await self._queue.close()
+        await self._policy.close()
         await self._training.close()
 
 

@@ -10,16 +10,12 @@ SOURCES = sorted((ROOT / "async_rlhf").rglob("*.py"))
 ORDER = [
     *("__main__", "__init__", "cli", "doctor", "trainer", "kinds", "run", "inputs", "user_files", "compat"),
     *("environments", "policy", "roles", "batch", "worker", "cluster"),
-    *("placement.plan", "checkpoints", "tracking", "compat.flags", "environments.rewards", "live.journal", "serving"),
+    *("placement.plan", "checkpoints", "tracking", "compat.flags", "environments.rewards", "serving"),
     *("engines", "weight_sync", "data", "models", "text", "model_files", "processes", "config", "placement"),
     *("algorithms", "options", "recipes", "types", "token_arrays", "tasks", "stopwatch", "errors", "tls"),
 ]
 # These still import each other.
 TOGETHER = dict.fromkeys(("loop", "experience", "sources", "live"), "run")
-TOGETHER |= dict.fromkeys(
-    ("live.journal", "live.journal_file", "live.feedback", "live.lineage", "live.links"), "serving"
-)
-TOGETHER |= {"text": "models"}
 
 
 def layer(module):

@@ -1,5 +1,6 @@
 """The JSON file that makes a folder a checkpoint: its format version, the driver's state, and its files' sizes."""
 
+import hashlib
 import json
 import os
 from dataclasses import dataclass
@@ -91,3 +92,8 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _damaged(folder: Path, fault: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {fault}.")
+
+
+def json_digest(value: object) -> str:
+    """How a vocabulary or a chat template is stored, to be compared later."""
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()

@@ -11,8 +11,6 @@ Invariants:
 
 import contextlib
 import functools
-import hashlib
-import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,12 +20,14 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from async_rlhf.checkpoints.manifest import json_digest
 from async_rlhf.errors import CheckpointError
 from async_rlhf.live import journal_file
 from async_rlhf.live.lineage import Lineage
 from async_rlhf.live.links import Links
 from async_rlhf.options.running import LiveOptions
 from async_rlhf.token_arrays import TokenArrays
+from async_rlhf.tracking.ratings import VersionTotals
 from async_rlhf.types import Image, Images, Ints, PlacedImage
 
 ROWS_AT_ONCE = 64  # in a sweep, so that feedback never waits long behind one
@@ -82,15 +82,6 @@ class RatedEpisode(NamedTuple):
     place: int
     reward: float
     replies: list[ServedReply]  # the rated one, and then its conversation's earlier ones, backwards
-
-
-class VersionTotals(NamedTuple):
-    """They outlast the replies."""
-
-    version: int
-    replies: int
-    ratings: int
-    rewards: float  # their sum
 
 
 class Journal:
@@ -241,10 +232,10 @@ class Journal:
 
     def _use_vocabulary(self, path: Path, vocabulary: Mapping[str, int]) -> None:
         """Stored ids must mean what they meant. Tokens may be added after them."""
-        tokens = sorted((number, token) for token, number in vocabulary.items())
+        tokens = sorted(vocabulary.items(), key=lambda item: item[::-1])
 
-        def digest(size: int) -> bytes:
-            return hashlib.sha256(json.dumps(tokens[:size]).encode()).digest()
+        def digest(size: int) -> str:
+            return json_digest(dict(tokens[:size]))
 
         known, own = self._db.execute("SELECT * FROM vocabulary").fetchone(), (len(tokens), digest(len(tokens)))
         if known == own:

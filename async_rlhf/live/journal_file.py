@@ -61,7 +61,7 @@ CREATE TABLE totals (
 );
 CREATE TABLE positions (last_place INTEGER NOT NULL, last_swept_row INTEGER NOT NULL, last_taken INTEGER NOT NULL);
 INSERT INTO positions VALUES (0, 0, 0);
-CREATE TABLE vocabulary (size INTEGER NOT NULL, digest BLOB NOT NULL);
+CREATE TABLE vocabulary (size INTEGER NOT NULL, digest TEXT NOT NULL);
 
 -- Every turn of a chat brings its images again, so each is stored once, for as long as a reply shows it.
 CREATE TABLE images (

@@ -10,12 +10,12 @@ from async_rlhf.checkpoints.versions import Version, VersionStore
 from async_rlhf.config import Config
 from async_rlhf.errors import AsyncRLHFError, JournalError, OptionsError
 from async_rlhf.live.feedback import Feedback
-from async_rlhf.live.journal import VersionTotals
 from async_rlhf.roles.engine_pool import EnginePool
 from async_rlhf.roles.weights.from_disk import VersionWeights
 from async_rlhf.serving.traffic import Metric, Traffic
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking import ratings
+from async_rlhf.tracking.ratings import VersionTotals
 from async_rlhf.tracking.unsolved import Rewards
 from async_rlhf.weight_sync.checksum import WeightChecksum
 

@@ -94,7 +94,7 @@ class TrainingStatus:
         """For anyone, so it gives no cause."""
         return {"training": "down", "retrying": not self.failed} if self.failed or self.retrying else {}
 
-    def metrics(self) -> list[Metric]:
+    async def metrics(self) -> list[Metric]:
         return [
             Metric("training_up", "0 while training has failed, or waits to try again.", not self.health()),
             Metric("training_retrying", "1 while it waits for its storage.", self.retrying),

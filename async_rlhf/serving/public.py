@@ -2,39 +2,21 @@
 
 import hmac
 import os
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 from starlette.applications import Starlette
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.live.feedback import Feedback, unknown_reply
-from async_rlhf.serving.body import Bodies
-from async_rlhf.serving.choice import Responder
 from async_rlhf.serving.openai.app import json_response, key_of, openai_app
-from async_rlhf.serving.openai.parameters import FeedbackParameters
 from async_rlhf.serving.query import Refusal
-from async_rlhf.tasks import in_thread
+from async_rlhf.serving.responder import PolicyResponder
 
 KEY_VARIABLE = "ASYNC_RLHF_API_KEY"
 MAX_OPEN_REPLIES = 2048
-
-
-class PublicPolicy(Responder, Protocol):
-    feedback: Feedback | None  # in a live run
-
-    @property
-    def given_up(self) -> bool:
-        """Whether no engine will answer again."""
-
-    def health(self) -> dict[str, object]:
-        """What is wrong with a policy that still answers. Anyone may read it."""
-
-    async def metrics(self) -> bytes:
-        """In Prometheus' text format."""
+FEEDBACK_PATH, REPLY_PATH = "/v1/feedback", "/v1/chat/completions/{id}"
 
 
 def read_key(given: str | None = None) -> str:
@@ -46,54 +28,43 @@ def read_key(given: str | None = None) -> str:
     return key.strip()
 
 
-def public_app(api_key: str, policy: Callable[[], PublicPolicy | None]) -> Starlette:
-    """`policy` gives None while there is none to answer."""
+def public_app(
+    api_key: str, responder: Callable[[], PolicyResponder | None], routes: Sequence[Route] = ()
+) -> Starlette:
+    """`responder` gives None while nothing can answer. The further `routes` need the key, and a responder."""
 
-    ratings = Bodies()
-
-    def ready() -> PublicPolicy:
-        if not (running := policy()):
+    def ready() -> PolicyResponder:
+        if not (running := responder()):
             raise Refusal("The policy is not running.", status=503)
         return running
 
-    def authorise(_: Request, key: str) -> PublicPolicy:
+    def authorise(_: Request, key: str) -> PolicyResponder:
         if not hmac.compare_digest(key.encode(), api_key.encode()):
             raise Refusal("The API key is missing or wrong.", status=401, code="invalid_api_key")
         return ready()
 
-    def journal(request: Request) -> Feedback:
-        if not (found := authorise(request, key_of(request)).feedback):
-            raise Refusal("This server records no replies. Start it with --live.enable.", status=404, code="not_found")
-        return found
+    def guarded(route: Route) -> Route:
+        async def endpoint(request: Request) -> Response:
+            authorise(request, key_of(request))
+            return await route.endpoint(request)
+
+        return Route(route.path, endpoint, methods=route.methods)
 
     async def health(_: Request) -> Response:
-        if (running := ready()).given_up:
+        if (running := ready()).failure():
             raise Refusal("No serving engine is left.", status=503)
         return json_response({"status": "ok", **running.health()})  # a load balancer should keep it while it answers
 
-    async def metrics(request: Request) -> Response:
-        return Response(await authorise(request, key_of(request)).metrics(), media_type="text/plain; version=0.0.4")
+    async def metrics(_: Request) -> Response:
+        return Response(await ready().metrics(), media_type="text/plain; version=0.0.4")
 
-    async def feedback(request: Request) -> Response:
-        recording = journal(request)
-        try:
-            async with ratings.holding(request) as body:
-                given = await in_thread(FeedbackParameters.read, body)
-        except ClientDisconnect:
-            return Response(status_code=400)
-        will_train = await recording.rate(given.id, given.reward, given.index, given.conversation)
-        rating = {"id": given.id, "index": given.index, "reward": given.reward}
-        return json_response({"object": "feedback", **rating, "will_train": will_train})
+    async def not_recorded(_: Request) -> Response:
+        raise Refusal("This server records no replies. Start it with --live.enable.", status=404, code="not_found")
 
-    async def forget(request: Request) -> Response:
-        if not await journal(request).forget(reply_id := request.path_params["id"]):
-            raise unknown_reply()
-        return json_response({"object": "chat.completion.deleted", "id": reply_id, "deleted": True})
-
-    routes = [
-        Route("/health", health),
+    private = [  # the first route that matches answers
         Route("/metrics", metrics),
-        Route("/v1/feedback", feedback, methods=["POST"]),
-        Route("/v1/chat/completions/{id}", forget, methods=["DELETE"]),
+        *routes,
+        Route(FEEDBACK_PATH, not_recorded, methods=["POST"]),
+        Route(REPLY_PATH, not_recorded, methods=["DELETE"]),
     ]
-    return openai_app(authorise, max_open=MAX_OPEN_REPLIES, others=routes)
+    return openai_app(authorise, max_open=MAX_OPEN_REPLIES, others=[Route("/health", health), *map(guarded, private)])

@@ -13,13 +13,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from async_rlhf.text.escaping import BREAK, ChatEscaper, Unbreakable, unescaped
 from async_rlhf.types import Chat, Image, Messages
-
-if TYPE_CHECKING:
-    from async_rlhf.models.vision.processor import ImageProcessor
 
 IMAGE_MARK = "<image>"  # the place of an image in a text, whatever the model
 MARK = "\ue000mark\ue001"  # stands in for content, to find its place in a rendering
@@ -32,6 +29,14 @@ _ALWAYS_USED = frozenset({"add_generation_prompt", "continue_final_message", "to
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 
 
+class ImageMarks(Protocol):
+    """How a vision model's processor writes an image in a text."""
+
+    mark: str  # what stands for an image once a chat is rendered
+    plain_mark: str  # with what surrounds it, for a text that has no template
+    reserved: Any  # the ids of the tokens that only images may have
+
+
 class RefusedChat(Exception):
     """The template raised an error for a chat. Its message may quote the chat."""
 
@@ -42,7 +47,7 @@ class ChatTemplate:
     def __init__(
         self,
         tokenizer: Any,
-        processor: "ImageProcessor | None" = None,
+        processor: ImageMarks | None = None,
         text: str | None = None,
         escaper: ChatEscaper | None = None,
     ) -> None:

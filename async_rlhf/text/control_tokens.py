@@ -3,14 +3,11 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from async_rlhf.text.chat_template import ChatTemplate, special_tokens
+from async_rlhf.text.chat_template import ChatTemplate, ImageMarks, special_tokens
 from async_rlhf.text.escaping import ChatEscaper, Escaper
 from async_rlhf.text.template_tokens import template_tokens
-
-if TYPE_CHECKING:
-    from async_rlhf.models.vision.processor import ImageProcessor
 
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # as no markup has it
 _REMOVAL = re.compile(r"""replace\(\s*(["'])([^"']+)\1\s*,\s*(?:""|'')""")
@@ -19,7 +16,7 @@ _IN_REPLIES = re.compile("think|thought|reason|channel|call", re.IGNORECASE)
 
 def escaping_template(
     tokenizer: Any,
-    processor: "ImageProcessor | None" = None,
+    processor: ImageMarks | None = None,
     text: str | None = None,
     own_arguments: Mapping[str, Any] | None = None,
     *,

@@ -2,12 +2,21 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from async_rlhf.live.journal import VersionTotals
 from async_rlhf.options.live import RATINGS
 from async_rlhf.tracking import files
 
 FORMAT = 1
+
+
+class VersionTotals(NamedTuple):
+    """Counts of replies and ratings for one version. They are kept after the replies expire."""
+
+    version: int
+    replies: int
+    ratings: int
+    rewards: float  # their sum
 
 
 def write(folder: Path, whole: VersionTotals, versions: Sequence[VersionTotals]) -> None:

@@ -4,8 +4,8 @@ from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from async_rlhf.live.journal import VersionTotals
 from async_rlhf.tracking import files, ratings
+from async_rlhf.tracking.ratings import VersionTotals
 
 _DECISIONS_SHOWN = 30
 

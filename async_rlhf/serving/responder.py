@@ -1,11 +1,11 @@
-"""Generation for callers and HTTP clients, from the live policy. Every call is checked here, before it is queued."""
+"""Answers HTTP clients and Python callers with the policy. Each call is checked before it is queued."""
 
 import asyncio
 import contextlib
 import functools
 import importlib
 import secrets
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,14 +14,12 @@ from async_rlhf.data.chats import read_tools
 from async_rlhf.data.image_reader import is_address
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.errors import DataError, OptionsError
-from async_rlhf.live.service import LiveService
 from async_rlhf.options.learning import RolloutOptions
-from async_rlhf.run.status import TrainingStatus
-from async_rlhf.serving.choice import Choice, Chunk, recorded
+from async_rlhf.serving.choice import Choice, Chunk, Record, recorded
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.serving.query import Query, new_id, real_number
 from async_rlhf.serving.queue import RequestQueue
-from async_rlhf.serving.traffic import Traffic
+from async_rlhf.serving.traffic import Metric, Traffic
 from async_rlhf.tasks import in_thread, on_loop
 from async_rlhf.text.chat_template import images_in
 from async_rlhf.types import Chat, Prompt, Reply
@@ -40,32 +38,40 @@ class CallSettings:
 
 
 class PolicyResponder:
-    """A `Policy` for the HTTP routes, and the two ways to ask from Python."""
+    """Turns prompts into requests for the engines, and their completions into replies.
+
+    `open` serves the HTTP routes, and `generate` and `stream` serve Python callers. All share one queue.
+    """
 
     def __init__(
         self,
         prompter: Prompter,
         options: RolloutOptions,
-        queue: RequestQueue,
-        live: LiveService | None = None,
-        training: TrainingStatus | None = None,
+        serve: Callable[[Request], asyncio.Task[Completion]],
+        room: int,
+        *,
         failure: Callable[[], Exception | None] = lambda: None,
+        record: Callable[[Query, int, Request], Record] | None = None,
+        traffic: Traffic | None = None,
+        health: Callable[[], dict[str, object]] = dict,
+        metrics: Sequence[Callable[[], Awaitable[list[Metric]]]] = (),
     ) -> None:
-        """`failure` says why no engine will answer again."""
-        self._training, self._failure = training, failure
+        """`serve` hands a request to the engines, which get at most `room` at a time.
+
+        `failure` says why no engine will answer again. `record` hears of each reply that begins, and its result stores
+        that reply. `health` and `metrics` add to what /health and /metrics say.
+        """
         self.tokenizer = prompter.tokenizer
-        self.feedback = live.feedback if live else None
-        self._prompter, self._queue, self._live = prompter, queue, live
-        self._traffic = live.traffic if live else Traffic()
+        self.failure, self.health = failure, health
+        self._prompter, self._record, self._metrics = prompter, record, metrics
+        self._queue = RequestQueue(room, serve)
+        self._traffic = traffic or Traffic()
         self._default = Sampling(options.max_new_tokens or prompter.max_len, options.temperature, options.top_p)
         self._loop = asyncio.get_running_loop()
 
-    @property
-    def given_up(self) -> bool:
-        return self._failure() is not None
-
-    def health(self) -> dict[str, object]:
-        return self._training.health() if self._training else {}
+    async def close(self) -> None:
+        """Fail the calls that wait. The tasks that `serve` has made are their owner's to end."""
+        await self._queue.close()
 
     def settings(
         self, max_new_tokens: Any, temperature: Any, top_p: Any, seed: int | None, stop: Any, tools: Any, store: bool
@@ -75,7 +81,7 @@ class PolicyResponder:
 
     async def generate(self, prompts: Iterable[Any], settings: CallSettings) -> list[Reply]:
         rows = tuple(prompts) if isinstance(prompts, list | tuple) else await in_thread(_listed, prompts)
-        if settings.tools or settings.sampling.stop or (settings.store and self.feedback):
+        if settings.tools or settings.sampling.stop or (settings.store and self._record):
             return await self._generate_choices(rows, settings)
         with self._traffic.answering(len(rows)):
             completions = await self._queue.complete(rows, lambda row, index: self._request(settings, row, index)[0])
@@ -112,10 +118,11 @@ class PolicyResponder:
         return await in_thread(self._open, query)
 
     async def metrics(self) -> bytes:
+        """In Prometheus' text format."""
+
         async def collect() -> bytes:
             await in_thread(importlib.import_module, "prometheus_client.core")
-            live = await self._live.metrics() if self._live else []
-            return self._traffic.exposition(live + (self._training.metrics() if self._training else []))
+            return self._traffic.exposition([metric for read in self._metrics for metric in await read()])
 
         return await on_loop(self._loop, collect())
 
@@ -128,7 +135,7 @@ class PolicyResponder:
         return [self._answer(query, index, request) for index, request in enumerate(requests, query.first_index)]
 
     async def _complete(self, further: bool, request: Request) -> Completion:
-        """From any thread's loop, since a host may run its web server on another."""
+        """From any thread's loop, since an application may run its web server on another."""
 
         async def complete() -> Completion:
             with self._traffic.answering(1):
@@ -145,7 +152,7 @@ class PolicyResponder:
 
     def _answer(self, query: Query, index: int, request: Request) -> Choice:
         """Blocking."""
-        record = self.feedback.begin(query, index, request) if self.feedback and query.store else None
+        record = self._record(query, index, request) if self._record and query.store else None
         complete = functools.partial(self._complete, index > 0)
         return Choice(request, self._prompter.reader(query, request.prompt_ids), complete, query.id, record)
 
