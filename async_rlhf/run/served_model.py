@@ -7,9 +7,8 @@ from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import WorkerError, WorkerLostError
-from async_rlhf.run.requests import PolicyResponder
 from async_rlhf.run.standalone import OpenModel, open_model
-from async_rlhf.serving.queue import RequestQueue
+from async_rlhf.serving.responder import PolicyResponder
 from async_rlhf.tasks import Changes, cancel, spawn
 
 
@@ -24,8 +23,12 @@ class ServedModel:
         self._tasks: set[asyncio.Task[Completion]] = set()
         assert self._roles.generator
         sequences = model.config.rollout.max_sequences * len(self._roles.generator.engines)
-        self._queue = RequestQueue(sequences, lambda request: spawn(self._tasks, self._serve(request)))
-        self.policy = PolicyResponder(model.inputs.prompter, model.config.rollout, self._queue)
+        self.policy = PolicyResponder(
+            model.inputs.prompter,
+            model.config.rollout,
+            lambda request: spawn(self._tasks, self._serve(request)),
+            sequences,
+        )
 
     @classmethod
     async def open(cls, stack: contextlib.AsyncExitStack, config: Config, cluster: Cluster) -> "ServedModel":
@@ -59,6 +62,6 @@ class ServedModel:
             raise
 
     async def _close(self) -> None:
-        await self._queue.close()
+        await self.policy.close()
         await cancel(self._tasks)
         await self._roles.stop()
