@@ -10,6 +10,7 @@ from async_rlhf.cluster.user_code import PackedFunctions
 from async_rlhf.config import Config
 from async_rlhf.models.cuda import require_gpu
 from async_rlhf.models.device import Device
+from async_rlhf.models.parallel.ranks import join_ranks
 from async_rlhf.models.parallel.rendezvous import join_store, open_store
 from async_rlhf.tasks import in_thread
 from async_rlhf.worker.checkpoints import WorkerCheckpoints
@@ -58,7 +59,7 @@ class ModelWorker(WorkerCalls):
         store = self._store or join_store(*address)
         timeout = timedelta(seconds=self.config.cluster.call_timeout)
         store.set_timeout(timeout)  # NCCL meets through it at its first collective, after the slowest rank has loaded
-        dist.init_process_group(self.device.backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        join_ranks(self.device, store, rank, size, timeout)
 
     async def interrupt(self) -> None:
         """End generation. This and `close` are for inline mode, since a worker process is simply killed."""
