@@ -14,6 +14,8 @@ ALIGNMENT = 16  # bytes; a view of any dtype may start there
 
 
 class BucketEntry(NamedTuple):
+    """Where one tensor lies in a bucket, and how to read it."""
+
     name: str
     dtype: str
     shape: list[int]
@@ -21,6 +23,8 @@ class BucketEntry(NamedTuple):
 
 
 class Bucket(NamedTuple):
+    """Several tensors in one flat buffer."""
+
     entries: list[BucketEntry]
     data: Tensor  # bytes; never reused, because a loader may keep views of it until a layer is complete
 

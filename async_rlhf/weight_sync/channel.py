@@ -23,6 +23,8 @@ LONGEST_NAP = 0.05
 
 
 class Channel:
+    """One member's connection to a link's store, through which the members meet, talk and report failures."""
+
     def __init__(self, link: Link, store: TCPStore) -> None:
         self.link = link
         self.store = store

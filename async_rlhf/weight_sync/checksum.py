@@ -8,7 +8,7 @@ from async_rlhf.errors import WorkerError, WorkerLostError
 
 @dataclass(frozen=True, slots=True)
 class WeightChecksum:
-    """The weights that were sent or loaded. It has no names and no digest where nothing moved."""
+    """A digest of the weights that were sent or loaded. It is empty if the engine shares the actor's model."""
 
     version: int
     names: tuple[str, ...] = ()  # sorted

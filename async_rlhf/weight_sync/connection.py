@@ -13,7 +13,7 @@ from async_rlhf.weight_sync.wires import Wire, open_wire
 
 
 class LinkEnd:
-    """Blocking. A peer's failure raises LinkError, and a failure here is made known to all peers."""
+    """Writes or reads weights over a link, and blocks. A peer's failure raises LinkError, and its own reaches all."""
 
     def __init__(self, channel: Channel, member: int, device: torch.device) -> None:
         self.channel = channel

@@ -19,7 +19,7 @@ from async_rlhf.weight_sync.update import Contents
 
 
 def write_weights(weights: Weights, folder: Path, limit: int, stem: str = "weights") -> None:
-    """In files of about `limit` bytes, which bounds the memory that writing takes."""
+    """Write the tensors in files of about `limit` bytes, which bounds the memory that writing takes."""
     shard: dict[str, Tensor] = {}
     size = count = 0
 
@@ -44,19 +44,19 @@ def write_tower(weights: Weights, folder: Path, limit: int) -> None:
         (folder / name).rename(folder / name.replace("tower", f"tower-{digest}"))
 
 
-def link_tower(source: Path, folder: Path) -> None:
-    """Either folder can then be removed without harm to the other."""
-    if not (names := tower_files(source)):
-        raise CheckpointError(f"The vision tower's weights in {source} are gone. Restart the run to write them again.")
+def link_tower(earlier: Path, folder: Path) -> None:
+    """Link to an earlier version's tower, or copy it. Either folder can then be removed without harm to the other."""
+    if not (names := tower_files(earlier)):
+        raise CheckpointError(f"The vision tower's weights in {earlier} are gone. Restart the run to write them again.")
     for name in names:
         try:
-            os.link(source / name, folder / name)
+            os.link(earlier / name, folder / name)
         except OSError:  # not every file system has hard links
-            shutil.copyfile(source / name, folder / name)
+            shutil.copyfile(earlier / name, folder / name)
 
 
 def tower_files(folder: Path) -> list[str]:
-    """Two folders with the same names hold the same tower."""
+    """The names of the tower's files. Two folders with the same names hold the same tower."""
     return sorted(path.name for path in folder.glob("tower-*.safetensors"))
 
 
@@ -68,7 +68,7 @@ def read_weights(folder: Path, holds: Contents = "everything") -> Weights:
 
 
 def check_weights(folder: Path, expected: WeightChecksum) -> None:
-    """Before an engine pauses for them. It also brings the files into this node's memory, which shortens the pause."""
+    """Raise if the files are missing or damaged. Reading also caches them, which shortens the engine's pause."""
     if not folder.is_dir():
         raise CheckpointError(f"An engine cannot see {folder}. Put --ckpt.output_dir on storage that all nodes share.")
     hasher = WeightHasher()

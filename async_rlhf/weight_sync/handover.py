@@ -9,20 +9,22 @@ from async_rlhf.weight_sync.hasher import Weights
 
 @dataclass(frozen=True, slots=True)
 class Offer:
+    """The weights that a sender holds ready for an engine in its process."""
+
     weights: Weights | None  # None: the engine uses the actor's own model
     # Running while the engine reads the weights, and done afterwards. Until then the sender may cancel it.
     taken: Future[None] = field(default_factory=Future)
 
 
 class Handover:
-    """Either side may come first. It uses thread-safe futures, because the sender is on a thread."""
+    """Passes offers from a sender to a receiver. Either may come first, and the sender is on another thread."""
 
     def __init__(self) -> None:
         self._slots: dict[int, Future[Offer]] = {}
 
     @staticmethod
     def of(engine: object) -> "Handover":
-        """The two sides are built apart and have only the engine in common, so it carries their meeting point."""
+        """The engine's handover. It is kept on the engine, which is all that the two sides have in common."""
         return vars(engine).setdefault("_handover", Handover())
 
     def put(self, version: int, offer: Offer) -> None:

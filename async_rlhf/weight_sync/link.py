@@ -23,4 +23,4 @@ class Link:
 
 
 class LinkError(Exception):
-    """A peer failed, vanished or fell silent. This never leaves the package: it becomes a checksum's `error`."""
+    """A peer failed, vanished or fell silent. The driver never sees this error, only a checksum's `error`."""

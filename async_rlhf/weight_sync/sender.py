@@ -26,7 +26,7 @@ PICKUP_TIMEOUT = 30.0  # a receiver in this process comes at once, or was cancel
 
 
 class WeightSender:
-    """One per actor rank. All ranks make the same blocking calls, and the first rank's results count.
+    """Sends one actor rank's weights. All ranks make the same blocking calls, and the first rank's results count.
 
     Losing an engine never raises here and never leaves a rank behind in the actor's collectives, so the actor
     survives it. The loss is reported as text instead.
@@ -122,5 +122,5 @@ class WeightSender:
 
 
 def _drain(weights: Weights) -> None:
-    """Gathering a tensor is a collective, so every rank goes through all of them, whoever reads them."""
+    """Go through the remaining tensors. Gathering one is a collective, so every rank must, whoever reads them."""
     deque(weights, maxlen=0)

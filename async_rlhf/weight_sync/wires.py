@@ -20,6 +20,8 @@ from async_rlhf.weight_sync.channel import Channel
 
 
 class Wire(Protocol):
+    """Carries buckets from the senders of a link to its readers."""
+
     def send(self, bucket: Bucket | None) -> None:
         """Return once the readers have the bucket. None ends the sync."""
 
@@ -29,13 +31,13 @@ class Wire(Protocol):
 
 
 def open_wire(channel: Channel, member: int, device: torch.device) -> Wire:
-    """Blocks until every member of the link has done the same."""
+    """Open this member's end of the wire. It blocks until every member of the link has done the same."""
     kind = IpcWire if channel.link.transport == "ipc" else BroadcastWire
     return kind(channel, member, device)
 
 
 class BroadcastWire:
-    """From the actor's first rank to all readers, in a gloo or NCCL group that torch.distributed does not know of."""
+    """A wire from the actor's first rank to all readers, over a gloo or NCCL group of its own."""
 
     def __init__(self, channel: Channel, member: int, device: torch.device) -> None:
         self._channel, self._member, self._device = channel, member, device
@@ -69,7 +71,7 @@ class BroadcastWire:
 
 
 class IpcWire:
-    """From each actor rank to the reader on the same GPU, which copies the bucket straight out of the rank's memory."""
+    """A wire from each actor rank to the reader on its GPU, which copies buckets straight out of the rank's memory."""
 
     def __init__(self, channel: Channel, member: int, device: torch.device) -> None:
         self._channel, self._member, self._device = channel, member, device

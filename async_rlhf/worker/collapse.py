@@ -1,4 +1,4 @@
-"""Whether the actor has collapsed, by a few of its replies. It needs no data and no reward.
+"""Tells from a few of the actor's replies whether it has collapsed. It needs no data and no reward.
 
 Each reply is held against an earlier one to the same prompt: the first version's to a built-in question, or the served
 one that the step trained on. So what a model did from the start, or what a prompt asks for, is no fault.
@@ -40,7 +40,7 @@ class TokenProbe(NamedTuple):
 
 
 class CollapseCheck:
-    """Every method is collective."""
+    """Samples a few replies from the actor, and compares them with earlier ones. Every method is collective."""
 
     def __init__(self, actor: Actor, tokenizer: Any, ends: Iterable[int]) -> None:
         self._actor, self._tokenizer, self._max_len = actor, tokenizer, actor.config.data.max_len
@@ -76,7 +76,7 @@ class CollapseCheck:
         )
 
     def _users_probe(self, trained: Sequence[Trajectory]) -> TokenProbe:
-        """The shortest prompts, which cost the least."""
+        """A probe of the step's shortest prompts, which cost the least."""
         longest = min(LONGEST_PROMPT, self._max_len - self._judged)
         usable = [each for each in (t.last for t in trained) if not each.images and len(each.prompt_ids) <= longest]
         usable = [each for each in usable if len(each.response_ids) and each.action_mask.all()]
@@ -87,11 +87,11 @@ class CollapseCheck:
         return TokenProbe([each.prompt_ids.tolist() for each in chosen], earlier, endings)
 
     def _endings(self, replies: list[Tokens]) -> int:
-        """To say nothing is no way of ending that a model should keep."""
+        """How many replies end. Empty ones do not count, since a model need not go on saying nothing."""
         return self._ended([reply for reply in replies if not self._is_empty(reply)])
 
     def _lost_endings(self, served: list[TokenSequence]) -> int:
-        """How many long replies it would hardly end where they did. One forward tells, where sampling takes many."""
+        """How many long replies the actor would hardly end where they did. One forward tells that, without sampling."""
         long = [each for each in served if self._judged < len(each.response_ids) <= self._longest_reply]
         if len(ended := [each for each in long if each.response_ids[-1] in self._ends]) < WORSE:
             return 0
@@ -99,7 +99,7 @@ class CollapseCheck:
         return sum(bool(scores[-1] < math.log(UNLIKELY_END)) for scores in scored)
 
     def _sample(self, *probes: TokenProbe) -> list[list[Sampled]]:
-        """In one batch. It goes past the judged tokens only while a probe falls far short of its endings."""
+        """Sample all probes in one batch. Go past the judged tokens only while a probe lacks many endings."""
         prompts = [prompt for probe in probes for prompt in probe.prompts]
         forced = [own for probe in probes for own in (probe.earlier if probe.forced else [[]] * len(probe.prompts))]
         parts = [slice(*span) for span in pairwise(accumulate((len(probe.prompts) for probe in probes), initial=0))]
@@ -135,7 +135,7 @@ class CollapseCheck:
         return "its replies do not end" if self._endless(probe, [each.tokens for each in new]) else None
 
     def _gibberish(self, first: Sequence[float], new: list[Sampled], old: list[Sampled]) -> str | None:
-        """A model that knew a language now guesses its tokens, or has lost even the easy ones of its first replies.
+        """Find a model that knew a language and now guesses, or has lost even the easy tokens of its first replies.
 
         Learning may make the others far less likely, by becoming surer of itself. Damage makes it less sure of both.
         """
@@ -159,8 +159,8 @@ class CollapseCheck:
         return quantiles(values)[:2] if len(values) >= FEWEST_SURPRISES else []
 
     def _reply(self, tokens: Tokens) -> Tokens:
-        """Up to the first end token, and with it."""
-        return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in self._ends), None)]
+        """The tokens up to the first end token, and with it."""
+        return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in self._ends), None)]
 
     def _ended(self, replies: list[Tokens]) -> int:
         return sum(not set(reply).isdisjoint(self._ends) for reply in replies)
@@ -169,7 +169,7 @@ class CollapseCheck:
         return not decode(self._tokenizer, [token for token in reply if token not in self._ends], special=False).strip()
 
     def _loops(self, reply: Tokens) -> bool:
-        """A third of its pairs of tokens have come before."""
+        """Whether a third of the reply's pairs of tokens have come before."""
         pairs = list(pairwise(reply))
         return len(reply) >= SHORTEST_LOOP and 3 * len(set(pairs)) <= 2 * len(pairs) and not self._is_empty(reply)
 

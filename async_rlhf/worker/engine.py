@@ -12,10 +12,7 @@ from async_rlhf.text.tokenizer import sharing_tokenizers
 from async_rlhf.types import Trajectory
 from async_rlhf.weight_sync.receiver import Receiver
 from async_rlhf.worker.engine_server import EngineServer
-from async_rlhf.worker.messages import (
-    EngineNews,
-    EngineRequest,
-)
+from async_rlhf.worker.messages import EngineNews, EngineRequest
 from async_rlhf.worker.models import WorkerModels
 
 if TYPE_CHECKING:

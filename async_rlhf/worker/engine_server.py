@@ -28,6 +28,8 @@ STREAM_INTERVAL = 0.025  # seconds; a fast engine's streamed tokens go out sever
 
 
 class EngineServer:
+    """Runs the driver's requests on an engine, and holds their results until the driver collects them."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._images = HeldImages()

@@ -45,7 +45,7 @@ class SentImages:
 
 
 class HeldImages:
-    """The engine's side."""
+    """An engine's store of the files that it has been sent."""
 
     def __init__(self) -> None:
         self._images: dict[bytes, Image] = {}
@@ -60,7 +60,7 @@ class HeldImages:
 
 
 def sharing_images(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-    """The same, with one object for equal images. A pickle then holds each file once."""
+    """The trajectories with one object for equal images, so that a pickle holds each file once."""
     known: dict[bytes, Image] = {}
     return [
         Trajectory([replace(sequence, images=_shared(sequence.images, known)) for sequence in each.sequences])

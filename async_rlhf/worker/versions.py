@@ -18,9 +18,7 @@ from async_rlhf.weight_sync.hasher import WeightHasher
 from async_rlhf.weight_sync.update import WeightUpdate
 from async_rlhf.worker.collapse import CollapseCheck
 from async_rlhf.worker.engine import WorkerEngine
-from async_rlhf.worker.messages import (
-    FirstReplies,
-)
+from async_rlhf.worker.messages import FirstReplies
 from async_rlhf.worker.models import WorkerModels
 
 

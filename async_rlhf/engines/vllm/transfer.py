@@ -46,18 +46,22 @@ logging.getLogger("vllm.v1.worker.extensible_kv_cache").addFilter(
 
 @dataclass
 class Join(WeightTransferInitInfo):
+    """What tells a worker to join a link."""
+
     link: dict[str, Any]
     first_member: int  # of this engine's workers
 
 
 @dataclass
 class Transfer(WeightTransferUpdateInfo):
+    """What tells a worker to read one weight update."""
+
     version: int
     folder: str | None = None  # the weights are there, and do not come over the link
 
 
 class LinkTransfer(IPCWeightTransferEngine):
-    """The base class is here for how it starts and finishes a reload, which differs between releases."""
+    """Loads weights from a link or a folder. It inherits how a reload starts and ends, which differs by release."""
 
     init_info_cls = Join
     update_info_cls = Transfer
@@ -141,7 +145,7 @@ class LinkTransfer(IPCWeightTransferEngine):
 
 
 class WorkerExtension:
-    """vLLM mixes this into its worker. Importing it registers the back end, just before the worker looks for it."""
+    """Our methods on vLLM's worker. Importing it registers the back end, just before the worker looks for that."""
 
     weight_transfer_engine: LinkTransfer
 

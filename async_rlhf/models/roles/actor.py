@@ -21,14 +21,16 @@ from async_rlhf.types import Experience
 
 
 class Actor(TrainedRole):
+    """A causal language model that is trained, and that gives its weights to the engines."""
+
     name = "actor"
 
     def __init__(self, config: Config, device: Device, total_updates: int | None) -> None:
-        source, ranks = ModelFiles.read(config, "actor"), Ranks(device, config)
-        model = load_policy(source, config, ranks, device.compute_dtype if config.uses_lora else torch.float32)
-        adapter = prepare_for_training(model, config, source)
+        files, ranks = ModelFiles.read(config, "actor"), Ranks(device, config)
+        model = load_policy(files, config, ranks, device.compute_dtype if config.uses_lora else torch.float32)
+        adapter = prepare_for_training(model, config, files)
         super().__init__(
-            PolicyNetwork(model, config, ranks, Vision.of(model, source, config, trained=True)),
+            PolicyNetwork(model, config, ranks, Vision.of(model, files, config, trained=True)),
             adapter,
             config.actor,
             total_updates,
@@ -39,7 +41,7 @@ class Actor(TrainedRole):
     def weights(
         self, dtype: torch.dtype, *, checkpoint_names: bool, part: Part = "all"
     ) -> Iterator[tuple[str, Tensor]]:
-        """Collective: what a generator needs, as whole tensors. They may be the live ones, so do not change them.
+        """Collective: the weights for an engine, as whole tensors. They may be the model's own, so do not change them.
 
         `checkpoint_names` is for vLLM. It gets what it may hold in float32 unrounded, and narrows the rest itself.
         """
@@ -58,7 +60,7 @@ class Actor(TrainedRole):
         return with_checkpoint_names(model, weights) if checkpoint_names else weights
 
     def shared_model(self) -> PreTrainedModel | None:
-        """The live model, for an engine in this process. From now on its weights are never offloaded."""
+        """The model itself, for an engine in this process. From now on its weights are never offloaded."""
         if self._ranks.size > 1:
             return None
         self.network.restore()

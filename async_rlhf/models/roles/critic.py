@@ -8,12 +8,14 @@ from async_rlhf.models.roles.value import ValueLayout, ValueRole
 
 
 class Critic(ValueRole):
+    """PPO's value model. It predicts the return before each action."""
+
     name = "critic"
 
     def __init__(self, config: Config, device: Device, total_updates: int | None) -> None:
-        source = critic_source(config)
-        has_head = source.outputs == 1 and source.path != config.actor.model_name_or_path
-        super().__init__(config, device, total_updates, config.critic, source, has_head=has_head)
+        files = critic_source(config)
+        has_head = files.outputs == 1 and files.path != config.actor.model_name_or_path
+        super().__init__(config, device, total_updates, config.critic, files, has_head=has_head)
 
     def _export_layout(self) -> ExportLayout:
-        return ValueLayout(self.network.model, self._source, self._head, {"architectures": ["CriticModel"]})
+        return ValueLayout(self.network.model, self._files, self._head, {"architectures": ["CriticModel"]})

@@ -30,7 +30,7 @@ def score_episodes(
 
 @dataclass
 class Share:
-    """Sequences that a rank computes, and their micro-batches. All ranks have as many, so some may be empty."""
+    """The sequences that a rank computes, in micro-batches. All ranks have as many batches, so some may be empty."""
 
     sequences: list[Experience] = field(default_factory=list)
     rows: list[ModelInput] = field(default_factory=list)  # per sequence
@@ -43,7 +43,7 @@ class Share:
         def in_order(tensors: Sequence[Tensor | None], sizes: list[int]) -> Tensor | None:
             real = [tensor for tensor, batch in zip(tensors, self.batches, strict=True) if batch and tensor is not None]
             parts = torch.cat(real).split(sizes) if real else ()
-            return torch.cat([parts[place] for place in np.argsort(order)]) if parts else None
+            return torch.cat([parts[position] for position in np.argsort(order)]) if parts else None
 
         values, entropies, imbalances = zip(*outputs, strict=True)
         reads = [len(self.rows[index].reads) for index in order]
@@ -78,8 +78,8 @@ def share_episodes(
 
     def narrow(whole: Share) -> Share:
         mine = sorted(share_of(whole.rows, ranks.data_rank, ranks.grid.data))
-        places = {index: place for place, index in enumerate(mine)}
-        batches = [[places[index] for index in batch] for batch in whole.batches if batch[0] in places]
+        positions = {index: position for position, index in enumerate(mine)}
+        batches = [[positions[index] for index in batch] for batch in whole.batches if batch[0] in positions]
         return Share([whole.sequences[index] for index in mine], [whole.rows[index] for index in mine], batches)
 
     direct = narrow(direct)

@@ -24,6 +24,8 @@ _TABLE = re.compile(r"pos\w*_embed\w*$")  # a tower may keep its positions in a 
 
 
 class Optimizer:
+    """One rank's optimizer for one model, with the schedule, the loss scale and the moving average."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -69,7 +71,7 @@ class Optimizer:
 
     @torch.no_grad()
     def use_average(self, wanted: bool) -> None:
-        """The weights and their averages trade places. That is exact, and needs memory for only one shard."""
+        """Swap the weights and their averages. That is exact, and needs memory for only one shard."""
         if self._ema_beta is None or wanted == self._swapped:
             return
         self._swapped = wanted
@@ -81,7 +83,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self) -> tuple[float, float]:
-        """Use up the gradients. Gives the learning rate, and the norm before clipping: if not finite, no update."""
+        """Apply and clear the gradients. Returns the rate and their norm before clipping; if not finite, skips them."""
         assert not self._swapped
         options, parameters = self._options, self.parameters()
         for parameter in parameters.values():
@@ -108,7 +110,7 @@ class Optimizer:
         return factor * (options.muon.lr if options.optim == "muon" else options.adam.lr), norm
 
     def extend_schedule(self, updates_left: int) -> None:
-        """A run that resumes with other batch sizes or prompts may outlast its plan, and would end at a rate of 0."""
+        """Lengthen the schedule, since a run that resumes with other sizes may outlast it and end at a rate of 0."""
         if self._total:
             self._total = max(self._total, self.updates + updates_left)
 

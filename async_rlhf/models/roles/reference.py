@@ -20,12 +20,14 @@ UNKNOWN_LOG_PROB = -20.0  # as good as never, and yet finite
 
 
 class Reference(FrozenRole):
+    """A frozen language model that gives the log-probability of each action."""
+
     network: PolicyNetwork
 
     def __init__(self, config: Config, device: Device, role: str = "ref") -> None:
-        source, ranks = ModelFiles.read(config, config.model_section(role)), Ranks(device, config)
-        model = load_policy(source, config, ranks, device.compute_dtype).requires_grad_(False)
-        self.network = PolicyNetwork(model, config, ranks, Vision.of(model, source, config, trained=False))
+        files, ranks = ModelFiles.read(config, config.model_section(role)), Ranks(device, config)
+        model = load_policy(files, config, ranks, device.compute_dtype).requires_grad_(False)
+        self.network = PolicyNetwork(model, config, ranks, Vision.of(model, files, config, trained=False))
         self.offloads = config.ds.enable_sleep or (role != "actor" and getattr(config, role).offload)
         self._vocabulary = model.config.get_text_config().vocab_size
 
@@ -48,7 +50,7 @@ class Reference(FrozenRole):
 
 
 class AdapterOffReference:
-    """With LoRA the actor still holds the original weights, so the reference needs none of its own."""
+    """The reference of a LoRA run: the actor with its adapter switched off, so it needs no weights of its own."""
 
     def __init__(self, actor: Actor) -> None:
         if actor.adapter is None:

@@ -25,7 +25,7 @@ MAX_PADDING = 0.1  # the share of a classifier's batch that may be padding
 
 
 class ClassifierNetwork(Network):
-    """A classifier with its own way to pool. It takes rows of similar length, side by side."""
+    """A sequence classifier that pools in its own way. It takes padded batches of rows of similar length."""
 
     @torch.no_grad()
     def score(self, rows: Sequence[ModelInput]) -> list[Floats]:
@@ -65,30 +65,32 @@ class ClassifierNetwork(Network):
 
 
 class RewardModel(FrozenRole):
+    """A frozen model that gives each sample a reward."""
+
     network: ValueNetwork | ClassifierNetwork
 
     def __init__(self, config: Config, device: Device) -> None:
-        source, ranks = ModelFiles.read(config, "reward"), Ranks(device, config)
-        self._label = reward_label(source, config)
-        self._mean, self._std = source.normalisation(config)
+        files, ranks = ModelFiles.read(config, "reward"), Ranks(device, config)
+        self._label = reward_label(files, config)
+        self._mean, self._std = files.normalisation(config)
         self.offloads = config.reward.offload or config.ds.enable_sleep
-        tokenizer = load_tokenizer(source.path, config)
-        limit = source.context_length or np.iinfo(np.int32).max
+        tokenizer = load_tokenizer(files.path, config)
+        limit = files.context_length or np.iinfo(np.int32).max
 
-        if head := source.head_name(config):
-            model = load_backbone(source, config, ranks, device.compute_dtype, head).requires_grad_(False)
-            vision = Vision.of(model, source, config, trained=False) if judges_images(source, config) else None
+        if head := files.head_name(config):
+            model = load_backbone(files, config, ranks, device.compute_dtype, head).requires_grad_(False)
+            vision = Vision.of(model, files, config, trained=False) if judges_images(files, config) else None
             self.network = ValueNetwork(model, config, ranks, head, vision=vision)
         else:
-            model = load_classifier(source, config, ranks, device.compute_dtype).requires_grad_(False)
+            model = load_classifier(files, config, ranks, device.compute_dtype).requires_grad_(False)
             self.network = ClassifierNetwork(model, config, ranks)
             # RoBERTa and its kin count positions from after the pad token's.
             pad = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1)
             limit = min(limit - pad - 1, tokenizer.model_max_length)
         self.tokenizer, self.max_tokens = tokenizer, int(limit)
-        self._encoder = RewardEncoder(config, source, tokenizer, limit, has_linear_head=head is not None)
+        self._encoder = RewardEncoder(config, files, tokenizer, limit, has_linear_head=head is not None)
         # A causal classifier of transformers is read at its last token that is no pad token, and that may be its EOS.
-        self._unread = _pad_id(source.settings) if head and source.is_classifier else None
+        self._unread = _pad_id(files.settings) if head and files.is_classifier else None
 
     def forward(
         self, trajectories: Sequence[Trajectory], chats: Sequence[Chat | None] | None = None
@@ -105,7 +107,7 @@ class RewardModel(FrozenRole):
         ]
 
     def score_texts(self, texts: Sequence[str], max_len: int) -> list[tuple[float, bool]]:
-        """The same for whole texts, which spell out their special tokens."""
+        """Do as `forward` does for whole texts, which spell out their special tokens."""
         inputs = self._encoder.encode_texts(texts, max_len)
         outputs = self.network.score([self._row(item) for item in inputs])
         return [(self._reward(output), item.cut) for output, item in zip(outputs, inputs, strict=True)]
@@ -126,6 +128,6 @@ class RewardModel(FrozenRole):
 
 
 def _pad_id(settings: Any) -> int | None:
-    """Some configs write -1 for none."""
+    """The pad token's id, if there is one. Some configs write -1 for none."""
     pad = getattr(settings.get_text_config(), "pad_token_id", None)
     return pad if isinstance(pad, int) and pad >= 0 else None

@@ -19,6 +19,8 @@ from async_rlhf.types import Chat, Failure, Images, TokenSequence
 
 
 class Input(NamedTuple):
+    """The tokens that a reward model reads of one sample."""
+
     ids: list[int]
     cut: bool  # it has lost its beginning
     shared: int = 0  # how many ids it has in common with the others of its prompt
@@ -26,40 +28,40 @@ class Input(NamedTuple):
 
 
 class RewardEncoder:
-    def __init__(
-        self, config: Config, source: ModelFiles, tokenizer: Any, limit: int, *, has_linear_head: bool
-    ) -> None:
+    """Turns samples into a reward model's tokens, in the form that the model was trained on."""
+
+    def __init__(self, config: Config, files: ModelFiles, tokenizer: Any, limit: int, *, has_linear_head: bool) -> None:
         """`limit` is the most tokens that the model can read."""
         self._shared_tokenizer = tokenizer
         self._policy_tokenizer = load_tokenizer(config.actor.model_name_or_path, config)
         self._limit, self._truncates = limit, config.data.truncate
-        self._vocabulary = getattr(source.settings.get_text_config(), "vocab_size", None) or len(tokenizer)
+        self._vocabulary = getattr(files.settings.get_text_config(), "vocab_size", None) or len(tokenizer)
         self._shares_prompts = has_linear_head
         self._reads_ids = has_linear_head and reads_same_ids(tokenizer, self._policy_tokenizer)
-        self._sees = judges_images(source, config)
+        self._sees = judges_images(files, config)
         # OpenRLHF gives its reward models the sampled ids, whatever their template.
-        reads_chats = bool(tokenizer.chat_template) and (source.is_classifier or not self._reads_ids)
+        reads_chats = bool(tokenizer.chat_template) and (files.is_classifier or not self._reads_ids)
         # Messages stay text. Otherwise the policy could end its turn and write the user's praise.
         self._template = escaping_template(tokenizer, special_replies=False) if reads_chats else None
         self._escaper = special_escaper(tokenizer)
         self._transcripts = TranscriptReader(self._policy_tokenizer)
-        # It trains them on texts that close with the end token.
-        closes = source.is_openrlhf and tokenizer.eos_token_id is not None
+        # OpenRLHF trains its reward models on texts that close with the end token.
+        closes = files.is_openrlhf and tokenizer.eos_token_id is not None
         self._ends = stop_token_ids(config.actor.model_name_or_path, self._policy_tokenizer) if closes else frozenset()
-        # One that was trained here has read plain text after a BOS, and chats up to their first end token.
-        ends = getattr(source.settings, "trained_end_token_ids", None) or []
+        # A model that `rm` trained has read plain text after a BOS, and chats up to their first end token.
+        ends = getattr(files.settings, "trained_end_token_ids", None) or []
         self._trained_ends = [decode(tokenizer, [token], special=True).strip() for token in ends]
 
     def encode(self, samples: Sequence[tuple[TokenSequence, Chat | None]]) -> list[Input | Failure]:
-        """A chat is the sample's prompt."""
+        """Encode each sequence. It comes with its prompt's messages, if the prompt is a chat."""
         inputs = [self._encode(sequence, chat) for sequence, chat in samples]
         groups: defaultdict[bytes, dict[int, Input]] = defaultdict(dict)
         for index, ((sequence, _), item) in enumerate(zip(samples, inputs, strict=True)):
             if self._shares_prompts and isinstance(item, Input) and not (item.shared or item.cut):
                 groups[sequence.prompt_ids.tobytes()][index] = item
         for group in groups.values():  # so that their common beginning is computed once
-            places = zip(*(item.ids for item in group.values()), strict=False)
-            shared = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, places))
+            columns = zip(*(item.ids for item in group.values()), strict=False)
+            shared = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns))
             for index, item in group.items():
                 inputs[index] = item._replace(shared=shared)
         return inputs
@@ -78,7 +80,7 @@ class RewardEncoder:
         return [self._within(ids if ids[:1] == start else start + ids, limit) for ids in batch]
 
     def _within(self, ids: list[int], limit: int) -> Input:
-        """Too many ids lose their beginning, but for the token that starts a text."""
+        """Cut ids that exceed the limit from the beginning, and keep the token that starts a text."""
         tokenizer = self._tokenizer
         if len(ids) <= limit:
             return Input(ids or [tokenizer.eos_token_id or 0], False)
@@ -87,7 +89,7 @@ class RewardEncoder:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        """A copy, since truncating changes a tokenizer's state."""
+        """A copy of the tokenizer, since truncating changes its state."""
         tokenizer = copy.deepcopy(self._shared_tokenizer)
         tokenizer.truncation_side = "left"
         return tokenizer
@@ -131,7 +133,7 @@ class RewardEncoder:
         return item
 
     def _with_images(self, sequence: TokenSequence) -> Input | Failure:
-        """No token may be left out, since that would move the images. One that the model lacks is read as id 0."""
+        """The sampled ids with their images. No token may be left out, since that would move the images."""
         if len(sequence) > self._limit:
             return Failure(
                 f"A sample with images has {len(sequence)} tokens, and the reward model reads {self._limit}. "
@@ -141,7 +143,7 @@ class RewardEncoder:
         return Input(ids, False, len(sequence.prompt_ids), sequence.images)
 
     def _as_sampled(self, sequence: TokenSequence) -> Input | None:
-        """None if the model lacks one of the tokens."""
+        """The sampled ids themselves, or None if the model lacks one of the tokens."""
         prompt, response = sequence.prompt_ids.tolist(), sequence.response_ids.tolist()
         if beyond := [token for token in prompt + response if token >= self._vocabulary]:
             if decode(self._policy_tokenizer, beyond, special=True):

@@ -13,6 +13,8 @@ Tokens = list[int]
 
 
 class Sampled(NamedTuple):
+    """One sampled reply, with how surprising each of its tokens was to the model."""
+
     tokens: Tokens  # the row goes on past its end token, until all rows stop
     surprise: list[float]  # per token: its negative log-probability, among the tokens that do not end a reply
 
@@ -36,9 +38,9 @@ def sample(
     surprises: list[Tensor] = []
 
     def choose(so_far: Tensor, logits: Tensor) -> Tensor:
-        place = so_far.shape[1] - width
+        position = so_far.shape[1] - width
         tokens = (logits - torch.empty_like(logits).exponential_(generator=random).log()).argmax(-1)
-        given = tokens.new_tensor([own[place] if place < len(own) else -1 for own in forced])
+        given = tokens.new_tensor([own[position] if position < len(own) else -1 for own in forced])
         tokens = ranks.sum(torch.where(given < 0, tokens, given) * (ranks.rank == 0))[:, None]  # all must stop at once
         going_on = logits.index_fill(1, tokens.new_tensor(ends), -torch.inf)
         surprises.append(going_on.logsumexp(-1) - logits.gather(1, tokens)[:, 0])

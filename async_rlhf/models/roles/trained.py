@@ -39,17 +39,17 @@ MOST_FAILED_UPDATES = 3
 Measure = Callable[[Sequence[Experience], Output], Tensor]  # gives the loss, and notes the metrics
 
 
-def prepare_for_training(model: PreTrainedModel, config: Config, source: ModelFiles) -> "Adapter | None":
-    """Add what has to be there before the model is sharded."""
+def prepare_for_training(model: PreTrainedModel, config: Config, files: ModelFiles) -> "Adapter | None":
+    """Add the LoRA adapter, if the run has one. Call it before the model is sharded."""
     if not config.uses_lora:
         return None
     from async_rlhf.models.adapters.lora import Adapter  # peft takes a while to import
 
-    return Adapter(model, config, source)
+    return Adapter(model, config, files)
 
 
 def _sequences_of(experiences: Iterable[Experience]) -> Iterator[TokenSequence]:
-    """Those that have actions."""
+    """The sequences of these experiences that have actions."""
     return (sequence for each in experiences for sequence in each.trajectory.sequences if sequence.actions)
 
 
@@ -104,7 +104,7 @@ class TrainedRole:
         return score_episodes(self.network.score, trajectories, self._input)
 
     def evaluate(self, experiences: Sequence[Experience], objective: Objective) -> dict[str, float]:
-        """Collective: the metrics of an update on these samples, for the weights that are exported. None changes."""
+        """Collective: the loss's metrics on these samples, for the weights that are exported. Nothing is trained."""
         with self.averaged():
             return self._accumulate(experiences, objective, learns=False)
 
@@ -291,11 +291,11 @@ class TrainedRole:
         self.network.device.empty_cache()
 
     def restore(self) -> None:
-        """The optimizer's state comes back only for an update, since most turns have no use for it."""
+        """Bring the weights back. The optimizer's state follows only for an update, since scoring has no use for it."""
         self.network.restore()
 
     def state_dict(self) -> dict[str, Any]:
-        """The trained weights and the optimizer's state. The tensors are the live ones, not copies."""
+        """The trained weights and the optimizer's state. The tensors are the model's own, not copies."""
         self.restore()
         weights = {name: parameter.detach() for name, parameter in self._optimizer.parameters().items()}
         return {"model": weights, "optimizer": self._optimizer.state_dict()}
@@ -312,7 +312,7 @@ class TrainedRole:
     def export(self, folder: str | Path, *, rounds: bool = False) -> None:
         """Collective: write the model, or its moving average, in the dtype that it computes in.
 
-        What the original stores in float32 stays so. With `rounds`, only if that is not most of it.
+        Tensors that the original stores in float32 stay so. With `rounds` they do only if they are a minority.
         """
         if self._failures and not self._has_learnt:
             raise self._broken("has never had a finite gradient, so it is still the model that it started as")

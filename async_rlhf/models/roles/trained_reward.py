@@ -1,4 +1,4 @@
-"""A reward model in training. It takes the actor's place in its run, and is read at a sample's last token."""
+"""A reward model in training. Its run knows it as the actor."""
 
 from copy import deepcopy
 from typing import Any
@@ -17,28 +17,30 @@ from async_rlhf.types import TokenSequence
 
 
 class TrainedRewardModel(ValueRole):
+    """A backbone with a linear head that learns to give a reward, which is read at a sample's last token."""
+
     name = "actor"
 
     def __init__(self, config: Config, device: Device, total_updates: int | None) -> None:
-        source = ModelFiles.read(config, "actor")
-        super().__init__(config, device, total_updates, config.actor, source, has_head=source.has_reward_head)
+        files = ModelFiles.read(config, "actor")
+        super().__init__(config, device, total_updates, config.actor, files, has_head=files.has_reward_head)
 
     def _input(self, sequence: TokenSequence) -> ModelInput:
         return ModelInput.of_last_token(sequence.prompt_ids, sequence.response_ids, sequence.images)
 
     def _export_layout(self) -> ExportLayout:
-        return RewardLayout(self.network.model, self._source, self._head, self.config)
+        return RewardLayout(self.network.model, self._files, self._head, self.config)
 
 
 class RewardLayout(ValueLayout):
-    """With a head named `score`, OpenRLHF's layout is also that of transformers' sequence classifiers."""
+    """The layout of an exported reward model. With a head named `score`, transformers loads it as a classifier."""
 
-    def __init__(self, model: PreTrainedModel, source: ModelFiles, head: str, config: Config) -> None:
+    def __init__(self, model: PreTrainedModel, files: ModelFiles, head: str, config: Config) -> None:
         path, kind = config.actor.model_name_or_path, model.config.model_type
         classifier = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(kind)
         fits = classifier and head == "score" and kind not in OWN_POOLING
         super().__init__(
-            model, source, head, {"architectures": [classifier if fits else "RewardModel"], "num_labels": 1}
+            model, files, head, {"architectures": [classifier if fits else "RewardModel"], "num_labels": 1}
         )
         for stale in ("mean", "std"):  # those of the model that it started from
             vars(self.settings).pop(stale, None)

@@ -28,21 +28,23 @@ from async_rlhf.options.roles import TrainedOptions
 
 
 class ValueRole(TrainedRole):
+    """A trained model that outputs one number for each token."""
+
     def __init__(
         self,
         config: Config,
         device: Device,
         total_updates: int | None,
         options: TrainedOptions,
-        source: ModelFiles,
+        files: ModelFiles,
         *,
         has_head: bool,
     ) -> None:
-        """Without a head of its own, the model gets one that is 0."""
-        self._source, ranks = source, Ranks(device, config)
-        saved_head = source.head_name(config) if has_head else None
+        """Unless the files have a head, the model gets one whose weights are 0."""
+        self._files, ranks = files, Ranks(device, config)
+        saved_head = files.head_name(config) if has_head else None
         model = load_backbone(
-            source, config, ranks, device.compute_dtype if config.uses_lora else torch.float32, saved_head
+            files, config, ranks, device.compute_dtype if config.uses_lora else torch.float32, saved_head
         )
 
         # The head is trained in full, so LoRA must not see it.
@@ -51,21 +53,21 @@ class ValueRole(TrainedRole):
             head.weight.copy_(getattr(model, saved_head).weight if saved_head else torch.zeros(()))
         if saved_head:
             delattr(model, saved_head)
-        adapter = prepare_for_training(model, config, source)
+        adapter = prepare_for_training(model, config, files)
         self._head = saved_head or config.ds.value_head_prefix
         model.add_module(self._head, head)
 
-        vision = Vision.of(model, source, config, trained=True)
-        network = ValueNetwork(model, config, ranks, self._head, source.normalisation(config), vision)
+        vision = Vision.of(model, files, config, trained=True)
+        network = ValueNetwork(model, config, ranks, self._head, files.normalisation(config), vision)
         super().__init__(network, adapter, options, total_updates, head=head)
 
 
 class ValueLayout(ExportLayout):
     """OpenRLHF's layout: the backbone under its usual prefix, and the head beside it."""
 
-    def __init__(self, model: PreTrainedModel, source: ModelFiles, head: str, settings: dict[str, Any]) -> None:
+    def __init__(self, model: PreTrainedModel, files: ModelFiles, head: str, settings: dict[str, Any]) -> None:
         """`settings` go into its config.json."""
-        super().__init__(model, source)
+        super().__init__(model, files)
         self._head = head
         self.settings = deepcopy(model.config)
         self.settings.update({"value_head_prefix": head, **settings})
@@ -81,7 +83,7 @@ class ValueLayout(ExportLayout):
             yield name if is_outside or name.startswith((prefix, f"{self._head}.")) else prefix + name, tensor
 
     def adapter_name(self, name: str) -> str:
-        """As in a sequence classifier, and in OpenRLHF's models."""
+        """Name an adapter's tensor as a sequence classifier does, and as OpenRLHF's models do."""
         return name if name.startswith(f"{self._head}.") else f"{self.model.base_model_prefix}.{name}"
 
     def completed(self, weights: Weights, towers: PreTrainedModel | None, dtype: torch.dtype) -> Weights:
