@@ -17,7 +17,9 @@ _KEPT = (
     *("data.truncate", "data.max_len", "data.max_samples", "data.multiturn"),
     *("data.input_template", "data.apply_chat_template", "data.chat_template_kwargs"),
 )
-_DPO_SPLIT = "eval.split", "test", None
+# An option, a value that earlier releases took as left out, and its value now. DPO's default split had substitutes, and
+# in a run on examples -1 did not turn evaluation off.
+_AS_LEFT_OUT = (("eval.split", "test", None), ("eval.steps", -1, None))
 _FIRST_OFFLINE = {"data.truncate": True, "data.max_samples": 1_000_000, "data.max_len": 512, "eval.split": "train"}
 _FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
     "rl": {"data.truncate": True, "reward.clip_range": [-10.0, 10.0], "eval.split": "train"},
@@ -36,14 +38,14 @@ def began_with(checkpoint: Checkpoint, config: Config) -> dict[str, Any]:
         return manifest.decided
     plain = ["actor.adam.lr", *["critic.adam.lr"] * config.has_critic] if config.uses_lora else []
     plain += ["algo.kl.estimator"] * (config.kl_in_loss and "algo.kl.estimator" not in config.kind.defaults({}))
+    plain += ["eval.steps"] * (name != "rl" and config.eval.never)
     return _FIRST_DEFAULTS[name] | {option: OPTIONS[option].default(name) for option in plain}
 
 
 def as_it_began(config: Config, values: dict[str, Any]) -> Config:
     def is_left_out(name: str) -> bool:
-        # In the first releases' run.yaml, DPO's split is their default, which had substitutes.
         value = OPTIONS[name].value(config)
-        return not OPTIONS[name].is_given(config) or value is None or (name, value, values[name]) == _DPO_SPLIT
+        return not OPTIONS[name].is_given(config) or value is None or (name, value, values[name]) in _AS_LEFT_OUT
 
     changes = {name: value for name, value in values.items() if is_left_out(name)}
     return config.updated(changes) if changes else config
@@ -51,7 +53,7 @@ def as_it_began(config: Config, values: dict[str, Any]) -> Config:
 
 def decided(asked: Config, used: Config, earlier: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint keeps of a run that was `asked` for one set of options, and has `used` another."""
-    values = {name: OPTIONS[name].value(used) for name in _KEPT if OPTIONS[name].is_given(used)}
+    values = {name: OPTIONS[name].value(used) for name in (*_KEPT, *earlier) if OPTIONS[name].is_given(used)}
     return {name: value for name, value in values.items() if name in earlier or not OPTIONS[name].is_given(asked)}
 
 

@@ -58,7 +58,7 @@ class BaseEnvironment(ABC):
         if trains and spec.weight and spec.has_prompts and not isinstance(spec.prompts, AsyncIterable):
             self.prompts = await acquire(stack, partial(self.load, spec.prompts, evaluation=False), PromptSet.close)
             await in_thread(self._require_labels, self.prompts)
-        if spec.has_eval_prompts and not config.kind.never_evaluates:
+        if spec.has_eval_prompts and not config.eval.never:
             self.eval_set = await acquire(
                 stack, partial(self.load, spec.eval_prompts, evaluation=True), PromptSet.close
             )

@@ -68,10 +68,6 @@ class Kind:
         """Passes over each step's samples."""
         return self.options.train.max_epochs
 
-    @property
-    def never_evaluates(self) -> bool:
-        return self.options.eval.steps == -1
-
     # Learning
 
     @property

@@ -255,11 +255,16 @@ class EvalOptions(Section):
     )
     steps: Interval | None = option(
         None,
-        "Also evaluate every N steps. Left out: only before and after training. -1 is never. "
-        "In sft, rm and dpo, both mean after each epoch too.",
+        "Also evaluate every N steps. -1 is never. "
+        "Left out: before and after training, and in sft, rm and dpo after each epoch too.",
     )
     n_samples_per_prompt: int = option(4, "Responses to each prompt: the n of pass@n.", ge=1)
     temperature: float = option(0.6, "Sampling temperature. 0 is greedy.", ge=0)
+
+    @property
+    def never(self) -> bool:
+        """Whether all evaluations are turned off."""
+        return self.steps == -1
 
     @property
     def interval(self) -> int:

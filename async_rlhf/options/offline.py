@@ -20,7 +20,6 @@ class OfflineKind(Kind):
     if_diverged = "Lower"
     update_size = sys.maxsize  # a row may have any number of samples, and a step is one update
     passes = 1
-    never_evaluates = False  # as in OpenRLHF, --eval.steps -1 means after each epoch
     estimator = None
     kl_coef = 0.0
 

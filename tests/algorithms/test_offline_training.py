@@ -182,3 +182,27 @@ async def test_the_moving_average_is_evaluated_and_that_changes_no_update(name, 
     loss = plain.model_and_loss(on, held_out, on.ckpt.output_dir)[1].item()
     assert runs.lines(on, "evals")[-1]["eval_loss"] == pytest.approx(loss, rel=1e-4)
     assert runs.distance(on.ckpt.output_dir, off.ckpt.output_dir) == 0
+
+
+async def test_a_reward_model_that_never_evaluates_still_gets_its_scale(offline):
+    on, off = offline("rm", {}, "on"), offline("rm", {"eval.steps": -1}, "off")
+    scales = []
+    for config in (on, off):
+        await train(config, prompts=plain.rows_for("rm", 7), eval_prompts=plain.rows_for("rm", 5, first=40))
+        saved = json.loads(Path(config.ckpt.output_dir, "config.json").read_text())
+        scales.append((saved["mean"], saved["std"]))
+    assert scales[0] == scales[1]
+    assert [line["step"] for line in runs.lines(on, "evals")] == [0, 1]
+    assert not Path(off.ckpt.output_dir, "evals.jsonl").exists()
+
+
+async def test_a_run_that_began_when_minus_one_meant_each_epoch_goes_on_evaluating(offline):
+    rows = {"prompts": plain.rows_for("sft", 7), "eval_prompts": plain.rows_for("sft", 5, first=40)}
+    config = offline("sft", {"eval.steps": -1, "ckpt.save_steps": 1, "ckpt.load_enable": True})
+    await train(config, **rows)
+    [path] = config.checkpoint_dir.glob("*/manifest.json")
+    earlier = json.loads(path.read_text()) | {"decided": None, "meaning": None}  # as earlier releases wrote it
+    path.write_text(json.dumps(earlier))
+    for epochs in (2, 3):  # the second resume is from a checkpoint of this release
+        await train(config.updated({"train.max_epochs": epochs}), **rows)
+    assert [line["step"] for line in runs.lines(config, "evals")][-2:] == [2, 3]

@@ -101,5 +101,5 @@ async def test_chats_are_answered_in_the_input_template_that_was_trained(chat_te
 def test_a_config_and_its_copy_leave_the_same_options_open(options):
     config = Config(**{"actor.model_name_or_path": "model"} | options)
     copy = Config(**json.loads(json.dumps(config.to_dict())))
-    assert (copy.to_dict(), copy.kind.never_evaluates) == (config.to_dict(), config.kind.never_evaluates)
+    assert (copy.to_dict(), copy.eval.never) == (config.to_dict(), config.eval.never)
     assert [each.is_left_open(copy) for each in OPTIONS.values()] == [o.is_left_open(config) for o in OPTIONS.values()]

@@ -24,7 +24,7 @@ def overview(config: Config) -> Iterator[tuple[str, str]]:
         yield "data", conceal(data.prompt_dataset)
     if not (data.apply_chat_template or config.model.pretrain_mode_enable):
         yield "template", f"{data.input_template or '{}'!r}, for prompts of plain text (--data.input_template)"
-    if config.eval.dataset:
+    if config.eval.dataset and not config.eval.never:
         when = f"every {count(every, 'step')}" if every > 0 else "after each epoch"
         yield "evaluation", f"before training, {when} and at the end, on {conceal(config.eval.dataset)}"
 

@@ -47,7 +47,7 @@ def overview(config: Config) -> Iterator[tuple[str, str]]:
     if not config.environments and (names := list(graders(config))):
         weights = ", ".join(f"{name} x {weight:g}" for name, weight in config.reward.weights.items())
         yield "reward", listing(names) + (f" ({weights})" if weights else "")
-    if config.eval.interval > 0 or (config.eval.dataset and not config.kind.never_evaluates):
+    if config.eval.interval > 0 or (config.eval.dataset and not config.eval.never):
         between = f", and {every(config.eval.interval)}," if config.eval.interval > 0 else ""
         data = f" on {conceal(config.eval.dataset)}" if config.eval.dataset else ""
         yield "evaluation", f"before and after training{between}{data}".rstrip(",")

@@ -90,7 +90,7 @@ def _warnings(config: Config, prompts: int | None) -> Iterator[str]:
     wandb = config.logger.wandb
     if not wandb.key and (wandb.org or wandb.group or (wandb.run_name and not config.logger.tensorboard_dir)):
         yield "Nothing is sent to W&B without --logger.wandb.key. The value true uses the saved login."
-    if config.eval.dataset and config.kind.never_evaluates:
+    if config.eval.dataset and config.eval.never:
         yield "--eval.dataset is given, but --eval.steps -1 turns evaluation off."
     if ckpt.save_steps > 0 and ckpt.disable_ds and not ckpt.save_hf:
         yield "With --ckpt.disable_ds and without --ckpt.save_hf, a checkpoint holds no model."

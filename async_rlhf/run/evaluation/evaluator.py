@@ -42,7 +42,7 @@ class Evaluator(ABC, Generic[InputsT]):
     async def evaluate_if_due(self, step: int, *, last: bool) -> dict[str, float]:
         """The metrics of the weights after `step`, or none if that step needs no evaluation or has had one."""
         due = (last or step == 0 or self.scheduled(step)) and self._recorder.evaluated != step
-        if not (due and self._has_data):
+        if self._config.eval.never or not (due and self._has_data):
             return {}
         with self._timeline.phases["eval"]:
             metrics = await self._evaluate(step)
