@@ -96,9 +96,10 @@ async def open_inputs(
 ) -> PromptInputs:
     """Checks the models, loads the prompts, and starts the graders and agents.
 
-    `trained` is the template of a checkpoint whose base the options name.
+    `trained` is the template of a checkpoint whose base the options name. The `machine` is not asked for, since no
+    length is fitted to prompts.
     """
-    graders = await _open_graders(stack, config, given)  # first, since a fault in a reward file shows sooner
+    graders = await _start_graders(stack, config, given)  # first, since a fault in a reward file shows sooner
     config, facts = await in_thread(read_models, config)
     prompter = await in_thread(open_prompter, config, facts)
     environments: dict[str, BaseEnvironment] = {}
@@ -129,7 +130,9 @@ async def open_inputs(
     return PromptInputs(config, prompter.max_len, prompter, feed, template, environments, in_training)
 
 
-async def _open_graders(stack: contextlib.AsyncExitStack, config: Config, given: UserInputs) -> dict[str, list[Grader]]:
+async def _start_graders(
+    stack: contextlib.AsyncExitStack, config: Config, given: UserInputs
+) -> dict[str, list[Grader]]:
     """Starts each environment's graders. It imports nothing heavy."""
     specs, graders = await in_thread(environments_of, config, given), {}
     if config.has_reward_model and not any(spec.config.has_reward_model for spec in specs):
@@ -145,6 +148,6 @@ async def _open_graders(stack: contextlib.AsyncExitStack, config: Config, given:
 
 
 def _template(config: Config, environments: Mapping[str, BaseEnvironment]) -> Template:
-    """That of the environments if they agree, and else the run's."""
+    """The environments' template if they agree on one, and else the run's."""
     own = [template_of(each.config, each.prompts.forms) for each in environments.values() if each.prompts]
     return own[0] if own and all(each == own[0] for each in own) else template_of(config, set())
