@@ -56,7 +56,7 @@ Images = tuple[PlacedImage, ...]  # in order
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    """What a chat template is given."""
+    """A conversation, with all else that a chat template is given."""
 
     messages: Messages  # as they were written, but without null fields. An image is {"type": "image", "image": Image}
     tools: list[dict[str, Any]] | None = None  # JSON schemas
@@ -65,14 +65,17 @@ class Chat:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Prompt:
-    """One row of the data, rendered and tokenised."""
+    """One row of the data, rendered and tokenised.
+
+    For example: Prompt(row=0, text="What is 2 + 2?", token_ids=np.int32([9, 4, 17, 30, 17, 6]), label="4")
+    """
 
     row: int  # index in the data, or in order of arrival for a stream
     text: str  # after the input template and the chat template
     token_ids: Ints
     label: Any = None  # as it was written
     columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row
-    source: str = "default"  # the data source that evaluation reports it under
+    source: str = "default"  # the name of its data set, under which evaluation reports it
     epoch: int = 0
     id: str | int | None = None  # the caller's own id, from the row's "id" column
     chat: Chat | None = None  # if the prompt went through the chat template
@@ -103,7 +106,7 @@ class _TokenList:
 
 @dataclass(frozen=True)
 class Sample:
-    """What a reward function judges."""
+    """The text of one response to a prompt, as a reward function is given it."""
 
     prompt: str
     response: str  # without special tokens
@@ -210,13 +213,13 @@ class Reward:
     """A grader's answer for one sample."""
 
     reward: float  # always finite
-    score: float  # what dynamic filtering reads; the reward unless the source says otherwise
+    score: float  # what dynamic filtering reads; the reward unless the grader says otherwise
     logs: Mapping[str, float] = field(default_factory=dict)  # averaged into the step's metrics, by these names
 
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """A sample could not be judged. It is left out and counted, and never becomes a score."""
+    """A grader's answer for a sample that it could not judge. The sample is left out and counted, and gets no score."""
 
     cause: str  # with the traceback, if there is one
 
@@ -226,7 +229,10 @@ Outcome = Reward | Failure
 
 @dataclass(frozen=True, eq=False)
 class Experience:
-    """A sample that is ready to be trained on. Every array is per action."""
+    """A sample that is ready to be trained on: its trajectory, with what the algorithm has worked out for each action.
+
+    Every array is per action. `split` cuts them all, so a new one needs nothing but its field.
+    """
 
     trajectory: Trajectory
     advantages: Floats

@@ -27,7 +27,7 @@ from async_rlhf.run.resolution import check_quickly
 from async_rlhf.run.served_model import ServedModel
 from async_rlhf.run.standalone import WITHOUT_TRAINING
 from async_rlhf.serving.public import KEY_VARIABLE, public_app, read_key
-from async_rlhf.serving.server import GuestServer, address_of, listen
+from async_rlhf.serving.server import EmbeddedServer, address_of, listen
 from async_rlhf.tasks import cancel, finish
 from async_rlhf.tracking.terminal import Messages
 from async_rlhf.trainer import Trainer
@@ -127,7 +127,7 @@ async def _answering(
 
     Leaving waits for the open requests, and raises any such failure.
     """
-    server, end = GuestServer(app, grace=GRACE), asyncio.get_running_loop().create_future()
+    server, end = EmbeddedServer(app, grace=GRACE), asyncio.get_running_loop().create_future()
 
     def close(_: object = None) -> None:
         server.should_exit = True

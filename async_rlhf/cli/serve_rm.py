@@ -20,7 +20,7 @@ from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import Support
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.serving.rewards.app import KEY_VARIABLE, TextScorer, reward_app
-from async_rlhf.serving.server import GuestServer, address_of, listen
+from async_rlhf.serving.server import EmbeddedServer, address_of, listen
 from async_rlhf.tracking.terminal import Messages
 
 GRACE = 60  # seconds that open requests get after a signal
@@ -107,7 +107,7 @@ def _load(config: Config) -> TextScorer:
 
 async def _serve(app: ASGIApp, listener: socket.socket) -> None:
     """The first SIGTERM or Ctrl-C ends it, once the requests in flight have been answered."""
-    server = GuestServer(app, grace=GRACE)
+    server = EmbeddedServer(app, grace=GRACE)
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(server.serve([listener]))

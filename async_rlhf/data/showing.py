@@ -42,7 +42,7 @@ class TemplateCheck:
         if form in self._proven:
             return
         for role in {message["role"] for message in chat.messages}.difference(_USUAL_ROLES):
-            if not re.search(f"""['"]{re.escape(role)}['"]""", self._template.source(chat.tools)):
+            if not re.search(f"""['"]{re.escape(role)}['"]""", self._template.jinja(chat.tools)):
                 raise BadRow(
                     "a message has a role that the model's chat template does not know",
                     f"It is {quoted(role)}. Use system, user, assistant or tool.",
@@ -70,7 +70,7 @@ class TemplateCheck:
             return message
         if self._thought_keys:
             return {**message, self._thought_keys[0]: thought_of(message)}
-        if "<think>" not in self._template.source() and "</think>" not in self._template.source():
+        if "<think>" not in self._template.jinja() and "</think>" not in self._template.jinja():
             return message
         before, content = f"<think>\n{thought_of(message).strip()}\n</think>\n\n", message.get("content") or ""
         content = [{"type": "text", "text": before}, *content] if isinstance(content, list) else before + content

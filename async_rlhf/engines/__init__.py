@@ -1,1 +1,1 @@
-"""Generation: the engines, the weight sync that feeds them, and agents."""
+"""Generation: the transformers engine, the vLLM engine, and what the two have in common."""

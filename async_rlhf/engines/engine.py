@@ -44,14 +44,14 @@ def sampling_arrays(replies: Sequence[tuple[int, _Settings]], usual: _Settings) 
     return arrays
 
 
-# It hears a reply's tokens as they come, except the last, which comes with the completion. It may be called from any
-# thread, and never leaves its process: whoever sends the request on puts a listener of their own on the other side.
+# A listener is given a reply's tokens as they come, except the last, which comes with the completion. Any thread may
+# call it. It never leaves its process: whoever passes the request on sets a new listener on the other side.
 Listener = Callable[[SampledTokens], None]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Request:
-    """One completion of the prompt per seed. A completion does not depend on what else is in the batch."""
+    """What an engine is asked for: one completion of the prompt per seed. No other request changes the result."""
 
     prompt_ids: Ints
     seeds: tuple[int, ...]
@@ -60,11 +60,9 @@ class Request:
     begun: SampledTokens | None = None  # what it had sampled when it was paused, or lost its engine
     listener: Listener | None = None  # for a request with one seed
     episode: int | None = None  # it is a turn of this episode, so a later request is likely to continue its tokens
-    pause: threading.Event | None = (
-        None  # the engine's side adds it; once it is set, the next token is the last for now
-    )
+    pause: threading.Event | None = None  # once it is set, the next token is the last for now; the worker adds it
     images: Images = ()  # in the prompt
-    origin: str = ""  # the id of the HTTP request that it is one reply of; those of one take a bounded share together
+    origin: str = ""  # the id of its HTTP request, whose replies together get a bounded share of the engine
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -76,7 +74,7 @@ class Completion:
     finish_reason: FinishReason
     text: str  # without special tokens
     raw_text: str  # with them
-    paused: bool = False  # it is only the beginning
+    paused: bool = False  # it was paused, and a request that has it as `begun` goes on from here
 
     @property
     def log_probs(self) -> Floats:
@@ -93,7 +91,7 @@ class Completion:
 
 
 class Engine(Protocol):
-    """An engine lives in a worker process. Its methods run on that process's event loop and never block it."""
+    """What generates completions, in a worker process. Its methods run on that process's loop and never block it."""
 
     async def generate(self, request: Request) -> list[Completion]:
         """Concurrent calls are batched. A cancelled call ends only once the engine has let go of its sequences."""

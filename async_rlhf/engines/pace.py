@@ -15,7 +15,7 @@ class Pace:
         self._quickest = math.inf
 
     def note(self, seconds: float, *, full: bool) -> None:
-        """A slice has taken so long. Only a `full` one, which the amount has cut short, shows how much fits."""
+        """Record how long a slice took. Only a `full` one, which was cut short at the amount, shows how much fits."""
         self._quickest = min(self._quickest, seconds)
         if full:
             # Where even the least work is slow, smaller slices would cost speed and spare nobody much.

@@ -86,7 +86,7 @@ class PartialCompletion:
 
 
 class CompletionFactory:
-    """Turns requests into rows, within what the model can do."""
+    """Checks a request against what the model can do, and makes its `PartialCompletion`s, which engines call rows."""
 
     def __init__(
         self,
@@ -168,7 +168,7 @@ class CompletionFactory:
 
 
 def check_finite(log_probs: Iterable[float]) -> None:
-    """One NaN or infinity among the logits spreads over its whole row in the softmax, so it shows here."""
+    """Raise if the logits were not finite. The softmax spreads one NaN or infinity over its row, so it shows here."""
     if not all(map(math.isfinite, log_probs)):
         raise DivergedError(
             "The policy's logits are not finite, so nothing can be sampled. If training has diverged, "

@@ -62,7 +62,10 @@ class OpenReply:
 
 
 class Feedback:
-    """One thread does all work on the journal, in order of arrival. So a rating always finds the reply before it."""
+    """The journal's async front.
+
+    One thread does all work on the journal, in order of arrival. So a rating always finds the reply before it.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self.changes = Changes()  # of `ratings`, on the run's own loop
@@ -114,7 +117,7 @@ class Feedback:
         return partial(self._record, reply)
 
     def _record(self, reply: OpenReply, given: Delivery) -> Future[None]:
-        """It never fails, since serving must go on."""
+        """Queue a reply to be written. It never fails, since serving must go on."""
         if len(self._arrived) + len(self._unwritten) < MOST_UNWRITTEN:
             self._arrived.append((reply, given))
             with contextlib.suppress(WorkerError):

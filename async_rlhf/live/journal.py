@@ -40,6 +40,8 @@ _REPLY = "id, choice, temperature, top_p, truncated, prompt_ids, response_ids, a
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ServedReply:
+    """A reply that a user got, with all that is needed to train on it."""
+
     id: str
     choice: int
     temperature: float
@@ -79,12 +81,16 @@ class Receipt(NamedTuple):
 
 
 class RatedEpisode(NamedTuple):
+    """A rating that a batch has taken, with the replies that it covers."""
+
     place: int
     reward: float
     replies: list[ServedReply]  # the rated one, and then its conversation's earlier ones, backwards
 
 
 class Journal:
+    """The served replies and their ratings, in one SQLite file."""
+
     def __init__(self, path: Path, options: LiveOptions, vocabulary: Mapping[str, int], trained_up_to: int = 0) -> None:
         self.deletions = 0  # since it was opened
         self._options = options

@@ -29,12 +29,14 @@ POSSIBLE, NEWEST, SURE = range(3)  # a tie's certainty, as it is stored
 
 @dataclass(slots=True)
 class Deletion:
+    """One deletion as it spreads from a reply to its later turns."""
+
     requested: bool  # or else it is expiry
     time: float
     spare: int = MOST_CHATS  # chats in doubt that it may still take
 
     def takes(self, certainty: int) -> bool:
-        """It counts those in doubt."""
+        """Whether it takes a turn that is tied with this certainty. It counts those in doubt."""
         if certainty == SURE:
             return True
         if not (self.requested or certainty == NEWEST):
@@ -53,6 +55,8 @@ class Earlier(NamedTuple):
 
 
 class Ties(NamedTuple):
+    """The earlier replies that a prompt holds, and how certain each is."""
+
     user: int
     parent: int | None  # the turn before, which a rating may cover
     certainties: dict[int, int]  # by row
@@ -62,7 +66,7 @@ Deleted = list[tuple[int, Earlier]]  # by their marks
 
 
 class Lineage:
-    """The journal calls it within its own transactions."""
+    """Ties each reply to the earlier ones in its prompt. The journal calls it within its own transactions."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
@@ -105,7 +109,7 @@ class Lineage:
         self._db.executemany("INSERT INTO quotes VALUES (?, ?, ?)", quotes)
 
     def delete(self, rows: Iterable[int], *, requested: bool) -> Deleted:
-        """With their later turns. Give the result to `remember` after the commit."""
+        """Delete replies with their later turns. Give the result to `remember` after the commit."""
         now, gone = time.monotonic(), dict[int, Deletion]()
         for first in [list(rows)] if requested else [[row] for row in rows]:
             self._follow(first, deletion := Deletion(requested, now), gone)
@@ -131,7 +135,7 @@ class Lineage:
             self._deletions.append((now, mark))
 
     def release(self, before: float) -> None:
-        """No request from before this time will be recorded any more."""
+        """Drop what is remembered of old deletions. No request from before this time will be recorded any more."""
         while self._deletions and self._deletions[0][0] < before:
             _, mark = self._deletions.popleft()
             self._deleted[mark].popleft()

@@ -32,13 +32,15 @@ class Clue(NamedTuple):
 
 
 class QuotedTurn(NamedTuple):
-    """A place in a prompt where an earlier reply may stand."""
+    """A turn of a prompt that may be an earlier reply."""
 
     clues: Sequence[Clue]  # the best first
     is_last: bool = True
 
 
 class Links(NamedTuple):
+    """What ties a reply to others: its own marks, and the clues to earlier replies in its prompt."""
+
     marks: Sequence[int] = ()  # the reply's own
     turns: Sequence[QuotedTurn] = ()  # of its prompt, backwards
     prompt: int | None = None  # the one of its marks that a regenerated reply has too
@@ -47,7 +49,10 @@ class Links(NamedTuple):
 
 
 def chat_links(chat: Chat, given: Delivery, prompt_ids: Ints, response_ids: Ints) -> Links:
-    """The marks survive a client that changes its system prompt, drops early messages, or edits or cuts a reply."""
+    """The links of a reply to a chat.
+
+    The marks survive a client that changes its system prompt, drops early messages, or edits or cuts a reply.
+    """
     messages = [*chat.messages, {"role": "assistant", "content": given.text, "tool_calls": given.tool_calls}]
     before = list(digests(replace(chat, messages=messages)))
     spoken, size, found = hashlib.blake2b(), 0, []
@@ -69,7 +74,10 @@ def chat_links(chat: Chat, given: Delivery, prompt_ids: Ints, response_ids: Ints
 
 
 def text_links(prompt: str, reply: str, prompt_ids: Ints, response_ids: Ints) -> Links:
-    """A raw prompt holds an earlier reply if it begins with that reply's prompt and itself, as text or as tokens."""
+    """The links of a reply to a text.
+
+    A raw prompt holds an earlier reply if it begins with that reply's prompt and itself, as text or as tokens.
+    """
     digest, texts = hashlib.blake2b(), []
     for start, end in pairwise([0, *(found.start() for found in _OUTSIDE_WORDS.finditer(prompt))]):
         digest.update(prompt[start:end].encode())
@@ -109,7 +117,7 @@ def _parts(previous: Mapping[str, Any] | None, reply: Mapping[str, Any], edited:
 
 
 def _token_mark(prompt_ids: Ints, response_ids: Ints) -> int:
-    """Without the last token, since a client may leave out the one that ends a reply."""
+    """The mark of the tokens but the last, since a client may leave out the one that ends a reply."""
     return _mark(_bytes(prompt_ids), _bytes(response_ids[: max(len(response_ids) - 1, 1)]))
 
 

@@ -23,7 +23,7 @@ CUDA_BUILD = "Install a CUDA build of torch, as pytorch.org/get-started describe
 
 
 class Build(NamedTuple):
-    """The installed torch."""
+    """What the installed torch was built for."""
 
     version: str
     cuda: str | None

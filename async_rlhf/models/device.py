@@ -1,4 +1,4 @@
-"""The one place where the device type picks the backend, the dtype and the kernels."""
+"""The device of a worker. Only here does its type pick the backend, the dtype and the kernels."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ _PLAIN = (Tensor, torch.nn.Parameter)  # as opposed to a DTensor
 
 @dataclass(frozen=True, slots=True)
 class Device:
+    """A CPU or a GPU, with the type that models compute in there."""
+
     torch: torch.device
     compute_dtype: dtype
 
     @classmethod
     def detect(cls, config: Config, gpu: bool) -> Device:
-        """A GPU worker sees exactly one GPU."""
+        """This process's device. A GPU worker sees exactly one GPU."""
         if not gpu:
             return cls(torch.device("cpu"), torch.bfloat16 if config.cluster.cpu_dtype == "bf16" else torch.float32)
         # cuDNN's attention plans anew for every shape, and ours change with every token.
@@ -50,7 +52,7 @@ class Device:
         return torch.autocast(self.torch.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
 
     def empty_cache(self) -> None:
-        """Give back what the calling thread keeps between computations, for another role's turn."""
+        """Give back what the calling thread keeps between computations, for another role's lease."""
         if self.is_gpu:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()

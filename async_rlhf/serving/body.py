@@ -28,7 +28,7 @@ _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed byte
 
 
 class Bodies:
-    """The bodies that a server holds. It belongs to the server's loop."""
+    """Reads requests' bodies, and bounds the bytes that a server holds of them. It belongs to the server's loop."""
 
     def __init__(self, *, bounded: bool = True) -> None:
         self._most = MAX_HELD_BYTES if bounded else math.inf

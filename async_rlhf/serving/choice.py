@@ -41,19 +41,22 @@ class Delivery:
     ended: bool = False  # no more will come, maybe because the client has left
 
 
-# It starts to write a reply to the journal.
+# Starts to store a reply, as a live run's journal does. The future is done once it is stored.
 Record = Callable[[Delivery], Future[None]]
 RECORD_WAIT = 0.05
 
 
 async def recorded(writes: Sequence[Future[None] | None]) -> None:
-    """Before a reply goes out, so that it can be rated after a kill. A slow disk is not waited for."""
+    """Wait briefly for replies to be stored, so that they can be rated after a kill. A slow disk is not waited for."""
     if pending := [write for write in writes if write and not write.done()]:
         await asyncio.wait([asyncio.wrap_future(pending[-1])], timeout=RECORD_WAIT)  # they end in order
 
 
 class Choice:
-    """Generation starts with `complete` or `chunks`, and ends when that is cancelled or closed."""
+    """One reply that a client has asked for.
+
+    Generation starts with `complete` or `chunks`, and ends when that is cancelled or closed.
+    """
 
     def __init__(
         self,
@@ -71,7 +74,7 @@ class Choice:
         self._complete = complete
 
     async def complete(self) -> Completion:
-        """For `finish`."""
+        """Generate the whole reply. Give the result to `finish`."""
         return await self._complete(self.request)
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
@@ -108,12 +111,12 @@ class Choice:
         return self._deliver(tokens[done:], deltas, completion.finish_reason)
 
     def record(self) -> Future[None] | None:
-        """Once, and as far as it has been delivered."""
+        """Start to store the reply as far as it has been delivered, unless that has been done."""
         record, self._record = self._record, None
         return record(self.delivery) if record and self.delivery.tokens else None
 
     def withdraw(self) -> None:
-        """None of it has reached the client after all."""
+        """Note that none of the reply has reached the client after all."""
         self.delivery.tokens = SampledTokens()
 
     def _deliver(self, tokens: SampledTokens, deltas: list[Delta], end: FinishReason | None = None) -> Chunk:
@@ -139,13 +142,16 @@ class Choice:
         return chunk
 
     def _call_id(self, number: int) -> str:
-        """Templates may print it, so it must repeat with the seed. Mistral's takes only nine letters and digits."""
+        """A tool call's id.
+
+        Templates may print it, so it repeats with the seed. Mistral's takes nine letters and digits.
+        """
         key = self.request.prompt_ids.tobytes() + f"/{self.request.seeds[0]}/{number}".encode()
         return hashlib.blake2b(key).hexdigest()[:9]
 
 
 class Responder(Protocol):
-    """What answers the routes: a run's live policy, or one episode's view of it."""
+    """What answers the routes: a run's policy, or one episode's view of it."""
 
     async def open(self, query: Query) -> list[Choice]:
         """A choice for each reply that is asked for. Raises a `Refusal` for a query that cannot be answered."""

@@ -1,16 +1,19 @@
-"""Keeps Python's full garbage collections from stalling the host's loop. All runs of a process share these settings."""
+"""Keeps Python's full garbage collections from stalling the application's loop. A process's runs share the settings."""
 
 import contextlib
 import gc
 import threading
 from collections.abc import Callable, Iterator
 
-HOSTS_OWN = 1000  # more frozen objects than this were frozen by the host; Python 3.12 starts with a few hundred
+APPLICATIONS_OWN = 1000  # more frozen objects than this are its doing; Python 3.12 starts with a few hundred
 RARER = 100
 
 
 class SharedSetting:
-    """The first user applies it, and the last one to leave undoes that."""
+    """A setting of the process that several runs may want at once.
+
+    The first user applies it, and the last one to leave undoes that.
+    """
 
     def __init__(self, apply: Callable[[], Iterator[None]]) -> None:
         self._apply = contextlib.contextmanager(apply)
@@ -33,11 +36,13 @@ class SharedSetting:
 
 @SharedSetting
 def frozen_heap() -> Iterator[None]:
-    """A full collection would walk the 400,000 objects of torch and transformers, for a quarter of a second.
+    """Hide the objects that exist by now from the collector.
 
-    Frozen objects are still freed by their reference counts. A host that freezes its heap itself is left alone.
+    A full collection would walk the 400,000 objects of torch and transformers, for a quarter of a second.
+
+    Frozen objects are still freed by their reference counts. An application that freezes its heap is left alone.
     """
-    if ours := gc.get_freeze_count() < HOSTS_OWN:
+    if ours := gc.get_freeze_count() < APPLICATIONS_OWN:
         gc.freeze()
     yield
     if ours:
@@ -46,9 +51,12 @@ def frozen_heap() -> Iterator[None]:
 
 @SharedSetting
 def rare_full_collections() -> Iterator[None]:
-    """While thousands of callers wait, each would walk all of their tasks, and find none to free."""
+    """Make full collections rarer.
+
+    While thousands of callers wait, each would walk all of their tasks, and find none to free.
+    """
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, old * RARER)
     yield
-    if gc.get_threshold() == (young, middle, old * RARER):  # unless the host has set its own meanwhile
+    if gc.get_threshold() == (young, middle, old * RARER):  # unless the application has set its own meanwhile
         gc.set_threshold(young, middle, old)

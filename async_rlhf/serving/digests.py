@@ -10,7 +10,7 @@ from async_rlhf.types import Chat
 
 
 def digests(chat: Chat) -> Iterator[bytes]:
-    """Of the chat before each of its messages, and last of the whole."""
+    """The digest of the chat before each of its messages, and last that of the whole chat."""
     digest = hashlib.blake2b(_json([chat.tools, dict(chat.arguments)]), digest_size=16)
     yield digest.digest()
     for message in chat.messages:
@@ -19,7 +19,7 @@ def digests(chat: Chat) -> Iterator[bytes]:
 
 
 def essence(message: Mapping[str, Any]) -> bytes:
-    """What stays of a message on that way."""
+    """The parts of a message that stay the same when a client parses it and prints it again."""
     functions = map(function_of, message.get("tool_calls") or ())
     calls = [(function.get("name"), parsed(function.get("arguments"))) for function in functions]
     text = identity_of(message.get("content"))

@@ -1,4 +1,4 @@
-"""Spreads a burst of callers over several passes of the event loop, so that the host's other tasks run in between."""
+"""Spreads a burst of callers over several passes of the event loop, so that the application's tasks run in between."""
 
 import asyncio
 from collections import deque
@@ -7,6 +7,8 @@ CALLS_AT_ONCE = 256
 
 
 class Pacer:
+    """Lets a few callers through in each pass of the loop, and holds the others in order of arrival."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._arrived = 0  # in this pass
@@ -19,13 +21,13 @@ class Pacer:
             self._loop.call_soon(self._next_pass)
         if self._arrived <= CALLS_AT_ONCE:
             return None
-        self._held.append(turn := self._loop.create_future())
-        return turn
+        self._held.append(released := self._loop.create_future())
+        return released
 
     def _next_pass(self) -> None:
         for _ in range(min(len(self._held), CALLS_AT_ONCE)):
-            if not (turn := self._held.popleft()).done():
-                turn.set_result(None)
+            if not (released := self._held.popleft()).done():
+                released.set_result(None)
         self._arrived = CALLS_AT_ONCE if self._held else 0  # newcomers stay behind those who wait
         if self._held:
             self._loop.call_soon(self._next_pass)

@@ -25,7 +25,7 @@ _CALL_NAME = "zq0qz"
 
 
 class Prompter:
-    """All methods block, and may be called from any thread."""
+    """Checks, renders and tokenises callers' prompts. All methods block, and may be called from any thread."""
 
     def __init__(
         self,
@@ -73,17 +73,17 @@ class Prompter:
 
     def with_images(self, query: Query) -> Query:
         """The query with its images decoded. A client can name no file and no address for the server to open."""
-        if not (isinstance(chat := query.prompt, Chat) and (sources := images_in(chat.messages))):
+        if not (isinstance(chat := query.prompt, Chat) and (urls := images_in(chat.messages))):
             return query
         with _refusing(query):
             if not self.images:
                 raise BadRow("a message has an image, and images are off", IMAGES_OFF)
-            if not all(map(is_data_url, sources)):
+            if not all(map(is_data_url, urls)):
                 raise BadRow("an image is not a data URL", "Send it like data:image/png;base64,iVBOR...")
-            return replace(query, prompt=replace(chat, messages=self.images.filled(chat.messages, sources)))
+            return replace(query, prompt=replace(chat, messages=self.images.filled(chat.messages, urls)))
 
     def tokens(self, query: Query) -> tuple[Ints, Images]:
-        """After `with_images`."""
+        """The prompt's token ids, and where its images lie in them. Call `with_images` first."""
         images = images_in(query.prompt.messages) if isinstance(query.prompt, Chat) else []
         if isinstance(query.prompt, list):
             ids = self.checked(query, query.prompt)
@@ -102,7 +102,7 @@ class Prompter:
             return self.images.place(ids, images) if self.images else ()
 
     def text(self, query: Query) -> str:
-        """Text is taken as it is, and a chat goes through the template."""
+        """The prompt's text. A chat goes through the template, and a text is taken as it is."""
         text = self._render(query.prompt) if isinstance(query.prompt, Chat) else query.prompt
         assert isinstance(text, str)
         self._check_length(query, text)
@@ -125,7 +125,7 @@ class Prompter:
         return array
 
     def full_chat(self, chat: Chat) -> Chat:
-        """With the run's template arguments under its own."""
+        """The chat with the run's template arguments, where it has none of its own."""
         full = self.encoder.chat(_row(chat))
         assert full
         return full

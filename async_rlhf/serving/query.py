@@ -35,7 +35,7 @@ class Query:
     received: float = field(default_factory=time.monotonic, compare=False)
 
     def sampling(self, default: Sampling, room: int) -> Sampling:
-        """`room` is how many tokens the prompt leaves."""
+        """The query's settings over the run's. `room` is how many tokens the prompt leaves."""
         return replace(
             default,
             max_new_tokens=min(self.max_new_tokens or default.max_new_tokens, room),
@@ -46,7 +46,7 @@ class Query:
 
 
 class Refusal(DataError):
-    """A request will not be answered. Over HTTP it becomes one of OpenAI's errors."""
+    """The reason why a request will not be answered. Over HTTP it becomes one of OpenAI's errors."""
 
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
@@ -67,7 +67,7 @@ def new_id(prefix: str = "chatcmpl") -> str:
 
 
 def real_number(value: Any) -> float:
-    """NaN for anything that is none."""
+    """The value as a float, or NaN if it is no number."""
     if isinstance(value, int):
         return float(max(min(value, 2**53), -(2**53)))
     try:

@@ -1,5 +1,6 @@
-"""Where live requests wait for the engines. Each call costs one future until there is room for its prompts: only so
-many are tokenised and with the engines at a time.
+"""Where interactive requests wait for the engines.
+
+Only so many prompts are tokenised and with the engines at a time. Until then, a call costs one future.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from async_rlhf.errors import WorkerError
 from async_rlhf.serving.collector import frozen_heap, rare_full_collections
 from async_rlhf.tasks import Changes, cancel, in_thread
 
-PROMPTS_AT_ONCE = 32  # starting more in one pass would stall the host's loop
+PROMPTS_AT_ONCE = 32  # starting more in one pass would stall the application's loop
 LONG_QUEUE = 500  # calls
 
 # Makes the request for a prompt and its index. Blocking.
@@ -25,6 +26,8 @@ Prepare = Callable[[Any, int], Request]
 
 @dataclass(slots=True, eq=False)
 class GenerateCall:
+    """One caller's prompts, and the completions that they have got so far."""
+
     prompts: tuple[Any, ...]
     prepare: Prepare
     result: asyncio.Future[list[Completion]]
@@ -40,7 +43,7 @@ class GenerateCall:
 
 
 class RequestQueue:
-    """Calls take turns, a prompt at a time, so that a large one does not hold up a small one.
+    """Passes calls to the engines round-robin, a prompt at a time, so that a large one does not hold up a small one.
 
     Each reply of an HTTP request is a call, and all but its first are *further* ones. However much of the room those
     take, there is a little more for other calls.
@@ -60,7 +63,7 @@ class RequestQueue:
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(frozen_heap)
         self._backlog: contextlib.ExitStack | None = None  # open from when the queue is long until it is empty
-        self._pump = asyncio.create_task(self._admit(), name="async_rlhf live requests")
+        self._pump = asyncio.create_task(self._admit(), name="async_rlhf interactive requests")
 
     async def complete(self, prompts: tuple[Any, ...], prepare: Prepare, *, further: bool = False) -> list[Completion]:
         if self._closed:
@@ -99,7 +102,7 @@ class RequestQueue:
                     self._begin(call, index, request)
 
     def _open_lines(self, taken: int) -> list[deque[GenerateCall]]:
-        """Those whose next prompt has room, after so many others."""
+        """The queues whose next prompt has room, once `taken` others have got theirs."""
         rooms = (self._waiting, self._room + min(self._further_running, self._spare)), (self._further, self._room)
         return [line for line, room in rooms if line and room > taken]
 

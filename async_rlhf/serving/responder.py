@@ -135,7 +135,10 @@ class PolicyResponder:
         return [self._answer(query, index, request) for index, request in enumerate(requests, query.first_index)]
 
     async def _complete(self, further: bool, request: Request) -> Completion:
-        """From any thread's loop, since an application may run its web server on another."""
+        """Generate one reply.
+
+        Any thread's loop may call this, since an application may run its web server on another.
+        """
 
         async def complete() -> Completion:
             with self._traffic.answering(1):
@@ -205,7 +208,7 @@ def _listed(prompts: Any) -> tuple[Any, ...]:
 
 
 def _sampling(default: Sampling, max_new_tokens: Any, temperature: Any, top_p: Any, stop: tuple[str, ...]) -> Sampling:
-    """What is None is as in `default`. The result holds plain numbers, whatever kind was given."""
+    """The checked settings, as plain numbers whatever kind was given. One that is None is as in `default`."""
     tokens = default.max_new_tokens if max_new_tokens is None else real_number(max_new_tokens)
     heat = default.temperature if temperature is None else real_number(temperature)
     share = default.top_p if top_p is None else real_number(top_p)

@@ -1,4 +1,4 @@
-"""uvicorn as a guest: it leaves the process's signals and logging alone, and half of its files."""
+"""uvicorn inside another program: it leaves the process's signals and logging alone, and half of its open files."""
 
 import asyncio
 import contextlib
@@ -38,9 +38,11 @@ def address_of(listener: socket.socket) -> str:
 
 
 class _HttpConnection(H11Protocol):
+    """uvicorn's connection, without an access log, and able to tell whether its client keeps it waiting."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.access_log = False  # uvicorn's own switch would also silence the log of a host that runs on uvicorn
+        self.access_log = False  # uvicorn's own switch would also silence an application's log if it runs on uvicorn
         self.waits_since = time.monotonic()
 
     @property
@@ -57,8 +59,10 @@ class _HttpConnection(H11Protocol):
         super().pause_writing()
 
 
-class GuestServer(uvicorn.Server):
-    """`serve([socket])` runs until `should_exit` is set, and then gives open requests `grace` seconds. Blocking.
+class EmbeddedServer(uvicorn.Server):
+    """An HTTP server that can run inside any process.
+
+    `serve([socket])` runs until `should_exit` is set, and then gives open requests `grace` seconds. Blocking.
 
     It accepts connections itself, since asyncio would take them until the process has no file left. At the limit, a
     new one replaces the one that has waited longest for its client, or stays in the kernel's queue if all are busy.

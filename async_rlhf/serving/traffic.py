@@ -16,7 +16,7 @@ RECENT = 10_000  # latencies that a step's percentiles are taken from
 
 
 class Metric(NamedTuple):
-    """Without our prefix. A name that ends in _total is a counter's."""
+    """A metric for Prometheus, named without our prefix. A name that ends in _total is a counter's."""
 
     name: str
     meaning: str
@@ -25,7 +25,7 @@ class Metric(NamedTuple):
 
 
 class Traffic:
-    """It belongs to the run's own loop."""
+    """The counts and latencies of the replies to outside callers. It belongs to the run's own loop."""
 
     def __init__(self) -> None:
         self._outcomes = Counter({"answered": 0, "failed": 0, "abandoned": 0})
@@ -53,7 +53,7 @@ class Traffic:
             self._outcomes[outcome] += replies
 
     def take_metrics(self) -> dict[str, float]:
-        """Since the last call."""
+        """A step's metrics, over the time since the last call."""
         metrics: dict[str, float] = {"live/requests": self._outcomes.total() - self._reported}
         if self._recent:
             median, worst = np.percentile(self._recent, (50, 99)).tolist()
@@ -63,7 +63,7 @@ class Traffic:
         return metrics
 
     def exposition(self, others: Iterable[Metric]) -> bytes:
-        """In Prometheus' text format."""
+        """These metrics and the `others`, in Prometheus' text format."""
         from prometheus_client import core, generate_latest
 
         bounds = zip([*map(str, BUCKETS), "+Inf"], itertools.accumulate(self._buckets), strict=True)
@@ -84,6 +84,8 @@ class Traffic:
 
 
 class _Snapshot(NamedTuple):
+    """Metrics in the shape of a Prometheus registry."""
+
     families: list[Any]
 
     def collect(self) -> list[Any]:

@@ -18,8 +18,8 @@ from typing import Any, Protocol
 from async_rlhf.text.escaping import BREAK, ChatEscaper, Unbreakable, unescaped
 from async_rlhf.types import Chat, Image, Messages
 
-IMAGE_MARK = "<image>"  # the place of an image in a text, whatever the model
-MARK = "\ue000mark\ue001"  # stands in for content, to find its place in a rendering
+IMAGE_MARK = "<image>"  # stands for an image in a text, whatever the model
+MARK = "\ue000mark\ue001"  # stands in for content, to find its position in a rendering
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # the fields of a message that templates read one from
 _OWN_IMAGE = BREAK[::-1]  # stands in for the model's mark while a message is escaped
 _RESULT = "a-result-0123456789"  # likewise for a tool's result, which a template may print as ASCII
@@ -38,11 +38,11 @@ class ImageMarks(Protocol):
 
 
 class RefusedChat(Exception):
-    """The template raised an error for a chat. Its message may quote the chat."""
+    """An error that the template raised for a chat. Its message may quote the chat."""
 
 
 class ChatTemplate:
-    """All methods block, and may be called from any thread."""
+    """A tokenizer's chat template, which renders chats as text. All methods block, and any thread may call them."""
 
     def __init__(
         self,
@@ -166,9 +166,9 @@ class ChatTemplate:
 
     def variables(self, tools: Any = None) -> frozenset[str]:
         """The names that it reads. A tokenizer may have another template for chats with tools."""
-        return _variables(self.source(tools))
+        return _variables(self.jinja(tools))
 
-    def source(self, tools: Any = None) -> str:
+    def jinja(self, tools: Any = None) -> str:
         """Its Jinja text."""
         return str(self._tokenizer.get_chat_template(self._text, tools))
 
@@ -180,7 +180,10 @@ class ChatTemplate:
 
     @functools.cached_property
     def _needs_parts(self) -> bool:
-        """The templates of some vision models drop content that is plain text."""
+        """Whether content must be a list of parts.
+
+        The templates of some vision models drop content that is plain text.
+        """
 
         def takes(form: Callable[[Any], Any]) -> bool:
             with suppress(RefusedChat):
@@ -220,7 +223,7 @@ def text_of(content: Any, spell: Callable[[Any], str] = lambda _: "") -> str:
 
 
 def identity_of(content: Any) -> str:
-    """The same, with the digest of each image in its place."""
+    """A message's content as one text, in which each image is written as its digest."""
     return text_of(content, tag_of)
 
 
@@ -237,7 +240,7 @@ def is_image(part: Mapping[str, Any]) -> bool:
 
 
 def images_in(messages: Messages) -> list[Any]:
-    """What the image parts hold, in order. Until a chat's images have been read, that is their sources."""
+    """What the image parts hold, in order. Until a chat's images have been read, that is their URLs or paths."""
     return [part["image"] for part in _parts_in(messages) if is_image(part)]
 
 
@@ -246,7 +249,10 @@ def _parts_in(messages: Messages) -> list[dict[str, Any]]:
 
 
 def _shows_parts(text: str, parts: Iterable[dict[str, Any]]) -> bool:
-    """A template that knows no parts leaves them out, or prints the list."""
+    """Whether the rendering has the parts as text.
+
+    A template that knows no parts leaves them out, or prints the list.
+    """
     text = unescaped(text)
     return all(is_image(part) or (part["text"].strip() in text and repr(part) not in text) for part in parts)
 
@@ -293,7 +299,7 @@ def parsed(arguments: Any) -> Any:
 
 
 def special_tokens(tokenizer: Any) -> list[str]:
-    """The longest first. `all_special_tokens` alone lacks those that only a chat template names."""
+    """All special tokens, the longest first. `all_special_tokens` alone lacks those that only a chat template names."""
     added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
     return sorted({*added, *tokenizer.all_special_tokens}, key=lambda token: (-len(token), token))
 
@@ -313,7 +319,7 @@ def _spellings(messages: Messages, form: Callable[[Any], Any]) -> Iterator[Messa
 
 
 def _with_short_ids(messages: Messages) -> Messages:
-    """Mistral's templates refuse a call or a result without an id of nine letters and digits."""
+    """The messages with ids of nine letters and digits, without which Mistral's templates refuse a call or a result."""
     result, waiting = [], list[tuple[Any, str]]()
     for message in messages:
         if calls := message.get("tool_calls"):
@@ -323,8 +329,8 @@ def _with_short_ids(messages: Messages) -> Messages:
             ]
             message = {**message, "tool_calls": [{**c, "id": new} for c, (_, new) in zip(calls, waiting, strict=True)]}
         elif message["role"] == "tool" and waiting:
-            place = next((at for at, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")), 0)
-            message = {**message, "tool_call_id": waiting.pop(place)[1]}
+            index = next((at for at, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")), 0)
+            message = {**message, "tool_call_id": waiting.pop(index)[1]}
         result.append(message)
     return result
 

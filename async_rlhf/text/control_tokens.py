@@ -28,14 +28,14 @@ def escaping_template(
     them that are not special.
     """
     added = {index: token.content.strip() for index, token in tokenizer.added_tokens_decoder.items()}
-    probed, source = template_tokens(tokenizer, text), str(text or tokenizer.chat_template)
+    probed, jinja = template_tokens(tokenizer, text), str(text or tokenizer.chat_template)
 
     def spelt(ids: Any) -> set[str]:
         return {added[index] for index in ids if index in added}
 
     # Tokenizers also add white space, words and HTML's tags, which are text like any other.
     named = spelt(probed.used) | {
-        each for each in added.values() if len(each) > 2 and not each.isalpha() and each in source
+        each for each in added.values() if len(each) > 2 and not each.isalpha() and each in jinja
     }
     special = {token.strip() for token in special_tokens(tokenizer) if len(token.strip()) > 1}
     images = spelt(processor.reserved) | {processor.mark} if processor else set()
@@ -44,7 +44,7 @@ def escaping_template(
     borders = spelt(probed.ends | {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}) | images
     framing = (named - spelt(probed.written)) | spelt(probed.asked)
     foreign = borders | {token for token in framing if not _IN_REPLIES.search(token)}
-    build = partial(Escaper, normalise=_normaliser(tokenizer, every), removed=[m[2] for m in _REMOVAL.finditer(source)])
+    build = partial(Escaper, normalise=_normaliser(tokenizer, every), removed=[m[2] for m in _REMOVAL.finditer(jinja)])
     replied = build(foreign & every | (set() if special_replies else special))
     return ChatTemplate(tokenizer, processor, text, ChatEscaper(build(every), replied, own_arguments or {}))
 

@@ -16,7 +16,7 @@ _CONTEXT_TOKENS = 64  # the most that are looked at to find where a character be
 
 
 def decode(tokenizer: Any, ids: Sequence[int], *, special: bool) -> str:
-    """A model may have more ids than its tokenizer. Those have no text."""
+    """The text of these ids. A model may have more ids than its tokenizer, and those have no text."""
     if not getattr(tokenizer, "is_fast", True):  # a fast one skips them by itself
         size = len(tokenizer)
         ids = [token for token in ids if token < size]
@@ -58,7 +58,10 @@ def special_text(tokenizer: Any, token: int) -> str:
 
 
 def may_contain(tokenizer: Any, ids: Sequence[int], strings: Sequence[str]) -> bool:
-    """A test with one decoding, for tokens that were cut out of a sequence. Only its "no" is sure."""
+    """Whether tokens that were cut out of a sequence may spell one of the strings.
+
+    It is quick, and only "no" is sure.
+    """
     text = decode(tokenizer, ids, special=True)
     return BROKEN in text or any(string.lstrip(" ") in text for string in strings)
 

@@ -19,7 +19,7 @@ _WORD_END = re.compile(r"(?<=[^\W\d_])(?=[^\w\s]|[\d_])")
 
 
 class Unbreakable(ValueError):
-    """A text holds a control token of one character."""
+    """The error for a text that holds a control token of one character, which no break can split."""
 
 
 def unescaped(text: str) -> str:
@@ -27,7 +27,7 @@ def unescaped(text: str) -> str:
 
 
 class Escaper:
-    """Breaks the spellings of some tokens."""
+    """Puts a break into each spelling of some tokens in a text."""
 
     def __init__(
         self, tokens: Collection[str], normalise: Callable[[str], str] | None = None, removed: Sequence[str] = ()
@@ -51,13 +51,13 @@ class Escaper:
         return BREAK.join(pieces)
 
     def _becomes_a_token(self, text: str) -> bool:
-        """As one may that has wide or capital letters, or a switch such as `/think` in its middle."""
+        """Whether the text turns into a token later, as with wide or capital letters, or with `/think` inside."""
         for each in self._removed:
             text = text.replace(each, "")
         return bool(self._normalised.search(self._normalise(text) if self._normalise else text))
 
     def value(self, value: Any) -> Any:
-        """Each text in a value like JSON's, with the keys."""
+        """Escape each text in a JSON-like value, and its keys."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, Mapping):
@@ -65,7 +65,10 @@ class Escaper:
         return list(map(self.value, value)) if isinstance(value, list | tuple) else value
 
     def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        """A template joins the parts of its content, maybe trimmed, so a spelling may lie across them."""
+        """Escape a message.
+
+        A template joins the parts of its content, maybe trimmed, so a spelling may lie across them.
+        """
         escaped = self.value(message)
         if isinstance(escaped.get("content"), list):
             parts = [part for part in escaped["content"] if "text" in part]
@@ -78,7 +81,7 @@ class Escaper:
 
 @dataclass(frozen=True, slots=True)
 class ChatEscaper:
-    """What stays text in a chat."""
+    """The escapers for the parts of a chat, which keep them text."""
 
     given: Escaper  # for all but the assistant's messages
     replied: Escaper  # it spares the tokens that belong in a reply, such as those around a thought
@@ -93,23 +96,23 @@ class ChatEscaper:
 
 
 class Unescaped:
-    """A text without its breaks, and where the places of each lie in the other."""
+    """A text without its breaks. It maps positions between that and the text with them."""
 
     def __init__(self, escaped: str) -> None:
         pieces = escaped.split(BREAK)
         self.text = "".join(pieces)
         self._breaks = list(accumulate(map(len, pieces[:-1])))
-        self._ends = [place + number * len(BREAK) for number, place in enumerate(self._breaks, 1)]
+        self._ends = [position + number * len(BREAK) for number, position in enumerate(self._breaks, 1)]
 
-    def own_place(self, escaped_place: int) -> int:
-        return escaped_place - len(BREAK) * bisect_right(self._ends, escaped_place)
+    def own_position(self, escaped_position: int) -> int:
+        return escaped_position - len(BREAK) * bisect_right(self._ends, escaped_position)
 
-    def escaped_place(self, place: int) -> int:
-        return place + len(BREAK) * bisect_left(self._breaks, place)
+    def escaped_position(self, position: int) -> int:
+        return position + len(BREAK) * bisect_left(self._breaks, position)
 
 
 def _any_of(tokens: Collection[str]) -> re.Pattern[str]:
-    """Finds the shortest token at a place. It is a tree of their letters, since a vocabulary may have thousands."""
+    """Finds the shortest token at a position. It is a tree of their letters, since a vocabulary may have thousands."""
 
     def tree(words: list[str]) -> str:
         if not words[0]:

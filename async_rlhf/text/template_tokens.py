@@ -13,7 +13,7 @@ from typing import Any
 from async_rlhf.text.chat_template import ChatTemplate, RefusedChat
 from async_rlhf.types import Chat
 
-# Each stands in for some content, to find its place in a rendering.
+# Each stands in for some content, to find its position in a rendering.
 _ASKED, _THOUGHT, _ANSWER, _CALL, _OTHER_CALL, _NEXT = (f"mark{number}mark" for number in range(6))
 _TAG = re.compile(r"<.+>|\[.+\]")
 
@@ -25,7 +25,7 @@ _TOOLS = [{"type": "function", "function": {"name": "f", "description": "f", "pa
 
 @dataclass(frozen=True, slots=True)
 class TemplateTokens:
-    """Token ids. All are empty for a tokenizer without a template."""
+    """The ids of the added tokens that a chat template writes. All are empty for a tokenizer without a template."""
 
     used: frozenset[int] = frozenset()  # anywhere in a chat of text
     written: frozenset[int] = frozenset()  # by the assistant: around its thoughts and calls, and to end its turn
@@ -34,7 +34,7 @@ class TemplateTokens:
 
 
 def template_tokens(tokenizer: Any, text: str | None = None) -> TemplateTokens:
-    """`text` is Jinja, in place of the tokenizer's. Blocking."""
+    """Find the template's tokens. `text` is Jinja, in place of the tokenizer's. Blocking."""
     if not (text or tokenizer.chat_template):
         return TemplateTokens()
     probe = _Probe(tokenizer, text)

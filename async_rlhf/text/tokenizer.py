@@ -41,7 +41,7 @@ def load_tokenizer(path: str, config: Config) -> Any:
 
 
 def _make_ends_special(tokenizer: Any) -> None:
-    """A reply's text leaves out special tokens alone, so any other end token would reach its reward and its reader."""
+    """Mark the end tokens as special. Only those are left out of a reply's text, which its graders and readers get."""
     added = tokenizer.added_tokens_decoder
     for index in template_tokens(tokenizer).ends:
         if not added[index].special:

@@ -14,6 +14,8 @@ _CONTENT = "\ue000content\ue001"
 
 
 class TranscriptReader:
+    """Turns a sequence that the policy has sampled back into chat messages."""
+
     def __init__(self, policy_tokenizer: Any) -> None:
         self._tokenizer = policy_tokenizer
         self._template = ChatTemplate(policy_tokenizer)
@@ -29,10 +31,14 @@ class TranscriptReader:
         mask = sequence.action_mask if sequence.reply_mask is None else sequence.reply_mask
         borders = [start, *(start + 1 + np.flatnonzero(mask[1:] != mask[:-1])).tolist(), len(ids)]
 
-        pixels = {place for each in sequence.images for place in range(each.start, each.end)}
+        pixels = {position for each in sequence.images for position in range(each.start, each.end)}
 
         def text(begin: int, end: int, special: bool = False) -> str:
-            words = [ids[place] for place in range(begin, end) if place not in pixels] if pixels else ids[begin:end]
+            words = (
+                [ids[position] for position in range(begin, end) if position not in pixels]
+                if pixels
+                else ids[begin:end]
+            )
             return decode_after(self._tokenizer, ids[:begin], words, special=special)
 
         messages: Messages = []

@@ -14,7 +14,7 @@ from async_rlhf.errors import AsyncRLHFError
 from async_rlhf.token_arrays import SampledTokens
 from async_rlhf.types import Chat, Experience, Floats, Ints, TokenSequence, Trajectory
 
-Key = tuple[int, int]  # a sample: its prompt's group_id, and its place in that prompt's group
+Key = tuple[int, int]  # a sample: its prompt's group_id, and its index in that prompt's group
 Scores = RemoteValue[dict[Key, Floats]]  # per action, from one rank
 
 
@@ -26,6 +26,8 @@ class TrajectoryRef(NamedTuple):
 
 
 class EngineRequest(NamedTuple):
+    """A request on its way from the driver to an engine."""
+
     request: Request
     for_training: bool  # the results are `SampledReply`, and not whole `Completion`s
     streamed: bool = False  # its tokens are also sent as they are sampled
@@ -33,6 +35,8 @@ class EngineRequest(NamedTuple):
 
 
 class EngineResult(NamedTuple):
+    """How one request ended in its engine, and when it ran."""
+
     start: float
     end: float
     results: list[Any]  # one per seed
@@ -47,7 +51,7 @@ class EngineNews(NamedTuple):
 
 
 class TrajectoryStats(NamedTuple):
-    """What the driver needs to know about a trajectory."""
+    """The sizes and the age of a trajectory, which is all that the driver needs to know about it."""
 
     prompt_length: int  # with several sequences: the distinct tokens that are not in `response_length`
     response_length: int  # of all its sequences
@@ -74,7 +78,7 @@ def _distinct_tokens(sequences: Sequence[TokenSequence]) -> int:
 
 
 def _content(sequence: TokenSequence) -> np.ndarray:
-    """Its tokens, with a number for each image in that image's places."""
+    """Its tokens, with a number for each image at that image's positions."""
     content = np.concatenate([sequence.prompt_ids, sequence.response_ids], dtype=np.int64)
     for image, start, end in sequence.images:
         content[start:end] = -1 - int.from_bytes(image.digest[:7])
@@ -82,7 +86,7 @@ def _content(sequence: TokenSequence) -> np.ndarray:
 
 
 class SampledReply(NamedTuple):
-    """The text of a generated sample."""
+    """What the driver gets of a `Completion` that will be trained on. Its arrays stay with the workers."""
 
     text: str
     raw_text: str

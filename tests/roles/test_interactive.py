@@ -168,16 +168,16 @@ async def test_new_prompts_are_generated_while_a_short_batch_awaits_its_rewards(
 def test_the_heap_thaws_after_the_last_run_unless_the_host_froze_it():
     code = """
 import gc
-from async_rlhf.serving.collector import HOSTS_OWN, frozen_heap
+from async_rlhf.serving.collector import APPLICATIONS_OWN, frozen_heap
 with frozen_heap:
     with frozen_heap:
         pass
-    assert gc.get_freeze_count() > HOSTS_OWN
+    assert gc.get_freeze_count() > APPLICATIONS_OWN
 assert gc.get_freeze_count() == 0
 gc.freeze()
 with frozen_heap:
     pass
-assert gc.get_freeze_count() > HOSTS_OWN
+assert gc.get_freeze_count() > APPLICATIONS_OWN
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

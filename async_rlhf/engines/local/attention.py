@@ -56,7 +56,7 @@ class Kernel:
 
 
 class Decode:
-    """The step's tokens in `span`: one for each row in the first slots of a cache, at `positions`."""
+    """The part of a step that decodes: its tokens in `span`, one for each row in the first slots of a cache."""
 
     def __init__(self, span: slice, cache: Cache, positions: Tensor, longest: int) -> None:
         self._span = span
@@ -104,7 +104,10 @@ class Decode:
 
 @dataclass(frozen=True, slots=True)
 class Prefill:
-    """The step's tokens in `span`: what follows `prefix` in a prompt. The rows in `slots` all start from it."""
+    """The part of a step that reads a prompt: its tokens in `span`, which follow `prefix`.
+
+    The rows in `slots` share it.
+    """
 
     span: slice
     cache: Cache

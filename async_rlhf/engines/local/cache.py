@@ -17,9 +17,9 @@ def room(row: PartialCompletion) -> int:
 
 
 def length_class(row: PartialCompletion) -> LengthClass:
-    """A cache is as long as its longest row, so each class has its own. The borders are at 1,024, 4,096 and so on.
+    """Which cache a row belongs in. A cache is as long as its longest row, so rows of similar length share one.
 
-    It goes by the prompt and by the limit, since those do not change.
+    The borders are at 1,024, 4,096 and so on. It goes by the prompt and by the limit, since those do not change.
     """
     prompt = len(row.tokens) - row.generated
     return ((prompt >> 10).bit_length() + 1) // 2, (((row.limit - 1) >> 10).bit_length() + 1) // 2
@@ -43,7 +43,7 @@ class Footprint:
             self.shapes[key] = count + 1, max(positions, room(row))
             self.rows += 1
 
-    def places(self, row: PartialCompletion, max_rows: int, max_tokens: int) -> int:
+    def free_rows(self, row: PartialCompletion, max_rows: int, max_tokens: int) -> int:
         """How many more rows like this one fit."""
         count, positions = self.shapes.get(length_class(row), (0, 0))
         left = max_tokens - self.tokens + count * positions
@@ -71,14 +71,14 @@ class Cache:
         self.slots, self.positions = slots, positions
         for index, old in enumerate(self._layers):  # one at a time, so that the cache never exists twice
             self._layers[index] = self._allocate(*old)
-            for target, source in zip(self._layers[index], old, strict=True):
-                target[kept] = source[kept]
+            for target, held in zip(self._layers[index], old, strict=True):
+                target[kept] = held[kept]
 
     @torch.inference_mode()  # a cancelled row leaves between steps
-    def move(self, source: int, target: int, length: int) -> None:
+    def move(self, origin: int, target: int, length: int) -> None:
         for layer in self._layers:
             for tensor in layer:
-                tensor[target, :, :length] = tensor[source, :, :length]
+                tensor[target, :, :length] = tensor[origin, :, :length]
 
     def view(self, slot: int, length: int) -> "Cache":
         """The start of one slot, in the same memory."""

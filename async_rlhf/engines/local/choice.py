@@ -39,7 +39,7 @@ def choose_runner(model: PreTrainedModel, device: Device, vision: Vision | None)
 
 
 def _known_obstacle(model: PreTrainedModel) -> str | None:
-    """What a short trial could miss, because it shows only faintly or in long sequences."""
+    """Why the model needs the plain runner, for reasons that show too faintly or too late for a short trial."""
     config = model.config.get_text_config()
     layer_types = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
     if others := set(layer_types) - {"full_attention", "sliding_attention"}:
@@ -56,9 +56,10 @@ def _has_longrope(model: PreTrainedModel) -> bool:
 
 
 def _allow_slices(runner: PlainRunner, model: PreTrainedModel, device: Device) -> None:
-    """Some recurrent layers forget their state when they get several tokens, which may show only faintly.
+    """Let the runner compute prompts in slices, if a trial shows that this is right for the model.
 
-    So the tolerance is float32's for every dtype. A model that misses it by rounding has its prompts computed whole.
+    Some recurrent layers forget their state when they get several tokens, which may show only faintly. So the tolerance
+    is float32's for every dtype. A model that misses it by rounding has its prompts computed whole.
     """
     tokens = [vocabulary_size(model) * tenth // 10 for tenth in (3, 1, 4, 5, 9, 2, 6, 8)]
     whole, sliced = (PartialCompletion(0, Sampling(1), frozenset(), tokens, limit=9, arrival=0) for _ in range(2))

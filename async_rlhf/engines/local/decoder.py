@@ -36,39 +36,41 @@ CPU_CACHE_BYTES = 4 << 30
 
 
 class BatchDecoder:
-    """It is *awake* while it has jobs. The model is back in its own state before the last job is answered.
+    """Holds the model, and decodes a batch of jobs with it, a step at a time.
+
+    It is *awake* while it has jobs. The model is back in its own state before the last job is answered.
 
     After an episode's turn it holds on to the kept turns and the packed weights, also while idle. Both come from the
     weights as they were, so `load` and `vacate` free them.
     """
 
     def __init__(self, config: Config, device: Device, model: PreTrainedModel | None) -> None:
-        source = ModelFiles.read(config, "actor")
+        files = ModelFiles.read(config, "actor")
         self.version = 0
         self._device = device
         self._offloads = model is None and device.is_gpu and config.ds.enable_sleep
-        self._model = _load_model(source, config, device) if model is None else model
+        self._model = _load_model(files, config, device) if model is None else model
         self._offloader = Offloader(self._model, device.torch)
         self._load_failure: str | None = None
         self._awake: ExitStack | None = None
         self._packed: Packed | None = None
         self._expects_turns = False
         self._cache_bytes = 0
-        self._vision = vision = Vision.of(self._model, source, config, trained=True)
+        self._vision = vision = Vision.of(self._model, files, config, trained=True)
         if vision:
             with decoding(self._model, PlainRunner.attention), torch.no_grad(), device.autocast():
                 vision.survey()
         runner = choose_runner(self._model, device, vision)
         self._attention = runner.attention
-        tokenizer = load_tokenizer(source.path, config)
+        tokenizer = load_tokenizer(files.path, config)
         self._pixels = PixelSupply(vision)
         self._scheduler = Scheduler(
             runner,
             tokenizer,
             CompletionFactory(
-                stop_token_ids(source.path, tokenizer),
+                stop_token_ids(files.path, tokenizer),
                 vocabulary_size(self._model),
-                source.context_length,
+                files.context_length,
                 vision.processor if vision else None,
                 config.data.max_images_per_prompt,
             ),
@@ -82,7 +84,7 @@ class BatchDecoder:
         return bool(self._scheduler.jobs)
 
     def measure(self, images: Images) -> None:
-        """Have the processor work out their tokens, which `add` checks. Any thread may call this."""
+        """Have the processor work out the images' tokens, which `add` checks. Any thread may call this."""
         if self._vision:
             for each in images:
                 self._vision.processor.expansion(each.image.size)
@@ -123,7 +125,7 @@ class BatchDecoder:
             self._answer()
 
     def _fail_offenders(self, error: BaseException) -> None:
-        """One caller's request must not fail the others. So each is tried alone, and the rollouts together."""
+        """After a step has failed, find the jobs at fault: each caller's is tried alone, and the rollouts together."""
         scheduler = self._scheduler
         scheduler.suspend()
         jobs = scheduler.remove(list(scheduler.jobs))
@@ -144,7 +146,7 @@ class BatchDecoder:
         self._end(failures)
 
     def _step_alone(self, rows: list[PartialCompletion]) -> None:
-        """Until one of the rows has another token, which takes several steps if it waits for slices or images."""
+        """Step until one of the rows has another token. That takes several steps if it waits for slices or images."""
         before = sum(row.generated for row in rows)
         while any(not row.finish_reason for row in rows) and sum(row.generated for row in rows) == before:
             with torch.inference_mode(), self._device.autocast():
@@ -222,9 +224,9 @@ class BatchDecoder:
         self._rest()
 
 
-def _load_model(source: ModelFiles, config: Config, device: Device) -> PreTrainedModel:
+def _load_model(files: ModelFiles, config: Config, device: Device) -> PreTrainedModel:
     # An engine holds every block, even in the process of one of the actor's ranks.
-    model = load_policy(source, config, Ranks(device, config, alone=True), device.compute_dtype)
+    model = load_policy(files, config, Ranks(device, config, alone=True), device.compute_dtype)
     use_fast_kernels(model, products=not device.is_gpu)
     return torch.nn.Module.to(model.requires_grad_(False), device.torch)
 
@@ -234,7 +236,7 @@ def _has_room_to_pack(model: PreTrainedModel) -> bool:
 
 
 def _cache_budget(device: Device, kept: int) -> int:
-    """The bytes that are `kept` are part of the budget, so they count as free."""
+    """The bytes that the cache may take. Those that are `kept` are part of the budget, so they count as free."""
     if not device.is_gpu:
         return min((free_memory() + kept) // 4, CPU_CACHE_BYTES)
     free, _ = torch.cuda.mem_get_info(device.torch)

@@ -29,12 +29,17 @@ BURST_LIMIT = 0.05
 
 @dataclass(slots=True)
 class _Call:
+    """A function for the engine's thread to run between two steps."""
+
     function: Callable[[], None]
     future: Future[None] = field(default_factory=Future)
 
 
 class TransformersEngine:
-    """With `model`, it decodes with the actor's live model, and must not run while the actor does."""
+    """An `Engine` that decodes with a transformers model, on a thread of its own.
+
+    With `model`, it decodes with the very weights that the actor trains, and must not run while the actor does.
+    """
 
     def __init__(self, config: Config, device: Device, model: PreTrainedModel | None = None) -> None:
         self._decoder = BatchDecoder(config, device, model)

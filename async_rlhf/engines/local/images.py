@@ -15,7 +15,7 @@ Blocks = Sequence[tuple[int, int]]  # stretches of a prompt whose tokens see eac
 
 
 def position_ids(vision: Vision, group: Sequence[PartialCompletion]) -> np.ndarray:
-    """Those of the group's tokens, as [axis, token]. The rows note where the tokens after them go on."""
+    """The position ids of the group's tokens, as [axis, token]. Each row notes where its next positions go on."""
     length = len(group[0].tokens)
     positions = np.atleast_2d(vision.positions(length + 1, group[0].images))
     for row in group:
@@ -23,9 +23,9 @@ def position_ids(vision: Vision, group: Sequence[PartialCompletion]) -> np.ndarr
     return positions[:, :length]
 
 
-def slots_from(vision: Vision, row: PartialCompletion, start: int, place: int) -> list[Slots]:
-    """For a forward that has the row's tokens from `start` on, with the first of them at `place`."""
-    return [vision.slots(each).within(start, len(row.tokens), place) for each in row.images if each.end > start]
+def slots_from(vision: Vision, row: PartialCompletion, start: int, index: int) -> list[Slots]:
+    """The row's placeholders in a forward that has its tokens from `start` on, with the first of them at `index`."""
+    return [vision.slots(each).within(start, len(row.tokens), index) for each in row.images if each.end > start]
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Where callers' rows wait before they join the batch, so that no request makes a step long for the others.
 
-- A long prompt is computed in slices, one slice a step, and prompts take turns. An image is a slice of its own.
+- A long prompt is computed in slices, one slice a step, and prompts alternate. An image is a slice of its own.
 - The rows of one request that have one prompt start from one cache of it.
 - One request has as many rows in the batch as a short step computes, and at most half of the rows and of the cache.
 
@@ -27,6 +27,8 @@ _POSITIONS_PER_TOKEN = 512  # reading so many of a row's cache takes about as lo
 
 @dataclass(slots=True, eq=False)
 class _InteractivePrompt:
+    """A caller's prompt, with the rows that share it and as much of its cache as has been computed."""
+
     key: Hashable
     origin: Hashable
     tokens: Sequence[int]
@@ -66,6 +68,8 @@ class _Usage:
 
 
 class Intake:
+    """Computes callers' prompts in slices, and releases their rows to the batch within each request's share."""
+
     def __init__(self, runner: Runner, pixels: PixelSupply, *, max_rows: int, max_prefill: int) -> None:
         self.failed: dict[PartialCompletion, Exception] = {}  # until they are removed
         self._runner = runner
@@ -78,7 +82,10 @@ class Intake:
         self._held_back = False  # the last release was cut short by a request's share
 
     def take(self, row: PartialCompletion) -> bool:
-        """False for a rollout, and for a program's own short prompt: it may send thousands, and wants them all soon."""
+        """Take a caller's row in, and say whether it was taken.
+
+        A rollout is not, nor is a program's own short prompt: it may send thousands, and wants them all soon.
+        """
         if not (row.interactive and (row.origin or row.images or len(row.tokens) > self._max_prefill)):
             return False
         self.remove([row])
@@ -125,9 +132,9 @@ class Intake:
         return prompt.cache.view(0, prompt.done) if prompt and prompt.cache and prompt.done else None
 
     def images(self) -> list[Image]:
-        """Those to prepare next. Requests take turns."""
+        """The images to prepare next, spread over the requests."""
         unseen = [prompt.unseen for prompt in self._prompts.values() if prompt in self._too_slow]
-        return [images[place] for place in range(2) for images in unseen if place < len(images)][:IMAGES_AHEAD]
+        return [images[index] for index in range(2) for images in unseen if index < len(images)][:IMAGES_AHEAD]
 
     def release(self, cache_tokens: int) -> list[Group]:
         """The groups that may now join the batch."""
@@ -143,27 +150,27 @@ class Intake:
 
     def _release(self, prompt: _InteractivePrompt, usage: _Usage, cache_tokens: int) -> list[Group]:
         first = prompt.waiting[0]
-        places = min(self._max_rows // 2 - usage.rows, (cache_tokens // 2 - usage.cache_tokens) // room(first))
+        free_rows = min(self._max_rows // 2 - usage.rows, (cache_tokens // 2 - usage.cache_tokens) // room(first))
         in_time = -((usage.work - self._share.amount) // _work(first))
-        if usage.rows and min(places, in_time) <= 0:
-            self._held_back |= places > 0
+        if usage.rows and min(free_rows, in_time) <= 0:
+            self._held_back |= free_rows > 0
             return []
         # Any other runner makes a forward pass for each group, so rows that trickle in would cost it far more.
-        count = max(min(places, in_time) if isinstance(self._runner, PackedRunner) else places, 1)
+        count = max(min(free_rows, in_time) if isinstance(self._runner, PackedRunner) else free_rows, 1)
         rest = len(prompt.tokens) - prompt.done
         at_once = rest <= 2 * self._slice.amount and count >= len(prompt.waiting)
         if self._unseen(prompt) or not (prompt.complete or at_once):
             self._too_slow.add(prompt)
             return []
         rows, prompt.waiting = prompt.waiting[:count], prompt.waiting[count:]
-        self._held_back |= bool(prompt.waiting) and count < places
+        self._held_back |= bool(prompt.waiting) and count < free_rows
         groups = [[row for row in rows if not row.generated], *([row] for row in rows if row.generated)]
         usage.add(rows)
         usage.work += sum(len(group[0].tokens) - prompt.done for group in groups if group)
         return [group for group in groups if group]
 
     def started(self, groups: Iterable[Group], seconds: float) -> None:
-        """After a step of the batch, which these groups have joined."""
+        """Note a step of the batch, which these groups have joined."""
         self._share.note(seconds, full=self._held_back)
         for row in (row for group in groups for row in group):
             if prompt := self._of.get(row):
@@ -203,7 +210,7 @@ class Intake:
         return fits
 
     def _unseen(self, prompt: _InteractivePrompt) -> list[Image]:
-        """Another prompt may have shown some of its images to the tower meanwhile."""
+        """The images that the tower has yet to see. Another prompt may have shown it some of them meanwhile."""
         missing = self._pixels.missing(prompt.images) if prompt.unseen else []
         prompt.unseen = [image for image in prompt.unseen if image in missing]
         return prompt.unseen

@@ -10,6 +10,8 @@ from async_rlhf.errors import WorkerError
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """A request inside the engine, with the future that gets its completions."""
+
     request: Request
     future: Future[list[Completion]] = field(default_factory=Future)
     cancelled: bool = False  # set by the caller's thread

@@ -23,7 +23,9 @@ _BY_KEY = attrgetter("key")
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _KeptTurn:
-    key: bytes  # its tokens, with an id of each image in that image's places
+    """The cache of one finished turn."""
+
+    key: bytes  # its tokens, with an id of each image at that image's positions
     prompt: int  # how many of them were its prompt
     episode: int | None
     number: int  # in order of finishing
@@ -31,7 +33,10 @@ class _KeptTurn:
 
 
 class KeptTurns:
-    """The turns are sorted by their tokens, so the one that shares the most with a prompt is one of its neighbours."""
+    """The caches of finished turns.
+
+    They are sorted by their tokens, so the one that shares the most with a prompt is one of that prompt's neighbours.
+    """
 
     def __init__(self) -> None:
         self.tokens = 0
@@ -65,8 +70,8 @@ class KeptTurns:
         Their turns go last, and from the back of the queue. By age alone, each would go just before it is needed.
         """
         if self.tokens > room:
-            places = {episode: place for place, episode in enumerate(dict.fromkeys(due))}
-            order = sorted(self._turns, key=lambda turn: (places.get(turn.episode, math.inf), -turn.number))
+            due_at = {episode: index for index, episode in enumerate(dict.fromkeys(due))}
+            order = sorted(self._turns, key=lambda turn: (due_at.get(turn.episode, math.inf), -turn.number))
             while order and self.tokens > room:
                 self._remove(order.pop())
 

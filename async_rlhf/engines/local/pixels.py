@@ -12,7 +12,7 @@ _PATIENCE = 0.01  # seconds that an engine with nothing else to do waits before 
 
 
 class PixelSupply:
-    """The engine's thread calls it. Without `vision`, no prompt has images."""
+    """Prepares images ahead of the engine's thread, which calls it. Without `vision`, no prompt has images."""
 
     def __init__(self, vision: Vision | None) -> None:
         self._vision = vision
@@ -20,7 +20,7 @@ class PixelSupply:
         self._pixels: dict[Image, Future[Mapping[str, Any]]] = {}
 
     def missing(self, images: Images, start: int = 0) -> list[Image]:
-        """Those that the tower has yet to see, for a forward of the tokens from `start` on."""
+        """The images that the tower has yet to see, for a forward of the tokens from `start` on."""
         shown = dict.fromkeys(each.image for each in images if each.end > start)
         return [image for image in shown if self._vision and not self._vision.knows(image)]
 

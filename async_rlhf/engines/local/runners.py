@@ -27,6 +27,8 @@ Prefixes = Mapping[PartialCompletion, Cache]  # by a group's first row: the cach
 
 
 class Runner(Protocol):
+    """Runs the model over the batch, and holds its cache."""
+
     attention: str  # the attention implementation that the model must be switched to
     rows: list[PartialCompletion]  # the batch, in the order of the logits
     bytes_per_token: int  # of cache, as last measured
@@ -55,7 +57,7 @@ class Runner(Protocol):
 
 
 class PackedRunner:
-    """One forward pass per step for all rows, with no padding and each prompt computed once."""
+    """The fast runner: one forward pass per step for all rows, with no padding and each prompt computed once."""
 
     attention = IMPLEMENTATION
 
@@ -80,7 +82,7 @@ class PackedRunner:
         spans = [
             (slots.cache, slice(*span)) for slots, span in zip(self._classes.values(), pairwise(ends), strict=True)
         ]
-        last, sources = list(range(decoding)), {row: number for number, row in enumerate(self.rows)}
+        last, logit_rows = list(range(decoding)), {row: number for number, row in enumerate(self.rows)}
         prefills, running = [], self.rows
         for group in admitted:
             prompt, slots = group[0].tokens, self._classes[length_class(group[0])]
@@ -90,36 +92,38 @@ class PackedRunner:
             prefills.append(Prefill(span, slots.cache, own, prefix, self.blocks(group[0].images)))
             tokens += prompt[start:]
             positions += range(start, len(prompt))
-            sources |= dict.fromkeys(group, len(last))
+            logit_rows |= dict.fromkeys(group, len(last))
             last.append(span.stop - 1)
             slots.rows += group
         self.rows = [row for slots in self._classes.values() for row in slots.rows]
         self._reserve(cache_tokens)
 
-        input_ids, places = torch.tensor([[tokens], [positions]], device=self._device)
+        input_ids, cache_indices = torch.tensor([[tokens], [positions]], device=self._device)
         # Always indices: given a number, Gemma 4 cuts its masks to it, and here they are rules.
         kept = torch.tensor(last, device=self._device) if admitted else torch.arange(decoding, device=self._device)
-        parts = [Decode(span, cache, places[0, span], max(positions[span]) + 1) for cache, span in spans]
+        parts = [Decode(span, cache, cache_indices[0, span], max(positions[span]) + 1) for cache, span in spans]
         vision = self._vision
-        rotary, shown = self._with_images(vision, places, running, admitted, prefills) if vision else (places, [])
+        rotary, shown = (
+            self._with_images(vision, cache_indices, running, admitted, prefills) if vision else (cache_indices, [])
+        )
         logits = self._forward(input_ids, rotary, kept, [*parts, *prefills], shown)
         self.bytes_per_token = self.bytes_per_token or next(iter(self._classes.values())).cache.bytes_per_token()
-        return logits[[sources[row] for row in self.rows]] if admitted else logits
+        return logits[[logit_rows[row] for row in self.rows]] if admitted else logits
 
     def prompt_cache(self, length: int, images: Images) -> Cache:
         (cache := Cache()).resize(1, length)
         return cache
 
     def extend(self, tokens: Sequence[int], images: Images, cache: Cache, start: int, end: int) -> None:
-        input_ids, places = torch.tensor([[tokens[start:end]], [range(start, end)]], device=self._device)
+        input_ids, cache_indices = torch.tensor([[tokens[start:end]], [range(start, end)]], device=self._device)
         shown: list[Slots] = []
         if self._vision and images:
-            positions = places.new_tensor(np.atleast_2d(self._vision.positions(end, images))[:, start:])
-            places = positions if len(positions) == 1 else positions[:, None]
+            positions = cache_indices.new_tensor(np.atleast_2d(self._vision.positions(end, images))[:, start:])
+            cache_indices = positions if len(positions) == 1 else positions[:, None]
             shown = [self._vision.slots(each).within(start, end) for each in images]
         prefix = cache.view(0, start) if start else None
         prefill = Prefill(slice(end - start), cache, slice(1), prefix, self.blocks(images))
-        self._forward(input_ids, places, places.new_zeros(1), [prefill], shown)[0, 0].item()
+        self._forward(input_ids, cache_indices, cache_indices.new_zeros(1), [prefill], shown)[0, 0].item()
 
     def blocks(self, images: Images) -> Blocks:
         return self._vision.blocks(images) if self._vision else ()
@@ -127,7 +131,7 @@ class PackedRunner:
     def _forward(
         self, input_ids: Tensor, positions: Tensor, kept: Tensor, parts: list[Decode | Prefill], shown: list[Slots]
     ) -> Tensor:
-        """The logits at the places in `kept`."""
+        """The logits at the indices in `kept`."""
         vision = self._vision
         with vision.showing(shown) if vision else nullcontext():
             return self._model(
@@ -152,17 +156,17 @@ class PackedRunner:
         self.rows = [row for slots in self._classes.values() for row in slots.rows]
 
     def _with_images(
-        self, vision: Vision, places: Tensor, running: Group, admitted: Sequence[Group], prefills: list[Prefill]
+        self, vision: Vision, cache_indices: Tensor, running: Group, admitted: Sequence[Group], prefills: list[Prefill]
     ) -> tuple[Tensor, list[Slots]]:
-        """The step's position ids, which images may set apart from the places in the cache, and its placeholders."""
-        positions, slots = places.clone(), []
-        positions[0, : len(running)] += places.new_tensor([row.position_shift for row in running])
+        """The step's position ids, which images may set apart from the indices in the cache, and its placeholders."""
+        positions, slots = cache_indices.clone(), []
+        positions[0, : len(running)] += cache_indices.new_tensor([row.position_shift for row in running])
         for group, prefill in zip(admitted, prefills, strict=True):
             if group[0].images:
                 start = prefill.prefix.positions if prefill.prefix else 0
                 own = position_ids(vision, group)[:, start:]
                 positions = positions.expand(len(own), -1).contiguous()
-                positions[:, prefill.span] = places.new_tensor(own)
+                positions[:, prefill.span] = cache_indices.new_tensor(own)
                 slots += slots_from(vision, group[0], start, prefill.span.start)
         return positions if len(positions) == 1 else positions[:, None], slots
 
@@ -202,6 +206,8 @@ class _Slots:
 
 @dataclass(slots=True)
 class _Cohort:
+    """Rows of one length that a `PlainRunner` computes together, with the model's own caches for them."""
+
     rows: Group
     caches: dict[str, transformers.Cache] = field(default_factory=dict)  # by the model's own name for the argument
 
@@ -219,9 +225,10 @@ class _OwnCache(Cache):
 
 
 class PlainRunner:
-    """One ordinary forward pass per step for each group. Its rows have one length, so nothing is padded or masked.
+    """The runner for any architecture: one ordinary forward pass per step for each group.
 
-    It uses the model's own cache, or with `cached=False` reads every row from its start for each token.
+    A group's rows have one length, so nothing is padded or masked. It uses the model's own cache, or with
+    `cached=False` reads every row from its start for each token.
     """
 
     attention = "eager"
@@ -271,7 +278,7 @@ class PlainRunner:
         return ()
 
     def cache_of(self, row: PartialCompletion) -> None:
-        """The model's own cache may hold a recurrent state, which cannot be cut back to a prefix."""
+        """Always None: the model's own cache may hold a recurrent state, which cannot be cut back to a prefix."""
 
     def drop(self, rows: set[PartialCompletion]) -> None:
         self._cohorts = [cohort for cohort in self._cohorts if not rows.issuperset(cohort.rows)]

@@ -21,11 +21,12 @@ from async_rlhf.types import Image
 
 
 class Scheduler:
-    """Admits rows in order of arrival. A row that has to leave the batch keeps its tokens and waits again.
+    """Decides which rows are in the batch at each step, and advances them.
 
-    Live rows go first, and push others out, as long as they take no more than half of the rows and of the cache.
-    They come by way of the `Intake`. A row whose images are not prepared yet waits, and the batch goes on.
-    The finished turns of episodes are kept in what the rows leave of the cache.
+    It admits rows in order of arrival. A row that has to leave the batch keeps its tokens and waits again. Interactive
+    rows come by way of the `Intake`. They go first, and push others out, as long as they take no more than half of the
+    rows and of the cache. A row whose images are not prepared yet waits, and the batch goes on. The finished turns of
+    episodes are kept in what the rows leave of the cache.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Scheduler:
         self._waiting += (rows[i : i + self._max_rows] for i in range(0, len(rows), self._max_rows))
 
     def step(self, version: int, cache_bytes: int) -> None:
-        """Sample one token for every row that has a place in the batch, and compute a slice of a caller's prompt."""
+        """Sample one token for every row in the batch, and compute a slice of a caller's prompt."""
         cache_tokens = cache_bytes // max(self._runner.bytes_per_token, 1)
         self._make_room(cache_tokens)
         self._waiting += self._intake.release(cache_tokens)
@@ -103,7 +104,7 @@ class Scheduler:
         return ended
 
     def oversized(self, cache_bytes: int) -> dict[Job, DataError]:
-        """Remove the live jobs that would not fit the cache even alone. Running one could end the process."""
+        """Remove the interactive jobs that would not fit the cache even alone. Running one could end the process."""
         most = cache_bytes // max(self._runner.bytes_per_token, 1)
         refused = {
             job: DataError(
@@ -117,7 +118,7 @@ class Scheduler:
         return refused
 
     def failed(self) -> dict[Job, Exception]:
-        """Remove the live jobs whose prompts could not be computed."""
+        """Remove the interactive jobs whose prompts could not be computed."""
         errors = self._intake.failed
         failures = {job: errors[rows[0]] for job, rows in self.jobs.items() if rows[0] in errors} if errors else {}
         self.remove(failures)
@@ -154,7 +155,7 @@ class Scheduler:
         return None
 
     def _past_intake(self, rows: list[PartialCompletion]) -> list[PartialCompletion]:
-        """The rows that it does not take."""
+        """Offer the rows to the intake, and return those that it does not take."""
         return [row for row in rows if not self._intake.take(row)]
 
     def _unseen(self, group: Group) -> list[Image]:
@@ -173,7 +174,7 @@ class Scheduler:
         return images
 
     def _enter(self, job: Job, rows: list[PartialCompletion]) -> list[PartialCompletion]:
-        """Returns the rows that have yet to finish."""
+        """Register a job, and return those of its rows that have yet to finish."""
         self.jobs[job] = rows
         if job.request.episode is not None:
             self._turns |= dict.fromkeys(rows, job.request)
@@ -223,15 +224,15 @@ class Scheduler:
         kept, leaving = Footprint(), []
         rows = sorted(self._runner.rows, key=lambda row: row.arrival)
         for row in [row for row in rows if not self._goes_first(row, kept, cache_tokens)]:
-            if kept.rows and not kept.places(row, self._max_rows, cache_tokens):
+            if kept.rows and not kept.free_rows(row, self._max_rows, cache_tokens):
                 leaving.append(row)
             else:
                 kept.add([row])
         self._send_back(leaving)
 
     def _goes_first(self, row: PartialCompletion, interactive: Footprint, cache_tokens: int) -> bool:
-        """If so, the row is added to `live`."""
-        if first := row.interactive and interactive.places(row, self._max_rows // 2, cache_tokens // 2) > 0:
+        """Whether the row is interactive and fits the share of such rows. If so, it is added to `interactive`."""
+        if first := row.interactive and interactive.free_rows(row, self._max_rows // 2, cache_tokens // 2) > 0:
             interactive.add([row])
         return first
 
@@ -249,7 +250,7 @@ class Scheduler:
         while self._waiting:
             group = self._waiting[0]
             prefill += self._new_tokens(group)
-            free = max(batch.places(group[0], self._max_rows, cache_tokens), not batch.rows)
+            free = max(batch.free_rows(group[0], self._max_rows, cache_tokens), not batch.rows)
             # A group waits until all of it fits, so that its prompt is computed once, unless it never would.
             if (batch.rows and len(group) > free) or (admitted and prefill > self._max_prefill):
                 break
@@ -271,13 +272,13 @@ class Scheduler:
         for group in candidates:
             if admitted and prefill + self._new_tokens(group) > self._max_prefill:
                 break
-            if interactive.places(group[0], self._max_rows // 2, cache_tokens // 2) >= len(group):
+            if interactive.free_rows(group[0], self._max_rows // 2, cache_tokens // 2) >= len(group):
                 interactive.add(group)
                 self._waiting.remove(group)
                 admitted.append(group)
                 prefill += self._new_tokens(group)
         others = sorted((row for row in self._runner.rows if not row.interactive), key=lambda row: row.arrival)
-        while admitted and others and interactive.places(others[0], self._max_rows, cache_tokens):
+        while admitted and others and interactive.free_rows(others[0], self._max_rows, cache_tokens):
             interactive.add([others.pop(0)])
         if admitted and others:
             self._send_back(others)

@@ -30,7 +30,7 @@ SHUTDOWN_GRACE = 5.0
 
 
 class VllmEngine:
-    """Made by `start`, and used on that one event loop."""
+    """An `Engine` that runs on vLLM. It is made by `start`, and used on that one event loop."""
 
     def __init__(self, config: Config, gpu: bool, colocated: bool) -> None:
         self._sleeps = sleeps(config, colocated)
@@ -189,7 +189,10 @@ class VllmEngine:
 
 
 def _workers_and_core(pids: list[int]) -> list[psutil.Process]:
-    """A lone worker is the core itself. Several are its children."""
+    """The processes of vLLM's workers and of its core.
+
+    A lone worker is the core itself, and several are its children.
+    """
     workers = [psutil.Process(pid) for pid in pids]
     parents = {worker.ppid() for worker in workers}
     return workers + [child for child in psutil.Process().children() if child.pid in parents]

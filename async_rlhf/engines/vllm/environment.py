@@ -1,4 +1,4 @@
-"""The environment that vLLM's processes start with, which is taken back from the process that hosts them."""
+"""The environment that vLLM's processes start with, which the process that starts them does not keep."""
 
 import os
 import threading
@@ -17,15 +17,15 @@ _LOCK = threading.Lock()  # a process has one environment, however many engines 
 
 def child_environment(config: Config, gpu: bool) -> dict[str, str]:
     defaults = {
-        "VLLM_CONFIGURE_LOGGING": "0",  # it would close the host's log handlers; warnings still reach stderr
+        "VLLM_CONFIGURE_LOGGING": "0",  # it would close the application's log handlers; warnings still reach stderr
         "VLLM_HOST_IP": "127.0.0.1",  # an engine never spans nodes
         "GLOO_SOCKET_IFNAME": "lo",
     }
     # vLLM shares memory between its workers by CUDA IPC, and sleeps through an allocator of its own.
     required = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn", **plain_environment()}
-    source = ModelFiles.read(config, "actor")
-    stated = getattr(source.settings.get_text_config(), "max_position_embeddings", None)
-    if stated and stated < (source.context_length or 0):
+    files = ModelFiles.read(config, "actor")
+    stated = getattr(files.settings.get_text_config(), "max_position_embeddings", None)
+    if stated and stated < (files.context_length or 0):
         required["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"  # it computes YaRN's whole table, but would refuse to use it
     if not gpu:
         defaults["VLLM_RELOAD_MODE"] = "layerwise"  # the only one that has run with the CPU's packed weights
@@ -40,7 +40,7 @@ def child_environment(config: Config, gpu: bool) -> dict[str, str]:
 def borrowed_environment(settings: dict[str, str]) -> Iterator[None]:
     """Apply the settings, for children to inherit. Afterwards, undo all that this thread has written, and no more.
 
-    vLLM and the libraries that it imports write many variables. The host's other threads may write their own meanwhile.
+    vLLM and the libraries that it imports write many variables. Other threads may write their own meanwhile.
     """
     thread = threading.get_ident()
     before: dict[str, str | None] = {}
@@ -53,6 +53,8 @@ def borrowed_environment(settings: dict[str, str]) -> Iterator[None]:
         plain: Any = type(os.environ)
 
         class Noting(plain):
+            """`os.environ`, but it notes what this thread writes."""
+
             def __setitem__(self, name: str, value: str) -> None:
                 note(name)
                 super().__setitem__(name, value)

@@ -1,4 +1,4 @@
-"""From the run's options to a started vLLM, without leaving a mark on the process that hosts it."""
+"""Starts vLLM with the run's options, and leaves no mark on the process that does so."""
 
 from copy import deepcopy
 from typing import Any
@@ -53,18 +53,18 @@ def launch(config: Config, gpu: bool, colocated: bool) -> Any:
 
 
 def sleeps(config: Config, colocated: bool) -> bool:
-    """An engine with devices of its own may still have to make room, for another run's."""
+    """Whether the engine may have to sleep. One with devices of its own may still have to make room for another run."""
     return colocated or config.ds.enable_sleep
 
 
 def engine_arguments(config: Config, gpu: bool, colocated: bool) -> dict[str, Any]:
-    options, source = config.vllm, ModelFiles.read(config, "actor")
+    options, files = config.vllm, ModelFiles.read(config, "actor")
     arguments: dict[str, Any] = {
-        "model": source.base_path,
+        "model": files.base_path,
         "dtype": str(Device.detect(config, gpu).compute_dtype).removeprefix("torch."),
         "max_model_len": max_model_len(config),
         "max_num_seqs": config.rollout.max_sequences,
-        "scheduling_policy": "priority",  # for live requests; all others keep their order of arrival
+        "scheduling_policy": "priority",  # for interactive requests; all others keep their order of arrival
         "tensor_parallel_size": options.tensor_parallel_size,
         # Never Ray, also inside a Ray actor: the engine's GPUs are already placed.
         "distributed_executor_backend": "mp" if options.tensor_parallel_size > 1 else "uni",
@@ -78,7 +78,7 @@ def engine_arguments(config: Config, gpu: bool, colocated: bool) -> dict[str, An
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
-    if source.sees(config):
+    if files.sees(config):
         arguments |= {
             "language_model_only": False,
             "skip_tokenizer_init": False,  # its processor needs one
@@ -88,7 +88,7 @@ def engine_arguments(config: Config, gpu: bool, colocated: bool) -> dict[str, An
             # nor our options, and 0.32 randomises it when it starts without weights.
             "mm_device_do_normalize": False,
         }
-    if not source.is_as_stored:  # an adapter or a quantised checkpoint, whose plain weights only the actor has
+    if not files.is_as_stored:  # an adapter or a quantised checkpoint, whose plain weights only the actor has
         arguments |= {"load_format": "dummy", "hf_overrides": without_quantization}
     if gpu:
         arguments["gpu_memory_utilization"] = engine_share(config, colocated)

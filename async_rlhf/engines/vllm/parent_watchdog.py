@@ -16,7 +16,7 @@ CHECK_INTERVAL = 0.2
 
 
 class ParentWatchdog:
-    """A process that is spawned with one of these among its arguments dies with its parent."""
+    """An argument for a spawned process, which makes that process die with its parent."""
 
     def __reduce__(self) -> tuple[Callable[..., "ParentWatchdog"], tuple[Any, ...]]:
         # Any other copy must stay inert, since whoever reads it may not be a child.

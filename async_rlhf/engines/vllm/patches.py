@@ -1,7 +1,7 @@
 """Changes to vLLM for which it has no setting.
 
 They are made in its core and its workers, which get them in the way that parent_watchdog.py describes. The process
-that hosts the engine keeps vLLM as it is.
+that starts the engine keeps vLLM as it is.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Patches:
-    """A process that is spawned with one of these among its arguments makes the changes."""
+    """An argument for a spawned process, which makes the changes when that process unpickles it."""
 
     def __reduce__(self) -> tuple[Callable[[], "Patches"], tuple[()]]:
         return (_apply if get_spawning_popen() else Patches), ()
@@ -23,7 +23,9 @@ def _apply() -> Patches:
 
 
 def _keep_pixels() -> None:
-    """The scheduler leaves out the pixels of an image that the prefix cache covers.
+    """Have vLLM's scheduler keep each image's pixels.
+
+    The scheduler leaves out the pixels of an image that the prefix cache covers.
 
     A sync then drops that cache, the request is computed again, and the core would die for want of them.
     """
@@ -36,7 +38,9 @@ def _keep_pixels() -> None:
 
 
 def _take_any_temperature() -> None:
-    """Each process that receives a request raises a temperature under 0.01 to that, and refuses one over 2.
+    """Lift vLLM's limits on the temperature.
+
+    Each process that receives a request raises a temperature under 0.01 to that, and refuses one over 2.
 
     The sampler needs neither limit, since it divides in float32. Training reads a token at the temperature asked for.
     """

@@ -1,7 +1,7 @@
 """Prompts as vLLM's core takes them, with exactly our token ids.
 
 Given a whole prompt, vLLM would expand its images' tokens again, and take a sampled placeholder for an image. So its
-processor sees each image alone, and what it makes of that is put at the image's place in our tokens.
+processor sees each image alone, and what it makes of that is put at the image's position in our tokens.
 """
 
 import asyncio
@@ -21,6 +21,8 @@ KEPT_PLACEHOLDERS = 1 << 17  # Qwen's pixels for this many take about 1.5 GiB
 
 
 class Processed(NamedTuple):
+    """What vLLM's processor has made of one image."""
+
     pixels: Any  # vLLM's arguments for its tower
     is_placeholder: torch.Tensor  # per token of the `PlacedImage`
 
@@ -53,9 +55,9 @@ class ProcessedImages:
         # With its cache, vLLM would leave out the pixels of an image that it takes its core to have.
         [theirs] = await renderer.render_cmpl_async([prompt], skip_mm_cache=True)
         [span] = theirs["mm_placeholders"]["image"]
-        places = span.offset + (np.arange(span.length) if span.is_embed is None else np.flatnonzero(span.is_embed))
-        core = theirs["prompt_token_ids"][places[0] : places[-1] + 1]
-        if not (np.array_equal(core, ours.core) and np.array_equal(places - places[0], ours.slots)):
+        indices = span.offset + (np.arange(span.length) if span.is_embed is None else np.flatnonzero(span.is_embed))
+        core = theirs["prompt_token_ids"][indices[0] : indices[-1] + 1]
+        if not (np.array_equal(core, ours.core) and np.array_equal(indices - indices[0], ours.slots)):
             raise WorkerError(
                 f"vLLM makes other tokens of an image of {image.size[0]} x {image.size[1]} pixels than the model's "
                 f"processor does: {len(core)} against {len(ours.core)}. "

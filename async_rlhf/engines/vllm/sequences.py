@@ -16,16 +16,18 @@ from async_rlhf.text.tokenizer import load_tokenizer, stop_token_ids
 
 
 class Sequences:
+    """Turns requests into rows, and has vLLM complete each row."""
+
     def __init__(self, config: Config) -> None:
         """Blocking."""
         path = config.actor.model_name_or_path
         self._tokenizer = load_tokenizer(path, config)
-        source = ModelFiles.read(config, "actor")
-        processor = ImageProcessor(config, source) if source.sees(config) else None
+        files = ModelFiles.read(config, "actor")
+        processor = ImageProcessor(config, files) if files.sees(config) else None
         self._images = processor and ProcessedImages(processor, self._tokenizer)
         self._rows = CompletionFactory(
             stop_token_ids(path, self._tokenizer),
-            source.settings.get_text_config().vocab_size,
+            files.settings.get_text_config().vocab_size,
             max_model_len(config),
             processor,
             config.data.max_images_per_prompt,
@@ -40,7 +42,10 @@ class Sequences:
         return rows, RequestPrompts(self.cache_salt(request), images)
 
     def cache_salt(self, request: Request) -> str | None:
-        """vLLM shares cached blocks only between equal salts: within one prompt's group, and among agents' turns."""
+        """The salt of a request's cache.
+
+        vLLM shares blocks only between equal salts: in a group, and among agents' turns.
+        """
         if self._shares_prefixes or request.episode is not None:
             return None
         return hashlib.blake2b(request.prompt_ids.tobytes()).hexdigest()[:32]

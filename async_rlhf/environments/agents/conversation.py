@@ -24,6 +24,8 @@ from async_rlhf.types import Chat
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ApiCall:
+    """One request that the agent has made, with the replies to it."""
+
     fingerprint: bytes
     attempt: int
     sampling: Sampling
@@ -32,7 +34,7 @@ class ApiCall:
 
 
 class Conversation:
-    """A `Responder`."""
+    """The `Responder` of one episode. It records each call, so that the replies can be trained."""
 
     def __init__(self, turns: Turns, generate: Generate, open_history: Callable[[], tuple[Prompter, History]]) -> None:
         self.out_of_room = False  # a call was refused for the episode's limits
@@ -96,7 +98,7 @@ class Conversation:
         return choices
 
     def _seeds(self, query: Query, context: bytes) -> list[int]:
-        """They do not depend on the order in which concurrent calls arrive.
+        """A seed for each reply. They do not depend on the order in which concurrent calls arrive.
 
         A client's seed repeats a reply within its episode only, or a group's episodes would all be the same.
         """
@@ -113,7 +115,10 @@ class Conversation:
         return completion
 
     def sequences(self) -> list[PlayedSequence]:
-        """Each reply that arrived is in exactly one. The sequence of the last reply comes last. Blocking."""
+        """The sequences to train.
+
+        Each reply that arrived is in exactly one, and the last reply's comes last. Blocking.
+        """
         given = {
             piece: (call, reply)
             for call in self._arrived()

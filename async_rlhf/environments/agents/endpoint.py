@@ -25,11 +25,11 @@ from async_rlhf.text.control_tokens import escaping_template
 if TYPE_CHECKING:
     from starlette.requests import Request
 
-    from async_rlhf.serving.server import GuestServer
+    from async_rlhf.serving.server import EmbeddedServer
 
 
 class Endpoint:
-    """One for all episodes that a process plays of an environment."""
+    """The HTTP server for the episodes that one process plays of an environment."""
 
     def __init__(self, config: Config, tokenizer: Any, max_len: int, images: PromptImages | None) -> None:
         self.images = images
@@ -41,7 +41,7 @@ class Endpoint:
         self._starting = threading.Lock()
         self._port: int | None = None
         self._thread: threading.Thread | None = None
-        self._server: GuestServer | None = None
+        self._server: EmbeddedServer | None = None
         self._closed = False
 
     def session(self, turns: Turns, generate: Generate) -> "Session":
@@ -58,7 +58,7 @@ class Endpoint:
         del self._sessions[session.name]
 
     def port(self) -> int:
-        """It does not wait for the server, since connections queue up at the socket meanwhile."""
+        """The server's port. It does not wait for the server, since connections queue up at the socket meanwhile."""
         with self._starting:
             if self._port is None:
                 if self._closed:
@@ -80,12 +80,12 @@ class Endpoint:
     def _serve(self, listener: socket.socket) -> None:
         with listener:
             from async_rlhf.serving.openai.app import openai_app
-            from async_rlhf.serving.server import GuestServer
+            from async_rlhf.serving.server import EmbeddedServer
 
             as_base64 = self._config.data.max_images_per_prompt * MAX_BYTES * 4 // 3  # any row's images must fit
             app = openai_app(self._authorise, max_open=None, prefix="/{episode}", extra_bytes=as_base64)
             # Agents make a client for each episode and seldom close it, so open connections would pile up.
-            self._server = GuestServer(app, grace=1, keep_alive=False)
+            self._server = EmbeddedServer(app, grace=1, keep_alive=False)
             if not self._closed:
                 asyncio.run(self._server.serve([listener]))
 

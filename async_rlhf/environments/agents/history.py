@@ -63,7 +63,7 @@ class Piece:
 
 
 class History:
-    """All methods block, and one thread at a time may call them."""
+    """The tree of an episode's prompts and replies. All methods block, and one thread at a time may call them."""
 
     def __init__(self, prompter: Prompter, keep_sampled_turns: bool) -> None:
         self._prompter, self._tokenizer = prompter, prompter.tokenizer
@@ -91,12 +91,12 @@ class History:
                 return start + len(piece.text)
             if not piece.reply:
                 return None
-            if bare.text.startswith(piece.text, place := bare.own_place(start)):  # it has been escaped on its way back
-                end = bare.escaped_place(place + len(piece.text))
+            if bare.text.startswith(piece.text, position := bare.own_position(start)):  # it was escaped on its way back
+                end = bare.escaped_position(position + len(piece.text))
                 # But a message that only spells the reply's end token must not close the turn.
                 return end if text.endswith(special_text(self._tokenizer, int(piece.ids[-1])), 0, end) else None
-            found = self._end_as_returned(piece, bare.text, place) if piece in returned else None
-            return None if found is None else bare.escaped_place(found)
+            found = self._end_as_returned(piece, bare.text, position) if piece in returned else None
+            return None if found is None else bare.escaped_position(found)
 
         def may_end(piece: Piece, end: int) -> bool:  # in the middle of a word, the rest would get unusual tokens
             return bool(piece.reply) or end == len(text) or int(piece.ids[-1]) in self._special
@@ -139,13 +139,13 @@ class History:
             piece, start = stack.pop()  # the newest first, which wins a tie
             if piece.parent and (start > best[1] or piece.parent is best[0]) and may_end(piece, start):
                 best = piece, start
-            for child in filter(self._settle, piece.children):
+            for child in filter(self._can_follow, piece.children):
                 if (end := follow(child, start)) is not None:
                     stack.append((child, end))
         return best
 
-    def _settle(self, piece: Piece) -> bool:
-        """Whether a prompt can follow the piece. One of a reply is written down on first use."""
+    def _can_follow(self, piece: Piece) -> bool:
+        """Whether a prompt can follow the piece. A finished reply's text and ids are filled in on first use."""
         if piece.reply and piece.reply.ended and piece.parent and not len(piece.ids):
             ids = piece.reply.tokens.ids[:]
             piece.text = decode_after(self._tokenizer, piece.parent.tokens()[-64:].tolist(), ids, special=True)
@@ -153,13 +153,13 @@ class History:
         return len(piece.ids) > 0
 
     def _returned(self, chat: Chat) -> Iterator[tuple[Piece, int]]:
-        """Our replies that stand in the chat as they were sent, after what they answered, with their places."""
-        for place, (message, digest) in enumerate(zip(chat.messages, digests(chat), strict=False)):
+        """Our replies that stand in the chat as they were sent, after what they answered, with their indices."""
+        for index, (message, digest) in enumerate(zip(chat.messages, digests(chat), strict=False)):
             for piece in self._replies.get(digest, ()):
                 assert piece.reply
                 sent = {"role": "assistant", "content": piece.reply.text, "tool_calls": piece.reply.tool_calls}
-                if self._settle(piece) and essence(sent) == essence(message):
-                    yield piece, place
+                if self._can_follow(piece) and essence(sent) == essence(message):
+                    yield piece, index
 
     def _end_as_returned(self, piece: Piece, text: str, start: int) -> int | None:
         """Where a plain reply ends in the text. A client never saw its special tokens, and a template may trim it."""
@@ -173,13 +173,13 @@ class History:
 
     def _after_last_reply(self, query: Query, chat: Chat, returned: Mapping[Piece, int]) -> Piece:
         """The sampled tokens as they are, and then the later messages as the template writes them."""
-        piece, place = list(returned.items())[-1]
+        piece, index = list(returned.items())[-1]
         assert piece.reply
         if chat.arguments.get("continue_final_message"):
             raise RefusedChat("its last message is to be continued")
-        asked = self._prompter.full_chat(replace(chat, messages=chat.messages[:place]))
+        asked = self._prompter.full_chat(replace(chat, messages=chat.messages[:index]))
         end = special_text(self._tokenizer, int(piece.ids[-1])) if piece.reply.finish_reason == "stop" else ""
-        later, calls = chat.messages[place + 1 :], chat.messages[place].get("tool_calls", ())
+        later, calls = chat.messages[index + 1 :], chat.messages[index].get("tool_calls", ())
         text, _ = self._prompter.template.continuation(asked, piece.reply.text, later, end, calls)
         images = images_in(later)
         return self._extend(query, piece, self._with_digests(query, text, images), images)
@@ -190,7 +190,7 @@ class History:
         if not (ids := self._encode(query, piece, spelt) if text else []):
             return piece
         placed = self._prompter.place(query, ids, images)
-        last = next((place for place in reversed(range(len(ids) - 1)) if ids[place] in self._special), None)
+        last = next((index for index in reversed(range(len(ids) - 1)) if ids[index] in self._special), None)
         if last is not None and ids[-1] not in self._special:
             before, token, after = text.rpartition(self._special[ids[last]])
             if token and not _TAG.search(after) and all(each.end <= last + 1 for each in placed):

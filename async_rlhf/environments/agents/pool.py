@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class _Lost:
-    """The process ended under an episode that is not known to be at fault."""
+    """The ending of an episode whose process has died, and which is not known to be at fault."""
 
     cause: str
     explained: bool  # another episode was at fault
@@ -39,6 +39,8 @@ _Ending = Played | Failure | _Lost
 
 
 class _Process:
+    """One process that runs the agent file, with the episodes that it is playing."""
+
     def __init__(self, child: Child, running: IO[bytes], timeout: float) -> None:
         self.child = child
         self._running = running
@@ -119,6 +121,8 @@ class _Process:
 
 
 class FileRunner:
+    """An `AgentRunner` that spreads episodes over the processes of an agent file."""
+
     def __init__(self, path: str, rules: Rules, setup: bytes, *, workers: int, timeout: float) -> None:
         """`setup` is the pickled config, tokenizer and length limit."""
         self._path = path

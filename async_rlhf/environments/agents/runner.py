@@ -27,6 +27,8 @@ LONGEST_BLOCK = 30.0  # seconds; a synchronous client on the loop would wait for
 
 
 class AgentRunner(Protocol):
+    """Plays an agent's episodes, wherever the agent runs."""
+
     async def run(
         self, prompt: Prompt, sample_index: int, sampling: Sampling, generate: Generate, evaluating: bool = False
     ) -> Played | Failure:
@@ -73,6 +75,8 @@ async def open_agent(
 
 
 class NativeRunner:
+    """An `AgentRunner` for an async function, which runs on the application's own loop."""
+
     def __init__(self, agent: Agent, rules: Rules, tokenizer: Any, endpoint: Endpoint, timeout: float) -> None:
         self._agent = agent
         self._rules = rules

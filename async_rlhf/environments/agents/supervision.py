@@ -1,4 +1,4 @@
-"""The driver's side of one episode: it owns the calls to the generator, and keeps the episode's time."""
+"""The driver's side of one episode: it owns the calls to the engine pool, and keeps the episode's time."""
 
 import asyncio
 import time
@@ -15,6 +15,8 @@ _SHORTEST_WAIT = 0.05  # a clock that stands just short of its limit must not ma
 
 
 class Supervisor:
+    """Owns one episode's calls to the engine pool, and times the rest of the episode."""
+
     def __init__(self, generate: Generate, timeout: float, shared_waits: Stopwatch | None = None) -> None:
         """`shared_waits` times calls that may be any episode's, and so count against none."""
         self._generate = generate
@@ -26,14 +28,14 @@ class Supervisor:
         self._closed = False
 
     def generate(self, request: Request, shared: bool = False) -> asyncio.Task[list[Completion]]:
-        """Start a call. If the generator fails, the agent only sees it cancelled, and `wait` raises the cause."""
+        """Start a call. If the engine pool fails, the agent sees it cancelled, and `wait` raises the cause."""
         call = spawn(self._calls, self._call(request, self._shared_waits if shared else self._waits))
         if self._closed:
             call.cancel()
         return call
 
     async def wait(self, episode: asyncio.Future[Any]) -> bool:
-        """Whether the episode ends in time. Time spent waiting for the generator does not count."""
+        """Whether the episode ends in time. Time spent waiting for the engine pool does not count."""
         end = self._clock() + self._timeout
         while not (episode.done() or self._error.done()) and (left := end - self._clock()) > 0:
             timeout = max(left, _SHORTEST_WAIT)

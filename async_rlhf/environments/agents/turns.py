@@ -15,11 +15,16 @@ Generate = Callable[[Request], Awaitable[list[Completion]]]
 
 
 class EpisodeOver(Exception):
-    """The episode has no turn or token left. If the agent lets this pass, the sample is kept and marked truncated."""
+    """Raised when an episode has no turn or token left.
+
+    If the agent lets it pass, the sample is kept and marked truncated.
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class Played:
+    """A finished episode: its text, its tokens, and what the agent has said about it."""
+
     sample: Sample
     trajectory: Trajectory
     outcome: Outcome | None  # None: the agent gave no reward of its own
@@ -29,7 +34,7 @@ class Played:
 
 @dataclass(frozen=True, slots=True)
 class Rules:
-    """What holds for every episode of a run."""
+    """The limits and settings that hold for every episode of a run."""
 
     seed: int
     max_len: int
@@ -43,7 +48,7 @@ class Rules:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Action:
-    """A stretch of sampled tokens within an episode's tokens."""
+    """One sampled reply within an episode's tokens, where it lies at `start:end`."""
 
     start: int
     end: int
@@ -63,7 +68,7 @@ class PlayedSequence:
 
 
 class Turns:
-    """Deals out one episode's requests."""
+    """Makes one episode's requests, each with its seed and within what is left of the turns and the tokens."""
 
     def __init__(self, rules: Rules, prompt: Prompt, sample_index: int, sampling: Sampling, evaluating: bool) -> None:
         self.rules = rules

@@ -23,7 +23,7 @@ def packed_attention(model: PreTrainedModel) -> Iterator[None]:
     """Inside, the model takes a `pack` keyword. Outside it is an ordinary model, which an engine may share."""
     AttentionInterface.register(NAME, attend)
     with using_attention(model, NAME), ExitStack() as undo:
-        # Llama 4 would scale each query by its place in the pack. `attend` does it by its position.
+        # Llama 4 would scale each query by its index in the pack. `attend` does it by its position.
         for layer in model.modules():
             if vars(layer).get("attn_temperature_tuning"):
                 vars(layer)["attn_temperature_tuning"] = False
@@ -83,7 +83,10 @@ def _chunk(layer: Any) -> int | None:
 
 
 def _tempered(layer: Any, query: Tensor, pack: Pack) -> Tensor:
-    """Llama 4's layers without a rotary embedding sharpen their attention as the sequence grows."""
+    """Scale the queries where a layer asks for that.
+
+    Llama 4's layers without a rotary embedding sharpen their attention as the sequence grows.
+    """
     if not getattr(getattr(layer, "config", None), "attn_temperature_tuning", False) or layer.use_rope:
         return query
     steps = torch.floor((pack.positions.float() + 1) / layer.floor_scale)

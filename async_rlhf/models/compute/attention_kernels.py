@@ -61,8 +61,8 @@ def _attend_pack(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, pack
     output = _attend_in_parts(kernel, query, key, value, pack.layout(scoring.window, scoring.chunk))
     if not scoring.two_way:
         return output
-    places, parts = pack.image_layout(scoring.window)
-    return output.index_copy(1, places, _attend_in_parts(kernel, query[places], key, value, parts))
+    indices, parts = pack.image_layout(scoring.window)
+    return output.index_copy(1, indices, _attend_in_parts(kernel, query[indices], key, value, parts))
 
 
 def _attend_in_parts(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, parts: list[Segments]) -> Tensor:
@@ -72,7 +72,7 @@ def _attend_in_parts(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, 
     """
 
     def attend_part(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-        return kernel(q, copies(k, segments.key_places), copies(v, segments.key_places), segments)
+        return kernel(q, copies(k, segments.key_indices), copies(v, segments.key_indices), segments)
 
     if len(parts) == 1:
         return attend_part(query, key, value, parts[0])
@@ -84,9 +84,9 @@ def _attend_in_parts(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, 
     return torch.cat(outputs, dim=1)
 
 
-def copies(states: Tensor, places: Tensor) -> Tensor:
-    """`states[places]`. On a GPU, an embedding sums the copies' gradients in float32, where indexing would round."""
-    return F.embedding(places, states.flatten(1)).unflatten(-1, states.shape[1:])
+def copies(states: Tensor, indices: Tensor) -> Tensor:
+    """`states[indices]`. On a GPU, an embedding sums the copies' gradients in float32, where indexing would round."""
+    return F.embedding(indices, states.flatten(1)).unflatten(-1, states.shape[1:])
 
 
 def _flash(
@@ -105,9 +105,10 @@ def _takes_gqa(kernel: Callable[..., Any]) -> bool:
 
 
 class _FlashWithSinks(torch.autograd.Function):
-    """A sink only adds to the softmax's denominator, so it scales the output of a kernel that knows no sinks.
+    """The flash kernel, for layers with attention sinks.
 
-    The kernel's backward pass rebuilds the weights from that denominator. Given the larger one, it is exact too.
+    A sink only adds to the softmax's denominator, so it scales the output of a kernel that knows no sinks. The kernel's
+    backward pass rebuilds the weights from that denominator. Given the larger one, it is exact too.
     """
 
     @staticmethod

@@ -21,7 +21,7 @@ SHORT_IMAGE, LONG_IMAGE = 60, 140
 
 
 class Heads(NamedTuple):
-    """What decides which code the flash kernel runs."""
+    """The shape and the type of a layer's attention heads, which decide what code the flash kernel runs."""
 
     queries: int
     keys: int
@@ -59,7 +59,7 @@ def _trial_pack(image: int, device: torch.device) -> Pack:
     forks = range(len(trunk) - 20, len(trunk) + 1, 5)
     rows = [ModelInput.of_last_token(trunk[:fork], rest) for fork in forks for rest in ([0, 1, 1], [0, 2, 2])]
     pack = Pack([ModelInput.of_last_token(trunk[1:22]), *rows], device)
-    pack.blocks = [(pack.places[0][:15], 9), (pack.places[1][: image + 40], image)]  # as if they were images
+    pack.blocks = [(pack.indices[0][:15], 9), (pack.indices[1][: image + 40], image)]  # as if they were images
     return pack
 
 
@@ -92,11 +92,11 @@ def _error_in(pack: Pack, attention: Callable[..., Tensor], heads: Heads) -> flo
 
 
 def attend_by_definition(q: Tensor, k: Tensor, v: Tensor, pack: Pack, scoring: Scoring) -> Tensor:
-    """With a mask over the whole pack."""
+    """Plain attention, with a mask over the whole pack."""
     visible, positions = torch.zeros(pack.size, pack.size, dtype=torch.bool), torch.zeros(pack.size, dtype=torch.long)
-    for places in map(torch.from_numpy, pack.places):
-        positions[places] = torch.arange(len(places))
-        visible[places[:, None], places] = torch.ones(len(places), len(places), dtype=torch.bool).tril()
+    for indices in map(torch.from_numpy, pack.indices):
+        positions[indices] = torch.arange(len(indices))
+        visible[indices[:, None], indices] = torch.ones(len(indices), len(indices), dtype=torch.bool).tril()
     for seen, own in pack.blocks if scoring.two_way else ():
         visible[np.ix_(seen[-own:], seen)] = True
     if scoring.window:

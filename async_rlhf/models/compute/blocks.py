@@ -24,7 +24,7 @@ MOST_GRAPHS = 64
 
 
 def prepare_blocks(model: PreTrainedModel, config: Config) -> None:
-    """Call this before the model is sharded."""
+    """Have the blocks compiled or recomputed, as the options say. Call this before the model is sharded."""
     mixers = {block: mixer for _, block, mixer in recurrent_layers(model) if mixer is not None}
     for _, block in named_blocks(model):
         if config.train.compile:
@@ -55,7 +55,10 @@ def _compile(forward: Forward) -> Forward:
 
 
 def _compiled_for_packs(eager: Forward, compiled: Forward, *args: Any, **kwargs: Any) -> Any:
-    """Decoding, and models that cannot be packed, have masks and loops that would need a graph for each length."""
+    """Use the compiled forward for packs alone.
+
+    Any other has masks and loops that would need a graph for each length.
+    """
     return (compiled if "pack" in kwargs else eager)(*args, **kwargs)
 
 

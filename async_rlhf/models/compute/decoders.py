@@ -33,6 +33,8 @@ EXPERT_TRIALS = 3
 
 
 class Output(NamedTuple):
+    """What a model gives for a micro-batch."""
+
     values: Tensor  # per read, in float32: a log-probability, or the value head's output
     entropy: Tensor | None = None  # per read
     imbalance: Tensor | None = None  # per row: the experts' load-balancing loss
@@ -50,7 +52,10 @@ class Output(NamedTuple):
 
 
 class Decoder(Network):
-    """Packs are used where they are right. Otherwise each sample gets the model's own computation, alone."""
+    """A causal model that computes micro-batches.
+
+    It uses packs where they are right. Otherwise each sample gets the model's own computation, alone.
+    """
 
     def __init__(self, model: PreTrainedModel, config: Config, ranks: Ranks, vision: Vision | None = None) -> None:
         super().__init__(model, config, ranks, sees=vision is not None)
@@ -80,7 +85,10 @@ class Decoder(Network):
         self.split = split if self.packs else None
 
     def _try_packs(self, hidden: Tensor, tolerance: float, split: SequenceSplit | None) -> str | None:
-        """A leak shows with any tokens. A token that goes to another expert is chance, so experts get more trials."""
+        """Check packs against the model.
+
+        A leak shows with any tokens. A token that goes to another expert is chance, so experts get more trials.
+        """
         by_chance = self.device.compute_dtype != torch.float32 and shortcuts.has_experts(self.model)
         for seed in range(EXPERT_TRIALS if by_chance else 1):
             if seed:
@@ -141,7 +149,7 @@ class Decoder(Network):
         )
 
     def _forward(self, rows: Sequence[ModelInput], entropy: bool, imbalance: bool) -> Output:
-        """Without rows, one token is computed in their place, to keep the ranks in step."""
+        """One forward of a pack. Without rows, a spare token is computed, to keep the ranks in step."""
         pack = Pack(rows or [ModelInput.of_last_token([0])], self.device.torch, self.vision, self.split)
         self.computed += pack.computed if rows else 0
         inputs = shortcuts.model_inputs(pack, self.vision, packs=self.packs)
@@ -182,7 +190,7 @@ class Decoder(Network):
         return scores
 
     def _temperature(self, rows: Sequence[ModelInput], pack: Pack) -> float | Tensor:
-        """The run's, or a column with each read's if an agent chose another."""
+        """The run's temperature, or a column with each read's if an agent chose another."""
         usual = self.config.rollout.temperature
         return pack.array("temperatures", usual)[:, None] if any("temperatures" in r.arrays for r in rows) else usual
 
@@ -202,7 +210,7 @@ class Decoder(Network):
 
 
 class PolicyNetwork(Decoder):
-    """Gives the log-probability of each read's target, at the temperature that it was sampled with."""
+    """A language model. It gives the log-probability of each read's target, at the temperature that sampled it."""
 
     def _choose_shortcuts(self, hidden: Tensor, tolerance: float) -> None:
         super()._choose_shortcuts(hidden, tolerance)

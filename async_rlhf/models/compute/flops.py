@@ -49,7 +49,7 @@ def peak_flops(device: torch.device) -> float | None:
 
 
 def training_flops(model: PreTrainedModel, rows: Sequence[ModelInput]) -> float:
-    """Of a model's forward and backward passes over these rows: its matrix products, and attention."""
+    """The FLOPs of a model's forward and backward passes over these rows: its matrix products, and attention."""
     # For each token that is computed, how many tokens it attends to.
     tree = prefix_tree(rows)
     spans = [shared + 1 + np.arange(added) for shared, added in zip(tree.shared, tree.added, strict=True)]

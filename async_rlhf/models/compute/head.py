@@ -67,7 +67,7 @@ def _logits(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, extra
 
 
 def _columns(ids: list[int], part: slice) -> list[tuple[int, int]]:
-    """For the ids in this slice, their places among the ids and in the slice."""
+    """For the ids in this slice, their indices among the ids and in the slice."""
     return [(number, token - part.start) for number, token in enumerate(ids) if part.start <= token < part.stop]
 
 
@@ -79,7 +79,10 @@ def _locate(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
 
 
 class _SlicedHead(torch.autograd.Function):
-    """`extra` has a column for each of `ids`, which is added to that token's logit."""
+    """The output head with its softmax, as one autograd function.
+
+    `extra` has a column for each of `ids`, which is added to that token's logit.
+    """
 
     @staticmethod
     def forward(
@@ -143,6 +146,6 @@ class _SlicedHead(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias[part] = grad.sum(0)
             if grad_extra is not None:
-                for place, column in _columns(ctx.ids, part):
-                    grad_extra[:, place] = grad[:, column]
+                for index, column in _columns(ctx.ids, part):
+                    grad_extra[:, index] = grad[:, column]
         return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, grad_extra, None, None, None, None, None, None

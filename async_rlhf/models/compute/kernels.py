@@ -57,7 +57,7 @@ def _pack(weight: Tensor, bias: Tensor | None) -> Product:
 
 @cache
 def _packs_bfloat16() -> bool:
-    """By a trial, since that depends on the cores and on how torch was built."""
+    """Whether oneDNN packs weights in bf16. It is tried, since that depends on the cores and on how torch was built."""
     x, weight = torch.randn(2, 40, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
     try:
         return torch.allclose(_pack(weight, x[:, 0].clone())(x), F.linear(x, weight, x[:, 0]), rtol=0.02, atol=0.1)
@@ -66,6 +66,8 @@ def _packs_bfloat16() -> bool:
 
 
 class _Linear(torch.autograd.Function):
+    """A linear layer whose forward and backward use `product` and `outer_sum`."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
@@ -92,7 +94,10 @@ def _forward(layer: nn.Linear | Conv1D, x: Tensor) -> Tensor:
 
 
 def use_fast_kernels(model: nn.Module, *, products: bool = True) -> None:
-    """Parameters, their names and the config stay as they are. The `products` are for a CPU."""
+    """Switch the model's layers over.
+
+    Parameters, their names and the config stay as they are. The `products` are for a CPU.
+    """
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if isinstance(child, NewGELUActivation | FastGELUActivation):

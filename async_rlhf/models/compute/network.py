@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class _Root(nn.Module):
-    """FSDP gathers the embedding and the head when this module is called, so all computation goes through it."""
+    """The module that all computation goes through, since FSDP gathers the embedding and the head on its call."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -36,7 +36,10 @@ class _Root(nn.Module):
 
 
 class Network:
-    """The model always stays in evaluation mode, so that dropout never makes two forwards disagree."""
+    """A model on its device and its ranks.
+
+    It always stays in evaluation mode, so that dropout never makes two forwards disagree.
+    """
 
     def __init__(self, model: PreTrainedModel, config: Config, ranks: Ranks, *, sees: bool = False) -> None:
         self.model, self.config, self.ranks, self.device = model, config, ranks, ranks.device

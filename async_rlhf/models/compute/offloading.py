@@ -7,7 +7,10 @@ from async_rlhf.models.torch_private import replace_tensors
 
 
 class Offloader:
-    """Frozen weights travel to the host once. From then on an offload only drops the device's copy."""
+    """Moves a model between its device and the host.
+
+    Frozen weights travel to the host once. From then on an offload only drops the device's copy.
+    """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._module, self._device = module, device

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # Attention copies a prefix's keys and values for each branch. It holds at most this many per token of the pack.
 MAX_EXPANSION = 4
 
-Segment = tuple[np.ndarray, int]  # the places of the tokens that it sees, and how many of the last are its own
+Segment = tuple[np.ndarray, int]  # the indices of the tokens that it sees, and how many of the last are its own
 
 
 class Segments(NamedTuple):
@@ -27,7 +27,7 @@ class Segments(NamedTuple):
 
     query_lengths: list[int]
     key_lengths: list[int]
-    key_places: Tensor
+    key_indices: Tensor
     query_offsets: Tensor  # the lengths summed up from 0, for a variable-length kernel
     key_offsets: Tensor
     causal: bool
@@ -41,7 +41,7 @@ class Pack:
     """The prefix tree of some rows, laid end to end. A prefix that several rows have in common comes once.
 
     A segment is what one row adds to those before it. So there is one for each leaf, however often the tree forks.
-    A *place* counts in the whole pack. With a `split`, the tensors for the model hold this rank's `own` places.
+    An *index* counts in the whole pack. With a `split`, the tensors for the model hold this rank's `own` indices.
     """
 
     def __init__(
@@ -53,31 +53,31 @@ class Pack:
     ) -> None:
         self.device, self.split = device, split
         self.size = 0
-        self.places: list[np.ndarray] = [np.empty(0)] * len(rows)  # per row: where its tokens lie in the pack
+        self.indices: list[np.ndarray] = [np.empty(0)] * len(rows)  # per row: where its tokens lie in the pack
         self.segments: list[Segment] = []
         self.blocks: list[Segment] = []  # the images, in the layers of these types:
         self.two_way = vision.two_way if vision and any(row.images for row in rows) else frozenset()
         self.layouts: dict[object, object] = {}  # by what layers have asked for
         tokens, positions, slots = [], [], []
-        places = np.empty(0, np.int64)
+        indices = np.empty(0, np.int64)
         for index, shared, added in zip(*prefix_tree(rows), strict=True):
             row = rows[index]
-            self.places[index] = places = np.concatenate([places[:shared], self.size + np.arange(added)])
+            self.indices[index] = indices = np.concatenate([indices[:shared], self.size + np.arange(added)])
             tokens.append(row.tokens[shared:])
             positions.append((vision.positions(len(row), row.images) if vision else np.arange(len(row)))[..., shared:])
             self.size += int(added)
             if added:
-                self.segments.append((places, int(added)))
+                self.segments.append((indices, int(added)))
             if new := tuple(placed for placed in row.images if placed.start >= shared):
                 assert vision, "the samples have images, and this model is given none"
-                slots += [each._replace(places=places[each.places]) for each in map(vision.slots, new)]
-                self.blocks += [(places[:end], end - start) for start, end in vision.blocks(new)]
+                slots += [each._replace(indices=indices[each.indices]) for each in map(vision.slots, new)]
+                self.blocks += [(indices[:end], end - start) for start, end in vision.blocks(new)]
 
         self.own = own = split.share(self.size) if split else slice(0, self.size)
         self.slots: list[Slots] = [each.within(own.start, own.stop) for each in slots]
         self.tokens, self.positions = (self._own_part(parts).unsqueeze(-2) for parts in (tokens, positions))
 
-        reads = np.concatenate([places[row.reads] for row, places in zip(rows, self.places, strict=True)])
+        reads = np.concatenate([indices[row.reads] for row, indices in zip(rows, self.indices, strict=True)])
         self._read_count = len(reads)
         self._own_reads = np.flatnonzero((own.start <= reads) & (reads < own.stop))
         if split:  # the head must run on every rank, so each has a spare read
@@ -115,9 +115,12 @@ class Pack:
 
     def row_means(self, values: Tensor) -> Tensor:
         """Collective: from [own tokens, width] to the mean over each row's tokens."""
-        own = [places[(self.own.start <= places) & (places < self.own.stop)] - self.own.start for places in self.places]
-        rows = zip(self.tensor(own).split([len(places) for places in own]), self.places, strict=True)
-        means = torch.stack([values[mine].sum(0) / len(places) for mine, places in rows])
+        own = [
+            indices[(self.own.start <= indices) & (indices < self.own.stop)] - self.own.start
+            for indices in self.indices
+        ]
+        rows = zip(self.tensor(own).split([len(indices) for indices in own]), self.indices, strict=True)
+        means = torch.stack([values[mine].sum(0) / len(indices) for mine, indices in rows])
         return self.split.total(means) if self.split else means
 
     def layout(self, window: int | None, chunk: int | None = None) -> list[Segments]:
@@ -128,38 +131,38 @@ class Pack:
         return self.layouts[window, chunk]  # type: ignore[return-value]
 
     def image_layout(self, window: int | None) -> tuple[Tensor, list[Segments]]:
-        """The places of the images' tokens, and a segment for each image."""
+        """The indices of the images' tokens, and a segment for each image."""
         if (window, "images") not in self.layouts:
-            places = self.tensor([places[-own:] for places, own in self.blocks])
-            self.layouts[window, "images"] = places, self._in_parts(self.blocks, window, causal=False)
+            indices = self.tensor([indices[-own:] for indices, own in self.blocks])
+            self.layouts[window, "images"] = indices, self._in_parts(self.blocks, window, causal=False)
         return self.layouts[window, "images"]  # type: ignore[return-value]
 
     def _in_parts(self, segments: Sequence[Segment], window: int | None, *, causal: bool) -> list[Segments]:
         """In as few parts as MAX_EXPANSION allows. Keys that have left the window are left out."""
-        keys = [places[-(own + window - 1) :] if window else places for places, own in segments]
+        keys = [indices[-(own + window - 1) :] if window else indices for indices, own in segments]
         parts: list[tuple[list[int], list[int]]] = []
         room = 0
-        for (_, own), places in zip(segments, keys, strict=True):
-            if len(places) > room:
+        for (_, own), indices in zip(segments, keys, strict=True):
+            if len(indices) > room:
                 parts.append(([], []))
                 room = MAX_EXPANSION * self.size
             parts[-1][0].append(own)
-            parts[-1][1].append(len(places))
-            room -= len(places)
+            parts[-1][1].append(len(indices))
+            room -= len(indices)
         # A copy to a GPU waits for all work before it, so the parts travel together.
-        key_places = self.tensor(keys).split([sum(key_lengths) for _, key_lengths in parts])
+        key_indices = self.tensor(keys).split([sum(key_lengths) for _, key_lengths in parts])
         sums = [np.cumsum([0, *lengths]) for part in parts for lengths in part]
         offsets = self.tensor(sums).int().split([len(part) for part in sums])
         return [
-            Segments(*part, places, query_offsets, key_offsets, causal)
-            for part, places, query_offsets, key_offsets in zip(
-                parts, key_places, offsets[::2], offsets[1::2], strict=True
+            Segments(*part, indices, query_offsets, key_offsets, causal)
+            for part, indices, query_offsets, key_offsets in zip(
+                parts, key_indices, offsets[::2], offsets[1::2], strict=True
             )
         ]
 
 
 def _in_chunks(segments: Sequence[Segment], chunk: int) -> Iterator[Segment]:
-    for places, own in segments:
-        first = len(places) - own
-        for start, end in pairwise([*range(first - first % chunk, len(places), chunk), len(places)]):
-            yield places[start:end], end - max(start, first)
+    for indices, own in segments:
+        first = len(indices) - own
+        for start, end in pairwise([*range(first - first % chunk, len(indices), chunk), len(indices)]):
+            yield indices[start:end], end - max(start, first)

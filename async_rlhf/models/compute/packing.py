@@ -53,7 +53,7 @@ class ModelInput:
 
 
 def prefix_tree(rows: Sequence[ModelInput]) -> PrefixTree:
-    """A prefix is the same only if its images are, so each image's tokens count as a number of its own."""
+    """The rows' tree. A prefix is the same only if its images are, so each image counts as a token of its own."""
     numbers: dict[Image, int] = {}
     sequences = [row.tokens for row in rows]
     for row, tokens in zip(rows, sequences, strict=True):
@@ -63,9 +63,10 @@ def prefix_tree(rows: Sequence[ModelInput]) -> PrefixTree:
 
 
 class _Line:
-    """The units, in the order of their first rows' prefix tree. A row that names no unit is one by itself.
+    """The units of some rows, lined up in the order of their first rows' prefix tree.
 
-    A stretch of the line computes what each of its units adds, and again the prefix that its first unit shares.
+    A row that names no unit is one by itself. A stretch of the line computes what each of its units adds, and again the
+    prefix that its first unit shares.
     """
 
     def __init__(self, rows: Sequence[ModelInput]) -> None:

@@ -10,7 +10,9 @@ from async_rlhf.types import Ints
 
 
 class PrefixTree(NamedTuple):
-    """Sorted, the sequences of a subtree are neighbours, and of those before it each shares most with the last.
+    """The prefix tree of some sequences, as their sorted order.
+
+    Sorted, the sequences of a subtree are neighbours, and of those before it each shares most with the last.
 
     For [1, 2, 3], [5] and [1, 2, 4, 4], `order` is [0, 2, 1], `shared` is [0, 2, 0] and `added` is [3, 2, 1].
     """

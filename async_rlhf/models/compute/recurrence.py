@@ -1,7 +1,7 @@
 """The recurrent and convolutional layers of a hybrid model, in a pack.
 
 Such a layer carries a state from token to token, which must not pass from one sample into the next. So it is given
-the pack's sequences whole, side by side, and each token's output is put back in its place. All else stays packed.
+the pack's sequences whole, side by side, and each token's output is put back where it was. All else stays packed.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,9 @@ Forward = Callable[..., Any]
 
 
 class SequenceBatch(NamedTuple):
-    places: Tensor  # [sequences, length]. They are padded at the end, where that reaches no real token
+    """Some of a pack's sequences, side by side, for a recurrent layer."""
+
+    indices: Tensor  # [sequences, length]. They are padded at the end, where that reaches no real token
     outputs: Tensor  # which of these, counted through, are the pack's own tokens
     targets: Tensor  # where those go among this rank's tokens
 
@@ -51,6 +53,8 @@ def prepare_recurrence(block: nn.Module, mixer: nn.Module) -> None:
 
 
 class _BySequence:
+    """The forward of a recurrent layer's mixer, which runs it over a pack's sequences."""
+
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
         self._pack: Pack | None = None
@@ -73,9 +77,9 @@ class _BySequence:
         batches: Any = pack.layouts["sequences"]
 
         def mix(states: Tensor, batch: SequenceBatch) -> Tensor:
-            return self._forward(copies(states, batch.places)).flatten(0, 1).index_select(0, batch.outputs)
+            return self._forward(copies(states, batch.indices)).flatten(0, 1).index_select(0, batch.outputs)
 
-        keeps = sum(batch.places.numel() for batch in batches) <= MAX_KEPT * len(hidden)
+        keeps = sum(batch.indices.numel() for batch in batches) <= MAX_KEPT * len(hidden)
         compute = mix if keeps else partial(checkpoint, mix, use_reentrant=False)
         outputs = torch.cat([compute(states, batch) for batch in batches])
         targets = torch.cat([batch.targets for batch in batches])
@@ -85,10 +89,10 @@ class _BySequence:
 def _batches(pack: Pack) -> list[SequenceBatch]:
     """The sequences that this rank's tokens lie in, up to the last of those. Similar lengths go together."""
     sequences: list[Segment] = []
-    for places, own in pack.segments:
-        start, end = len(places) - own + np.searchsorted(places[-own:], [pack.own.start, pack.own.stop])
+    for indices, own in pack.segments:
+        start, end = len(indices) - own + np.searchsorted(indices[-own:], [pack.own.start, pack.own.stop])
         if end > start:
-            sequences.append((places[:end], end - start))
+            sequences.append((indices[:end], end - start))
     groups: list[list[Segment]] = []
     # A rank that has only padding computes a token all the same, so that the layer gets a gradient there too.
     for sequence in sorted(sequences or [(np.zeros(1, np.int64), 0)], key=lambda each: -len(each[0])):
@@ -99,13 +103,13 @@ def _batches(pack: Pack) -> list[SequenceBatch]:
 
     parts = []
     for group in groups:
-        places = np.zeros((len(group), len(group[0][0])), np.int64)
-        is_own = np.zeros(places.shape, bool)
+        indices = np.zeros((len(group), len(group[0][0])), np.int64)
+        is_own = np.zeros(indices.shape, bool)
         for number, (seen, own) in enumerate(group):
-            places[number, : len(seen)], is_own[number, len(seen) - own : len(seen)] = seen, True
-        parts += [places.flatten(), np.flatnonzero(is_own), places[is_own] - pack.own.start]
+            indices[number, : len(seen)], is_own[number, len(seen) - own : len(seen)] = seen, True
+        parts += [indices.flatten(), np.flatnonzero(is_own), indices[is_own] - pack.own.start]
     tensors = pack.tensor(parts).split([len(part) for part in parts])  # a copy to a GPU waits, so there is one
     return [
-        SequenceBatch(places.view(len(group), -1), outputs, targets)
-        for group, places, outputs, targets in zip(groups, tensors[::3], tensors[1::3], tensors[2::3], strict=True)
+        SequenceBatch(indices.view(len(group), -1), outputs, targets)
+        for group, indices, outputs, targets in zip(groups, tensors[::3], tensors[1::3], tensors[2::3], strict=True)
     ]

@@ -44,7 +44,10 @@ def probe_rows(model: PreTrainedModel, seed: int = 0) -> list[ModelInput]:
 
 
 def has_experts(model: PreTrainedModel) -> bool:
-    """An expert rounds otherwise when it gets other tokens, which in 16 bits can send a token to another expert."""
+    """Whether the model is a mixture of experts.
+
+    An expert rounds otherwise when it gets other tokens, which in 16 bits can send a token to another expert.
+    """
     return any("experts" in name for name, _ in model.named_modules())
 
 
@@ -114,7 +117,7 @@ def packing_fault(
 
 
 def image_fault(model: PreTrainedModel, vision: Vision, tolerance: float, *, packs: bool) -> str | None:
-    """Why an image that is put in by place does not give the hidden states of the model's own forward."""
+    """Why an image that is put in by index does not give the hidden states of the model's own forward."""
     processor, image = vision.processor, trial_image()
     try:
         vision.survey()

@@ -22,7 +22,7 @@ def join_ranks(device: Device, store: dist.Store, rank: int, size: int, timeout:
 
 
 class Ranks:
-    """The default process group, and this process's place in its grid."""
+    """The default process group, and this process's position in its grid."""
 
     def __init__(self, device: Device, config: Config, *, alone: bool = False) -> None:
         self.device = device

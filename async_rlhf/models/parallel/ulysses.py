@@ -65,7 +65,10 @@ def _padded(states: Tensor, dim: int, length: int) -> Tensor:
 
 
 class _AllToAll(torch.autograd.Function):
-    """Rank i gets entry i of every rank's tensors. One node trades them all, so every rank does so in one order."""
+    """A trade of tensors, in which rank i gets entry i of every rank's.
+
+    One node of the graph trades them all, so every rank does so in one order.
+    """
 
     @staticmethod
     def forward(ctx: Any, group: dist.ProcessGroup, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -81,6 +84,8 @@ class _AllToAll(torch.autograd.Function):
 
 
 class _Total(torch.autograd.Function):
+    """The sum over the ranks, as an autograd function."""
+
     @staticmethod
     def forward(ctx: Any, group: dist.ProcessGroup, part: Tensor) -> Tensor:
         dist.all_reduce(total := part.clone(), group=group)

@@ -2,7 +2,7 @@
 
 A model's own forward fills every placeholder token, in order, and so serves only whole samples in which the policy
 has sampled none. Here that forward sees one image alone, and is stopped where its text model begins. What it has put
-in the image's placeholders by then are the image's *features*. They are written into the real forward by place.
+in the image's placeholders by then are the image's *features*. They are written into the real forward by index.
 """
 
 import inspect
@@ -32,21 +32,24 @@ class Slots(NamedTuple):
     """Placeholders of one image in a forward."""
 
     image: Image
-    places: np.ndarray  # among the forward's tokens
-    features: np.ndarray  # per place: which of the image's features it gets
+    indices: np.ndarray  # among the forward's tokens
+    features: np.ndarray  # per index: which of the image's features it gets
 
     def within(self, start: int, end: int, shift: int = 0) -> "Slots":
         """Those among the tokens `start:end`, for a forward that has these tokens from `shift` on."""
-        inside = (start <= self.places) & (self.places < end)
-        return Slots(self.image, self.places[inside] - start + shift, self.features[inside])
+        inside = (start <= self.indices) & (self.indices < end)
+        return Slots(self.image, self.indices[inside] - start + shift, self.features[inside])
 
 
 class _Reached(Exception):
-    """The model has called its text model."""
+    """Raised to stop a forward once the model has called its text model."""
 
 
 class Vision:
-    """A model's sight. `of` gives the same one to all that share the model, so that they share its features."""
+    """Encodes a model's images, and puts them into its forwards.
+
+    `of` gives the same one to all that share the model, so that they share its features.
+    """
 
     def __init__(self, model: PreTrainedModel, processor: ImageProcessor, *, frozen: bool) -> None:
         self.processor, self.frozen = processor, frozen
@@ -60,11 +63,11 @@ class Vision:
         )
 
     @classmethod
-    def of(cls, model: PreTrainedModel, source: ModelFiles, config: Config, *, trained: bool) -> Self | None:
+    def of(cls, model: PreTrainedModel, files: ModelFiles, config: Config, *, trained: bool) -> Self | None:
         """None if the model is given no images. `trained`: its weights change, by updates or by syncs."""
-        if source.sees(config) and "sight" not in vars(model):
+        if files.sees(config) and "sight" not in vars(model):
             frozen = not trained or config.actor.freeze_visual_encoder
-            vars(model)["sight"] = cls(model, ImageProcessor(config, source), frozen=frozen)
+            vars(model)["sight"] = cls(model, ImageProcessor(config, files), frozen=frozen)
         return vars(model).get("sight")
 
     def survey(self) -> None:
@@ -89,8 +92,8 @@ class Vision:
 
     def blocks(self, images: Images) -> list[tuple[int, int]]:
         """The stretches of a sequence whose tokens all see each other, in the layers that are `two_way`."""
-        places = [self.slots(placed).places for placed in images] if self.two_way else []
-        runs = (run for own in places for run in np.split(own, np.flatnonzero(np.diff(own) > 1) + 1))
+        indices = [self.slots(placed).indices for placed in images] if self.two_way else []
+        runs = (run for own in indices for run in np.split(own, np.flatnonzero(np.diff(own) > 1) + 1))
         return [(int(run[0]), int(run[-1]) + 1) for run in runs]
 
     def positions(self, length: int, images: Images) -> np.ndarray:
@@ -105,22 +108,22 @@ class Vision:
 
     @contextmanager
     def showing(self, slots: Sequence[Slots]) -> Iterator[None]:
-        """Encode the images, each once. A forward of one row of tokens inside gets them at their places."""
-        if not (slots := sorted((each for each in slots if len(each.places)), key=lambda each: each.places[0])):
+        """Encode the images, each once. A forward of one row of tokens inside gets them at their indices."""
+        if not (slots := sorted((each for each in slots if len(each.indices)), key=lambda each: each.indices[0])):
             yield
             return
         encoded = {image: self._features(image) for image in dict.fromkeys(each.image for each in slots)}
         features = torch.cat([encoded[each.image][each.features] for each in slots])
-        places = torch.from_numpy(np.concatenate([each.places for each in slots])).to(features.device)
+        indices = torch.from_numpy(np.concatenate([each.indices for each in slots])).to(features.device)
 
         def merge(_: nn.Module, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             if (embeddings := given.get("inputs_embeds")) is None:
                 embeddings = self._model.get_input_embeddings()(given["input_ids"])
             first, *deep = features.to(embeddings.dtype).unbind(1)
-            given = given | {"input_ids": None, "inputs_embeds": embeddings.index_copy(1, places, first[None])}
+            given = given | {"input_ids": None, "inputs_embeds": embeddings.index_copy(1, indices, first[None])}
             if deep:
-                nowhere = torch.zeros(embeddings.shape[:2], dtype=torch.bool, device=places.device)
-                given |= {"visual_pos_masks": nowhere.index_fill(1, places, True), _DEEP: deep}
+                nowhere = torch.zeros(embeddings.shape[:2], dtype=torch.bool, device=indices.device)
+                given |= {"visual_pos_masks": nowhere.index_fill(1, indices, True), _DEEP: deep}
             return args, given
 
         with self._text.register_forward_pre_hook(merge, with_kwargs=True):
@@ -146,7 +149,7 @@ class Vision:
         self._features(image, inputs)
 
     def forget(self) -> None:
-        """The tower has other weights."""
+        """Drop the kept features, since the tower has other weights."""
         self._kept.clear()
 
     @property

@@ -1,4 +1,4 @@
-"""Which parts of a multimodal model are for text, and which are its towers for images and sound."""
+"""Which parts of a multimodal model are for text, and which are its towers for images and audio."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -35,7 +35,7 @@ LARGE_BODY = 2**15  # bytes
 LONG_ANSWER = 2**11  # tokens
 LARGE_AT_ONCE = 2  # of each kind; together they must leave some of the loop's default threads, which are 5 or more
 
-# It gets the request and its key, and raises a `Refusal` unless they lead to a policy.
+# Gives the responder for a request and its key, or raises a `Refusal`.
 Authorise = Callable[[Request, str], Responder]
 
 
@@ -47,7 +47,9 @@ def openai_app(
     others: Sequence[BaseRoute] = (),
     extra_bytes: int = 0,
 ) -> Starlette:
-    """`max_open` bounds the replies that wait or are being generated. Past it, a request gets a 429.
+    """The app with the routes of OpenAI that we answer, and with the `others`.
+
+    `max_open` bounds the replies that wait or are being generated. Past it, a request gets a 429.
     With None, none ever does, which suits agents: the run itself bounds how many there are.
 
     A body may have `extra_bytes` beyond the usual limit.
@@ -72,7 +74,7 @@ def openai_app(
 
 
 class Admission:
-    """Bounds an endpoint's open replies and their bodies. Large requests take turns, which leaves threads free."""
+    """Bounds an endpoint's open replies and their bodies. Few large requests run at once, which leaves threads free."""
 
     def __init__(self, limit: int | None) -> None:
         self.bodies = Bodies(bounded=limit is not None)
@@ -80,8 +82,8 @@ class Admission:
         self._open = 0
         self._texts, self._images = asyncio.Semaphore(LARGE_AT_ONCE), asyncio.Semaphore(LARGE_AT_ONCE)
 
-    def turn(self, large: bool, query: Query | None = None) -> contextlib.AbstractAsyncContextManager[None]:
-        """Surrounds work in a thread. A few bytes can hold a huge image, so any image counts as large."""
+    def slot(self, large: bool, query: Query | None = None) -> contextlib.AbstractAsyncContextManager[None]:
+        """Hold this around work in a thread. A few bytes can hold a huge image, so any image counts as large."""
         if query and isinstance(query.prompt, Chat) and images_in(query.prompt.messages):
             return self._images
         return self._texts if large else contextlib.nullcontext()
@@ -100,7 +102,7 @@ class Admission:
 
 @dataclass(frozen=True)
 class CompletionRoute:
-    """A plain ASGI app, since it must notice at any time that its client has left."""
+    """The route for chats or for texts. As a plain ASGI app, it notices at any time that its client has left."""
 
     parameters: type[Parameters]
     authorise: Authorise
@@ -110,10 +112,10 @@ class CompletionRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, events = Request(scope, receive), EventStream(send)
         try:
-            policy = self.authorise(request, key_of(request))
+            responder = self.authorise(request, key_of(request))
             with self.admission.holding(1):
                 async with self.admission.bodies.holding(request, MAX_BODY_BYTES + self.extra_bytes) as body:
-                    response = await while_connected(receive, self._answer(policy, request, body, events))
+                    response = await while_connected(receive, self._answer(responder, request, body, events))
         except ClientDisconnect:
             return
         except Exception as error:
@@ -128,20 +130,20 @@ class CompletionRoute:
             await events.end()
 
     async def _answer(
-        self, policy: Responder, request: Request, body: bytearray, events: "EventStream"
+        self, responder: Responder, request: Request, body: bytearray, events: "EventStream"
     ) -> Response | None:
         """None if the answer has been streamed."""
         retries = request.headers.get("x-stainless-retry-count", "")  # OpenAI's clients count their own
         attempt = int(retries[:9]) if retries.isdecimal() else 0
         large = len(body) > LARGE_BODY
-        async with self.admission.turn(large):
+        async with self.admission.slot(large):
             parameters, queries = await in_thread(self.parameters.read, body, attempt)
         with self.admission.holding(len(queries) * parameters.n - 1):
             choices = []
             for query in queries:
-                async with self.admission.turn(large, query):
-                    choices += await policy.open(query)
-            writer = ResponseWriter(parameters, choices, policy.tokenizer, queries[0].id)
+                async with self.admission.slot(large, query):
+                    choices += await responder.open(query)
+            writer = ResponseWriter(parameters, choices, responder.tokenizer, queries[0].id)
             if not parameters.stream:
                 return await _whole(writer, choices, self.admission)
             await gather(*map(partial(_stream, writer, events), range(len(choices)), choices))
@@ -153,7 +155,7 @@ class CompletionRoute:
 async def _whole(writer: ResponseWriter, choices: Sequence[Choice], admission: Admission) -> Response:
     completions = await gather(*(choice.complete() for choice in choices))
     try:
-        async with admission.turn(sum(len(each.token_ids) for each in completions) > LONG_ANSWER):
+        async with admission.slot(sum(len(each.token_ids) for each in completions) > LONG_ANSWER):
             response = await in_thread(
                 lambda: json_response(writer.whole(list(map(Choice.finish, choices, completions))))
             )

@@ -58,21 +58,27 @@ _ManyTokenIds = Annotated[list[_TokenIds], Field(fail_fast=True)]
 
 
 class _Strict(BaseModel):
+    """A JSON object in which an unknown field is an error."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _few_fields(cls, given: Any) -> Any:
-        """So many fields are sure to hold an unknown one, and the first error is all that is told."""
+        """Keep only the first fields. So many are sure to hold an unknown one, and only the first error is reported."""
         return dict(islice(given.items(), MAX_FIELDS)) if isinstance(given, dict) else given
 
 
 class StreamOptions(_Strict):
+    """OpenAI's `stream_options`."""
+
     include_usage: bool | None = False
     include_obfuscation: Literal[False] | None = False
 
 
 class FeedbackParameters(_Strict):
+    """The body of a rating."""
+
     id: str
     reward: StrictFloat | StrictBool
     index: int = Field(0, ge=0, lt=MAX_CHOICES)
@@ -87,7 +93,7 @@ class FeedbackParameters(_Strict):
 
 
 class Parameters(_Strict):
-    """What both routes take."""
+    """The parameters that the routes for chats and for texts have in common."""
 
     kind: ClassVar[Literal["chat", "text"]]
     token_ids: ClassVar[int] = 0  # how many its body may hold
@@ -152,6 +158,8 @@ class Parameters(_Strict):
 
 
 class ChatParameters(Parameters):
+    """The body of a Chat Completions request."""
+
     kind = "chat"
 
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
@@ -195,6 +203,8 @@ class ChatParameters(Parameters):
 
 
 class TextParameters(Parameters):
+    """The body of a Completions request."""
+
     kind = "text"
     token_ids = MAX_TOKEN_IDS
 
@@ -214,7 +224,7 @@ class TextParameters(Parameters):
 
 
 def _json_object(body: bytes | bytearray, budget: JsonBudget) -> dict[str, Any]:
-    """Without its nulls, which mean that a parameter is left out."""
+    """The body as a JSON object, without its nulls, which mean that a parameter is left out."""
     given = budget.parse(body)
     if not isinstance(given, dict):
         raise Refusal("The body must be a JSON object.")

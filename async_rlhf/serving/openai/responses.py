@@ -13,7 +13,7 @@ _CONTEXT = 8  # tokens before one, by which its text is read
 
 
 class ResponseWriter:
-    """The response to one request. `choices` are those of all its prompts, in order."""
+    """Writes the response to one request. `choices` are those of all its prompts, in order."""
 
     def __init__(self, parameters: Parameters, choices: Sequence[Choice], tokenizer: Any, reply_id: str) -> None:
         self._parameters = parameters
@@ -81,8 +81,8 @@ class ResponseWriter:
         recent = choice.delivery.tokens.ids[-count - _CONTEXT :]
         ids = choice.request.prompt_ids[-_CONTEXT:].tolist() + recent
         texts = [
-            decode_after(self._tokenizer, ids[max(place - _CONTEXT, 0) : place], [ids[place]], special=True)
-            for place in range(len(ids) - count, len(ids))
+            decode_after(self._tokenizer, ids[max(position - _CONTEXT, 0) : position], [ids[position]], special=True)
+            for position in range(len(ids) - count, len(ids))
         ]
         if self._chat:
             entries = [

@@ -53,7 +53,7 @@ class TextScorer:
 
 
 def reward_app(scorer: TextScorer, batch_size: int, *, truncate: bool = False, key: str | None = None) -> Starlette:
-    """Only with `truncate` is a text that is too long judged by its end."""
+    """The app. A text that is too long is refused or, with `truncate`, judged by its end."""
     batcher, admission = Batcher(scorer.score, batch_size), Admission(MAX_WAITING_TEXTS)
 
     def fit(texts: list[str], unchecked: deque[int]) -> None:
@@ -68,10 +68,10 @@ def reward_app(scorer: TextScorer, batch_size: int, *, truncate: bool = False, k
 
     async def answer(body: bytearray) -> Response:
         large = len(body) > LARGE_BODY
-        async with admission.turn(large):
+        async with admission.slot(large):
             texts, unchecked = await in_thread(_queries, body)
         while unchecked:
-            async with admission.turn(large):
+            async with admission.slot(large):
                 await in_thread(fit, texts, unchecked)
         if (waiting := batcher.waiting) + len(texts) > MAX_WAITING_TEXTS:
             raise Refusal(f"{waiting:,} texts are waiting. Try again later.", status=503)

@@ -17,6 +17,8 @@ LEAST_CHARACTERS = 512  # of a batch that more texts wait behind
 
 @dataclass(eq=False)
 class _Submission(Generic[R]):
+    """One caller's texts, and the results that they have got so far."""
+
     texts: Sequence[str]
     answer: asyncio.Future[list[R]]
     taken: int = 0
@@ -24,7 +26,7 @@ class _Submission(Generic[R]):
 
 
 class Batcher(Generic[R]):
-    """It never waits for a batch to fill, and keeps each short, so that a newcomer is soon in one."""
+    """Runs callers' texts in batches. It never waits for one to fill, and keeps each short for newcomers' sake."""
 
     def __init__(self, function: Callable[[list[str]], Sequence[R]], size: int) -> None:
         self._function, self._size = function, size
@@ -35,7 +37,7 @@ class Batcher(Generic[R]):
 
     @property
     def waiting(self) -> int:
-        """Texts."""
+        """The number of texts that wait."""
         return sum(len(caller.texts) - caller.taken for caller in self._callers if not caller.answer.done())
 
     async def submit(self, texts: Sequence[str]) -> list[R]:
@@ -54,14 +56,14 @@ class Batcher(Generic[R]):
                 await self._compute(batch)
                 full = sum(len(text) for _, text in batch) >= self._pace.amount
                 self._pace.note(time.monotonic() - start, full=full)
-                # A caller that has just had its turn goes behind those that have arrived meanwhile.
+                # A caller that has just been served goes behind those that have arrived meanwhile.
                 served = {caller for caller, _ in batch}
                 self._callers = deque(sorted(self._callers, key=served.__contains__))
         finally:
             self._running = False
 
     def _take(self) -> list[tuple[_Submission[R], str]]:
-        """From each caller in turn, so that a large request does not hold up a small one."""
+        """The next batch, taken round-robin from the callers, so that a large request does not hold up a small one."""
         batch: list[tuple[_Submission[R], str]] = []
         characters = 0
         while self._callers and len(batch) < self._size and characters < self._pace.amount:

@@ -24,7 +24,7 @@ class TokenKinds:
 
 
 class Detokenizer:
-    """Gives a reply's text with its special tokens, and `visible` takes those out again.
+    """Decodes one reply as it grows. It gives the text with its special tokens, and `visible` takes those out again.
 
     What is left is exactly `decode_after(..., special=False)`. There a character's bytes may lie on both sides of a
     special token, so the ordinary tokens are decoded alone, and the special ones are put back by position.
@@ -108,8 +108,8 @@ class Detokenizer:
         offset, self._ordinary = self._ordinary, self._ordinary + len(text)
         result, position = "", 0
         while self._specials and (last or self._specials[0][0] <= self._ordinary):
-            place, special = self._specials.popleft()
-            end = max(place - offset, position)
+            due, special = self._specials.popleft()
+            end = max(due - offset, position)
             result, position = result + text[position:end] + special, end
             self._hidden.append((self._given + len(result) - len(special), self._given + len(result)))
         result += text[position:]

@@ -17,13 +17,15 @@ _LOOK_BEHIND = 64  # characters kept before the unread text, for patterns that l
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of a tool, as a reply has written it."""
+
     name: str
     arguments: str  # the JSON text of an object
 
 
 @dataclass(frozen=True)
 class Delta:
-    """What a reply has gained."""
+    """The content, reasoning and tool calls that a reply has gained."""
 
     content: str = ""
     reasoning: str = ""
@@ -31,7 +33,10 @@ class Delta:
 
 
 class ReplyParser:
-    """Is fed text with special tokens, which `visible` takes out. Calls inside a thought are part of the thought."""
+    """Splits one reply's text into content, reasoning and tool calls.
+
+    It is fed text with special tokens, which `visible` takes out. Calls inside a thought are part of the thought.
+    """
 
     def __init__(
         self,
@@ -104,7 +109,10 @@ class ReplyParser:
         return True
 
     def _is_certain(self, match: Any, last: bool) -> bool:
-        """A match at the end may still grow, and `$` also matches before a last newline."""
+        """Whether no more text can change a match.
+
+        One at the end may still grow, and `$` also matches before a newline.
+        """
         return last or not (match.partial or self._text[match.end() :] in ("", "\n"))
 
     def _until(self, end: int) -> str:
@@ -142,7 +150,10 @@ class ReplyParser:
 
 
 class _Channel:
-    """Content or reasoning. It leaves out the whitespace that only sets it apart from a thought or a call."""
+    """A reply's content, or its reasoning.
+
+    It leaves out whitespace that only sets it apart from a thought or a call.
+    """
 
     def __init__(self) -> None:
         self._ready: list[str] = []

@@ -271,7 +271,7 @@ def test_vllm_gets_our_tokens_with_each_image_at_its_place(engines, published, k
     engine.run(worker.load, config, "layerwise")
     [made] = engine.run(worker.core_request, config, images.request([*ids, *sampled], placed))
     assert made.tokens == [*ids, *sampled]
-    assert made.places == [vision.slots(each).places.tolist() for each in placed]
+    assert made.places == [vision.slots(each).indices.tolist() for each in placed]
     assert len(set(made.identifiers)) == 2
     for pixels, each in zip(made.pixels, placed, strict=True):
         own = vision.processor.inputs(each.image)["pixel_values"]

@@ -83,7 +83,7 @@ def test_the_trial_has_branches_of_branches_and_several_parts():
 
     attention_error(spy, HEADS)
     assert len(packs[0].layout(None)) > 1
-    assert max((np.diff(places) > 1).sum() for places in packs[0].places) > 1
+    assert max((np.diff(indices) > 1).sum() for indices in packs[0].indices) > 1
 
 
 def test_torchs_own_wrapper_takes_the_call():

@@ -52,8 +52,8 @@ def test_a_pack_holds_any_common_prefix_once_wherever_the_prompt_ends():
     assert pack.reads.tolist() == [6, 4, 2, 5, 6]
     [whole], [sliding] = pack.layout(None), pack.layout(3)
     assert whole.query_lengths == sliding.query_lengths == [5, 1, 1]
-    assert whole.key_places.tolist() == [0, 1, 2, 3, 4, 0, 1, 2, 3, 5, 0, 1, 2, 6]
-    assert sliding.key_places.tolist() == [0, 1, 2, 3, 4, 2, 3, 5, 1, 2, 6]
+    assert whole.key_indices.tolist() == [0, 1, 2, 3, 4, 0, 1, 2, 3, 5, 0, 1, 2, 6]
+    assert sliding.key_indices.tolist() == [0, 1, 2, 3, 4, 2, 3, 5, 1, 2, 6]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -62,12 +62,12 @@ def test_a_pack_has_a_token_for_each_distinct_prefix_and_a_segment_for_each_leaf
     pack = Pack(rows, CPU)
     prefixes = {tuple(row.tokens[: end + 1]) for row in rows for end in range(len(row))}
     assert pack.tokens.numel() == len(prefixes)
-    for row, places in zip(rows, pack.places, strict=True):
-        assert pack.tokens[0, places].tolist() == row.tokens.tolist()
-        assert pack.positions[0, places].tolist() == [*range(len(row))]
+    for row, indices in zip(rows, pack.indices, strict=True):
+        assert pack.tokens[0, indices].tolist() == row.tokens.tolist()
+        assert pack.positions[0, indices].tolist() == [*range(len(row))]
     leaves = prefixes - {prefix[:-1] for prefix in prefixes}
     assert sum(len(part.query_lengths) for part in pack.layout(None)) == len(leaves)
-    assert all(len(part.key_places) <= MAX_EXPANSION * len(prefixes) for part in pack.layout(None))
+    assert all(len(part.key_indices) <= MAX_EXPANSION * len(prefixes) for part in pack.layout(None))
     assert torch.equal(Pack(rows[::-1], CPU).tokens, pack.tokens)
 
 

@@ -77,7 +77,7 @@ def test_a_model_on_a_random_tree_equals_each_row_alone(tiny_model, attend, seed
 
 def test_a_deep_episode_keeps_no_copies_of_its_trunk_for_the_backward_pass(attend):
     pack = Pack(branching_rows(turns=40, prompt=100, turn=2), CPU.torch)
-    assert sum(map(len, pack.places)) > 5 * MAX_EXPANSION * pack.tokens.numel()
+    assert sum(map(len, pack.indices)) > 5 * MAX_EXPANSION * pack.tokens.numel()
     states, kept = random_states(pack), set()
 
     def keep(tensor):
@@ -91,4 +91,4 @@ def test_a_deep_episode_keeps_no_copies_of_its_trunk_for_the_backward_pass(atten
 
 def test_the_last_probe_row_is_a_branch_of_a_branch(model_of):
     pack = Pack(shortcuts.probe_rows(plain_model(model_of("llama"))), CPU.torch)
-    assert pack.places[-1].tolist() == [5, 6, 7, 8, 13, 14, 17, 18]
+    assert pack.indices[-1].tolist() == [5, 6, 7, 8, 13, 14, 17, 18]

@@ -279,4 +279,4 @@ def test_the_plan_is_not_under_what_the_tower_keeps(saved, kind):
     # A tiny tower's pixels outweigh it, which a real one's do not.
     pixels = network.vision.processor.inputs(image(0))["pixel_values"].nbytes
     measured = sum(each.untyped_storage().nbytes() for place, each in kept.items() if place not in weights) - pixels
-    assert measured <= find_shape(saved(kind)).vision.kept(len(slots.places), 4, recomputes=False) <= 3 * measured
+    assert measured <= find_shape(saved(kind)).vision.kept(len(slots.indices), 4, recomputes=False) <= 3 * measured
