@@ -1,7 +1,8 @@
 """A run's right to its folders: no two runs write to one, and no earlier work is lost unasked. All of it blocks."""
 
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count, product
 from operator import attrgetter
 from pathlib import Path
@@ -54,7 +55,7 @@ def claim(config: Config, loaded: Config | None = None) -> Claim:
         if not _resumes(config):
             _remove_earlier_run(config, loaded or config)
         RunFolder(output).shield(config.checkpoint_dir)
-        if re.fullmatch(r"(eval|serve)-\d+", output.name):  # the hub reads only the rules at the top of an upload
+        if re.fullmatch(r"eval-\d+", output.name):  # the hub reads only the rules at the top of an upload
             RunFolder(output.parent).ignore(SIDE_FOLDERS)
         return Claim(locks.pop_all())
 
@@ -91,12 +92,28 @@ def check_export(config: Config, loaded: Config, target: Path) -> None:
             raise CheckpointError(f"{target} is another run's folder, or a checkpoint. Save to another folder.")
 
 
-def unused(output: Path, purpose: str = "eval") -> Path:
-    """A folder for work that is no training run: `output`, or a new one in it if it holds a run, a model or records."""
+def unused(output: Path) -> Path:
+    """A folder for an evaluation: `output`, or a new one in it if it holds a run, a model or records."""
     taken = (*RECORDS, files.OPTIONS, CHECKPOINTS, MANIFEST, LOCK)
     if not any((output / name).exists() for name in taken) and not export_entries(output):
         return output
-    return next(path for number in count(1) if not (path := output / f"{purpose}-{number}").exists())
+    return next(path for number in count(1) if not (path := output / f"eval-{number}").exists())
+
+
+@contextmanager
+def serving_folder(output: Path) -> Iterator[Path]:
+    """A folder in `output` for a server's log and converted models: the first serve-N that no other server holds."""
+    for number in count(1):
+        with disk.writing(folder := output / f"serve-{number}"), suppress(Timeout):
+            folder.mkdir(parents=True, exist_ok=True)
+            RunFolder(output).ignore(SIDE_FOLDERS)
+            held = FileLock(folder / LOCK, timeout=0).acquire()
+            break
+    with held:
+        with disk.writing(folder):
+            for stale in disk.scratch_paths(folder, "model"):  # of a server that was killed
+                disk.remove(stale)
+        yield folder
 
 
 def _lock(folder: Path) -> FileLock:

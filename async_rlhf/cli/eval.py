@@ -18,7 +18,7 @@ from async_rlhf.errors import OptionsError, RewardError
 from async_rlhf.inputs.given import UserInputs, environments_of
 from async_rlhf.kinds import kind_of
 from async_rlhf.run.resolution import check_quickly
-from async_rlhf.run.standalone import WITHOUT_TRAINING, evaluate_model
+from async_rlhf.run.standalone import evaluate_model, without_training
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.terminal import Messages
@@ -44,14 +44,14 @@ def main(argv: Sequence[str]) -> int:
         return 0 if argv else 2
     if "--dry-run" in argv:
         raise OptionsError("--dry-run is for async-rlhf train.")
-    options = read_arguments(argv) | WITHOUT_TRAINING
+    options = read_arguments(argv)
     if (name := options.get("algo.name", "rl")) != "rl":
         raise OptionsError(
             f"These options are for {name}, which evaluates its loss while it trains. `async-rlhf eval` scores "
             "generated replies: give it --actor.model_name_or_path, --eval.dataset and a reward."
         )
     options.pop("eval.steps", None)
-    config = Config(**options)
+    config = Config(**without_training(options))
     if not any(environment.has_eval_prompts for environment in environments_of(config, UserInputs())):
         raise OptionsError("There is nothing to evaluate on. Give --eval.dataset.")
     output = Path(config.ckpt.output_dir)

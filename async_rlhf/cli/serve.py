@@ -5,7 +5,7 @@ import contextlib
 import functools
 import socket
 import traceback
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -24,9 +24,9 @@ from async_rlhf.inputs.given import UserInputs
 from async_rlhf.kinds import kind_of
 from async_rlhf.options.base import is_on
 from async_rlhf.run.resolution import check_quickly
-from async_rlhf.run.served_model import ServedModel
-from async_rlhf.run.standalone import WITHOUT_TRAINING
+from async_rlhf.run.standalone import serve_model, without_training
 from async_rlhf.serving.public import KEY_VARIABLE, public_app, read_key
+from async_rlhf.serving.responder import PolicyResponder
 from async_rlhf.serving.server import EmbeddedServer, address_of, listen
 from async_rlhf.tasks import cancel, finish
 from async_rlhf.tracking.terminal import Messages
@@ -63,15 +63,17 @@ def main(argv: Sequence[str]) -> int:
         check_quickly(kind_of(config), config, UserInputs())
     # Before the model loads, so that a port in use shows at once.
     with listen(config.serve.host, config.serve.port, "--serve.host or --serve.port") as listener:
-        code = run_session(config, functools.partial(_beside_training if trains else _serve, config, key, listener))
-    return code if trains else 0  # a signal is how a server ends
+        if trains:
+            return run_session(config, functools.partial(_beside_training, config, key, listener))
+        with folder.serving_folder(Path(config.ckpt.output_dir)) as own:
+            config = config.updated({"ckpt.output_dir": str(own)})
+            run_session(config, functools.partial(_serve, config, key, listener))
+    return 0  # a signal is how a server ends
 
 
 def _alone(options: dict[str, object]) -> Config:
     unused = {"teacher.model_name_or_path": None, "eval.steps": -1}
-    config = Config(**options | WITHOUT_TRAINING | NO_PROMPTS | NO_REWARDS | unused)
-    output = str(folder.unused(Path(config.ckpt.output_dir), "serve"))
-    return config.updated({"ckpt.output_dir": output, "ckpt.path": output})
+    return Config(**without_training(options) | NO_PROMPTS | NO_REWARDS | unused)
 
 
 async def _beside_training(
@@ -82,7 +84,7 @@ async def _beside_training(
         if not await unless(end, asyncio.create_task(stack.enter_async_context(trainer))):
             return
         messages.show(_announcement(listener), out)
-        stack.push_async_callback(cancel, [asyncio.create_task(_watch(trainer, end))])
+        stack.push_async_callback(cancel, [asyncio.create_task(_watch(lambda: trainer._serving_failure, end))])
         try:
             messages.show(await train_until(end, trainer, out, messages), out)
         except Exception as error:
@@ -95,8 +97,9 @@ async def _beside_training(
         await asyncio.wait([end])
 
 
-async def _watch(trainer: Trainer, end: asyncio.Future[int]) -> None:
-    while not (failure := trainer._serving_failure):  # noqa: ASYNC110
+async def _watch(find_failure: Callable[[], Exception | None], end: asyncio.Future[int]) -> None:
+    """End the server once no engine will answer again."""
+    while not (failure := find_failure()):  # noqa: ASYNC110
         await asyncio.sleep(WATCH_SECONDS)
     _fail(end, failure)
 
@@ -104,19 +107,13 @@ async def _watch(trainer: Trainer, end: asyncio.Future[int]) -> None:
 async def _serve(
     config: Config, key: str, listener: socket.socket, out: TextIO, messages: Messages, stop: asyncio.Future[int]
 ) -> None:
-    model: ServedModel | None = None
-    app = public_app(key, lambda: model.policy if model else None)
+    responder: PolicyResponder | None = None
+    app, cluster = public_app(key, lambda: responder), Cluster(config.cluster.address, forward_logs=True)
     async with contextlib.AsyncExitStack() as stack, _answering(app, listener, stop) as end:
-        opening = asyncio.create_task(
-            ServedModel.open(stack, config, Cluster(config.cluster.address, forward_logs=True))
-        )
-        if await unless(end, opening):
-            model = opening.result()
+        if await unless(end, opening := asyncio.create_task(serve_model(stack, config, cluster))):
+            responder = opening.result()
             messages.show(_announcement(listener), out)
-            try:
-                await unless(end, asyncio.create_task(model.watch()))
-            except AsyncRLHFError as error:
-                _fail(end, error)
+            await unless(end, asyncio.create_task(_watch(responder.failure, end)))
 
 
 @contextlib.asynccontextmanager

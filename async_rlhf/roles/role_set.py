@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from async_rlhf.algorithms import algorithm_of
+from async_rlhf.algorithms import RoleSpec, algorithm_of
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.placement.layout import Layout
@@ -13,6 +13,7 @@ from async_rlhf.roles.engine_pool import EnginePool
 from async_rlhf.roles.model_role import ModelRole
 from async_rlhf.roles.role import WorkerSettings, threads_per_worker
 from async_rlhf.roles.weights.from_actor import ActorWeights
+from async_rlhf.roles.weights.from_files import OwnWeights
 from async_rlhf.tasks import gather
 
 
@@ -20,14 +21,20 @@ class RoleSet:
     """All workers of one run, but a live run's serving engines. After a rollback, the run has new ones."""
 
     def __init__(
-        self, settings: WorkerSettings, layout: Layout, machine: Machine, devices: Mapping[str, Devices]
+        self,
+        settings: WorkerSettings,
+        layout: Layout,
+        machine: Machine,
+        devices: Mapping[str, Devices],
+        specs: Mapping[str, RoleSpec] | None = None,
     ) -> None:
+        """`specs` are the models, by default the algorithm's. Without a trained one, engines keep their own weights."""
         self.settings = settings
         self.models: dict[str, ModelRole] = {}
         self._workers: list[WorkerGroup] = []
         threads = threads_per_worker(layout, machine)
 
-        specs = algorithm_of(settings.config).roles
+        specs = algorithm_of(settings.config).roles if specs is None else specs
         for placed in devices.values():
             if names := [name for name in specs if name in placed.layout.roles]:
                 ranks = [[device] for device in range(placed.layout.size)]
@@ -37,7 +44,6 @@ class RoleSet:
                 for name in names:
                     self.models[name] = ModelRole(name, specs[name], placed, settings, workers, alone=len(names) == 1)
         roles = [self.models[name] for name in specs]
-        self.actor = self.models["actor"]
         for role in roles:
             if role.spec.adapter_off:  # the same weights, so there is nothing to hand over
                 role.member = self.actor.member
@@ -50,8 +56,12 @@ class RoleSet:
         self.generator: EnginePool[Any] | None = None
         if layout.engines:
             placed = devices[layout.group_of("rollout").name]
-            weights = ActorWeights(self.actor, placed, layout, machine)
+            weights = ActorWeights(self.actor, placed, layout, machine) if self.trained else OwnWeights()
             self.generator = EnginePool("rollout", placed, settings, layout, machine, weights)
+
+    @property
+    def actor(self) -> ModelRole:
+        return self.models["actor"]
 
     async def preload(self) -> None:
         await gather(*(workers.preload(self.settings.worker_class) for workers in self._workers))
@@ -59,7 +69,7 @@ class RoleSet:
             await self.generator.preload()
 
     async def start(self, checkpoint: Path | None, step: int, updates_left: int = 0) -> None:
-        """Start the processes, load the models, and give the engines the actor's weights."""
+        """Start the processes, load the models, and give the engines their weights."""
 
         async def start_group(workers: WorkerGroup) -> None:
             await self.settings.start(workers)

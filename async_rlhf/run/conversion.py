@@ -31,10 +31,13 @@ Dtype = Literal["fp32", "bf16", "fp16"]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def convert(model: SavedPolicy | str, folder: Path, dtype: Dtype | None = None) -> None:
-    """Without a `dtype`, nothing is rounded: trained weights are float32, and a plain model stays as it is."""
+def convert(model: SavedPolicy | str, folder: Path, dtype: Dtype | None = None, *, images: int = 0) -> None:
+    """Without a `dtype`, nothing is rounded: trained weights are float32, and a plain model stays as it is.
+
+    With `images` in a prompt, an adapter is also merged into the vision tower.
+    """
     saved = model if isinstance(model, SavedPolicy) else None
-    options = saved.options if saved else {"actor.model_name_or_path": model}
+    options = saved.options if saved else {"actor.model_name_or_path": model, "data.max_images_per_prompt": images}
     config = Config(**options)
     source = ModelFiles.read(config, "actor")
     if not saved and source.has_reward_head:

@@ -1,121 +1,178 @@
-"""A model without a training run, to evaluate or to serve. It has a run's workers, and so gives the same numbers."""
+"""A model that is evaluated or served without a training run. Its engines load its files, and nothing is trainable."""
 
 import contextlib
+import gc
 import logging
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from async_rlhf.algorithms import RoleSpec, algorithm_of
 from async_rlhf.checkpoints import disk, folder
 from async_rlhf.checkpoints.locate import SavedPolicy, find_weights
-from async_rlhf.cluster.cluster import Backend, Cluster, Reservations
+from async_rlhf.cluster.cluster import Cluster, Reservations
 from async_rlhf.config import Config
 from async_rlhf.inputs.given import UserInputs
 from async_rlhf.inputs.prompts import PromptInputs, open_inputs
 from async_rlhf.options.tree import MODEL_OPTIONS
-from async_rlhf.placement.layout import check_gpus, plan_layout
+from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.layout import Layout, check_gpus, plan_layout
+from async_rlhf.placement.machine import Machine
 from async_rlhf.policy import Policy
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.run.evaluation.rewards import RewardEvaluator
 from async_rlhf.run.resources import require_vllm
 from async_rlhf.run.starting_models import reading_as, with_models_of, with_starting_models
-from async_rlhf.tasks import IMPORTING, acquire, finish, in_thread
+from async_rlhf.serving.responder import PolicyResponder
+from async_rlhf.tasks import IMPORTING, acquire, cancel, finish, in_thread, spawn
 from async_rlhf.tracking import Recorder
 
 logger = logging.getLogger(__name__)
 
 _MODEL = "actor.model_name_or_path"
-# These leave out the models and the prompts that only training needs, and keep away from a run's files and dashboards.
-WITHOUT_TRAINING: dict[str, Any] = {
-    "algo.advantage.estimator": "reinforce",
-    "algo.kl.init_coef": 0,
-    "live.enable": False,
-    "train.max_staleness": None,
-    "algo.plugin": None,
-    "actor.policy_loss_type": "ppo",
-    "algo.dynamic_filtering_enable": False,
-    "ds.lora.rank": 0,
-    "train.enable_ema": False,
-    "data.prompt_dataset": None,
-    "data.prompt_probs": None,
-    "ckpt.save_steps": -1,
-    "ckpt.load_enable": False,
-    "ckpt.overwrite": False,
-    "logger.tensorboard_dir": None,
-    "logger.wandb.key": None,
-}
+# The beginnings of the names of options that would bring in what only training needs, or touch a run's files.
+_TRAINING_ONLY = (
+    *("algo.", "live.", "ref.", "critic.", "ds.lora.", "actor.policy_loss_type", "data.prompt_dataset"),
+    *("data.prompt_probs", "train.max_staleness", "train.enable_ema", "ckpt.load_enable", "ckpt.overwrite"),
+    *("logger.tensorboard_dir", "logger.wandb."),
+)
 
 
-@dataclass(frozen=True)
-class OpenModel:
-    config: Config  # it names the model that the workers load
-    inputs: PromptInputs
-    backend: Backend
-    recorder: Recorder
-    settings: WorkerSettings
-    new_roles: Callable[[], RoleSet]  # they have not been started
+def without_training(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's options, for its model alone. By default there would be a critic and a reference to check and place."""
+    kept = {name: value for name, value in options.items() if not name.startswith(_TRAINING_ONLY)}
+    return kept | {"algo.advantage.estimator": "reinforce", "algo.kl.init_coef": 0}
 
 
 async def evaluate_model(config: Config, cluster: Cluster) -> dict[str, float]:
-    """Record an evaluation of the actor in the output folder, as step 0. `config` includes `WITHOUT_TRAINING`."""
+    """Record an evaluation of the model in the output folder, as step 0."""
     stack = contextlib.AsyncExitStack()
     try:
-        model = await open_model(stack, config, cluster, "Evaluating")
-        roles = model.new_roles()
-        stack.push_async_callback(roles.stop)
-        await roles.start(None, 0)
-        policy = Policy(model.backend, roles.generator, roles.actor)
-        evaluator = RewardEvaluator(
-            model.config, model.inputs, policy, roles.models.values(), model.recorder, model.settings.timeline
+        model = await _CheckedModel.open(stack, config, cluster, "Evaluating")
+        await acquire(stack, lambda: folder.claim(model.named), folder.Claim.release)
+        policy, roles = await model.reserve(stack)
+        config, timeline = roles.settings.config, roles.settings.timeline
+        recorder = await acquire(
+            stack,
+            lambda: Recorder(model.named, resume_step=0, total_steps=0),
+            lambda recorder: recorder.close(timeline.take_spans()),
         )
+        await roles.start(None, 0)
+        evaluator = RewardEvaluator(config, model.inputs, policy, roles.models.values(), recorder, timeline)
         return await evaluator.evaluate_if_due(0, last=True)
     finally:
         await finish(stack.aclose())
 
 
-async def open_model(stack: contextlib.AsyncExitStack, config: Config, cluster: Cluster, verb: str) -> OpenModel:
-    """The actor may be a model, an adapter, a checkpoint or a run's folder."""
-    found = await in_thread(find_weights, Path(config.actor.model_name_or_path))
-    saved = found if isinstance(found, SavedPolicy) else None
-    # In the output folder, since all nodes see that.
-    scratch = disk.scratch_path(await in_thread(Path(config.ckpt.output_dir).absolute), "model")
-    stack.push_async_callback(in_thread, partial(shutil.rmtree, scratch, ignore_errors=True))
-    # A checkpoint has the tokenizer and the context of its base, so slips are found before it is converted.
-    reading = reading_as(config, saved) if saved else config
-    others = [flag for flag in MODEL_OPTIONS if not (saved and flag == _MODEL)]
-    reading = await in_thread(with_starting_models, reading, scratch, others)
-    inputs = await open_inputs(stack, reading, UserInputs(trains=False), trained=saved.template if saved else None)
-    loaded, config = inputs.config, with_models_of(inputs.config, config)
-    logger.info("%s %s.", verb, saved or config.actor.model_name_or_path)
+async def serve_model(stack: contextlib.AsyncExitStack, config: Config, cluster: Cluster) -> PolicyResponder:
+    """Start the model's engines, which answer until `stack` is closed."""
+    model = await _CheckedModel.open(stack, config, cluster, "Loading")
+    policy, roles = await model.reserve(stack)
+    await roles.start(None, 0)
+    engines, rollout, tasks = policy.engines, model.named.rollout, set[Any]()
+    assert engines
+    stack.push_async_callback(cancel, tasks)
+    room = rollout.max_sequences * len(engines.engines)
+    responder = PolicyResponder(
+        model.inputs.prompter,
+        rollout,
+        lambda request: spawn(tasks, policy.generate(request, 0)),
+        room,
+        failure=lambda: engines.failure,
+    )
+    stack.push_async_callback(responder.close)
+    return responder
 
-    reservations = Reservations(await stack.enter_async_context(cluster))
-    machine = await reservations.backend.machine(config)
+
+@dataclass(frozen=True)
+class _CheckedModel:
+    """A model, an adapter, a checkpoint or a run's folder, with its inputs open. It holds no devices yet."""
+
+    named: Config  # with the models as the user has named them
+    inputs: PromptInputs
+    saved: SavedPolicy | None
+    scratch: Path  # for converted models
+    specs: dict[str, RoleSpec]
+    worker_class: str
+    reservations: Reservations
+    machine: Machine
+    layout: Layout
+
+    @classmethod
+    async def open(cls, stack: contextlib.AsyncExitStack, config: Config, cluster: Cluster, verb: str) -> Self:
+        name = config.actor.model_name_or_path
+        found = await in_thread(find_weights, Path(name))
+        # In the output folder, since all nodes see that.
+        scratch = disk.scratch_path(await in_thread(Path(config.ckpt.output_dir).absolute), "model")
+        stack.push_async_callback(in_thread, partial(shutil.rmtree, scratch, ignore_errors=True))
+        if isinstance(found, SavedPolicy):  # it has its base's tokenizer and context, so slips show before converting
+            saved, reading = found, reading_as(config, found)
+        else:
+            saved, reading = None, config if found == Path(name) else config.updated({_MODEL: str(found)})
+        others = [flag for flag in MODEL_OPTIONS if flag != _MODEL]
+        reading = await in_thread(with_starting_models, reading, scratch, others)
+        inputs = await open_inputs(stack, reading, UserInputs(trains=False), trained=saved.template if saved else None)
+        config = with_models_of(inputs.config, config)
+        logger.info("%s %s.", verb, saved or name)
+
+        reservations = Reservations(await stack.enter_async_context(cluster))
+        machine, specs = await reservations.backend.machine(config), _frozen_roles(config)
+        layout = _beside_roles(config, machine, specs) if specs else _engines_alone(config, machine)
+        if layout.engine == "vllm":
+            await in_thread(require_vllm, config)
+        return cls(config, inputs, saved, scratch, specs, cluster.worker_class, reservations, machine, layout)
+
+    async def reserve(self, stack: contextlib.AsyncExitStack) -> tuple[Policy, RoleSet]:
+        """Convert the model if need be, and reserve the devices. The roles have not been started."""
+        config, layout = await in_thread(self._loadable), self.layout
+        devices = await stack.enter_async_context(self.reservations.reserve(layout, config.cluster.placement_timeout))
+        settings = WorkerSettings(config, layout.gpu, 0, self.worker_class)
+        roles = RoleSet(settings, layout, self.machine, devices, self.specs)
+        stack.push_async_callback(roles.stop)
+        return Policy(self.reservations.backend, roles.generator), roles
+
+    def _loadable(self) -> Config:
+        """The options with a model that the engines can read. vLLM reads no adapter or quantised one. Blocking."""
+        config, target = self.inputs.config, self.scratch / "actor"
+        with IMPORTING:
+            from async_rlhf.models.io.formats import ModelFiles
+        if not self.saved and (self.layout.engine != "vllm" or ModelFiles.read(config, "actor").is_as_stored):
+            return config
+        with IMPORTING:
+            from async_rlhf.run.conversion import convert
+        dtype = config.ds.param_dtype if self.layout.gpu else config.cluster.cpu_dtype
+        convert(self.saved or config.actor.model_name_or_path, target, dtype, images=config.data.max_images_per_prompt)
+        gc.collect()  # the model that was converted has reference cycles
+        return config.updated({_MODEL: str(target)})
+
+
+def _frozen_roles(config: Config) -> dict[str, RoleSpec]:
+    """The models that score an evaluation's replies: a reward model, or a teacher and the policy itself."""
+    specs = algorithm_of(config).roles.items()
+    return {name: replace(spec, trained=False) for name, spec in specs if spec.evaluates or spec.output == "reward"}
+
+
+def _beside_roles(config: Config, machine: Machine, specs: Mapping[str, RoleSpec]) -> Layout:
+    """A run's layout, with only the engines and these roles."""
     check_gpus(config, machine)
-    layout = plan_layout(config, machine)
-    if layout.engine == "vllm":
-        await in_thread(require_vllm, config)
-    await acquire(stack, lambda: folder.claim(config), folder.Claim.release)
-    if saved:
-        await in_thread(_convert, saved, scratch / "actor", config, layout.gpu)
-        loaded = loaded.updated({_MODEL: str(scratch / "actor")})
-
-    devices = await stack.enter_async_context(reservations.reserve(layout, config.cluster.placement_timeout))
-    settings = WorkerSettings(loaded, layout.gpu, 0, cluster.worker_class)  # no updates, so no optimizer's state
-    recorder = await acquire(
-        stack,
-        lambda: Recorder(config, resume_step=0, total_steps=0),
-        lambda recorder: recorder.close(settings.timeline.take_spans()),
-    )
-    return OpenModel(
-        loaded, inputs, reservations.backend, recorder, settings, lambda: RoleSet(settings, layout, machine, devices)
-    )
+    layout, wanted = plan_layout(config, machine), {*specs, "rollout"}
+    groups = [replace(group, roles=tuple(role for role in group.roles if role in wanted)) for group in layout.groups]
+    return replace(layout, groups=tuple(group for group in groups if group.roles))
 
 
-def _convert(saved: SavedPolicy, target: Path, config: Config, gpu: bool) -> None:
-    with IMPORTING:
-        from async_rlhf.run.conversion import convert
-    convert(saved, target, config.ds.param_dtype if gpu else config.cluster.cpu_dtype)
+def _engines_alone(config: Config, machine: Machine) -> Layout:
+    """--vllm.num_engines engines, or else as many as fill the devices that an actor would have."""
+    changes: dict[str, Any] = {"train.colocate_all": True, "vllm.num_engines": None, "ds.tensor_parallel_size": 1}
+    changes |= {"train.async_enable": False, "train.partial_rollout_enable": False}
+    if number := config.vllm.num_engines:
+        changes |= {"actor.num_nodes": None, "actor.num_gpus_per_node": None}
+    layout = _beside_roles(config.updated(changes), machine, {})
+    if not number:
+        return layout
+    width = config.vllm.tensor_parallel_size if layout.engine == "vllm" else 1
+    bundles = (width,) * (number * config.vllm.tensor_parallel_size // width)
+    return replace(layout, groups=(GroupLayout("rollout", ("rollout",), bundles, spread=False),), engines=len(bundles))

@@ -137,13 +137,8 @@ def test_eval_gives_a_runs_own_numbers_and_leaves_its_files_alone(trained, evalu
     run = trained(evaluated | LORA | {"eval.steps": 1, "algo.advantage.estimator": "gae"})
     before, own, samples = contents(run), records(run, "evals"), records(run, "eval_samples")
     assert len({line["eval_a_pass1"] for line in own}) == 3
-    load, loaded = WorkerModels.load, []
-
-    def watched(models, role, spec):
-        load(models, role, spec)
-        loaded.append((role, any(models.actor.state_dict()["optimizer"]["state"].values())))
-
-    monkeypatch.setattr(WorkerModels, "load", watched)
+    loaded = []
+    monkeypatch.setattr(WorkerModels, "load", lambda _, role, spec: loaded.append(role))
     models = [(0, None), (1, run / "checkpoints/global_step1"), (2, run / "adapter"), (2, run)]
     for number, (step, model) in enumerate(models, 1):
         flags = ["--actor.model_name_or_path", model] * bool(model)
@@ -154,7 +149,7 @@ def test_eval_gives_a_runs_own_numbers_and_leaves_its_files_alone(trained, evalu
         assert f"{own[step]['eval_b_pass4']:.3g} (" in out and str(results) in out
         assert ("To score the trained model" in out) == (model is None)
         assert not list(results.glob(".model*"))
-    assert loaded == [("actor", False)] * 4
+    assert not loaded
     assert before.items() <= contents(run).items()
     assert command("report", results) == 0 and "without training" in (results / "report.html").read_text()
 
