@@ -2,7 +2,7 @@
 
     python -m scripts.chaos --faults 30 --seed 0
 
-A tiny model trains through the command line, on the embedded Ray, while it answers live requests. Faults come during
+A tiny model trains through the command line, on the embedded Ray, while it answers requests. Faults come during
 a save, during a weight sync, or at a random time. After each one the run and its requests must go on, in the same
 process unless that was the victim, and every checkpoint must be whole. At the end the run must have exactly the
 weights and the samples of an unbroken one.
@@ -195,7 +195,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         flags = prepare(folder)
-        (folder / "live").touch()
+        (folder / "ask").touch()
         subject = Subject(folder, [*flags, "--ckpt.load_enable", "--ckpt.save_steps", "2", "--ckpt.max_num", "1"])
         stack.callback(lambda: subject.driver.kill())
         subject.wait("the first checkpoint", CheckpointStore(subject.config).checkpoints)
@@ -219,7 +219,7 @@ def main() -> None:
         difference = runs.distance(folder / "run", folder / "unbroken/run")
         same_samples = runs.lines(subject.config, "samples") == runs.lines(unbroken.config, "samples")
         answered, each = sum(map(subject.count, CLIENTS)), fmean(seconds or [0])
-        print(f"{len(steps)} steps and {answered} live answers. A fault took {each:.1f} s on average.")
+        print(f"{len(steps)} steps and {answered} interactive answers. A fault took {each:.1f} s on average.")
         print(f"Largest difference from an unbroken run's weights: {difference:g}. Same samples: {same_samples}.")
         if difference or not same_samples:
             raise SystemExit("The broken run differs from the unbroken one.")

@@ -1,4 +1,4 @@
-"""The command line as scripts/chaos.py runs it: it reports its steps, answers live requests, and ends when told."""
+"""The command line as scripts/chaos.py runs it: it reports its steps, answers requests, and ends when told."""
 
 import asyncio
 import contextlib
@@ -20,8 +20,8 @@ class ServingTrainer(Trainer):
     async def __aenter__(self):
         await super().__aenter__()
         self.folder = Path(self.config.ckpt.output_dir).parent
-        live = (self.folder / "live").exists()
-        self.clients = [asyncio.create_task(self.ask(name, length)) for name, length in CLIENTS.items() if live]
+        asks = (self.folder / "ask").exists()
+        self.clients = [asyncio.create_task(self.ask(name, length)) for name, length in CLIENTS.items() if asks]
         return self
 
     async def __aexit__(self, *error):

@@ -1,1 +1,1 @@
-"""Devices, the processes on them, and whose turn it is. This is the only package that imports Ray."""
+"""Devices, the processes on them, and which role may use them. This is the only package that imports Ray."""

@@ -24,7 +24,7 @@ WORKER_CLASS = "async_rlhf.worker.model_worker:ModelWorker"  # by name, since im
 
 
 class Backend(Protocol):
-    """Ray, or this process."""
+    """What provides devices and worker processes: Ray, or the driver's own process in inline mode."""
 
     async def machine(self, config: Config) -> Machine: ...
     async def place(self, group: GroupLayout, gpu: bool, timeout: float) -> Placement: ...
@@ -33,7 +33,7 @@ class Backend(Protocol):
 
 @dataclass(frozen=True)
 class Devices:
-    """One of a run's device groups, placed."""
+    """One of a run's device groups, with the devices that are reserved for it."""
 
     layout: GroupLayout
     group: DeviceGroup
@@ -41,7 +41,7 @@ class Devices:
 
 
 class Cluster:
-    """The devices that runs work on. Runs that are given the same `Cluster` take turns on them.
+    """The devices that runs work on. Runs that are given the same `Cluster` share them, one role at a time.
 
     `address` is a Ray head's HOST:PORT, or "inline" for one device in this process. Without it, the cluster is the
     Ray that this process is connected to, or else the one at RAY_ADDRESS, or else an embedded one on loopback.

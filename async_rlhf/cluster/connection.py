@@ -1,4 +1,4 @@
-"""This process's one connection to Ray: the host's own, one to a given cluster, or one to an embedded Ray.
+"""This process's one connection to Ray: the application's, one to a given cluster, or one to an embedded Ray.
 
 Ray allows a process one connection, so this is the package's only global state. It is counted, and closed when its
 last user leaves. If its Ray dies, `renew` replaces it for all of them. Everything here blocks.
@@ -38,6 +38,8 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 @dataclass
 class RayConnection:
+    """How this process has joined Ray, and what it must undo to leave."""
+
     address: str | None = None  # as it was given, so with any ${NAME} still in it
     embedded: bool = False
     forward_logs: bool = False
@@ -77,7 +79,7 @@ def connect(address: str | None, forward_logs: bool) -> RayConnection:
 
 
 def current() -> RayConnection:
-    """It does not block."""
+    """The connection as it is now. Unlike the other functions, this does not block."""
     return _connection
 
 
@@ -107,7 +109,7 @@ def _resolve(address: str | None) -> str | None:
 def _open(address: str | None, forward_logs: bool) -> RayConnection:
     lifeline = Lifeline()
     with contextlib.ExitStack() as cleanup:
-        if "ray" in sys.modules and sys.modules["ray"].is_initialized():  # the host's, which stays as it is
+        if "ray" in sys.modules and sys.modules["ray"].is_initialized():  # the application's, which stays as it is
             if not sys.modules["ray"].util.client.ray.is_connected():  # Ray Client has no node to look at
                 cleanup.enter_context(ray_watch.watching_joined(lifeline))
             return RayConnection(lifeline=lifeline, cleanup=cleanup.pop_all())
@@ -121,7 +123,7 @@ def _open(address: str | None, forward_logs: bool) -> RayConnection:
         else:
             target, owner = cleanup.enter_context(_embedded_ray())
         ray = _import_ray()
-        cleanup.enter_context(ray_private.guest_settings(loopback=target.startswith("127.")))
+        cleanup.enter_context(ray_private.embedded_settings(loopback=target.startswith("127.")))
         cleanup.callback(_leave, ray, lifeline)
         if owner:
             cleanup.enter_context(ray_watch.watching_embedded(lifeline, owner))
@@ -139,7 +141,7 @@ def _open(address: str | None, forward_logs: bool) -> RayConnection:
 
 
 def _leave(ray: ModuleType, lifeline: Lifeline) -> None:
-    lifeline.settle(timeout=2)
+    lifeline.join_calls(timeout=2)
     ray.shutdown()
 
 

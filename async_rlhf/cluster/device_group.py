@@ -1,10 +1,10 @@
 """The scheduler: one semaphore per set of devices.
 
 Invariants:
-- One turn is in progress at a time, and turns are given in order of arrival.
-- A turn lasts until its remote work has ended, even if everybody who awaited that work was cancelled.
-- Shared requests of one role join one turn. Once it is in progress, it admits no more while another waits,
-  except guests: those promise to leave when they are told to.
+- One lease is in progress at a time, and leases are given in order of arrival.
+- A lease lasts until its remote work has ended, even if everybody who awaited that work was cancelled.
+- Shared requests of one role join one lease. Once it is in progress, it admits no more while another waits,
+  except preemptible ones, which leave when they are told to.
 - A role vacates only when another one is next.
 """
 
@@ -37,7 +37,7 @@ class Lease:
         self.ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.ready.add_done_callback(observe)
         self.ended = asyncio.Event()
-        self.wanted = asyncio.Event()  # another turn waits behind it
+        self.wanted = asyncio.Event()  # another lease waits behind it
         self.admits_preemptible = True
         self.asked = self.began = asyncio.get_running_loop().time()
         self._holds = 0
@@ -51,7 +51,7 @@ class Lease:
             self.ended.set()
 
     def cover(self, work: Awaitable[Any]) -> asyncio.Future[Any]:
-        """Extend the turn until `work` ends. Cancelling the returned future leaves both as they are."""
+        """Extend the lease until `work` ends. Cancelling the returned future leaves both as they are."""
         future = asyncio.ensure_future(work)
         self.hold()
         future.add_done_callback(observe)
@@ -66,7 +66,7 @@ class Lease:
 
 
 class DeviceGroup:
-    """Makes the roles that share a set of devices take turns, and delays nothing else.
+    """A set of devices that several roles use, one at a time. It delays nothing else.
 
     It works with any Ray actors::
 
@@ -91,18 +91,18 @@ class DeviceGroup:
         restore: Work | None = None,
         shared: bool = False,
     ) -> Any:
-        """Await a turn for `role`, then the ObjectRef, or the list of them, that `call` returns.
+        """Await a lease for `role`, then the ObjectRef, or the list of them, that `call` returns.
 
-        `vacate` runs before another role's turn, and `restore` undoes it before this role's next one. Calls of one
+        `vacate` runs before another role's lease, and `restore` undoes it before this role's next one. Calls of one
         role that are `shared` run at the same time. If one ref of a list fails, its error is raised at once, and the
-        turn lasts until the others have ended.
+        lease lasts until the others have ended.
         """
         async with self.lease(Member(role, vacate, restore), shared=shared) as lease:
             return await lease.run(call)
 
     @contextlib.asynccontextmanager
     async def lease(self, *members: Member, shared: bool = False, preemptible: bool = False) -> AsyncIterator[Lease]:
-        """Hold the devices, with all of `residents` on them. Internal: `run` is the public way in."""
+        """Hold the devices, with all of `members` on them. Internal: `run` is the public way in."""
         lease = (shared and self._joinable(members, preemptible)) or self._enqueue(Lease(members, shared))
         lease.hold()
         try:
@@ -127,11 +127,11 @@ class DeviceGroup:
     def _enqueue(self, lease: Lease) -> Lease:
         for earlier in self._leases:
             earlier.wanted.set()
-        self._leases[lease] = asyncio.create_task(self._serve(lease), name=f"turn on {self.name}")
+        self._leases[lease] = asyncio.create_task(self._serve(lease), name=f"lease on {self.name}")
         return lease
 
     async def _serve(self, lease: Lease) -> None:
-        """Each turn has a task of its own, which no caller's cancellation reaches."""
+        """Each lease has a task of its own, which no caller's cancellation reaches."""
         try:
             async with self._semaphore:
                 if lease.ended.is_set():  # its users gave up while they waited
@@ -150,7 +150,7 @@ class DeviceGroup:
     async def _hand_over(self, lease: Lease) -> None:
         lease.hold()
         try:
-            for member in [r for r in self._present.values() if r not in lease.members]:
+            for member in [each for each in self._present.values() if each not in lease.members]:
                 if self._present.pop(member.key, None) and member.vacate:
                     self._vacated.add(member.key)
                     await lease.run(member.vacate)

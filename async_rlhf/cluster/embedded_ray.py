@@ -1,7 +1,7 @@
 """The process that owns the embedded Ray. It prints Ray's address, and ends Ray when its standard input closes.
 
 Starting Ray changes a process's signal handlers, process group and environment, so it happens here and not in the
-host. Standard input also closes when the driver is killed, so no worker outlives it.
+application. Standard input also closes when the driver is killed, so no worker outlives it.
 """
 
 import os

@@ -17,6 +17,8 @@ from async_rlhf.tasks import acquire, in_thread, spawn
 
 
 class InlineProcess:
+    """A worker that runs in the driver's process."""
+
     ray_lost = None
 
     def __init__(self, thread: Executor) -> None:
@@ -33,7 +35,7 @@ class InlineProcess:
         return reply
 
     async def until_unresponsive(self, timeout: float) -> str:
-        """Never, since it cannot freeze apart from the driver."""
+        """It never returns, since this worker cannot freeze unless the driver does."""
         return await asyncio.get_running_loop().create_future()
 
     async def kill(self) -> None:
@@ -44,6 +46,8 @@ class InlineProcess:
 
 
 class InlinePlacement:
+    """Inline mode's one device, which needs no reservation."""
+
     def __init__(self, thread: Executor) -> None:
         self._thread = thread
 
@@ -55,6 +59,8 @@ class InlinePlacement:
 
 
 class InlineBackend:
+    """The `Backend` of inline mode."""
+
     def __init__(self, thread: Executor) -> None:
         self._thread = thread
 

@@ -26,15 +26,16 @@ def failure_of_ray(error: Exception) -> WorkerError:
 
 
 class Lifeline:
-    """One Ray, from joining it to its death. Any thread's loop may wait on it."""
+    """Knows whether one Ray has died, and ends all waits on that Ray when it does. Any thread's loop may use it."""
 
     def __init__(self) -> None:
-        self.cause: str | None = None  # of its death
+        self.cause: str | None = None  # of Ray's death
         self._lock = threading.Lock()
         self._waiters: set[asyncio.Future[None]] = set()
         self._threads: set[threading.Thread] = set()
 
     def cut(self, cause: str) -> None:
+        """Report that Ray has died."""
         with self._lock:
             self.cause = self.cause or cause
             waiters, self._waiters = self._waiters, set()
@@ -91,7 +92,7 @@ class Lifeline:
         with self._death() as death:
             await asyncio.wait([death], timeout=timeout)
 
-    def settle(self, timeout: float) -> bool:
+    def join_calls(self, timeout: float) -> bool:
         """Wait for the calls that were left behind, and say whether they have ended. Blocking."""
         deadline = time.monotonic() + timeout
         with self._lock:

@@ -20,7 +20,10 @@ _HELLO = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 
 async def until_silent(address: tuple[str, int], local: psutil.Process | None, timeout: float) -> None:
-    """`local` is the process, if it runs on this machine. There we can also see that it is only starved."""
+    """Return once the worker at this address has stood still for `timeout` seconds.
+
+    `local` is its process, if that runs on this machine. Then a worker that only waits for a core is not blamed.
+    """
     missed, used = 0, 0.0
     while missed < LOOKS:
         greeting = asyncio.create_task(_is_greeted(address))
@@ -36,7 +39,7 @@ async def until_silent(address: tuple[str, int], local: psutil.Process | None, t
 
 
 async def _is_greeted(address: tuple[str, int]) -> bool:
-    """The kernel accepts a connection even for a frozen process, so only a word or a hang-up counts."""
+    """Whether the worker answers or hangs up. The kernel accepts a connection even for a frozen process."""
     try:
         reader, writer = await asyncio.open_connection(*address)
     except ConnectionRefusedError:
@@ -63,7 +66,7 @@ def _activity(process: psutil.Process) -> tuple[float, bool]:
 
 
 def wait_for_stopped_child(timeout: float) -> None:
-    """In a worker, whose own threads answer even when vLLM's processes do not. Blocking."""
+    """Return once a child process is frozen. A worker's own threads answer even when vLLM's do not. Blocking."""
     stopped: Counter[psutil.Process] = Counter()
     looks = LOOKS // 2  # each reads the whole table of processes
     while max(stopped.values(), default=0) <= looks:

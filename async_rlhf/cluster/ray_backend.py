@@ -46,7 +46,7 @@ def _visible_gpus() -> list[str]:
 
 
 class RayPlacement:
-    """Reserved devices. The reservation holds the GPUs, so that workers of several runs can be put on each."""
+    """Devices that are reserved on Ray. The reservation holds the GPUs, so workers of several runs can share one."""
 
     def __init__(self, group: GroupLayout, gpu: bool, embedded: bool, timeout: float, lifeline: Lifeline) -> None:
         self._ray = lifeline  # that holds the reservation
@@ -100,7 +100,7 @@ class RayPlacement:
         self._reservation = ray.util.placement_group(bundles, "STRICT_SPREAD" if self._layout.spread else "PACK")
 
     def _probe(self) -> list[Any]:
-        """Ray tells which GPUs a bundle holds only to a task that takes them all."""
+        """Ask for each bundle's GPUs. Ray names them only to a task that takes them all."""
         probe = ray.remote(num_cpus=0)(_visible_gpus)
         return [
             probe.options(num_gpus=count, scheduling_strategy=self._strategy(bundle)).remote()
@@ -138,6 +138,8 @@ class RayPlacement:
 
 
 class RayBackend:
+    """The `Backend` that runs workers as Ray actors."""
+
     def __init__(self, embedded: bool) -> None:
         self._embedded = embedded
 
@@ -177,7 +179,7 @@ class RayBackend:
         return placement
 
     async def store(self, value: Any) -> RemoteValue[Any]:
-        """Not in the object store, which the driver must never touch: see `ray_process`."""
+        """Pickle a value for the workers. The driver must never touch the object store: see `ray_process`."""
         return RemoteValue(pickled=await in_thread(pickle.dumps, value, pickle.HIGHEST_PROTOCOL))
 
 

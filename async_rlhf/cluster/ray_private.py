@@ -1,4 +1,4 @@
-"""Every use of Ray's private names. Ray is imported on use, since the host's process must not load it early."""
+"""Every use of Ray's private names. Ray is imported on use, since the application must not load it early."""
 
 import contextlib
 import logging
@@ -28,7 +28,7 @@ def start_local(folder: str) -> None:
 
 
 def skip_job_ids(count: int) -> None:
-    """Object ids follow from the job's. With the same id, a ref left from a dead Ray would free a new object."""
+    """Use up job ids. Object ids follow from them, so a ref left from a dead Ray could free a new Ray's object."""
     from ray._private.state import next_job_id
 
     for _ in range(count):
@@ -36,7 +36,7 @@ def skip_job_ids(count: int) -> None:
 
 
 def survival_environment() -> dict[str, str]:
-    """For the time of `ray.init`. Without these, Ray ends the driver's process when Ray dies."""
+    """Variables to set during `ray.init`. Without them, Ray ends the driver's process when Ray dies."""
     return {
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(10**9),
         "RAY_RAYLET_PID": str(os.getpid()),  # or a child of process 1, as in a container, is taken for an orphan
@@ -77,7 +77,7 @@ def own_node_is_alive(timeout: int) -> bool | None:
 
 
 def reread_environment() -> None:
-    """Ray caches its settings and its token, maybe from an earlier connection."""
+    """Have Ray read its settings and its token again. It may have cached those of an earlier connection."""
     import ray
 
     raylet: Any = ray._raylet
@@ -86,11 +86,11 @@ def reread_environment() -> None:
 
 
 @contextlib.contextmanager
-def guest_settings(*, loopback: bool) -> Iterator[None]:
-    """Settings for joining Ray from a host's process. Ray reads their variables on import, which may be long past."""
+def embedded_settings(*, loopback: bool) -> Iterator[None]:
+    """Settings for joining Ray inside an application. Ray reads their variables on import, which may be long past."""
     from ray._private import ray_constants
 
-    settings = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True}  # or the host's SIGTERM would become an abort
+    settings = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True}  # or the application's SIGTERM would become an abort
     if loopback:
         settings["ENABLE_RAY_CLUSTER"] = False  # or Ray would find its own address by a route to the internet
     with contextlib.ExitStack() as undo:

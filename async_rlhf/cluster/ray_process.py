@@ -34,6 +34,8 @@ PIECES_PER_CALL = 100
 
 
 class Identity(NamedTuple):
+    """A worker's process, and the address at which it takes calls."""
+
     pid: int
     created: float
     address: tuple[str, int]
@@ -51,6 +53,8 @@ class _Warnings(logging.Handler):
 
 
 class RayWorker:
+    """The Ray actor that a worker process runs. It passes the driver's calls on to a `Worker`."""
+
     def __init__(self, environment: Mapping[str, str], folder: str) -> None:
         os.environ.update(environment)  # before torch is imported
         with contextlib.suppress(OSError):  # relative paths mean what they mean to the driver, where they can
@@ -100,6 +104,8 @@ class RayWorker:
 
 
 class RayProcess:
+    """The driver's handle on a `RayWorker`."""
+
     def __init__(self, actor: Any, lifeline: Lifeline) -> None:
         self._actor = actor
         self._ray = lifeline

@@ -11,12 +11,12 @@ T = TypeVar("T")
 
 
 class SamplesLostError(WorkerLostError):
-    """The process that asked for them is healthy, and only a rollback brings them back."""
+    """Samples were lost with their node. The process that asked for them is healthy, and only a rollback helps."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RemoteValue(Generic[T]):
-    """An object in Ray's object store, a pickle that the driver has made, or the object itself."""
+    """A value for the workers: a reference into Ray's object store, a pickle from the driver, or the value itself."""
 
     ref: Any = None
     value: T | None = None

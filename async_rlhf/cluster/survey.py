@@ -11,6 +11,8 @@ from async_rlhf.placement.machine import GpuFault, Machine, host_memory, local_m
 
 
 class Node(NamedTuple):
+    """The memory of one node, and why torch cannot use its GPUs, if it cannot."""
+
     memory: int
     gpu_memory: int | None = None  # of its smallest GPU
     fault: str | None = None

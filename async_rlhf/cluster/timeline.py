@@ -13,6 +13,8 @@ SHORTEST_WAIT = 0.002  # a free semaphore still costs a few passes of the loop
 
 
 class Timeline:
+    """Collects a run's spans for the trace, and the busy and waiting times for its metrics."""
+
     def __init__(self) -> None:
         self.step = 0  # for work that belongs to no step of its own
         self.spans: deque[Span] = deque(maxlen=MOST_SPANS)
@@ -33,7 +35,7 @@ class Timeline:
         return [self.spans.popleft() for _ in range(len(self.spans))]
 
     def take_metrics(self) -> dict[str, float]:
-        """Since the last call."""
+        """The timings since the last call."""
         metrics = {f"timing/{phase}": watch.take() for phase, watch in self.phases.items()}
         busy = {group: watch.take() for group, watch in self.busy.items()}
         now = time.monotonic()

@@ -14,13 +14,13 @@ _REGISTERING = threading.Lock()  # cloudpickle's list of modules to copy is glob
 
 @dataclass(frozen=True)
 class PackedFunctions:
-    """The functions themselves in inline mode, and otherwise their pickles."""
+    """A user's functions on their way to the workers: pickles, or in inline mode the functions themselves."""
 
     functions: dict[str, UserFunction | bytes]
 
     @classmethod
     def pack(cls, functions: UserFunctions, *, inline: bool) -> "PackedFunctions":
-        """Blocking."""
+        """Pickle the functions, unless the workers are `inline`. Blocking."""
         return cls({name: each if inline else _pickled(each, name) for name, each in functions.given().items()})
 
     def unpack(self) -> UserFunctions:

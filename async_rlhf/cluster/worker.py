@@ -25,7 +25,7 @@ _ALLOCATOR_ADVICE = re.compile(r"\s*If reserved but unallocated memory is large.
 
 
 class OutOfMemoryError(WorkerError):
-    """The driver adds the role, and the options that would help."""
+    """A worker ran out of memory. The driver adds the role's name, and the options that would help."""
 
 
 class OutOfFilesError(WorkerError):
@@ -34,6 +34,8 @@ class OutOfFilesError(WorkerError):
 
 @dataclass(slots=True)
 class CallResult(Generic[T]):
+    """What one rank gives back for a call: its value or its error, and when it ran."""
+
     start: float  # on the worker's clock
     end: float
     value: T = None  # type: ignore[assignment]  # None only with an error
@@ -72,7 +74,10 @@ class Placement(Protocol):
 
 
 class Worker:
-    """Blocking methods run one after another on `thread`, and async ones on the loop."""
+    """Holds an instance of the worker class, and runs the driver's calls on it.
+
+    Blocking methods run one after another on `thread`, and async ones on the loop.
+    """
 
     def __init__(self, thread: Executor, ip: str) -> None:
         self.ip = ip

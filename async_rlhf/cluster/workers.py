@@ -1,4 +1,4 @@
-"""The ranks of a collective, called together and watched together.
+"""`WorkerGroup`: processes that are called together and watched together.
 
 A call ends only when every rank has ended or is confirmed dead. When one rank dies, fails while the others go on,
 misses the deadline, or outlasts a cancellation, all ranks are killed: the others may be stuck in a collective.
@@ -27,6 +27,8 @@ CANCEL_GRACE = 30.0
 
 
 class WorkerGroup:
+    """The worker processes of one role or engine, one for each rank. If one is lost, all are."""
+
     def __init__(
         self,
         placement: Spares,
@@ -37,7 +39,7 @@ class WorkerGroup:
         trained: bool = False,
         liveness_timeout: float = 15.0,
     ) -> None:
-        """One rank for each list of devices."""
+        """It has one rank for each list of `devices`."""
         self.size = len(devices)
         self.first = devices[0][0]  # where its ranks begin among the devices of the group
         self.on_loss: Callable[[], None] = lambda: None  # is called when `lost` has been set
@@ -79,7 +81,7 @@ class WorkerGroup:
             await self._placement.preload(devices, self._threads, factory)
 
     async def start(self, factory: str, *args: Any) -> None:
-        """Start fresh processes, each hosting what `factory` makes."""
+        """Start fresh processes, each with an instance of the worker class that `factory` names."""
         async with self._starting:
             await self.stop("It was restarted.")
             if self._closed:
@@ -125,7 +127,7 @@ class WorkerGroup:
         label: str,
         cover: Callable[[Awaitable[Any]], Awaitable[Any]] = asyncio.shield,
     ) -> list[CallResult[T]]:
-        """Call some ranks. `cover` is the `Turn.cover` of the turn that the call belongs to."""
+        """Call some ranks. `cover` is the `Lease.cover` of the lease that the call belongs to."""
         self._check_ray()
         if self.lost:
             raise WorkerLostError(self.lost)
@@ -185,6 +187,7 @@ def _error_of(reply: asyncio.Future[CallResult[Any]], killed: bool) -> BaseExcep
 
 
 def reworded(error: BaseException, message: str) -> AsyncRLHFError:
+    """The same kind of error with another message."""
     result = type(error)(message) if isinstance(error, AsyncRLHFError) else WorkerError(message)
     result.__cause__ = error.__cause__
     return result

@@ -1,4 +1,4 @@
-"""Lets requests for the trained weights and requests for their moving average take turns on one set of engines."""
+"""Lets requests for the trained weights and requests for their moving average alternate on one set of engines."""
 
 import contextlib
 from collections import Counter
@@ -8,7 +8,7 @@ from async_rlhf.tasks import Changes
 
 
 class Alternation:
-    """A lock that any number of one side's requests hold together.
+    """A lock with two sides. Any number of one side's requests hold it together.
 
     Once the other side waits, no more are let in. So neither starves, even if one's work depends on the other's, as
     when an evaluation's reward asks the policy.

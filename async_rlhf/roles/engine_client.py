@@ -115,7 +115,7 @@ class EngineClient:
         self._fail(WorkerLostError("The run's workers have been stopped."))
 
     async def _abandon(self, result: asyncio.Future[Results]) -> None:
-        """An engine must let go of a cancelled request soon, but it cannot while it is taking new weights."""
+        """Kill the engine unless it drops a cancelled request soon. Time spent taking new weights does not count."""
         result.add_done_callback(lambda _: self._changes.notify())
         while not result.done():
             await self._changes.until(lambda: result.done() or not self.is_syncing)
@@ -135,7 +135,7 @@ class EngineClient:
             spawn(self._tasks, self._collect(role))
 
     async def _send(self) -> None:
-        """One call at a time, so that a cancellation never overtakes its request."""
+        """Send what waits. It makes one call at a time, so that a cancellation never overtakes its request."""
         try:
             while self._unsent or self._cancelled or self._paused:
                 requests = {number: self.images.strip(request) for number, request in self._unsent.items()}

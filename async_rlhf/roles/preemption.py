@@ -1,8 +1,8 @@
-"""How live requests share the engines' devices with all that waits for them: another role, or a weight sync.
+"""How interactive requests share the engines' devices with whatever waits for them: another role, or a weight sync.
 
-A turn lasts until its rollouts have ended, so live requests may join it for that long. Then they are paused, and go on
-in the next turn. A turn in which they are alone lasts half as long as they had to wait for it, so training keeps about
-two thirds of the time.
+A lease lasts until its rollouts have ended, so interactive requests may join it for that long. Then they are paused,
+and go on in the next lease. A lease in which they are alone lasts half as long as they had to wait for it, so training
+keeps about two thirds of the time.
 """
 
 import asyncio
@@ -17,8 +17,10 @@ LONGEST_SLICE = 10.0
 
 
 class Preemption:
+    """Pauses a lease's interactive requests when their share of the time is over."""
+
     def __init__(self, pause: Callable[[], None]) -> None:
-        """`pause` makes the engines return their live replies as they are, after one more token."""
+        """`pause` makes the engines return their interactive replies as they are, after one more token."""
         self._pause = pause
         self._rollouts = 0
         self._watched: Lease | None = None
@@ -27,10 +29,10 @@ class Preemption:
 
     @contextlib.contextmanager
     def using(self, lease: Lease, interactive: bool) -> Iterator[None]:
-        """Surrounds each request, inside its turn."""
+        """Surrounds each request, inside its lease."""
         if interactive and lease is not self._watched:
             self._watched = lease
-            for earlier in self._tasks:  # only one turn is in progress at a time
+            for earlier in self._tasks:  # only one lease is in progress at a time
                 earlier.cancel()
             spawn(self._tasks, self._end_when_due(lease))
         self._rollouts += not interactive

@@ -1,4 +1,4 @@
-"""Which restarts count against `cluster.max_restarts`: a run that gets nowhere must end, and a service must not."""
+"""Which restarts count against `cluster.max_restarts`. A run that makes no progress ends, and a long one goes on."""
 
 import math
 import time
@@ -8,10 +8,11 @@ REFILL_SECONDS = 24 * 3600.0
 
 
 class RestartBudget:
-    """A restart counts until the run is REFILL_STEPS beyond the furthest step that it had reached by then.
+    """Counts a run's recent restarts.
 
-    One that is no rollback also lapses with time, since a service may go on answering without training. A live
-    run's serving engines are counted apart, so that training's failures cannot use up their restarts.
+    A restart counts until the run is REFILL_STEPS beyond the furthest step that it had reached by then. One that is no
+    rollback also lapses with time, since a service may go on answering without training. A live run's serving engines
+    are counted apart, so that training's failures cannot use up their restarts.
     """
 
     def __init__(self) -> None:

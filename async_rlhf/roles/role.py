@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 @dataclass
 class WorkerSettings:
-    """What all roles of one run have in common."""
+    """What all roles of one run share: how their workers start, the timeline, and the budget of restarts."""
 
     config: Config
     gpu: bool

@@ -29,11 +29,11 @@ def test_the_token_and_the_settings_are_read_again():
     assert printed.split() == [b"True", b"1", b"True", b"2"]
 
 
-def test_the_guest_settings_are_those_that_ray_reads_and_are_undone(monkeypatch):
+def test_the_embedded_settings_are_those_that_ray_reads_and_are_undone(monkeypatch):
     constants = ray._private.ray_constants
     monkeypatch.setattr(constants, "ENABLE_RAY_CLUSTER", True)
     monkeypatch.setattr(constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", False)
-    with ray_private.guest_settings(loopback=True):
+    with ray_private.embedded_settings(loopback=True):
         assert (constants.ENABLE_RAY_CLUSTER, constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER) == (False, True)
     assert (constants.ENABLE_RAY_CLUSTER, constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER) == (True, False)
     assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(ray._private.services.get_node_ip_address)
