@@ -1,17 +1,18 @@
-"""From a batch of responses to what is trained on: the gather over the scoring roles."""
+"""Scoring: the models read a batch side by side, and the algorithm turns their scores into training targets."""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
-from statistics import fmean
+from collections.abc import AsyncIterator, Callable
 
-from async_rlhf.batch import Batch, PromptGroup, Scored, select
+from async_rlhf.batch import Batch, Group
 from async_rlhf.config import Config
 from async_rlhf.placement.budget import token_budget
-from async_rlhf.roles.model_role import ModelRole
+from async_rlhf.policy import Policy
+from async_rlhf.progress import Progress
+from async_rlhf.roles.model_role import ModelRole, Targets
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.sources.source import BatchSource
 from async_rlhf.tasks import gather
-from async_rlhf.worker.messages import Scores, StepSamples
+from async_rlhf.worker.messages import Scores
 
 # Roles that share a group score when these shares of the batch are ready, and so swap at most three times.
 LONG_TURNS = (0.5, 0.9)
@@ -19,53 +20,40 @@ MOST_CHUNKS = 64  # per role and step; finer ones would cost the driver more tha
 
 
 async def make_experience(
-    config: Config, roles: RoleSet, source: BatchSource, previous_update: Callable[[], Awaitable[tuple[float, float]]]
-) -> Scored | None:
-    """Score the next batch as it is generated. Returns None when there is none.
+    config: Config, policy: Policy, roles: RoleSet, source: BatchSource, batch: Batch, progress: Progress
+) -> Targets | None:
+    """Score a batch as it arrives, and have the algorithm make its targets. Returns None if it closes empty.
 
-    This starts while the previous step still trains, so that the frozen models can work ahead. `previous_update`
-    waits for that training, and gives the KL coefficient and the range of rewards that it left.
+    This starts while the previous step still trains, so that the frozen models can work ahead.
     """
-    batch = source.open()
-    timer = roles.actor.settings.timeline.phases["make_experience"]
+    timer = roles.settings.timeline.phases["make_experience"]
 
     async def score(role: ModelRole) -> list[Scores]:
         if role.spec.trained:
-            await previous_update()
-        scores = []
-        async for chunk in _chunks(source, batch, _pace(config, role, roles, batch)):
+            await progress.until_trained(batch.step - 1)
+        forward, scores = policy.log_probs if role is policy.actor else role.score, []
+        async for chunk in _chunks(batch, _pace(config, role, roles, batch)):
             with timer:
-                scores += await role.score(chunk, batch.step)
+                scores += await forward(chunk, batch.step)
         return scores
 
     scores = await gather(*map(score, roles.scoring))  # each awaits only its own device group
-    await source.until(lambda: batch.closed)
-    if not batch.members:
+    await batch.until(lambda: batch.closed)
+    if not batch.groups:
         return None
 
-    samples, rewards = source.rewarded(batch)
-    kl_coef, reward_range = await previous_update()
-    step_samples = StepSamples(
-        select(samples),
-        [reward.reward for reward in rewards],
-        [sample.response.sample.truncated for sample in samples],
-        {role.name: parts for role, parts in zip(roles.scoring, scores, strict=True) if parts},
-        kl_coef,
-        {group.id: group.baseline for group in batch.members.values() if group.baseline},
-        reward_range,
-    )
+    samples = source.select(batch)
+    await progress.until_trained(batch.step - 1)  # it may change the KL coefficient
+    by_role = {role.name: parts for role, parts in zip(roles.scoring, scores, strict=True) if parts}
     with timer:
-        metrics, experiences = await roles.actor.prepare(step_samples)
-    if cut := [response.cut for _, _, response in samples if "model" in response.outcomes]:
-        metrics["reward_model_cut"] = fmean(cut)
-    return Scored(batch, samples, rewards, experiences, metrics)
+        return await roles.actor.prepare(samples, by_role, progress.kl_coef, progress.reward_range)
 
 
 def _pace(config: Config, role: ModelRole, roles: RoleSet, batch: Batch) -> Callable[[int], bool]:
-    """Whether `role` should take a turn now, given how many of the batch's groups it has scored."""
+    """Whether `role` should score now, given how many of the batch's groups it has scored."""
     if config.train.no_streaming:
         return lambda done: batch.closed
-    if roles.generator and role.group is roles.generator.group:  # a turn now would only hold up generation
+    if roles.generator and role.group is roles.generator.group:  # scoring now would only hold up generation
         return lambda done: batch.generated
     if sum(other.group is role.group for other in roles.scoring) > 1:
         marks = [math.ceil(share * config.kind.rows_per_step) for share in LONG_TURNS]
@@ -78,7 +66,7 @@ def _pace(config: Config, role: ModelRole, roles: RoleSet, batch: Batch) -> Call
     )
 
 
-async def _chunks(source: BatchSource, batch: Batch, ready: Callable[[int], bool]) -> AsyncIterator[list[PromptGroup]]:
+async def _chunks(batch: Batch, ready: Callable[[int], bool]) -> AsyncIterator[list[Group]]:
     """The batch's groups, in as few chunks as `ready` allows: a role that falls behind gets all that is there."""
     done = 0
 
@@ -86,8 +74,8 @@ async def _chunks(source: BatchSource, batch: Batch, ready: Callable[[int], bool
         return batch.closed or (done < len(batch.scorable) and ready(done))
 
     while not (batch.closed and done == len(batch.scorable)):
-        await source.until(due)
-        chunk = [group for group in batch.scorable[done:] if group.id in batch.members]
+        await batch.until(due)
+        chunk = [group for group in batch.scorable[done:] if group.id in batch.groups]
         done = len(batch.scorable)
         if chunk:
             yield sorted(chunk, key=lambda group: group.id)

@@ -7,9 +7,14 @@ from async_rlhf.data.example_set import count_examples
 from async_rlhf.inputs import examples, prompts
 from async_rlhf.live import inputs as ratings
 from async_rlhf.live.evaluation import GateEvaluator
+from async_rlhf.live.gate import Gate
+from async_rlhf.live.service import LiveService
+from async_rlhf.live.source import RatingSource
 from async_rlhf.run.evaluation.loss import LossEvaluator
 from async_rlhf.run.evaluation.rewards import RewardEvaluator
 from async_rlhf.run.kinds import RunKind
+from async_rlhf.sources.dataset import DatasetSource
+from async_rlhf.sources.rollouts import RolloutSource
 
 ROLLOUTS = RunKind(
     derive_options=prompts.derive_options,
@@ -18,6 +23,7 @@ ROLLOUTS = RunKind(
     count_rows=prompts.count_rows,
     load_rows=prompts.load_rows,
     open_inputs=prompts.open_inputs,
+    source=lambda run, service, policy: RolloutSource(run.config, run.inputs, policy, run.resumed),
     evaluator=RewardEvaluator,
 )
 DATA_SET = RunKind(
@@ -27,6 +33,7 @@ DATA_SET = RunKind(
     count_rows=count_examples,
     load_rows=examples.load_rows,
     open_inputs=examples.open_inputs,
+    source=lambda run, service, policy: DatasetSource(run.config, run.inputs, run.resumed),
     evaluator=LossEvaluator,
 )
 RATINGS = RunKind(
@@ -36,7 +43,11 @@ RATINGS = RunKind(
     count_rows=prompts.count_rows,
     load_rows=prompts.load_rows,
     open_inputs=prompts.open_inputs,
+    resumes_feed=ratings.resumes_feed,
+    service=LiveService,
+    source=RatingSource,
     evaluator=GateEvaluator,
+    hooks=lambda attempt, service: [Gate(attempt, service)],
 )
 _KINDS: dict[str, RunKind[Any]] = {"rollouts": ROLLOUTS, "offline": DATA_SET, "live": RATINGS}
 

@@ -1,80 +1,112 @@
-"""The training loop, on one set of workers.
+"""The training loop: generate, score, train, publish.
 
-A step takes a batch from the source, has it scored, trains the trained roles on it, and sends the new weights to the
-engines. Whatever does not share devices overlaps: the source generates as far ahead as the staleness allows, and the
-next batch is scored while it arrives. Synchronous training is the case of staleness 0.
+Whatever does not share devices overlaps. The source generates as far ahead as the staleness allows, and the next
+batch is scored while this one trains. Synchronous training is the case of staleness 0.
 """
 
 import asyncio
-import functools
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-from async_rlhf.algorithms.schedules import length_left
-from async_rlhf.batch import Scored
-from async_rlhf.errors import WorkerError
+from async_rlhf.algorithms.kl_control import next_kl_coef
+from async_rlhf.algorithms.updates import Loss, step_metrics
+from async_rlhf.batch import Batch
+from async_rlhf.config import Config
 from async_rlhf.experience import make_experience
-from async_rlhf.roles.model_role import ModelRole
+from async_rlhf.policy import Policy
+from async_rlhf.progress import Progress
+from async_rlhf.roles.model_role import ModelRole, Targets
 from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.run.progress import Progress
-from async_rlhf.run.resources import RunResources
-from async_rlhf.sources.source import OpenSource
-from async_rlhf.tasks import cancel, gather, observe
+from async_rlhf.sources.source import BatchSource
+from async_rlhf.tasks import cancel, gather, spawn
+
+
+@dataclass
+class TrainedStep:
+    """A step whose updates are over, as the evaluation, the hooks and the records get it."""
+
+    batch: Batch
+    targets: Targets
+    metrics: dict[str, float]
+    sync_failure: Exception | None  # to be raised once the step is recorded, so that its update can be saved
+    evaluation: dict[str, float] = field(default_factory=dict)  # the scores by which the best checkpoint is chosen
 
 
 class Loop:
-    def __init__(self, run: RunResources, open_source: OpenSource) -> None:
-        """It begins where the run's latest checkpoint ends."""
-        self._checkpoint = run.checkpointer.latest
-        self._config = run.config
-        self.roles = RoleSet(run.settings, run.layout, run.machine, run.devices)
-        self._feed = run.inputs.feed
-        self.source = open_source(run, self.roles, self._checkpoint.state if self._checkpoint else None)
-        self.progress = Progress(run, self.roles, self.source)
-        self._scoring: asyncio.Task[Scored | None] | None = None
-        self._failed_sync: WorkerError | None = None
+    """Trains a policy, and any critic, on the batches of a source."""
 
-    async def run_step(self) -> dict[str, float] | None:
-        """Train on one more batch. Returns its metrics, or None when the run is complete."""
-        step = await self.progress.begin_step()
-        self.source.request(step)  # the engines generate, and rewards are computed, a prompt at a time
-        self._scoring = self._scoring or self._score(step)
-        if not (scored := await self._scoring):
-            await self.progress.end()
+    def __init__(self, config: Config, policy: Policy, roles: RoleSet, source: BatchSource, progress: Progress) -> None:
+        self._config, self._policy, self._roles, self._source, self._progress = config, policy, roles, source, progress
+        self._version = progress.step  # of the weights that new samples come from
+        self._next: tuple[Batch, asyncio.Task[Targets | None]] | None = None
+        self._sync_failure: Exception | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def run_step(self, complete: Callable[[TrainedStep], Awaitable[dict[str, float]]]) -> dict[str, float] | None:
+        """Train on one more batch, and have `complete` finish the step. Returns None when no batch is left."""
+        progress, step = self._progress, self._progress.step + 1
+
+        # Generate: the source has the policy answer prompts, or reads its samples from elsewhere.
+        self._source.admit(self._version)
+
+        # Score: the models read the batch as it arrives, and the algorithm turns their scores into targets.
+        batch, scoring = self._next = self._next or self._begin_scoring(step)
+        if not (targets := await scoring):
             return None
-        self._scoring = self._score(step + 1)  # frozen models score the next batch during this update
+        self._next = self._begin_scoring(step + 1)  # frozen models go on to the next batch during this update
 
-        async with self.progress.updating():
-            results = await gather(*(self._train(role, scored) for role in self.roles.trained))
-            self.source.retire(scored.batch)
-            return await self.progress.complete_step(scored, results, self._failed_sync)  # evaluation, records, saving
+        # Train, and publish: each role awaits only its own device group, so the engines do not wait for the critic.
+        async with progress.updating():
+            others = [
+                self._train(role, step, targets) for role in self._roles.trained if role is not self._policy.actor
+            ]
+            metrics = targets.metrics | {"kl_coef": progress.kl_coef}
+            for own in await gather(*others, self._train_and_publish(step, targets)):
+                metrics |= own
+            if "kl" in metrics:
+                progress.kl_coef = next_kl_coef(self._config.algo.kl, progress.kl_coef, metrics["kl"], targets.size)
+            progress.reward_range = metrics.get("reward_range", progress.reward_range)
+            return await complete(TrainedStep(batch, targets, metrics, self._sync_failure))
 
-    def _score(self, step: int) -> asyncio.Task[Scored | None]:
-        """Gather the scoring roles over the batch as it streams in, and have the algorithm make the targets."""
-        previous_update = functools.partial(self.progress.until_trained, step - 1)
-        task = asyncio.create_task(make_experience(self._config, self.roles, self.source, previous_update))
-        task.add_done_callback(observe)
-        return task
+    def _begin_scoring(self, step: int) -> tuple[Batch, asyncio.Task[Targets | None]]:
+        batch = self._source.open(step)
+        if self._sync_failure:
+            batch.fail(self._sync_failure)
+        scoring = make_experience(self._config, self._policy, self._roles, self._source, batch, self._progress)
+        return batch, spawn(self._tasks, scoring)
 
-    async def _train(self, role: ModelRole, scored: Scored) -> dict[str, float]:
-        """Each role awaits only its own device group. The engines need not wait for the critic."""
-        metrics = await role.train(scored.experiences, scored.batch.step, self.progress.kl_coef)
-        if role is self.roles.actor:
-            try:
-                await self.source.weights_changed()  # the engines get them
-            except WorkerError as error:
-                self._failed_sync = error  # the update is sound, so the step is still completed
+    async def _train(self, model: Policy | ModelRole, step: int, targets: Targets) -> dict[str, float]:
+        history = []
+        async with model.training(step, targets) as updates:
+            for update in updates:
+                metrics = await model.forward_backward(update, Loss(self._progress.kl_coef))
+                history.append(metrics | await model.optim_step())
+        return step_metrics(history)
+
+    async def _train_and_publish(self, step: int, targets: Targets) -> dict[str, float]:
+        metrics = await self._train(self._policy, step, targets)
+        if not self._source.samples_policy:
+            self._version = step
+        elif self._config.kind.lookahead > 1 and not self._config.train.partial_rollout_enable:
+            spawn(self._tasks, self._publish())  # it waits for all rollouts in flight, and the next batch may be ready
+        else:
+            await self._publish()
         return metrics
 
-    async def start(self) -> None:
-        step = self.progress.step
-        left = length_left(self._config, self._feed.size, self._feed.given, step)
-        await self.roles.start(self._checkpoint.path if self._checkpoint else None, step, left.updates if left else 0)
-        await self.progress.start()
+    async def _publish(self) -> None:
+        """The weight sync. If it fails, the update is still good, so only what needs new samples fails."""
+        try:
+            self._version = max(await self._policy.publish(), self._version)
+        except Exception as error:
+            self._sync_failure = error
+            assert self._next
+            self._next[0].fail(error)
+        else:
+            if self._config.kind.lookahead:
+                self._source.admit(self._version)  # generation need not wait for the critic, or for the records
 
     async def halt(self) -> None:
         """Stop all work in progress, and keep the workers."""
-        await gather(cancel([self._scoring] if self._scoring else []), self.source.close())
-        self._scoring = None
-
-    async def close(self) -> None:
-        await self.halt()
-        await self.roles.stop()
+        await gather(cancel(self._tasks), self._source.close())
+        self._next = None

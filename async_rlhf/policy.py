@@ -7,19 +7,20 @@ await policy.publish()                            # the engines get the new weig
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from async_rlhf.batch import PromptGroup
+from async_rlhf.algorithms.updates import Loss
+from async_rlhf.batch import Group
 from async_rlhf.cluster.cluster import Backend
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.roles.engine_pool import EnginePool
-from async_rlhf.roles.model_role import ModelRole
+from async_rlhf.roles.model_role import ModelRole, Targets
 from async_rlhf.types import Trajectory
 from async_rlhf.worker.images import sharing_images
-from async_rlhf.worker.messages import SampledReply, Scores, TrajectoryRef
+from async_rlhf.worker.messages import SampledReply, Scores, TrajectoryRef, Update
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,29 @@ class Policy:
 
     # Learning
 
-    async def log_probs(self, groups: Sequence[PromptGroup], step: int) -> list[Scores]:
+    async def log_probs(self, groups: Sequence[Group], step: int) -> list[Scores]:
         """The log-probability of each action. They stay with the workers."""
         return await self._actor.score(groups, step, averaged=self.uses_average)
+
+    def training(self, step: int, targets: Targets) -> AbstractAsyncContextManager[list[Update]]:
+        """Holds the actor's devices for a step, and gives its updates. The next two calls belong inside."""
+        return self._actor.training(step, targets)
+
+    async def forward_backward(self, update: Update, loss: Loss) -> dict[str, float]:
+        """Add the gradient of `loss` on these samples to what the next `optim_step` applies."""
+        return await self._actor.forward_backward(update, loss)
+
+    async def optim_step(self) -> dict[str, float]:
+        """Apply the gradients, and clear them. The engines keep their weights until `publish`."""
+        return await self._actor.optim_step()
 
     async def publish(self) -> int:
         """The weight sync: give the engines the actor's present weights. Returns their version."""
         return await self._engines.sync()
+
+    def expect_publish(self, when: Callable[[], object]) -> None:
+        """A hint: once `when` holds, nothing is sampled before the next `publish`, so the engines' weights may go."""
+        self._engines.weights.expect_sync(when)
 
     async def save(self, folder: Path) -> None:
         """Write the model for `from_pretrained`."""

@@ -1,19 +1,18 @@
 """`Trainer` and `train`: a run's lifetime and its public calls. The steps themselves are in `loop`."""
 
-import asyncio
 import contextlib
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
-from async_rlhf.algorithms import UserFunctions
+from async_rlhf.algorithms import UserFunctions, algorithm_of
 from async_rlhf.algorithms.plugin import UserFunction
 from async_rlhf.checkpoints.folder import check_export
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
-from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.environments.agents import Agent
 from async_rlhf.environments.environment import Environment
 from async_rlhf.environments.rewards import GroupRewardFunction, RewardFunction
@@ -23,28 +22,25 @@ from async_rlhf.errors import (
 )
 from async_rlhf.inputs.given import UserInputs
 from async_rlhf.kinds import kind_of
-from async_rlhf.live.service import LiveService
-from async_rlhf.live.source import LiveSource
-from async_rlhf.loop import Loop
-from async_rlhf.run.resources import RunResources, open_run
+from async_rlhf.run.attempt import Attempt
+from async_rlhf.run.opening import open_run
+from async_rlhf.run.resources import RunResources
+from async_rlhf.run.service import Service
 from async_rlhf.run.training import NOT_RUNNING, Step, Training, join
 from async_rlhf.serving.choice import Chunk
 from async_rlhf.serving.pacing import Pacer
 from async_rlhf.serving.responder import PolicyResponder
-from async_rlhf.sources.dataset import DatasetSource
-from async_rlhf.sources.rollouts import RolloutSource
-from async_rlhf.sources.source import OpenSource
-from async_rlhf.tasks import finish, in_thread, spawn
+from async_rlhf.tasks import finish, in_thread
 from async_rlhf.types import Reply
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Result:
+    """What a run has produced: the folder of its model, the steps that it has trained, and its last metrics."""
+
     output_dir: Path
     steps: int
     metrics: dict[str, float]  # of the last step
@@ -82,20 +78,17 @@ class Trainer:
     ) -> None:
         if not isinstance(config, Config):
             raise OptionsError(f"config must be a Config, not a {type(config).__name__}. Try Config(**options).")
-        self.config = config
+        self.config = config  # once it is entered, with all that the run has worked out for itself
         self._given = UserInputs(
             prompts, eval_prompts, reward, agent, group_reward, environments, UserFunctions(advantage, loss)
         )
-        self._source: OpenSource = (
-            DatasetSource if config.offline else LiveSource if config.live.enable else RolloutSource
-        )
+        self._asked, self._kind, self._generates = config, kind_of(config), algorithm_of(config).generates
         self._cluster = cluster or Cluster(config.cluster.address)
         self._stack: contextlib.AsyncExitStack | None = None
-        self._run: RunResources
+        self._run: RunResources[Any]
+        self._service: Service
         self._training: Training
-        self._policy: PolicyResponder
         self._pacer: Pacer
-        self._finished = False  # `run` has trained to the end
 
     async def __aenter__(self) -> Self:
         if hasattr(self, "_run"):
@@ -104,31 +97,14 @@ class Trainer:
             )
         stack = contextlib.AsyncExitStack()
         try:
-            self._run = await open_run(stack, kind_of(self.config), self.config, self._given, self._cluster)
-            self._training = Training(self._run, self._source)
-            layout, live = self._run.layout, self._run.live
-            # Engines that train too keep half of their room for the rollouts.
-            room = self.config.rollout.max_sequences * (layout.serving_engines or layout.engines / 2)
-            prompter, status = self._run.inputs.prompter, self._run.status
-            self._policy = PolicyResponder(
-                prompter,
-                self.config.rollout,
-                self._serve,
-                max(int(room), 1),
-                failure=lambda: self._serving_failure,
-                record=live.feedback.begin if live else None,
-                traffic=live.traffic if live else None,
-                health=status.health,
-                metrics=[live.metrics, status.metrics] if live else [status.metrics],
-            )
-            self._pacer = Pacer()
-            stack.push_async_callback(self._close)
-            if live and live.served:
-                await live.engines.until_up()
-                self._training.start_in_background()
-            else:
-                await self._loop.start()
-            status.retries = bool(live)  # only now, since a run that cannot begin should say so at once
+            self._run = run = await open_run(stack, self._kind, self._asked, self._given, self._cluster)
+            self.config, self._pacer = run.config, Pacer()
+            self._service = await self._kind.service.open(stack, run)
+            self._training = Training(run, partial(self._kind.new_attempt, run, self._service))
+            stack.push_async_callback(self._training.close)
+            stack.push_async_callback(self._service.responder.close)
+            await self._service.start(self._training)
+            run.status.retries = run.status.outlasts_storage  # only now: a run that cannot begin says so at once
         except BaseException:
             await finish(stack.aclose())
             raise
@@ -142,7 +118,7 @@ class Trainer:
         try:
             # A checkpoint is worth waiting for, unless the caller is in a hurry.
             if kind is None and not self._training.diverged:
-                await self._loop.progress.settle_checkpoints()
+                await self._attempt.saver.finish()
             elif kind is None or issubclass(kind, Exception):
                 await self._training.keep_progress(halt=True)
                 with contextlib.suppress(Exception):
@@ -151,13 +127,13 @@ class Trainer:
             await finish(stack.aclose())
 
     @property
-    def _loop(self) -> Loop:
-        return self._training.loop
+    def _attempt(self) -> Attempt:
+        return self._training.attempt
 
     @property
     def completed_steps(self) -> int:
         """Steps so far, including those before a resume."""
-        return self._loop.progress.step
+        return self._attempt.progress.step
 
     @property
     def planned_steps(self) -> int | None:
@@ -167,21 +143,8 @@ class Trainer:
     @property
     def served_version(self) -> int:
         """The steps that the weights which answer now had been trained for."""
-        self._live_policy()
-        if live := self._run.live:
-            assert live.served
-            return live.served.number
-        assert self._loop.roles.generator
-        version = self._loop.roles.generator.version
-        return self.completed_steps if version is None else version
-
-    @property
-    def _serving_failure(self) -> Exception | None:
-        """Why no request will be answered again, if that is so. `async-rlhf serve` exits on it."""
-        if live := self._run.live:
-            return live.engines.failure
-        generator, over = self._loop.roles.generator, self._finished or self._run.status.failed
-        return self._training.diverged or (generator.failure if generator and over else None)  # or a rollback follows
+        self._responder()
+        return self._service.version
 
     async def steps(self) -> AsyncIterator[Step]:
         """Train, a step for each item. Leaving the loop pauses training, and a new call goes on.
@@ -212,11 +175,9 @@ class Trainer:
         self._check_open()
         if turn := self._pacer.hold():
             await turn
-        self._check_generates()
-        policy = self._policy
-        return await policy.generate(
-            prompts, policy.settings(max_new_tokens, temperature, top_p, seed, stop, tools, store)
-        )
+        responder = self._responder()
+        settings = responder.settings(max_new_tokens, temperature, top_p, seed, stop, tools, store)
+        return await responder.generate(prompts, settings)
 
     def stream(
         self,
@@ -231,8 +192,10 @@ class Trainer:
         store: bool = True,
     ) -> AsyncGenerator[Chunk, None]:
         """The reply that `generate` gives to one text or chat, in chunks as it is sampled. Closing it ends that."""
-        policy = self._live_policy()
-        return policy.stream(prompt, policy.settings(max_new_tokens, temperature, top_p, seed, stop, tools, store))
+        responder = self._responder()
+        return responder.stream(
+            prompt, responder.settings(max_new_tokens, temperature, top_p, seed, stop, tools, store)
+        )
 
     async def feedback(self, reply_id: str, reward: float, *, index: int = 0, conversation: bool = True) -> bool:
         """Rate a reply of a live run. Returns whether it will be trained, once it is on disk.
@@ -240,34 +203,33 @@ class Trainer:
         With `conversation`, the rating also covers the chat's earlier replies, back to one that has a rating of its
         own. `index` picks one of the choices of an HTTP request. An unknown id raises DataError.
         """
-        return await self._service().feedback.rate(reply_id, reward, index, conversation)
+        return await self._running_service().rate(reply_id, reward, index, conversation)
 
     async def forget(self, reply_id: str) -> bool:
         """Delete a reply, its later turns and their ratings from the run's files. Returns whether it was there."""
-        return await self._service().feedback.forget(reply_id)
+        return await self._running_service().forget(reply_id)
 
     async def pin(self, version: int | None) -> None:
         """Serve one of a live run's kept versions, also after a restart. None goes back to the newest that passed."""
-        service = self._service()
-        await join(spawn(self._training.tasks, service.pin(version)))
+        service = self._running_service()
+        await join(self._training.spawn(service.pin(version)))
 
     def asgi(self, *, api_key: str | None = None) -> "ASGIApp":
         """OpenAI's API for the live policy, as an app to mount. The key defaults to ASYNC_RLHF_API_KEY.
 
         It may be made before the Trainer is entered, and answers with 503 while that is not running.
         """
-        from async_rlhf.live.routes import feedback_routes
         from async_rlhf.serving.public import public_app, read_key
 
         self._check_generates()
-        routes = feedback_routes(lambda: self._service().feedback) if self.config.live.enable else []
-        return public_app(read_key(api_key), lambda: self._policy if self._stack else None, routes)
+        routes = self._kind.service.routes(self._running_service)
+        return public_app(read_key(api_key), lambda: self._service.responder if self._stack else None, routes)
 
     async def checkpoint(self) -> Path:
         """Save all that is needed to resume, as of the last whole step. Returns the folder, once it is on disk."""
         self._check_open()
         await self._run.status.try_now()
-        return await join(self._own(lambda loop: loop.progress.checkpoint()))
+        return await join(self._training.own(lambda attempt: attempt.saver.checkpoint()))
 
     async def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Export the policy and its tokenizer for `from_pretrained`, by default to the output folder.
@@ -276,9 +238,9 @@ class Trainer:
         """
         path = Path(self.config.ckpt.output_dir if folder is None else folder)
         self._check_open()
-        await in_thread(check_export, self.config, self._run.config, path)
+        await in_thread(check_export, self._asked, self.config, path)
         await self._run.status.try_now()
-        await join(self._own(lambda loop: loop.progress.export(path)))
+        await join(self._training.own(lambda attempt: attempt.export(path)))
         return path
 
     async def run(self, on_step: Callable[[Step], object] = lambda step: None) -> Result:
@@ -298,8 +260,8 @@ class Trainer:
                     await self._training.roll_back(error)
                     continue
                 await self._run.checkpointer.drop_rolling()
-                self._finished = True
-                return Result(folder, self.completed_steps, metrics | self._loop.progress.closing_metrics)
+                self._training.finished = True
+                return Result(folder, self.completed_steps, metrics | self._attempt.bookkeeper.closing_metrics)
         except Exception:
             self._run.status.note_failure()
             if self._stack:  # the caller may catch the error, and leave as if all were well
@@ -314,43 +276,22 @@ class Trainer:
         self._check_open()
         return await self._training.stop()
 
-    def _serve(self, request: Request) -> asyncio.Task[Completion]:
-        if live := self._run.live:  # whatever becomes of training
-            self._check_open()
-            return spawn(self._training.tasks, live.engines.serve(request))
-
-        async def serve(loop: Loop) -> Completion:
-            assert loop.roles.generator
-            return await loop.roles.generator.serve(request, loop.progress.step)
-
-        return self._own(serve, may_end_run=False)  # a caller's odd prompt proves nothing about the weights
-
-    def _live_policy(self) -> PolicyResponder:
+    def _responder(self) -> PolicyResponder:
         self._check_open()
         self._check_generates()
-        return self._policy
+        return self._service.responder
 
-    def _service(self) -> LiveService:
+    def _running_service(self) -> Service:
         self._check_open()
-        if not self._run.live:
-            raise OptionsError("This run records no replies and keeps no versions. Start it with --live.enable.")
-        return self._run.live
+        return self._service
 
     def _check_generates(self) -> None:
-        if self.config.offline:
+        if not self._generates:
             raise OptionsError("This run's algorithm has no engine, so it cannot generate.")
 
     def _check_open(self) -> None:
         if self._stack is None:
             raise RuntimeError(NOT_RUNNING)
-
-    def _own(self, work: Callable[[Loop], Awaitable[T]], *, may_end_run: bool = True) -> asyncio.Task[T]:
-        self._check_open()
-        return self._training.own(work, may_end_run=may_end_run)
-
-    async def _close(self) -> None:
-        await self._policy.close()
-        await self._training.close()
 
 
 async def train(

@@ -25,8 +25,6 @@ FinishReason = Literal["stop", "length"]
 SpanKind = Literal["work", "wait", "handover"]
 Messages = list[dict[str, Any]]
 
-SERVED_GROUP = -1  # a step's rated replies are one group, with this id, since each is alone with its prompt
-
 
 @dataclass(frozen=True, slots=True)
 class Image:

@@ -66,11 +66,11 @@ def distance(a, b):
 
 def worker_processes(trainer, role):
     """The processes that host a role."""
-    roles = trainer._loop.roles
+    roles = trainer._attempt.roles
     if role in roles.models:
         groups = {roles.models[role].workers}
     else:
-        engines = trainer._run.live.engines.ready if role == "serve" else roles.generator.engines
+        engines = trainer._service.engines.ready if role == "serve" else roles.generator.engines
         groups = {engine.workers for engine in engines}
     return [psutil.Process(process._identity.result()[0]) for group in groups for process in group._processes]
 

@@ -110,15 +110,11 @@ class SimulatedModels:
         _, scores = await self.forward(role, share)
         return {key: (len(values) % 7 / 7, False) for key, values in scores.items()}
 
-    async def prepare(self, step):
-        samples = step.samples
-        for parts in step.scores.values():
+    async def prepare(self, samples, scores, kl_coef, reward_range):
+        for parts in scores.values():
             scored = {key for part in await asyncio.to_thread(fetch, parts) for key in part}
             assert scored >= set(samples.keys), "a sample is trained on without its scores"
         return {}, await asyncio.to_thread(samples.trajectories)
-
-    async def count(self, experiences):
-        return len(*await asyncio.to_thread(fetch, [experiences]))
 
     async def forward_backward(self, role, update, loss):
         if update.first:

@@ -8,20 +8,18 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "async_rlhf").rglob("*.py"))
 # Each may import only those after it.
 ORDER = [
-    *("__main__", "__init__", "cli", "doctor", "trainer", "kinds", "run", "inputs", "user_files", "compat"),
-    *("environments", "policy", "roles", "batch", "worker", "cluster"),
+    *("__main__", "__init__", "cli", "doctor", "trainer", "kinds", "live", "run", "loop", "experience", "progress"),
+    *("sources", "inputs", "user_files", "compat", "environments", "policy", "roles", "batch", "worker", "cluster"),
     *("placement.plan", "checkpoints", "tracking", "compat.flags", "environments.rewards", "serving"),
     *("engines", "weight_sync", "data", "models", "text", "model_files", "processes", "config", "placement"),
     *("algorithms", "options", "recipes", "types", "token_arrays", "tasks", "stopwatch", "errors", "tls"),
 ]
-# These still import each other.
-TOGETHER = dict.fromkeys(("loop", "experience", "sources", "live"), "run")
 
 
 def layer(module):
     parts = module.split(".")
-    name = next(name for name in (".".join(parts[:2]), parts[0]) if name in ORDER or name in TOGETHER)
-    return ORDER.index(TOGETHER.get(name, name))
+    name = next(name for name in (".".join(parts[:2]), parts[0]) if name in ORDER)
+    return ORDER.index(name)
 
 
 def imports(path):

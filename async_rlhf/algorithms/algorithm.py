@@ -8,11 +8,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from async_rlhf.algorithms.plugin import UserFunctions
-from async_rlhf.algorithms.running_baseline import RunningBaseline
 from async_rlhf.options.tree import Options
 from async_rlhf.types import Experience, Floats, Trajectory
 
@@ -37,19 +36,24 @@ class RoleSpec:
 
 @dataclass(frozen=True)
 class ScoredSamples:
-    """A step's samples, with all that is known about them. Every sequence has an entry per sample."""
+    """A step's samples, with all that is known about them. Every sequence has an entry per sample.
+
+    The `columns` are what the batch source knows. Rollouts and ratings give "reward" and "truncated", and a data set
+    gives "margin". Two more may be absent, or None for some samples: "row" is the prompt that the sample's group
+    answers, and "baseline" is a `RunningBaseline` that stands in for the estimator's.
+    """
 
     trajectories: Sequence[Trajectory]
-    rewards: Sequence[float]
-    groups: Sequence[int]  # samples of one prompt have the same number
-    truncated: Sequence[bool]
+    groups: Sequence[int]  # the samples of one group have the same number
+    columns: Mapping[str, Sequence[Any]]
     scores: Mapping[str, Sequence[Floats]]  # per action, by role
-    kl_coef: float
-    baselines: Mapping[int, RunningBaseline] = field(default_factory=dict)  # by group, in place of the estimator's
+    kl_coef: float = 0.0
     reward_range: float = 0.0  # the widest of the earlier steps, as their metric of this name gave it
 
 
 class Algorithm(ABC):
+    """A way to learn: its models, its training targets and its loss."""
+
     generates = True  # whether the run needs engines
 
     def __init__(self, config: Options, functions: UserFunctions) -> None:

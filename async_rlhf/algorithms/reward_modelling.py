@@ -24,11 +24,8 @@ class RewardModelling(Algorithm):
         return {"actor": RoleSpec("reward", trained=True, scores=False)}
 
     def prepare(self, samples: ScoredSamples) -> tuple[list[Experience], dict[str, float]]:
-        """The data set gives a chosen sample its pair's margin as a reward, and a rejected one 0."""
-        return [
-            Experience(trajectory, np.ones(1, np.float32), pair=pair, offset=margin)
-            for trajectory, pair, margin in zip(samples.trajectories, samples.groups, samples.rewards, strict=True)
-        ], {}
+        pairs = zip(samples.trajectories, samples.groups, samples.columns["margin"], strict=True)
+        return [Experience(each, np.ones(1, np.float32), pair=pair, offset=margin) for each, pair, margin in pairs], {}
 
     def actor_loss(
         self, batch: Sequence[Experience], outputs: Tensor, entropy: Tensor | None, kl_coef: float, totals: Totals

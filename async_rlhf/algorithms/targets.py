@@ -20,7 +20,7 @@ from async_rlhf.algorithms.penalties import penalise
 from async_rlhf.algorithms.plugin import UserFunction
 from async_rlhf.algorithms.reward_scale import Doubles, is_offset, range_of, widen, within_float32
 from async_rlhf.options.tree import Options
-from async_rlhf.types import SERVED_GROUP, Experience, Floats
+from async_rlhf.types import Experience, Floats
 
 
 def build_experience(
@@ -41,7 +41,7 @@ def build_experience(
     estimator = estimator_of(options.estimator, user_advantage)
     members = _members(samples.groups)
 
-    rewarded = zip(samples.rewards, trajectories, samples.truncated, strict=True)
+    rewarded = zip(samples.columns["reward"], trajectories, samples.columns["truncated"], strict=True)
     shaped = np.array([penalise(config, *sample) for sample in rewarded], dtype=np.float64)
     widest = max(samples.reward_range, range_of(shaped))
     for group in (np.arange(len(shaped)), *members):
@@ -78,7 +78,8 @@ def build_experience(
     metrics = {"shaped_reward": float(shaped.mean()), "return": float(np.mean(totals)), "reward_range": widest}
     if config.kl_in_reward:
         metrics["kl"] = float(np.mean(kls)) if kls else 0.0
-    by_prompt = [group for group in members if samples.groups[group[0]] != SERVED_GROUP]
+    rows = samples.columns.get("row")
+    by_prompt = [group for group in members if rows and rows[group[0]] is not None]
     if config.rollout.n_samples_per_prompt > 1 and by_prompt:
         metrics |= _group_metrics(shaped, by_prompt)
     return experiences, metrics
@@ -99,8 +100,8 @@ def _outcomes(
         if not relative and is_offset(outcomes, widest):
             outcomes = centre(outcomes)
         outcomes = widen(outcomes, widest, relative=relative)
-    for i, group in enumerate(samples.groups):
-        if running := samples.baselines.get(group):
+    for i, running in enumerate(samples.columns.get("baseline", ())):
+        if running:
             outcomes[i] = running.relative(rewards[i])
     return within_float32(outcomes if clip_range is None else np.clip(outcomes, *clip_range))
 

@@ -84,11 +84,11 @@ async def _beside_training(
         if not await unless(end, asyncio.create_task(stack.enter_async_context(trainer))):
             return
         messages.show(_announcement(listener), out)
-        stack.push_async_callback(cancel, [asyncio.create_task(_watch(lambda: trainer._serving_failure, end))])
+        stack.push_async_callback(cancel, [asyncio.create_task(_watch(lambda: trainer._service.failure, end))])
         try:
             messages.show(await train_until(end, trainer, out, messages), out)
         except Exception as error:
-            if not (end.done() or trainer._serving_failure):
+            if not (end.done() or trainer._service.failure):
                 known = isinstance(error, AsyncRLHFError)
                 cause = error if known else "".join(traceback.format_exception(error)).rstrip()
                 messages.show(_TRAINING_FAILED.format(cause, "and feedback go" if config.live.enable else "goes"))

@@ -44,7 +44,7 @@ class TinyRun:
 
     @property
     def roles(self) -> RoleSet:
-        return self.trainer._loop.roles
+        return self.trainer._attempt.roles
 
     @property
     def generator(self) -> EnginePool:
@@ -184,7 +184,7 @@ async def _tiny_run(bench: Bench, colocated: bool) -> TinyRun:
     try:
         await bench.devices.enter_async_context(trainer)
     except WorkerError as error:
-        engines = trainer._loop.roles.generator if hasattr(trainer, "_loop") else None
+        engines = trainer._attempt.roles.generator if hasattr(trainer, "_attempt") else None
         if engines and not isinstance(engines.failure, WorkerLostError):  # or else they were only stopped
             raise FirstSyncError(str(error)) from error
         raise

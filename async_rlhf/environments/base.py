@@ -112,7 +112,8 @@ class BaseEnvironment(ABC):
 
     def _fill(self, group: PromptGroup, responses: list[Response], tokens: TrajectoryRef) -> None:
         """Give the group what `rollout` has produced."""
-        group.responses, group.tokens, group.uses_reward_model = responses, tokens, self.config.has_reward_model
+        group.fill(responses, tokens)
+        group.uses_reward_model = self.config.has_reward_model
 
     def _require_labels(self, prompts: PromptSet) -> None:
         reward = self.config.reward

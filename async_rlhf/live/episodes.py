@@ -1,26 +1,52 @@
-"""A rating from the journal as a sample to train on. Each reply that it covers is a sequence of its own."""
+"""Ratings from the journal as samples to train on. Each reply that a rating covers is a sequence of its own."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
-from async_rlhf.batch import RatedAs, Response
+from async_rlhf.batch import Group, Response
 from async_rlhf.engines.engine import sampling_arrays
 from async_rlhf.live.journal import RatedEpisode, ServedReply
 from async_rlhf.options.learning import RolloutOptions
-from async_rlhf.sources.summary import text_fields
-from async_rlhf.types import Sample, TokenSequence, Trajectory
+from async_rlhf.sources.summary import lines_of, text_fields
+from async_rlhf.types import Reward, Sample, TokenSequence, Trajectory
 from async_rlhf.worker.messages import TrajectoryStats
 
 
-def as_response(
-    episode: RatedEpisode, version: int, options: RolloutOptions, tokenizer: Any
-) -> tuple[Response, Trajectory]:
-    """Staleness is counted from `version`. Blocking."""
-    replies = episode.replies[::-1]
-    trajectory = Trajectory([_sequence(reply, options) for reply in replies])
-    text = text_fields(tokenizer, trajectory.last, special=False)
-    sample = Sample(text["prompt"], text["response"], truncated=replies[-1].truncated)
-    rated = RatedAs(episode.place, replies[-1].choice, [reply.id for reply in replies])
-    return Response(sample, TrajectoryStats.of(trajectory)._replace(version=version), rated=rated), trajectory
+@dataclass(slots=True, eq=False)
+class RatingGroup(Group):
+    """A step's rated replies. Each is alone with its prompt, so they are compared with each other."""
+
+    episodes: Sequence[RatedEpisode]
+    trajectories: list[Trajectory]
+    responses: list[Response]
+
+    @classmethod
+    def read(
+        cls,
+        episodes: Sequence[RatedEpisode],
+        version_of: Callable[[RatedEpisode], int],
+        options: RolloutOptions,
+        tokenizer: Any,
+        environment: str | None,
+    ) -> Self:
+        """`version_of` gives the version from which an episode's staleness is counted. Blocking."""
+        trajectories, responses = [], []
+        for episode in episodes:
+            trajectory = Trajectory([_sequence(reply, options) for reply in reversed(episode.replies)])
+            text, truncated = text_fields(tokenizer, trajectory.last, special=False), episode.replies[0].truncated
+            sample = Sample(text["prompt"], text["response"], truncated=truncated, environment=environment)
+            stats = TrajectoryStats.of(trajectory)._replace(version=version_of(episode))
+            trajectories.append(trajectory)
+            responses.append(Response(sample, stats, reward=Reward(episode.reward, episode.reward)))
+        return cls(0, episodes, trajectories, responses, stats=[response.stats for response in responses])
+
+    def lines(self, index: int, version: int, tokenizer: Any) -> list[dict[str, Any]]:
+        """A rating's lines for samples.jsonl. They name their replies, so that forgetting one can erase them."""
+        episode = self.episodes[index]
+        lines = lines_of(self.responses[index], episode.reward, self.trajectories[index], version, tokenizer)
+        identity = {"row": episode.place, "sample": episode.replies[0].choice}
+        return [identity | {"id": reply.id} | line for reply, line in zip(episode.replies[::-1], lines, strict=True)]
 
 
 def _sequence(reply: ServedReply, options: RolloutOptions) -> TokenSequence:

@@ -1,5 +1,6 @@
 """How the inputs of a live run differ from other prompts and rewards: ratings can replace both."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from async_rlhf.config import Config
@@ -36,6 +37,11 @@ def check_inputs(config: Config, given: UserInputs) -> None:
             checks.check_environment(spec, trains=given.trains)
     checks.check_options_apply(config, specs)
     checks.check_schedules_without_length(config)
+
+
+def resumes_feed(config: Config, data: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint's data has a position for the run's own prompts, which it may gain or lose on a resume."""
+    return bool(config.live.prompts_per_step) and "kind" in data
 
 
 def can_gate(inputs: PromptInputs) -> bool:

@@ -12,12 +12,13 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from async_rlhf.algorithms.schedules import DECAYS, update_sizes
 from async_rlhf.config import Config
-from async_rlhf.live.gate import GateState
 from async_rlhf.live.journal import Journal, RatedEpisode, Rating, Receipt, ServedReply
+from async_rlhf.live.service import LiveService
+from async_rlhf.live.verdict import GateState
 from async_rlhf.options.live import FLUSH_SECONDS, MOST_BATCHES
 from async_rlhf.run.resources import RunResources
 from async_rlhf.tasks import in_thread
@@ -39,12 +40,11 @@ _WHY_DROPPED = {
 
 
 class RatingReader:
-    """The `Learner` of a run's feedback, from now on. `step` is the last one that has been trained."""
+    """Picks the ratings of each step after `step`. As the feedback's `Learner`, it also says which will be trained."""
 
-    def __init__(self, run: RunResources, gate: GateState, step: int) -> None:
-        assert run.live
-        self._config, self._prompter, self._service, self._gate = run.config, run.inputs.prompter, run.live, gate
-        self._feedback, self._retry = run.live.feedback, run.status.retry
+    def __init__(self, run: RunResources[Any], service: LiveService, gate: GateState, step: int) -> None:
+        self._config, self._prompter, self._service, self._gate = run.config, run.inputs.prompter, service, gate
+        self._feedback, self._retry = service.feedback, run.status.retry
         self._step = step  # the last one that has its ratings
         self._most = most_ratings(run.config)
         self._feedback.learner = self

@@ -2,16 +2,29 @@
 
 import asyncio
 import contextlib
+import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from async_rlhf.checkpoints.versions import Version, VersionStore
-from async_rlhf.config import Config
+from async_rlhf.cluster.cluster import Devices
+from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import AsyncRLHFError, JournalError, OptionsError
 from async_rlhf.live.feedback import Feedback
+from async_rlhf.live.inputs import can_gate
+from async_rlhf.live.opening import open_feedback
+from async_rlhf.placement.layout import Layout
+from async_rlhf.placement.machine import Machine
+from async_rlhf.policy import Policy
 from async_rlhf.roles.engine_pool import EnginePool
+from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.weights.from_disk import VersionWeights
+from async_rlhf.run.resources import RunResources
+from async_rlhf.run.service import Service
+from async_rlhf.run.training import Training
+from async_rlhf.serving.responder import PolicyResponder
 from async_rlhf.serving.traffic import Metric, Traffic
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking import ratings
@@ -19,43 +32,86 @@ from async_rlhf.tracking.ratings import VersionTotals
 from async_rlhf.tracking.unsolved import Rewards
 from async_rlhf.weight_sync.checksum import WeightChecksum
 
+if TYPE_CHECKING:
+    from starlette.routing import Route
+
+logger = logging.getLogger(__name__)
+
 LISTED_VERSIONS = 50  # whose ratings /metrics and the report show
+NO_GATE = (
+    "This live run has no gate on quality: users get every version that has not collapsed, however bad the "
+    "feedback was. For one, give --eval.dataset and a reward that scores it."
+)
 
 
-class LiveService:
-    def __init__(
-        self, config: Config, feedback: Feedback, versions: VersionStore, engines: EnginePool[VersionWeights]
-    ) -> None:
+class LiveService(Service):
+    """Answers from engines of its own, which read versions from the disk. It records replies, and takes ratings."""
+
+    outlasts_storage = True
+
+    def __init__(self, run: RunResources[Any], feedback: Feedback, versions: VersionStore) -> None:
         self.feedback = feedback
         self.versions = versions
-        self.engines = engines
+        self.engines = _serving_engines(run.settings, run.layout, run.machine, run.devices)
         self.traffic = Traffic()
         self.decisions = Counter({"passed": 0, "failed": 0, "returned": 0})  # of the gate
         self.dropped = Counter({"stale": 0, "greedy": 0, "expired": 0})  # ratings
         self.best_scores: tuple[int, dict[int, Rewards]] | None = None  # the best served version, and its rewards
         self.served = self._chosen()
-        self._config = config
+        self._config = run.config
+        self._policy = Policy(run.backend, self.engines)
         self._changing = asyncio.Lock()
         self._totals: tuple[VersionTotals, list[VersionTotals]]  # as they were last read
+        super().__init__(run)
 
     @classmethod
-    async def open(
-        cls,
-        stack: contextlib.AsyncExitStack,
-        config: Config,
-        engines: EnginePool[VersionWeights],
-        kind: str,
-        feedback: Feedback,
-    ) -> "LiveService":
-        """`kind` is that of the engines."""
-        output = Path(config.ckpt.output_dir)
-        versions = await in_thread(VersionStore, output, kind)
-        service = cls(config, feedback, versions, engines)
+    async def open(cls, stack: contextlib.AsyncExitStack, run: RunResources[Any]) -> Self:
+        if not can_gate(run.inputs):
+            logger.warning("%s", NO_GATE)
+        tokenizer, output = run.inputs.prompter.tokenizer, Path(run.config.ckpt.output_dir)
+        feedback = await open_feedback(stack, run.config, tokenizer, run.recorder, run.checkpointer.latest)
+        service = cls(run, feedback, await in_thread(VersionStore, output, run.layout.engine))
         stack.push_async_callback(service._close)
-        service._totals = await service.feedback.run(lambda journal: journal.totals(LISTED_VERSIONS))
-        engines.weights.want(service.served)
-        engines.start_in_background()
+        service._totals = await feedback.run(lambda journal: journal.totals(LISTED_VERSIONS))
+        service.engines.weights.want(service.served)
+        service.engines.start_in_background()
         return service
+
+    @staticmethod
+    async def preload(
+        settings: WorkerSettings, layout: Layout, machine: Machine, devices: Mapping[str, Devices]
+    ) -> None:
+        await _serving_engines(settings, layout, machine, devices).preload()
+
+    @staticmethod
+    def routes(service: Callable[[], "LiveService"]) -> list["Route"]:
+        from async_rlhf.live.routes import feedback_routes
+
+        return feedback_routes(lambda: service().feedback)
+
+    async def start(self, training: Training) -> None:
+        """A restarted run has a version to serve, so its callers do not wait for the trained roles."""
+        if not self.served:
+            await super().start(training)
+            return
+        self._training = training
+        await self.engines.until_up()
+        training.start_in_background()
+
+    @property
+    def version(self) -> int:
+        assert self.served
+        return self.served.number
+
+    @property
+    def failure(self) -> Exception | None:
+        return self.engines.failure
+
+    async def rate(self, reply_id: str, reward: float, index: int, conversation: bool) -> bool:
+        return await self.feedback.rate(reply_id, reward, index, conversation)
+
+    async def forget(self, reply_id: str) -> bool:
+        return await self.feedback.forget(reply_id)
 
     async def publish(self, write: Callable[[Path], Awaitable[WeightChecksum]]) -> None:
         """Keep the weights that `write` saves as the newest version. A failure leaves nothing of it."""
@@ -93,12 +149,12 @@ class LiveService:
                 self.served = version
 
     async def take_metrics(self) -> dict[str, float]:
-        """For a step's line."""
+        """The metrics of the traffic since the last step."""
         whole = await self._write_totals()
         return self.traffic.take_metrics() | {"live/share_rated": whole.ratings / max(whole.replies, 1)}
 
     async def metrics(self) -> list[Metric]:
-        """For Prometheus."""
+        """The metrics of the versions and their ratings, for Prometheus."""
         with contextlib.suppress(JournalError):  # the other metrics are needed most when the disk fails
             self._totals = await self.feedback.run(lambda journal: journal.totals(LISTED_VERSIONS))
         whole, listed = self._totals
@@ -118,6 +174,24 @@ class LiveService:
             ),
         ]
 
+    def _new_responder(self) -> PolicyResponder:
+        run = self._run
+        return PolicyResponder(
+            run.inputs.prompter,
+            run.config.rollout,
+            self._generate,
+            run.config.rollout.max_sequences * run.layout.serving_engines,
+            failure=lambda: self.failure,
+            record=self.feedback.begin,
+            traffic=self.traffic,
+            health=run.status.health,
+            metrics=[self.metrics, run.status.metrics],
+        )
+
+    def _generate(self, request: Request) -> asyncio.Task[Completion]:
+        """It answers whatever becomes of training."""
+        return self._training.spawn(self._policy.generate(request, self._run.settings.timeline.step))
+
     def _chosen(self) -> Version | None:
         number = self.versions.newest if self.versions.pinned is None else self.versions.pinned
         return None if number is None else self.versions.kept[number]
@@ -132,3 +206,9 @@ class LiveService:
         await self.engines.stop()
         with contextlib.suppress(AsyncRLHFError):
             await self._write_totals()
+
+
+def _serving_engines(
+    settings: WorkerSettings, layout: Layout, machine: Machine, devices: Mapping[str, Devices]
+) -> EnginePool[VersionWeights]:
+    return EnginePool("serve", devices[layout.group_of("serve").name], settings, layout, machine, VersionWeights())

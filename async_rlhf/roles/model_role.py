@@ -5,13 +5,13 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from async_rlhf.algorithms import RoleSpec, algorithm_of
-from async_rlhf.algorithms.updates import Loss, step_metrics, update_slices
-from async_rlhf.batch import PromptGroup, share_out
+from async_rlhf.algorithms.updates import Loss, update_slices
+from async_rlhf.batch import Group, PromptGroup, share_out
 from async_rlhf.checkpoints.automatic import RankNeeds
 from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.cluster import Devices
@@ -26,9 +26,17 @@ from async_rlhf.roles.role import Role, WorkerSettings
 from async_rlhf.types import Experience, Failure, Span
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.worker import worker
-from async_rlhf.worker.messages import FirstReplies, Scores, Selection, StepSamples, Update
+from async_rlhf.worker.messages import FirstReplies, Key, Scores, Selection, Update
 
 T = TypeVar("T")
+
+
+class Targets(NamedTuple):
+    """What a step trains on: an experience for each sample. They stay with the workers."""
+
+    experiences: RemoteValue[list[Experience]]
+    size: int
+    metrics: dict[str, float]
 
 
 @dataclass
@@ -63,41 +71,38 @@ class ModelRole(Role):
         )
         self._loaded = True
 
-    async def score(self, groups: Sequence[PromptGroup], step: int, *, averaged: bool = False) -> list[Scores]:
+    async def score(self, groups: Sequence[Group], step: int, *, averaged: bool = False) -> list[Scores]:
         """Log-probs and values stay with the workers. A reward model's rewards are put into the responses instead.
 
         With `averaged`, a trained role scores with its moving average, if it keeps one.
         """
         if self.spec.summed:
             return [await self._sums(groups, step)]
-        if self.spec.output != "reward":
-            forward = worker.models.forward_average if averaged and self.spec.trained else worker.models.forward
-            replies = await self._forward(lambda share: Call.keeping(forward, self.name, share), groups, step)
-            return [reply.stored for reply in replies if reply.stored]
-        if groups := [group for group in groups if group.uses_reward_model and group.responses]:
-            parts = await self._forward(
-                lambda share: Call.of(worker.models.compute_rewards, self.name, share), groups, step
+        if self.spec.output == "reward":
+            await self._grade(
+                [each for each in groups if isinstance(each, PromptGroup) and each.uses_reward_model], step
             )
-            results = {key: result for part in parts for key, result in part.value.items()}
-            for group in groups:
-                for index, response in enumerate(group.responses):
-                    reward, response.cut = results[group.id, index]
-                    response.outcomes["model"] = reward if isinstance(reward, Failure) else as_outcome(reward)
-        return []
+            return []
+        forward = worker.models.forward_average if averaged and self.spec.trained else worker.models.forward
+        replies = await self._forward(lambda share: Call.keeping(forward, self.name, share), groups, step)
+        return [reply.stored for reply in replies if reply.stored]
 
-    async def prepare(self, samples: StepSamples) -> tuple[dict[str, float], RemoteValue[list[Experience]]]:
-        """Have the first rank make the training targets. That is work for its CPU, so it takes no turn."""
-        [reply] = await self.workers.call(
-            {0: Call.keeping(worker.models.prepare, samples)}, label="Computing advantages"
-        )
+    async def prepare(
+        self,
+        samples: Selection,
+        scores: Mapping[str, Sequence[Scores]],
+        kl_coef: float = 0.0,
+        reward_range: float = 0.0,
+    ) -> Targets:
+        """Have the first rank make the training targets. That is work for its CPU, so it needs no lease."""
+        call = Call.keeping(worker.models.prepare, samples, scores, kl_coef, reward_range)
+        [reply] = await self.workers.call({0: call}, label="Computing advantages")
         assert reply.stored
-        return reply.value, reply.stored
+        return Targets(reply.stored, len(samples.keys), reply.value)
 
     @contextlib.asynccontextmanager
-    async def training(
-        self, step: int, experiences: RemoteValue[list[Experience]], count: int
-    ) -> AsyncIterator[list[Update]]:
-        """Give the updates of a step with `count` experiences. Call `forward_backward` and `optim_step` inside.
+    async def training(self, step: int, targets: Targets) -> AsyncIterator[list[Update]]:
+        """Give the updates of a step. Call `forward_backward` and `optim_step` inside.
 
         All of them share one lease, so that colocated roles do not swap in between.
         """
@@ -105,11 +110,11 @@ class ModelRole(Role):
             yield []
             self.version = step
             return
-        timeline, parts = self.settings.timeline, update_slices(self.settings.config, count)
+        timeline, parts = self.settings.timeline, update_slices(self.settings.config, targets.size)
         async with self.lease(step) as lease:
             self._training = _Training(lease, step)
             with timeline.phases["ppo_train"], self.working():
-                yield [Update(experiences, part, i == 0, i == len(parts) - 1) for i, part in enumerate(parts)]
+                yield [Update(targets.experiences, part, i == 0, i == len(parts) - 1) for i, part in enumerate(parts)]
             timeline.spans.extend(self._training.spans.values())
             self._training = None
             self.version = step  # inside the lease, so that a weight sync never sees one without the other
@@ -121,15 +126,6 @@ class ModelRole(Role):
     async def optim_step(self) -> dict[str, float]:
         """Apply the gradients and clear them. Returns their norm, the learning rate, and whether it was skipped."""
         return await self._learn(Call.of(worker.models.optim_step, self.name))
-
-    async def train(self, experiences: RemoteValue[list[Experience]], step: int, kl_coef: float) -> dict[str, float]:
-        [count] = await self.workers.call({0: Call.of(worker.models.count, experiences)}, label=f"{self.name}.train")
-        history = []
-        async with self.training(step, experiences, count.value) as updates:
-            for update in updates:
-                metrics = await self.forward_backward(update, Loss(kl_coef))
-                history.append(metrics | await self.optim_step())
-        return step_metrics(history)
 
     async def evaluate(self, experiences: RemoteValue[list[Experience]], step: int) -> dict[str, float]:
         every = self.workers.each(Call.of(worker.models.evaluate, self.name, experiences))
@@ -184,7 +180,21 @@ class ModelRole(Role):
             training.spans[rank] = replace(span, end=reply.end, tokens=(span.tokens or 0) + reply.tokens)
         return replies[0].value
 
-    async def _sums(self, groups: Sequence[PromptGroup], step: int) -> Scores:
+    async def _grade(self, groups: Sequence[PromptGroup], step: int) -> None:
+        """Put the reward model's outcomes into the responses. A prompt's samples share its chat, so it is sent once."""
+        by_id = {group.id: group for group in groups if group.responses}
+
+        def call(share: Selection) -> Call[dict[Key, tuple[float | Failure, bool]]]:
+            chats = [by_id[group_id].chat_of(index) for group_id, index in share.keys]
+            return Call.of(worker.models.compute_rewards, self.name, replace(share, columns={"chat": chats}))
+
+        for part in await self._forward(call, list(by_id.values()), step) if by_id else ():
+            for (group_id, index), (reward, cut) in part.value.items():
+                response = by_id[group_id].responses[index]
+                response.outcomes["model"] = reward if isinstance(reward, Failure) else as_outcome(reward)
+                response.cut = cut
+
+    async def _sums(self, groups: Sequence[Group], step: int) -> Scores:
         """Only the groups that it has not seen in an earlier epoch are computed."""
         sums = {group.id: group.sums for group in groups if group.sums is not None}
         if unseen := [group for group in groups if np.isnan(sums[group.id]).any()]:
@@ -196,11 +206,11 @@ class ModelRole(Role):
         return RemoteValue(value={(key, i): own[i : i + 1] for key, own in sums.items() for i in range(len(own))})
 
     async def _forward(
-        self, call: Callable[[Selection], Call[T]], groups: Sequence[PromptGroup], step: int
+        self, call: Callable[[Selection], Call[T]], groups: Sequence[Group], step: int
     ) -> list[CallResult[T]]:
         """Share the groups out. Ranks that split layers or tokens get the same share, and one of them answers."""
         width = Parallelism.of(self.settings.config, self.workers.size).width
-        shares = share_out(groups, self.workers.size // width, chats=self.spec.output == "reward")
+        shares = share_out(groups, self.workers.size // width)
         by_rank = {rank: call(shares[rank // width]) for rank in range(self.workers.size)}
         while True:
             try:

@@ -25,7 +25,7 @@ from async_rlhf.policy import Policy
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.run.evaluation.rewards import RewardEvaluator
-from async_rlhf.run.resources import require_vllm
+from async_rlhf.run.opening import require_vllm
 from async_rlhf.run.starting_models import reading_as, with_models_of, with_starting_models
 from async_rlhf.serving.responder import PolicyResponder
 from async_rlhf.tasks import IMPORTING, acquire, cancel, finish, in_thread, spawn

@@ -1,4 +1,4 @@
-"""Whether training is down, and a live run's new tries after a failed write."""
+"""`TrainingStatus`: whether training is down, and the new tries after a failed write."""
 
 import asyncio
 import contextlib
@@ -21,17 +21,18 @@ LONGEST_PAUSE = 30.0
 
 
 def is_storage_failure(error: BaseException) -> bool:
-    """Such as a full disk or too many open files, which pass without any change to the run."""
+    """Whether it is a failure that can pass by itself, such as a full disk or too many open files."""
     if isinstance(error, OSError):
         return error.errno is not None
     return isinstance(error, CheckpointError | OutOfFilesError)
 
 
 class TrainingStatus:
-    """It belongs to the run's own loop."""
+    """Says whether training is down, and tries failed writes again. Use it only on the run's own event loop."""
 
-    def __init__(self) -> None:
-        self.retries = False  # a live run does, from when it is open until it is told to stop
+    def __init__(self, outlasts_storage: bool = False) -> None:
+        self.outlasts_storage = outlasts_storage  # a failure of the storage does not end the run
+        self.retries = False  # such a run does, from when it is open until it is told to stop
         self.failed = False  # for good
         self._causes: dict[object, Exception] = {}  # of the work that will be tried again
         self._failures = 0
@@ -91,7 +92,7 @@ class TrainingStatus:
         self.failed = True
 
     def health(self) -> dict[str, object]:
-        """For anyone, so it gives no cause."""
+        """The fields for /health. They give no cause, since anyone may read them."""
         return {"training": "down", "retrying": not self.failed} if self.failed or self.retrying else {}
 
     async def metrics(self) -> list[Metric]:
@@ -106,7 +107,7 @@ class TrainingStatus:
         self._changes.notify()
 
     async def _pause(self, cause: Exception, took: float) -> None:
-        """At least as long as the try took, since a large write may fill the disk that the journal needs."""
+        """Waits at least as long as the try took, since a large write may fill the disk that the journal needs."""
         seconds = max(min(FIRST_PAUSE * 2 ** min(self._in_a_row, 10), LONGEST_PAUSE), took)
         self._failures += 1
         self._in_a_row += 1

@@ -2,17 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from async_rlhf.data.stream import StreamFeed
 from async_rlhf.errors import AsyncRLHFError, DivergedError, WorkerError, WorkerLostError
-from async_rlhf.loop import Loop
+from async_rlhf.run.attempt import Attempt
 from async_rlhf.run.resources import RunResources
 from async_rlhf.run.status import is_storage_failure
-from async_rlhf.sources.source import OpenSource
 from async_rlhf.tasks import cancel, gather, in_thread, spawn
 
 T = TypeVar("T")
@@ -22,6 +21,8 @@ NOT_RUNNING = "The Trainer is not running. Use it inside `async with Trainer(...
 
 @dataclass(frozen=True)
 class Step:
+    """One finished step of training, with its metrics."""
+
     number: int  # from 1; after a rollback, numbers come again
     metrics: dict[str, float]
 
@@ -29,10 +30,11 @@ class Step:
 class Training:
     """Runs the loop in tasks of its own, so that a caller's cancellation cannot leave work half done."""
 
-    def __init__(self, run: RunResources, source: OpenSource) -> None:
-        self._run, self._source = run, source
-        self.loop = Loop(run, source)  # a rollback replaces it
-        self.tasks: set[asyncio.Task[Any]] = set()
+    def __init__(self, run: RunResources[Any], new_attempt: Callable[[], Attempt]) -> None:
+        self._run, self._new_attempt = run, new_attempt
+        self.attempt = new_attempt()  # a rollback replaces it
+        self.finished = False  # it has trained to the end, and exported its model
+        self._tasks: set[asyncio.Task[Any]] = set()
         self.diverged: DivergedError | None = None
         self.stopping: asyncio.Task[Path] | None = None
         self._starting: asyncio.Task[None] | None = None
@@ -42,12 +44,12 @@ class Training:
         self._closed = False
 
     def start_in_background(self) -> None:
-        """For a restarted service, which answers while its trained roles load."""
+        """Start the workers without waiting, so that a restarted service can answer while its trained roles load."""
 
         async def start() -> None:
             try:
                 try:
-                    await self.loop.start()
+                    await self.attempt.start()
                 except Exception as error:
                     if not self._can_recover(error):
                         raise
@@ -56,7 +58,7 @@ class Training:
                 self._run.status.note_failure()
                 raise
 
-        self._starting = spawn(self.tasks, start())
+        self._starting = spawn(self._tasks, start())
 
     async def steps(self) -> AsyncIterator[Step]:
         while True:
@@ -76,53 +78,58 @@ class Training:
             yield step
 
     async def stop(self) -> Path:
-        async def last_checkpoint(loop: Loop) -> Path:
-            await loop.source.close()  # first, since the step in progress may be waiting for it with its sync
-            return await loop.progress.checkpoint(before=self._halt)
+        async def last_checkpoint(attempt: Attempt) -> Path:
+            await attempt.source.close()  # first, since the step in progress may be waiting for it with its sync
+            return await attempt.saver.checkpoint(before=self._halt)
 
         self._run.status.stop_retrying()
         self.stopping = self.stopping or self.own(last_checkpoint)
         return await join(self.stopping)
 
     async def keep_progress(self, *, halt: bool = False) -> None:
-        """Save a checkpoint after a failure outside a step, if the weights are sound. It raises nothing of its own."""
+        """Save a checkpoint after a failure outside a step, if the weights are usable. It raises nothing of its own."""
 
-        async def keep(loop: Loop) -> None:
+        async def keep(attempt: Attempt) -> None:
             if halt:
-                await loop.source.close()
-            await loop.progress.keep(before=self._halt if halt else None)
+                await attempt.source.close()
+            await attempt.saver.keep(before=self._halt if halt else None)
 
         with contextlib.suppress(AsyncRLHFError):
             if not self._starting or self._starting.done():
                 await join(self.own(keep))
 
-    def own(self, work: Callable[[Loop], Awaitable[T]], *, may_end_run: bool = True) -> asyncio.Task[T]:
-        """Start `work` on the current loop, once no start or rollback is in progress."""
-        if self._closed:
-            raise RuntimeError(NOT_RUNNING)
+    def own(self, work: Callable[[Attempt], Awaitable[T]], *, may_end_run: bool = True) -> asyncio.Task[T]:
+        """Start `work` on the current attempt, once no start or rollback is in progress."""
 
         async def after_recovery() -> T:
             if self._starting:
                 await join(self._starting)
             async with self._recovering:
-                loop = self.loop
+                attempt = self.attempt
             if self.diverged:
                 raise self.diverged
             try:
-                return await work(loop)
+                return await work(attempt)
             except DivergedError as error:
                 if not may_end_run:
                     raise
                 raise await self._give_up(error) from error
 
-        return spawn(self.tasks, after_recovery())
+        return self.spawn(after_recovery())
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start a task that ends with the run."""
+        if self._closed:
+            work.close()
+            raise RuntimeError(NOT_RUNNING)
+        return spawn(self._tasks, work)
 
     async def roll_back(self, cause: Exception | None) -> None:
         """Start all workers again, from the last checkpoint. A `cause` is a death, which counts as a restart."""
         run = self._run
         async with self._recovering:
             while True:
-                await self.loop.halt()  # its workers stay for now, so that a surviving actor can still be saved
+                await self.attempt.loop.halt()  # its workers stay for now, so that a surviving actor can still be saved
                 with contextlib.suppress(WorkerError):
                     await run.checkpointer.wait()  # it may have been written before the death
                 if not (checkpoint := run.checkpointer.latest):
@@ -131,44 +138,46 @@ class Training:
                     ) from cause
                 if cause:
                     run.settings.count_restart(f"Rolling back to step {checkpoint.state.step}.", cause, rollback=True)
-                await self.loop.close()
-                self.loop.source.rewind(checkpoint.state)
+                await self.attempt.close()
+                self.attempt.source.rewind(checkpoint.state)
                 run.settings.timeline.spans.clear()
                 await in_thread(run.recorder.rewind, checkpoint.state.step)
-                self.loop = Loop(run, self._source)
+                self.attempt = self._new_attempt()
                 try:
-                    return await self.loop.start()
+                    return await self.attempt.start()
                 except WorkerLostError as error:
                     cause = error
 
     async def close(self) -> None:
         self._closed = True
-        await cancel(self.tasks)
+        await cancel(self._tasks)
         await self._run.checkpointer.abandon()
-        await self.loop.close()
+        await self.attempt.close()
 
-    async def _step(self, _: Loop) -> Step | None:
+    async def _step(self, _: Attempt) -> Step | None:
         while True:
             try:
-                metrics = await self.loop.run_step()
-                return Step(self.loop.progress.step, metrics) if metrics else None
+                metrics = await self.attempt.run_step()
+                return Step(self.attempt.progress.step, metrics) if metrics else None
             except Exception as error:
                 if self.stopping and self._can_recover(error):  # which reports what is wrong
                     return None
                 if self._can_recover(error):
                     await self._recover(error)
                     continue
-                await self.loop.halt()  # a failed run leaves the devices to others, and can still be saved
+                await self.attempt.loop.halt()  # a failed run leaves the devices to others, and can still be saved
                 if not isinstance(error, DivergedError) or self._is_from_stream(error):
-                    await self.loop.progress.keep()
+                    await self.attempt.saver.keep()
                 raise
 
     def _can_recover(self, error: Exception) -> bool:
-        mendable = isinstance(error, WorkerLostError) or (self._run.live and is_storage_failure(error))
+        mendable = isinstance(error, WorkerLostError) or (
+            self._run.status.outlasts_storage and is_storage_failure(error)
+        )
         return bool(mendable) and not self._is_from_stream(error)
 
     async def _recover(self, error: Exception) -> None:
-        """A live run's writes are tried again where they stand. Any other failure of its storage ends up here."""
+        """Roll back after a death, or after a failure of the storage that could not be tried again where it stood."""
         deaths = iter([error] if isinstance(error, WorkerLostError) else [])  # one restart, however many tries
         pause = None if isinstance(error, WorkerLostError) else error
         await self._run.status.retry(lambda: self.roll_back(next(deaths, None)), after=pause)
@@ -178,7 +187,7 @@ class Training:
             (self._run.status.note_failure if step.exception() else self._run.status.note_step)()
 
     async def _halt(self) -> None:
-        await gather(cancel([self._stepping] if self._stepping else []), self.loop.halt())
+        await gather(cancel([self._stepping] if self._stepping else []), self.attempt.loop.halt())
 
     def _is_from_stream(self, error: Exception) -> bool:
         feed = self._run.inputs.feed

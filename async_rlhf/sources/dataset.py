@@ -1,101 +1,100 @@
 """The batch source of SFT, reward models and DPO: rows that bring their own responses."""
 
-import asyncio
 import base64
 import hashlib
 import zlib
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, cast
 
 import numpy as np
 
-from async_rlhf.batch import Batch, PromptGroup, Response, SampleRef, Scored, responses_of
+from async_rlhf.algorithms import algorithm_of
+from async_rlhf.batch import Batch, Group, select
 from async_rlhf.checkpoints.manifest import RunState
-from async_rlhf.cluster.remote_value import RemoteValue
+from async_rlhf.config import Config
 from async_rlhf.data.example_set import ExampleSet
-from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.run.resources import RunResources
+from async_rlhf.inputs.examples import ExampleInputs
+from async_rlhf.sources.source import BatchSource, Summary
 from async_rlhf.sources.summary import samples_per_step, text_fields, token_fields
-from async_rlhf.tasks import cancel, observe
-from async_rlhf.types import Example, Reward, Sample
-from async_rlhf.worker.messages import TrajectoryRef, TrajectoryStats
+from async_rlhf.tasks import in_thread
+from async_rlhf.types import Example
+from async_rlhf.worker.messages import Selection
 
 _RENAMED = {"actor_grad_norm": "grad_norm", "actor_lr": "lr"}
 _UNREPORTED = ("kl_coef", "reward_mean_square")
 
 
-class DatasetSource:
-    """A `BatchSource`. A batch is complete as soon as it has been read from the disk."""
+@dataclass(slots=True, eq=False)
+class ExampleGroup(Group):
+    """The samples of one row of a data set."""
 
-    def __init__(self, run: RunResources, roles: RoleSet, resumed: RunState | None) -> None:
-        self._config, self._feed, self._tokenizer = run.config, run.inputs.feed, run.inputs.prompter.tokenizer
-        examples = run.inputs.training
-        self._step = resumed.step if resumed else 0
-        self._counts = Counter(
-            resumed.counters if resumed else {f"dropped/{why}": n for why, n in examples.left_out.items()}
-        )
-        self._open: list[Batch] = []
-        self._reading: asyncio.Task[None] | None = None
+    example: Example
+
+
+class DatasetSource(BatchSource):
+    """A data set's rows, in the feed's order. They cannot go stale, so a batch is read as soon as it is opened."""
+
+    def __init__(self, config: Config, inputs: ExampleInputs, resumed: RunState | None) -> None:
+        super().__init__()
+        self._config, self._feed, self._tokenizer = config, inputs.feed, inputs.prompter.tokenizer
+        left_out = {f"dropped/{why}": count for why, count in inputs.training.left_out.items()}
+        self._counts = dict(resumed.counters if resumed else left_out)  # the next step reports them
+        self._untrained: dict[int, list[ExampleGroup]] = {}  # by step
         self._sums: ReferenceSums | None = None
-        if any(role.spec.summed for role in roles.scoring):
-            reference = getattr(run.config, run.config.model_section("ref")).model_name_or_path
-            self._sums = ReferenceSums(examples, reference, resumed.data.get("reference") if resumed else None)
+        if any(spec.scores and spec.summed for spec in algorithm_of(config).roles.values()):
+            reference = getattr(config, config.model_section("ref")).model_name_or_path
+            self._sums = ReferenceSums(inputs.training, reference, resumed.data.get("reference") if resumed else None)
 
-    def open(self) -> Batch:
-        self._step += 1
-        self._open.append(batch := Batch(self._step))
-        self._reading = asyncio.create_task(self._read(batch))
-        self._reading.add_done_callback(observe)
-        return batch
+    def open(self, step: int) -> Batch:
+        return self._read_into(Batch(step), self._read(step))
 
-    async def _read(self, batch: Batch) -> None:
-        if batch.step <= (self._config.train.max_steps or batch.step):
-            examples = cast(list[Example], await self._feed.take(self._config.kind.rows_per_step))
-            for group in groups_of(examples, self._sums):
-                batch.add(group)
-        batch.complete = True
+    async def _read(self, step: int) -> list[ExampleGroup]:
+        if step > (self._config.train.max_steps or step):
+            return []
+        examples = cast(list[Example], await self._feed.take(self._config.kind.rows_per_step))
+        self._untrained[step] = groups_of(examples, self._sums)
+        return self._untrained[step]
 
-    def request(self, step: int) -> None:
-        """Nothing waits for this, since a fixed row cannot go stale."""
+    def select(self, batch: Batch) -> Selection:
+        return select_examples(self._untrained[batch.step])
 
-    async def until(self, condition: Callable[[], object]) -> None:
-        assert self._reading
-        await asyncio.shield(self._reading)
+    async def retire(self, batch: Batch, results: Mapping[str, float]) -> Summary:
+        counts, self._counts = self._counts, {}
+        return await in_thread(self._summarise, self._untrained.pop(batch.step), results, counts)
 
-    def rewarded(self, batch: Batch) -> tuple[list[SampleRef], list[Reward]]:
-        return with_margins(list(batch.members.values()))
+    def end(self, trained: bool) -> dict[str, int]:
+        return self._counts
 
-    async def weights_changed(self) -> None:
-        """There are no engines."""
+    def state(self) -> tuple[dict[str, Any], dict[str, int]]:
+        position = self._feed.state([group.example for groups in self._untrained.values() for group in groups])
+        if self._sums and self._config.kind.epochs > 1:
+            position["reference"] = self._sums.state()
+        return position, dict(self._counts)
 
-    def retire(self, batch: Batch) -> None:
-        self._open.remove(batch)
+    def rewind(self, state: RunState) -> None:
+        self._feed.restore(state.data)
 
-    def take_counts(self) -> dict[str, int]:
-        counts, self._counts = self._counts, Counter()
-        return counts
-
-    def summarise(
-        self, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
-    ) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        stats = [sample.response.stats for sample in scored.samples]
+    def _summarise(
+        self, groups: Sequence[ExampleGroup], results: Mapping[str, float], counts: Mapping[str, int]
+    ) -> Summary:
+        stats = [each for group in groups for each in group.stats]
         metrics = {_RENAMED.get(name, name): value for name, value in results.items() if name not in _UNREPORTED}
         metrics |= {
-            "epoch": scored.samples[0].group.prompt.epoch + 1,
+            "epoch": groups[0].example.epoch + 1,
             "samples": len(stats),
             "total_length": fmean(each.prompt_length + each.response_length for each in stats),
             "response_tokens": sum(each.response_length if self._config.paired else each.actions for each in stats),
-            "truncated": fmean(sample.response.sample.truncated for sample in scored.samples),
+            "truncated": fmean(truncated for group in groups for truncated in group.example.truncated),
             **counts,
         }
         wanted = samples_per_step(self._config, streamed=False)
-        return metrics, [self._record(sample) for sample in scored.samples[: None if wanted < 0 else wanted]]
+        samples = [(group.example, index) for group in groups for index in range(len(group.stats))]
+        return metrics, [self._record(*sample) for sample in samples[: None if wanted < 0 else wanted]]
 
-    def _record(self, sample: SampleRef) -> dict[str, Any]:
-        """With special tokens, so that it shows exactly what was trained."""
-        index, example = sample.key[1], cast(Example, sample.group.prompt)
+    def _record(self, example: Example, index: int) -> dict[str, Any]:
+        """A sample's line. It has the special tokens, so that it shows exactly what was trained."""
         sequence = example.trajectories[index].last
         return {
             "row": example.row,
@@ -105,21 +104,6 @@ class DatasetSource:
             "truncated": example.truncated[index],
             **token_fields(sequence),
         }
-
-    def check_end(self, trained: bool) -> None:
-        """Rows are left out while they are loaded, so a batch is empty only at the end."""
-
-    def state(self) -> tuple[dict[str, Any], dict[str, int]]:
-        position = self._feed.state([group.prompt for batch in self._open for group in batch.members.values()])
-        if self._sums and self._config.kind.epochs > 1:
-            position["reference"] = self._sums.state()
-        return position, dict(self._counts)
-
-    def rewind(self, state: RunState) -> None:
-        self._feed.restore(state.data)
-
-    async def close(self) -> None:
-        await cancel([self._reading] if self._reading else [])
 
 
 class ReferenceSums:
@@ -135,21 +119,13 @@ class ReferenceSums:
         return {"format": 1, "key": self._key, "sums": base64.b64encode(zlib.compress(self.values.data, 1)).decode()}
 
 
-def groups_of(examples: Sequence[Example], sums: ReferenceSums | None) -> list[PromptGroup]:
-    groups = []
-    for number, example in enumerate(examples):
-        responses = [
-            Response(Sample("", "", truncated=truncated), TrajectoryStats.of(trajectory))
-            for trajectory, truncated in zip(example.trajectories, example.truncated, strict=True)
-        ]
-        tokens = TrajectoryRef(RemoteValue(value={0: list(example.trajectories)}), 0)
-        own = sums.values[example.row] if sums else None
-        groups.append(PromptGroup(number, example, responses, tokens, scorable=True, accepted=True, sums=own))
-    return groups
+def groups_of(examples: Sequence[Example], sums: ReferenceSums | None) -> list[ExampleGroup]:
+    return [
+        ExampleGroup.of(number, example.trajectories, example=example, sums=sums.values[example.row] if sums else None)
+        for number, example in enumerate(examples)
+    ]
 
 
-def with_margins(groups: Sequence[PromptGroup]) -> tuple[list[SampleRef], list[Reward]]:
-    """All that a data set says of rewards is by how much a pair's first sample should win."""
-    samples = list(responses_of(groups))
-    margins = [0.0 if sample.key[1] else cast(Example, sample.group.prompt).margin for sample in samples]
-    return samples, [Reward(margin, margin) for margin in margins]
+def select_examples(groups: Sequence[ExampleGroup]) -> Selection:
+    """All samples of these rows. Their column `margin` says by how much a pair's chosen sample should win."""
+    return select(groups, margin=[group.example.margin for group in groups for _ in group.stats])

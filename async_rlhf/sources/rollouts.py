@@ -1,131 +1,131 @@
 """The on-policy batch source: the policy answers the environments' prompts, and some groups are filtered out."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
-from async_rlhf.batch import Batch, PromptGroup, SampleRef, Scored, responses_of
+from async_rlhf.batch import Batch, PromptGroup, Response, SampleRef, responses_of, select
 from async_rlhf.checkpoints.manifest import RunState
+from async_rlhf.config import Config
 from async_rlhf.environments.failures import FailureCounter
 from async_rlhf.errors import RewardError
+from async_rlhf.inputs.prompts import PromptInputs
 from async_rlhf.policy import Policy
-from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.run.resources import RunResources
-from async_rlhf.sources.admission import Pipeline
+from async_rlhf.sources.admission import Pipeline, RolloutBatch
 from async_rlhf.sources.filtering import DynamicFilter
-from async_rlhf.sources.summary import sample_metrics, sample_records
+from async_rlhf.sources.source import BatchSource, Summary
+from async_rlhf.sources.summary import logged_positions, records_of, response_metrics
+from async_rlhf.tasks import in_thread
 from async_rlhf.types import Failure, Prompt, Reward
+from async_rlhf.worker.messages import Selection
 
 
-class RolloutSource:
-    """A `BatchSource`. Its pipeline decides when a prompt starts, and calls `generate` and `compute_rewards`."""
+class RolloutSource(BatchSource):
+    """The policy's own responses. Its pipeline decides when a prompt starts, and its environment how it is answered."""
 
-    def __init__(self, run: RunResources, roles: RoleSet, resumed: RunState | None) -> None:
-        assert roles.generator
-        self._config = config = run.config
-        self._inputs = run.inputs
-        self._feed = feed = run.inputs.feed
-        self._generator = roles.generator
-        self._prompts = min(config.rollout.batch_size, feed.size or config.rollout.batch_size)  # in a step
-        weights = {name: environment.spec.weight for name, environment in run.inputs.environments.items()}
+    samples_policy = True
+
+    def __init__(self, config: Config, inputs: PromptInputs, policy: Policy, resumed: RunState | None) -> None:
+        super().__init__()
+        self._config, self._inputs, self._policy = config, inputs, policy
+        self._feed, self._environments = inputs.feed, inputs.environments
+        self._prompts = min(config.rollout.batch_size, self._feed.size or config.rollout.batch_size)  # in a step
+        weights = {name: environment.spec.weight for name, environment in self._environments.items()}
         shares = {name: self._prompts * weight / sum(weights.values()) for name, weight in weights.items()}
-        self._policy = Policy(run.backend, roles.generator, roles.actor)
-        self._environments = run.inputs.environments
         self._failures = FailureCounter(self._environments, shares, evaluating=False)
         self._failures.counts.update(resumed.counters if resumed else {})
         self._reported = self._left_out() if resumed else Counter()
         self._failed_in_a_row = 0
         self._unrewarded: list[Prompt] = []  # dropped since the last step, because all of their rewards failed
-        self._rewards_are_down = False
+        self._all_have_failed = False
         self._filter = DynamicFilter(config, shares)
-        self._synced = resumed.step if resumed else 0  # the engines have held these weights, and never get older ones
-        self._pipeline = Pipeline(config, feed, self, self._synced)
+        self.pipeline = Pipeline(config, self._feed, self, resumed.step if resumed else 0)
 
     # What the loop calls
 
-    def open(self) -> Batch:
-        batch = self._pipeline.open()
+    def admit(self, version: int) -> None:
+        self.pipeline.allow(version)
+
+    def open(self, step: int) -> RolloutBatch:
+        batch = self.pipeline.open(step)
         if not self._config.kind.lookahead:
-            self._generator.weights.expect_sync(lambda: batch.members and batch.generated)
+            self._policy.expect_publish(lambda: batch.groups and batch.generated)
         return batch
 
-    def request(self, step: int) -> None:
-        self._pipeline.allow(self._synced)
-
-    async def until(self, condition: Callable[[], object]) -> None:
-        try:
-            await self._pipeline.until(condition)
-        except RewardError:
-            self._rewards_are_down = True
-            raise
-
-    async def cut_short(self, batch: Batch, patience: float) -> None:
-        await self._pipeline.cut_short(batch, patience)
-
-    def rewarded(self, batch: Batch) -> tuple[list[SampleRef], list[Reward]]:
-        samples, rewards = [], []
-        for sample in responses_of(batch.members.values()):
-            outcome = self._environments[sample.group.prompt.environment].reward_of(sample.response.outcomes)
-            if isinstance(outcome, Reward):
-                samples.append(sample)
-                rewards.append(outcome)
-            elif isinstance(sample.response.outcomes.get("model"), Failure):  # the others have been counted
-                self._failures.note(sample.group, [outcome])
-        if not samples:
+    def select(self, batch: Batch) -> Selection:
+        """Leaves out the responses that got no reward. Only now has the reward model had its say."""
+        groups = _groups(batch)
+        for group in groups:
+            for response in group.responses:
+                outcome = self._environments[group.prompt.environment].reward_of(response.outcomes)
+                if isinstance(outcome, Reward):
+                    response.reward = outcome
+                elif isinstance(response.outcomes.get("model"), Failure):  # the others have been counted
+                    self._failures.note(group, [outcome])
+        if not (samples := rewarded(batch)):
             raise self._all_failed()
-        for group in set(batch.members.values()) - {sample.group for sample in samples}:
+        for group in set(groups) - {sample.group for sample in samples}:
             self._failures.count(group, "dropped/failed")
-        return samples, rewards
+        return select(
+            groups,
+            [sample.key for sample in samples],
+            row=[sample.group.prompt.row for sample in samples],
+            **reward_columns([sample.response for sample in samples]),
+        )
 
-    async def weights_changed(self) -> None:
-        # A sync that drains the engines waits for batches that are further ahead than the next, which may be ready.
-        if self._config.kind.lookahead > 1 and not self._config.train.partial_rollout_enable:
-            self._pipeline.spawn(self._sync())
-        else:
-            await self._sync()
+    async def retire(self, batch: Batch, results: Mapping[str, float]) -> Summary:
+        config, inputs, version = self._config, self._inputs, batch.step - 1
+        figures, samples = {**self.release(batch), **results}, rewarded(batch)
 
-    async def _sync(self) -> None:
-        self._synced = max(await self._generator.sync(), self._synced)
-        if self._config.kind.lookahead:
-            self._pipeline.allow(self._synced)  # generation need not wait for the critic, or for the records
+        def summarise() -> Summary:
+            logged = [samples[position] for position in logged_positions(config, inputs, len(samples))]
+            rewards = reward_columns([sample.response for sample in logged])["reward"]
+            records = records_of(logged, rewards, version, inputs.prompter.tokenizer)
+            metrics = response_metrics(inputs, [sample.response for sample in samples], version, figures)
+            return metrics, [line for lines in records for line in lines]
 
-    def retire(self, batch: Batch) -> None:
-        self._pipeline.retire(batch)
+        return await in_thread(summarise)
+
+    def release(self, batch: Batch) -> dict[str, float]:
+        """Count the batch as trained. Returns the figures of what has failed or been dropped since the last one."""
+        self.pipeline.retire(batch)
         self._unrewarded.clear()
+        figures: dict[str, float] = {**self._take_counts()}
+        if self._config.algo.dynamic_filtering_enable and (kept := len(batch.groups)):
+            figures["dynamic_filtering_pass_rate"] = 100 * kept / (kept + figures.get("dropped/filtered", 0))
+        return figures
 
-    def _left_out(self) -> Counter[str]:
-        return Counter({"dropped/bad_row": self._feed.bad_rows, "dropped/too_long": self._feed.too_long})
+    def end(self, trained: bool) -> dict[str, int]:
+        self.check_drops(trained)
+        return self._take_counts()
 
-    def take_counts(self) -> dict[str, int]:
-        failures = self._failures
-        left_out = self._left_out()
-        counts, failures.counts, self._reported = failures.counts + (left_out - self._reported), Counter(), left_out
-        return counts
-
-    def summarise(
-        self, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
-    ) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        metrics = sample_metrics(self._config, self._inputs, scored, counts, results)
-        return metrics, sample_records(self._config, self._inputs, scored)
-
-    def check_end(self, trained: bool) -> None:
+    def check_drops(self, trained: bool) -> None:
+        """Raise if a batch is empty because its prompts' rewards failed, or because the filter took them all."""
         if self._failed_in_a_row >= (self._prompts if trained else 1):
             raise self._all_failed()
         self._filter.check_end(trained)
 
     def state(self) -> tuple[dict[str, Any], dict[str, int]]:
         """If the rewards have ended the run, the prompts that they dropped on the way get another try."""
-        again = self._unrewarded if self._rewards_are_down else []
+        again = self._unrewarded if self._all_have_failed or isinstance(self.pipeline.failure, RewardError) else []
         counts = {
             name: count for name, count in self._failures.counts.items() if not (again and "dropped/failed" in name)
         }
-        return self._feed.state([*again, *self._pipeline.pending]), counts
+        return self._feed.state([*again, *self.pipeline.pending]), counts
 
     def rewind(self, state: RunState) -> None:
-        self._feed.restore(state.data, self._pipeline.pending)
+        self._feed.restore(state.data, self.pipeline.pending)
 
     async def close(self) -> None:
-        await self._pipeline.close()
+        await self.pipeline.close()
+
+    def _left_out(self) -> Counter[str]:
+        return Counter({"dropped/bad_row": self._feed.bad_rows, "dropped/too_long": self._feed.too_long})
+
+    def _take_counts(self) -> dict[str, int]:
+        failures, left_out = self._failures, self._left_out()
+        counts, failures.counts, self._reported = failures.counts + (left_out - self._reported), Counter(), left_out
+        return counts
 
     # What the pipeline calls
 
@@ -135,7 +135,7 @@ class RolloutSource:
             self._failures.note(group, failures)
 
     async def compute_rewards(self, group: PromptGroup) -> bool:
-        """Whether to train on the group."""
+        """Returns whether to train on the group."""
         environment = self._environments[group.prompt.environment]
         await environment.grade(group)
         # The reward model scores with the other models, maybe later, so it has no say here.
@@ -159,5 +159,22 @@ class RolloutSource:
         return False
 
     def _all_failed(self) -> RewardError:
-        self._rewards_are_down = True
+        self._all_have_failed = True
         return RewardError(f"Every reward of a step failed. The first failure:\n{self._failures.first_failure}")
+
+
+def rewarded(batch: Batch) -> list[SampleRef]:
+    """The responses of a batch of rollouts that are trained on, once `select` has given them their rewards."""
+    return [sample for sample in responses_of(_groups(batch)) if sample.response.reward]
+
+
+def reward_columns(responses: Sequence[Response]) -> dict[str, Any]:
+    """What the policy-gradient algorithms read of rewarded responses."""
+    return {
+        "reward": [cast(Reward, response.reward).reward for response in responses],
+        "truncated": [response.sample.truncated for response in responses],
+    }
+
+
+def _groups(batch: Batch) -> list[PromptGroup]:
+    return list(cast(RolloutBatch, batch).groups.values())

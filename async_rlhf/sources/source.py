@@ -1,55 +1,59 @@
-"""The batch source: where a run's samples come from, how stale they may be, and what a checkpoint keeps of that."""
+"""`BatchSource`: where a run's samples come from, and what a checkpoint keeps of that."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Iterable, Mapping
+from typing import Any
 
-from async_rlhf.batch import Batch, SampleRef, Scored
+from async_rlhf.batch import Batch, Group
 from async_rlhf.checkpoints.manifest import RunState
-from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.run.resources import RunResources
-from async_rlhf.types import Reward
+from async_rlhf.tasks import cancel, spawn
+from async_rlhf.worker.messages import Selection
+
+Summary = tuple[dict[str, float], list[dict[str, Any]]]  # a step's metrics, and its lines for samples.jsonl
 
 
-class BatchSource(Protocol):
-    """The loop opens one batch ahead of the step that it trains, and retires batches in the order of opening."""
+class BatchSource(ABC):
+    """Gives the loop a batch for each step. For one step the loop calls `open`, `select` and `retire`, in that order.
 
-    def open(self) -> Batch:
-        """Begin the next batch, which fills while it is scored. It closes empty when nothing is left."""
+    It opens the next step's batch before it retires this one. A rollback makes a new source.
+    """
 
-    def request(self, step: int) -> None:
-        """The loop is waiting for this step's batch."""
+    samples_policy = False  # its samples come from the policy's engines, so the loop gives them each step's weights
 
-    async def until(self, condition: Callable[[], object]) -> None:
-        """Wait for a condition on the open batch. It raises if the source fails."""
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
 
-    def rewarded(self, batch: Batch) -> tuple[list[SampleRef], list[Reward]]:
-        """The samples to train on and their rewards, once the batch has closed and the roles have scored it."""
+    @abstractmethod
+    def open(self, step: int) -> Batch:
+        """Begin a step's batch, which fills in the background. It closes empty when nothing is left to train on."""
 
-    async def weights_changed(self) -> None:
-        """The actor has been updated. The next step may begin once this returns."""
+    @abstractmethod
+    def select(self, batch: Batch) -> Selection:
+        """The samples to train on, with the columns that the algorithm reads, once the batch is closed and scored."""
 
-    def retire(self, batch: Batch) -> None:
-        """The batch has been trained on."""
+    @abstractmethod
+    async def retire(self, batch: Batch, results: Mapping[str, float]) -> Summary:
+        """Count the batch as trained, and summarise its step. `results` are the metrics of all other parts."""
 
-    def take_counts(self) -> dict[str, int]:
-        """The failures and drops since the last call, by the name of their metric."""
-
-    def summarise(
-        self, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
-    ) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        """A step's metrics, with those of the workers in `results`, and the samples to log. Blocking."""
-
-    def check_end(self, trained: bool) -> None:
-        """A batch has closed empty. Raise if that is a fault, and not the end of the data."""
-
+    @abstractmethod
     def state(self) -> tuple[dict[str, Any], dict[str, int]]:
-        """For a checkpoint: the position as JSON, and the counts that have not been taken."""
+        """For a checkpoint: as JSON, the position after the last retired batch, and the counts not yet reported."""
 
-    def rewind(self, state: RunState) -> None:
-        """After `close`: hand back what was not trained, for the source that starts again from `state`."""
+    def admit(self, version: int) -> None:  # noqa: B027
+        """New samples come from the weights after step `version`. Start on all that the staleness bound allows."""
 
-    async def close(self) -> None: ...
+    def end(self, trained: bool) -> dict[str, int]:
+        """A batch has closed empty. Raise if that is a fault, and else give the counts that no step has reported."""
+        return {}
 
+    def rewind(self, state: RunState) -> None:  # noqa: B027
+        """For a rollback, after `close`: put the run's feed back to a checkpoint's `state`."""
 
-# It is given the state of the checkpoint that the run goes on from, if there is one.
-OpenSource = Callable[[RunResources, RoleSet, RunState | None], BatchSource]
+    async def close(self) -> None:
+        await cancel(self._tasks)
+
+    def _read_into(self, batch: Batch, reading: Coroutine[Any, Any, Iterable[Group]]) -> Batch:
+        """Fill a batch with the groups that `reading` returns, in a task that ends with the source."""
+        spawn(self._tasks, batch.fill(reading)).add_done_callback(lambda _: reading.close())  # it may never begin
+        return batch

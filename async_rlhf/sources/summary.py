@@ -5,44 +5,37 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from async_rlhf.batch import Response, SampleRef, Scored, select
+from async_rlhf.batch import Response, SampleRef, select
 from async_rlhf.config import Config
 from async_rlhf.inputs.prompts import PromptInputs
 from async_rlhf.text.decoding import decode, decode_after, readable_ids
 from async_rlhf.tracking.replies import reply_metrics
-from async_rlhf.types import Reward, TokenSequence
+from async_rlhf.types import TokenSequence, Trajectory
 from async_rlhf.worker.messages import TrajectoryStats
 
 
-def sample_metrics(
-    config: Config, inputs: PromptInputs, scored: Scored, counts: Mapping[str, int], results: Mapping[str, float]
+def response_metrics(
+    inputs: PromptInputs, responses: Sequence[Response], version: int, others: Mapping[str, float]
 ) -> dict[str, float]:
-    """`counts` are the failures and drops since the previous step, and `results` what the workers reported."""
-    stats = [sample.response.stats for sample in scored.samples]
-    ages = [_staleness(each, scored.batch.step - 1) for each in stats if each.actions] or [0]
-    pairs = [(sample.response, reward) for sample, reward in zip(scored.samples, scored.rewards, strict=True)]
+    """The metrics of a step's rewarded responses, with the `others`. Staleness is counted from `version`."""
+    ages = [_staleness(response.stats, version) for response in responses if response.stats.actions] or [0]
     ours = {
-        **reply_metrics([response.sample for response, _ in pairs]),
+        **reply_metrics([response.sample for response in responses]),
         "staleness": fmean(ages),
         "staleness_max": max(ages),
         "reward_failures": 0,
-        **counts,
-        **results,
+        **others,
     }
-    if config.algo.dynamic_filtering_enable:
-        kept = len(scored.batch.members)
-        ours["dynamic_filtering_pass_rate"] = 100 * kept / (kept + counts.get("dropped/filtered", 0))
-    agents = {name for name, environment in inputs.environments.items() if environment.multi_turn}
-    played = [sample.response for sample in scored.samples if sample.group.prompt.environment in agents]
-    metrics = _reward_metrics(pairs, ours | _agent_metrics(played))
-
+    if cut := [response.cut for response in responses if "model" in response.outcomes]:
+        ours["reward_model_cut"] = fmean(cut)
     by_environment = defaultdict(list)
-    for sample, pair in zip(scored.samples, pairs, strict=True):
-        by_environment[sample.group.prompt.environment].append(pair)
+    for response in responses:
+        by_environment[response.sample.environment or ""].append(response)
+    agents = {name: by_environment.get(name, []) for name, each in inputs.environments.items() if each.multi_turn}
+    metrics = _reward_metrics(responses, ours | _agent_metrics([each for own in agents.values() for each in own]))
     for name in sorted(filter(None, by_environment)):
-        own = by_environment[name]
-        others = _agent_metrics([response for response, _ in own if name in agents])
-        metrics |= {f"env/{name}/{key}": value for key, value in _reward_metrics(own, others).items()}
+        own = _reward_metrics(by_environment[name], _agent_metrics(agents.get(name, [])))
+        metrics |= {f"env/{name}/{key}": value for key, value in own.items()}
     return metrics
 
 
@@ -57,18 +50,19 @@ def _agent_metrics(episodes: Sequence[Response]) -> dict[str, float]:
     return metrics
 
 
-def _reward_metrics(pairs: Sequence[tuple[Response, Reward]], others: Mapping[str, float]) -> dict[str, float]:
-    stats = [response.stats for response, _ in pairs]
+def _reward_metrics(responses: Sequence[Response], others: Mapping[str, float]) -> dict[str, float]:
+    stats = [response.stats for response in responses]
+    rewards = [response.reward for response in responses if response.reward]
     logs: defaultdict[str, list[float]] = defaultdict(list)
-    for _, reward in pairs:
+    for reward in rewards:
         for name, value in reward.logs.items():
             logs[name].append(value)
     metrics = {
-        "reward": fmean(reward.reward for _, reward in pairs),
-        "score": fmean(reward.score for _, reward in pairs),
+        "reward": fmean(reward.reward for reward in rewards),
+        "score": fmean(reward.score for reward in rewards),
         "response_length": fmean(stats.response_length for stats in stats),
         "total_length": fmean(stats.prompt_length + stats.response_length for stats in stats),
-        "truncated": fmean(response.sample.truncated for response, _ in pairs),
+        "truncated": fmean(response.sample.truncated for response in responses),
         "samples": len(stats),
         "response_tokens": sum(stats.actions for stats in stats),
         **others,
@@ -79,11 +73,6 @@ def _reward_metrics(pairs: Sequence[tuple[Response, Reward]], others: Mapping[st
     }
 
 
-def throughput(metrics: Mapping[str, float], devices: int) -> dict[str, float]:
-    seconds = metrics["timing/step_total"] - metrics.get("timing/eval", 0.0)
-    return {"tokens_per_second_per_device": metrics["samples"] * metrics["total_length"] / seconds / devices}
-
-
 def samples_per_step(config: Config, streamed: bool) -> int:
     """How many samples are saved, or -1 for all. With 0, no text is written to disk."""
     wanted = config.logger.samples_per_step
@@ -92,47 +81,44 @@ def samples_per_step(config: Config, streamed: bool) -> int:
     return wanted
 
 
-def sample_records(config: Config, inputs: PromptInputs, scored: Scored) -> list[dict[str, Any]]:
-    wanted, total = samples_per_step(config, streamed=inputs.feed.size is None), len(scored.samples)
+def logged_positions(config: Config, inputs: PromptInputs, total: int) -> list[int]:
+    """Which of a step's samples are logged. They are spread evenly."""
+    wanted = samples_per_step(config, streamed=inputs.feed.size is None)
     count = total if wanted < 0 else min(wanted, total)
-    places = [i * total // count for i in range(count)]
-    samples, rewards = [scored.samples[place] for place in places], [scored.rewards[place].reward for place in places]
-    records = records_of(samples, rewards, scored.batch.step - 1, inputs.prompter.tokenizer)
-    return [line for lines in records for line in lines]
+    return [i * total // count for i in range(count)]
 
 
 def records_of(
     samples: Sequence[SampleRef], rewards: Sequence[float | None], version: int, tokenizer: Any
 ) -> list[list[dict[str, Any]]]:
-    """Each sample's lines for samples.jsonl or eval_samples.jsonl, one per sequence.
-
-    Staleness is counted from the weights of `version`.
-    """
+    """Each sample's lines for samples.jsonl or eval_samples.jsonl."""
+    trajectories = select([sample.group for sample in samples], [sample.key for sample in samples]).trajectories()
     records = []
-    for (key, group, response), reward, trajectory in zip(
-        samples, rewards, select(samples).trajectories(), strict=True
-    ):
-        record = {
-            "row": group.prompt.row,
-            "sample": key[1],
-            "prompt": response.sample.prompt,
-            "response": response.sample.response,
-            "label": response.sample.label,
-            "reward": reward,
-            "truncated": response.sample.truncated,
-            "staleness": _staleness(response.stats, version),
-        }
-        if group.prompt.id is not None:
-            record["id"] = group.prompt.id
-        if group.prompt.environment:
-            record["environment"] = group.prompt.environment
-        *earlier, last = trajectory.sequences
-        lines = [record | text_fields(tokenizer, each, special=False) | token_fields(each) for each in earlier]
-        records.append([*(line | {"earlier": True} for line in lines), record | token_fields(last)])
-        if rated := response.rated:
-            for line, reply_id in zip(records[-1], rated.ids, strict=True):
-                line |= {"row": rated.place, "sample": rated.choice, "id": reply_id}
+    for (key, group, response), reward, trajectory in zip(samples, rewards, trajectories, strict=True):
+        identity: dict[str, Any] = {"row": group.prompt.row, "sample": key[1]}
+        identity |= {} if group.prompt.id is None else {"id": group.prompt.id}
+        records.append([identity | line for line in lines_of(response, reward, trajectory, version, tokenizer)])
     return records
+
+
+def lines_of(
+    response: Response, reward: float | None, trajectory: Trajectory, version: int, tokenizer: Any
+) -> list[dict[str, Any]]:
+    """A line for each sequence of a response, without what identifies it. Staleness is counted from `version`."""
+    sample = response.sample
+    record = {
+        "prompt": sample.prompt,
+        "response": sample.response,
+        "label": sample.label,
+        "reward": reward,
+        "truncated": sample.truncated,
+        "staleness": _staleness(response.stats, version),
+    }
+    if sample.environment:
+        record["environment"] = sample.environment
+    *earlier, last = trajectory.sequences
+    lines = [record | text_fields(tokenizer, each, special=False) | token_fields(each) for each in earlier]
+    return [*(line | {"earlier": True} for line in lines), record | token_fields(last)]
 
 
 def text_fields(tokenizer: Any, sequence: TokenSequence, *, special: bool) -> dict[str, str]:

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from async_rlhf.algorithms.running_baseline import RunningBaseline
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.engines.engine import Request
 from async_rlhf.errors import AsyncRLHFError
 from async_rlhf.token_arrays import SampledTokens
-from async_rlhf.types import Chat, Experience, Floats, Ints, TokenSequence, Trajectory
+from async_rlhf.types import Experience, Floats, Ints, TokenSequence, Trajectory
 
 Key = tuple[int, int]  # a sample: its prompt's group_id, and its index in that prompt's group
 Scores = RemoteValue[dict[Key, Floats]]  # per action, from one rank
@@ -103,14 +102,19 @@ class SampledReply(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """Some samples, and the groups that hold their tokens."""
+    """Some samples as the driver names them to a worker: where their tokens are, and what else it knows of them."""
 
     keys: list[Key]
     groups: Mapping[int, TrajectoryRef]  # by group_id
-    prompts: Mapping[Key, Chat] = field(default_factory=dict)  # for the reward model: those that are chats
+    columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # each has an entry per key
 
-    def chats(self) -> list[Chat | None]:
-        return [self.prompts.get(key) for key in self.keys]
+    def __add__(self, other: "Selection") -> "Selection":
+        """Both selections' samples. A column that one of them lacks has None there."""
+        columns = {
+            name: [value for part in (self, other) for value in part.columns.get(name, [None] * len(part.keys))]
+            for name in {**self.columns, **other.columns}
+        }
+        return Selection(self.keys + other.keys, {**self.groups, **other.groups}, columns)
 
     def trajectories(self) -> list[Trajectory]:
         """Blocking."""
@@ -118,18 +122,6 @@ class Selection:
         contents = dict(zip(parcels, fetch(parcels), strict=True))
         groups = {group_id: contents[tokens.stored][tokens.number] for group_id, tokens in self.groups.items()}
         return [groups[group_id][index] for group_id, index in self.keys]
-
-
-class StepSamples(NamedTuple):
-    """What the algorithm needs to make a step's training targets. The lists have an entry per sample."""
-
-    samples: Selection
-    rewards: list[float]
-    truncated: list[bool]
-    scores: Mapping[str, Sequence[Scores]]  # by role
-    kl_coef: float
-    baselines: Mapping[int, RunningBaseline] = {}  # by group_id
-    reward_range: float = 0.0
 
 
 class Update(NamedTuple):

@@ -1,6 +1,7 @@
 """A worker's models: one rank of each role of its device group."""
 
 import socket
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,8 @@ from async_rlhf.text.tokenizer import sharing_tokenizers
 from async_rlhf.types import Experience, Failure, Floats
 from async_rlhf.worker.messages import (
     Key,
+    Scores,
     Selection,
-    StepSamples,
     Update,
     gather_scores,
 )
@@ -93,31 +94,23 @@ class WorkerModels:
 
     def compute_rewards(self, role: str, share: Selection) -> dict[Key, tuple[float | Failure, bool]]:
         """Each sample's reward, and whether its text had to be cut."""
-        return dict(zip(share.keys, self.by_role[role].forward(share.trajectories(), share.chats()), strict=True))
+        return dict(
+            zip(share.keys, self.by_role[role].forward(share.trajectories(), share.columns["chat"]), strict=True)
+        )
 
-    async def prepare(self, step: StepSamples) -> tuple[dict[str, float], list[Experience]]:
+    async def prepare(
+        self, samples: Selection, scores: Mapping[str, Sequence[Scores]], kl_coef: float, reward_range: float
+    ) -> tuple[dict[str, float], list[Experience]]:
         """Make the algorithm's targets. That needs no device, so it does not queue behind the work that does."""
 
         def prepare() -> tuple[list[Experience], dict[str, float]]:
-            keys, groups = step.samples.keys, [group_id for group_id, _ in step.samples.keys]
-            scores = {role: gather_scores(parts, keys) for role, parts in step.scores.items()}
-            samples = ScoredSamples(
-                step.samples.trajectories(),
-                step.rewards,
-                groups,
-                step.truncated,
-                scores,
-                step.kl_coef,
-                step.baselines,
-                step.reward_range,
-            )
-            return self.algorithm.prepare(samples)
+            groups = [group_id for group_id, _ in samples.keys]
+            by_role = {role: gather_scores(parts, samples.keys) for role, parts in scores.items()}
+            scored = ScoredSamples(samples.trajectories(), groups, samples.columns, by_role, kl_coef, reward_range)
+            return self.algorithm.prepare(scored)
 
         experiences, metrics = await in_thread(prepare)
         return metrics, experiences
-
-    async def count(self, experiences: RemoteValue[list[Experience]]) -> int:
-        return len(*await in_thread(fetch, [experiences]))
 
     def forward_backward(self, role: str, update: Update, loss: Loss) -> dict[str, float]:
         model = self.by_role[role]

@@ -25,7 +25,7 @@ DELAY = 2.0
 async def scoring(folder, cluster):
     """One batch of `sentiment-ppo`, scored again and again by its two groups of one worker each."""
     async with Trainer(workload("sentiment-ppo").updated({"ckpt.output_dir": folder}), cluster=cluster) as trainer:
-        loop = trainer._loop
+        loop = trainer._attempt
         rollouts = [PromptGroup(*pair) for pair in enumerate(await trainer._run.inputs.feed.take(32))]
         await asyncio.gather(*(loop.source.generate(rollout, 1) for rollout in rollouts))
         groups = {name: loop.roles.models[name].group.name for name in ROLES}

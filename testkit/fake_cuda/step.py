@@ -28,6 +28,7 @@ from async_rlhf.models.parallel.ulysses import SequenceSplit
 from async_rlhf.placement.budget import engine_share, token_budget
 from async_rlhf.placement.layout import plan_layout
 from async_rlhf.placement.parallelism import Parallelism
+from async_rlhf.roles.model_role import Targets
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.types import Experience, Prompt, Sample
@@ -85,7 +86,7 @@ class Simulation:
             await role.score(rollouts, 1)
         for role in roles.trained:
             self._turn = f"{role.name} update"
-            async with role.training(1, experiences, len(experiences.value)) as updates:
+            async with role.training(1, Targets(experiences, len(experiences.value), {})) as updates:
                 for update in updates:
                     await role.forward_backward(update, Loss(0.01))
                     await role.optim_step()
@@ -124,11 +125,8 @@ class Simulation:
         stored, rollouts = RemoteValue(value=dict(enumerate(made))), []
         for group_id, group in enumerate(made):
             responses = [Response(Sample("", ""), TrajectoryStats.of(trajectory)) for trajectory in group]
-            rollouts.append(
-                PromptGroup(
-                    group_id, Prompt(group_id, "", group[0].last.prompt_ids), responses, TrajectoryRef(stored, group_id)
-                )
-            )
+            rollouts.append(PromptGroup(group_id, Prompt(group_id, "", group[0].last.prompt_ids)))
+            rollouts[-1].fill(responses, TrajectoryRef(stored, group_id))
         ones = np.ones(length, np.float32)
         return rollouts, RemoteValue(
             value=[Experience(trajectory, *[ones] * 5) for group in made for trajectory in group]

@@ -46,7 +46,9 @@ def build(options, rewards, trajectories=None, **given):
     scores = {role: given.pop(name) for role, name in SCORES.items()}
     scores = {role: values for role, values in scores.items() if values is not None}
     advantage = given.pop("advantage", None)
-    return build_experience(config, ScoredSamples(trajectories, rewards, scores=scores, **given), advantage)
+    columns = {name: given.pop(name) for name in ("truncated", "baseline") if name in given}
+    columns |= {"reward": rewards, "row": given["groups"]}
+    return build_experience(config, ScoredSamples(trajectories, columns=columns, scores=scores, **given), advantage)
 
 
 def actor_step(options, batch, log_probs, *, entropy=None, totals=None):

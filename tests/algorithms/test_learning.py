@@ -151,7 +151,7 @@ async def test_a_run_that_cannot_learn_says_so(configure, caplog):
 async def test_a_non_finite_gradient_skips_its_update_and_is_counted(configure):
     config = configure()
     async with Trainer(config, prompts=runs.prompts(4), reward=runs.letters) as trainer:
-        model = trainer._loop.roles.actor.workers._processes[0]._worker.instance.models.actor.shared_model()
+        model = trainer._attempt.roles.actor.workers._processes[0]._worker.instance.models.actor.shared_model()
         model.model.norm.weight.register_hook(lambda gradient: gradient * float("nan"))
         before = [parameter.detach().clone() for parameter in model.parameters()]
         [step] = [step async for step in trainer.steps()]

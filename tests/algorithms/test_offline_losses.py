@@ -35,9 +35,8 @@ def test_losses_and_gradients_are_openrlhfs(name, case, cut):
     margins = INPUTS["margin"] if case["options"].get("margin") else [0, 0, 0]
     samples = ScoredSamples(
         trajectories=[tiny.trajectory([1], [5] * len(each)) for each in outputs],
-        rewards=[value for margin in margins for value in (margin, 0)],
+        columns={"margin": [margin for margin in margins for _ in range(2)]},
         groups=[row % 3 for row in ORDER],
-        truncated=[False] * 6,
         scores={"ref": [np.array(INPUTS["ref_log_probs"][row])[masks[row]].sum(keepdims=True) for row in ORDER]},
         kl_coef=0,
     )

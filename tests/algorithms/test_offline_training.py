@@ -102,7 +102,7 @@ async def test_the_reference_is_asked_once_also_across_a_resume(offline):
 async def test_a_reference_with_devices_of_its_own_works_ahead(offline, ray_address):
     config = offline("dpo", {"cluster.address": ray_address, "ref.num_gpus_per_node": 1})
     async with Trainer(config, prompts=plain.pairs(14)) as trainer:
-        async with trainer._loop.roles.actor.lease(0):  # no update can begin
+        async with trainer._attempt.roles.actor.lease(0):  # no update can begin
             step = asyncio.ensure_future(anext(trainer.steps()))
             spans = trainer._run.settings.timeline.spans
             await runs.eventually(lambda: any(span.name == "ref.forward" and span.step == 2 for span in spans))

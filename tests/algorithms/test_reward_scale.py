@@ -18,7 +18,7 @@ SCALES = [(0, 1e-30), (0, 1e-8), (0.5, 1e-8), (20, 60), (74, 6), (0, 1e6), (1e9,
 
 def experiences_of(name, rewards, options=(), **given):
     if name == "running":
-        given["baselines"] = dict.fromkeys(GROUPS, RunningBaseline().after(rewards, len(rewards)))
+        given["baseline"] = [RunningBaseline().after(rewards, len(rewards))] * len(rewards)
     chosen = {ESTIMATOR: name, "live.enable": name == "running", **dict(options)}
     return build(chosen, rewards, groups=GROUPS, advantage=lambda group: group - np.median(group), **given)[0]
 

@@ -68,7 +68,7 @@ async def test_samples_and_the_report_lose_the_text_also_of_a_step_in_progress(c
         replies = await trainer.generate(texts)
         for reward, reply in enumerate(replies):
             await trainer.feedback(reply.id, reward)
-        source = trainer._loop.source
+        source = trainer._attempt.source
         changed = source.weights_changed
 
         async def forget_after_the_update():
@@ -85,7 +85,7 @@ async def test_samples_and_the_report_lose_the_text_also_of_a_step_in_progress(c
         await trainer.forget(replies[0].id)
         assert (files_with(config, forgotten), files_with(config, expired)) == (set(), everywhere)
     async with Trainer(config.updated({"live.max_age_days": 1e-9})) as trainer:
-        await runs.eventually(lambda: trainer._run.live.feedback._erased > 0)
+        await runs.eventually(lambda: trainer._service.feedback._erased > 0)
         assert not files_with(config, expired)
     lines = runs.lines(config, "samples")
     assert [(line["id"], line["reward"]) for line in lines] == [(reply.id, n) for n, reply in enumerate(replies)]

@@ -10,8 +10,8 @@ import pytest
 from async_rlhf import CheckpointError, OptionsError, Trainer
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.versions import VersionStore
-from async_rlhf.live.gate import GateState, judge
 from async_rlhf.live.service import LiveService
+from async_rlhf.live.verdict import GateState, judge
 from async_rlhf.roles.model_role import ModelRole
 from async_rlhf.tracking.report import write_report
 from testkit import runs
@@ -158,7 +158,7 @@ async def test_a_reward_that_was_down_for_the_best_version_lets_no_worse_one_thr
     reward.score = float("nan")
     async with gated(config, reward) as trainer:
         stepping = asyncio.create_task(step(trainer))
-        await runs.eventually(lambda: trainer._run.live.best_scores)
+        await runs.eventually(lambda: trainer._service.best_scores)
         reward.score, first = 0.1, sorted(reward.seen[:8])
         await rated(trainer, [0, 1, 0, 1])
         await stepping
@@ -166,7 +166,7 @@ async def test_a_reward_that_was_down_for_the_best_version_lets_no_worse_one_thr
 
         reward.score, reward.seen = 0.5, []
         stepping = asyncio.create_task(step(trainer))
-        await runs.eventually(lambda: trainer._run.live.best_scores)
+        await runs.eventually(lambda: trainer._service.best_scores)
         assert sorted(reward.seen) == first
         reward.score = 0.1
         await rated(trainer, [0, 1, 0, 1])

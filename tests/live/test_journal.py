@@ -202,7 +202,7 @@ async def test_a_full_disk_refuses_feedback_clearly_while_serving_goes_on(config
 
         async def limit(pages):
             query = f"PRAGMA max_page_count = {pages}"  # SQLite then fails as it does when the disk is full
-            await trainer._run.live.feedback.run(lambda journal: journal._db.execute(query))
+            await trainer._service.feedback.run(lambda journal: journal._db.execute(query))
 
         await limit(1)
         replies = await trainer.generate(["q " * 30] * 40)
@@ -229,13 +229,13 @@ async def test_serving_goes_on_through_a_rollback_and_the_death_of_an_engine(con
     config = configure({"cluster.address": ray_address, "algo.kl.init_coef": 0})
     async with Trainer(config) as trainer:
         replies, _ = await train_on(trainer)
-        served, release, start = await fingerprint(trainer), asyncio.Event(), type(trainer._loop).start
+        served, release, start = await fingerprint(trainer), asyncio.Event(), type(trainer._attempt).start
 
         async def held_start(loop):
             await release.wait()
             await start(loop)
 
-        monkeypatch.setattr(type(trainer._loop), "start", held_start)
+        monkeypatch.setattr(type(trainer._attempt), "start", held_start)
         runs.worker_processes(trainer, "actor")[0].kill()
         replies += await rated(trainer, [1, 0, 0, 1])
         stepping = asyncio.create_task(step(trainer))

@@ -170,7 +170,7 @@ async def test_ratings_go_on_without_a_silent_stream_and_take_its_prompts_when_t
             await asked.wait()
             for _ in range(arrivals):
                 queue.put_nowait("q")
-            pipeline = trainer._loop.source._rollouts._pipeline
+            pipeline = trainer._attempt.source._rollouts.pipeline
             await runs.eventually(lambda: len(pipeline.pending) == arrivals)  # noqa: B023
             await rated(trainer, [0, 1, 0, 1])
             counts.append((await stepping).metrics["samples"])

@@ -155,7 +155,7 @@ async def test_a_version_that_no_engine_can_load_ends_training_and_not_serving(c
             with pytest.raises(WorkerError, match="private"):
                 await train_on(trainer)
             assert await fingerprint(trainer) == before
-            [engine] = trainer._run.live.engines.ready
+            [engine] = trainer._service.engines.ready
             await engine.workers.stop("It was killed.")
             assert await fingerprint(trainer) == before
         assert (await http.get("/health")).json() == {"status": "ok", "training": "down", "retrying": False}
@@ -178,8 +178,8 @@ async def test_the_command_outlasts_any_error_of_training_and_exits_when_it_cann
         async with httpx.AsyncClient(base_url=serve.address_of(listener), headers=AUTHORISED) as http:
             assert (await http.post("/v1/completions", json={"prompt": "q"})).status_code == 200
             assert (await http.get("/health")).json()["training"] == "down"
-        [engine] = trainer._run.live.engines.ready if live else trainer._loop.roles.generator.engines
-        for workers in (engine.workers, trainer._loop.roles.actor.workers):
+        [engine] = trainer._service.engines.ready if live else trainer._attempt.roles.generator.engines
+        for workers in (engine.workers, trainer._attempt.roles.actor.workers):
             await workers.stop("It was killed.")
         with pytest.raises(WorkerError, match=r"can no longer answer.*It was killed"):
             await asyncio.wait_for(command, 60)

@@ -74,7 +74,7 @@ async def test_a_run_that_is_not_live_has_metrics_and_says_why_it_takes_no_feedb
 async def test_a_service_whose_engines_are_given_up_says_so_and_still_takes_feedback(configure, caplog):
     async with Trainer(configure({"cluster.max_restarts": 0})) as trainer:
         [reply] = await trainer.generate(["q"])
-        [engine] = trainer._run.live.engines.ready
+        [engine] = trainer._service.engines.ready
         await engine.workers.stop("It was killed.")
         with pytest.raises(WorkerError, match="max_restarts"):
             await trainer.generate(["q"])

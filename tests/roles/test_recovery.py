@@ -135,7 +135,7 @@ async def test_an_error_of_the_generator_ends_the_run_with_its_cause(configure):
     before = asyncio.all_tasks()
     with pytest.raises(WorkerError, match=r"rollout\.generate failed\. ValueError: second call"):
         async with Trainer(configure(), prompts=ROWS, reward=runs.letters) as trainer:
-            engine = trainer._loop.roles.actor.workers._processes[0]._worker.instance.engine.engine
+            engine = trainer._attempt.roles.actor.workers._processes[0]._worker.instance.engine.engine
             generate, calls = engine.generate, []
 
             async def failing(request):

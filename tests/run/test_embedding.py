@@ -187,7 +187,7 @@ async def test_two_runs_cannot_write_to_one_folder(configure):
 
 async def test_running_out_of_memory_names_the_role_and_the_remedies(configure):
     async with Trainer(configure({"algo.advantage.estimator": "gae"}), prompts=["q"], reward=runs.letters) as trainer:
-        worker = trainer._loop.roles.models["critic"].workers._processes[0]._worker.instance
+        worker = trainer._attempt.roles.models["critic"].workers._processes[0]._worker.instance
         worker.models.by_role["critic"].forward_backward = lambda *_, **__: torch.empty(2**50)
         with pytest.raises(WorkerError, match=r"(?s)The critic role ran out of memory.*--train\.max_tokens_per_gpu"):
             await anext(trainer.steps())
@@ -250,7 +250,7 @@ async def test_a_cancellation_releases_every_worker_and_placement_group(when, co
                 pass
 
     def far_enough():
-        processes = hasattr(trainer, "_loop") and trainer._loop.roles.actor.workers._processes
+        processes = hasattr(trainer, "_attempt") and trainer._attempt.roles.actor.workers._processes
         return processes and processes[0]._identity.done() and (when == "starting" or trainer.completed_steps > 1)
 
     async with anyio.create_task_group() as tasks:

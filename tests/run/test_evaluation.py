@@ -102,7 +102,7 @@ async def test_a_resume_and_a_rollback_leave_each_evaluation_once(configure, mon
             if step.number == 1:
                 await trainer.checkpoint()
             elif step.number == 2 and not step.metrics["restarts"]:
-                monkeypatch.setattr(trainer._loop.roles.actor, "forward_backward", dead)
+                monkeypatch.setattr(trainer._attempt.roles.actor, "forward_backward", dead)
             elif step.number == 4:
                 break
     assert_evaluated(config, [0, 2, 4])

@@ -94,7 +94,7 @@ async def test_nothing_is_saved_after_a_rollback_that_could_not_load_its_checkpo
     async with trainer_of(simulate(World(), ONE_BY_ONE), prompts=["x"] * 2) as trainer:
         await anext(trainer.steps())
         await trainer.checkpoint()
-        await trainer._loop.roles.actor.workers.stop("It died.")
+        await trainer._attempt.roles.actor.workers.stop("It died.")
         monkeypatch.setattr(SimulatedCheckpoints, "resume", fail)
         with pytest.raises(WorkerError, match="on purpose"):
             await anext(trainer.steps())
@@ -109,7 +109,7 @@ async def test_progress_refills_the_restart_budget(simulate):
         with pytest.raises(WorkerError, match=r"--cluster\.max_restarts"):
             async for step in trainer.steps():
                 if step.number in (1, 11, 20):
-                    await trainer._loop.roles.generator.engines[0].workers.stop("It died.")
+                    await trainer._attempt.roles.generator.engines[0].workers.stop("It died.")
     assert (step.number, step.metrics["restarts"]) == (20, 2)
 
 

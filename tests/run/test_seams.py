@@ -10,11 +10,11 @@ async def test_advantages_take_no_turn_on_the_actors_devices(configure):
     loop, free = asyncio.get_running_loop(), []
 
     async def take_a_turn():
-        async with trainer._loop.roles.actor.lease(0):
+        async with trainer._attempt.roles.actor.lease(0):
             free.append(True)
 
     def advantage(rewards):
-        if hasattr(trainer, "_loop"):
+        if hasattr(trainer, "_attempt"):
             asyncio.run_coroutine_threadsafe(take_a_turn(), loop).result(30)
         return rewards
 

@@ -4,13 +4,11 @@ import math
 from collections import Counter
 from functools import cached_property
 
-from async_rlhf.batch import select
 from async_rlhf.inputs.examples import ExampleInputs
 from async_rlhf.roles.model_role import ModelRole
 from async_rlhf.run.evaluation.evaluator import Evaluator
-from async_rlhf.sources.dataset import ReferenceSums, groups_of, with_margins
+from async_rlhf.sources.dataset import ReferenceSums, groups_of, select_examples
 from async_rlhf.tasks import gather, in_thread
-from async_rlhf.worker.messages import StepSamples
 
 LEAST_ROWS = 256  # at a time, since a step's rows alone may be too few to fill the devices
 
@@ -71,14 +69,7 @@ class LossEvaluator(Evaluator[ExampleInputs]):
         scoring = [role for role in self._roles if role.spec.scores]
         groups = await in_thread(lambda: groups_of([self._inputs.evaluation[row] for row in rows], self._sums))
         scores = await gather(*(role.score(groups, step) for role in scoring))
-        samples, margins = with_margins(groups)
-        batch = StepSamples(
-            select(samples),
-            [margin.reward for margin in margins],
-            [sample.response.sample.truncated for sample in samples],
-            {role.name: parts for role, parts in zip(scoring, scores, strict=True)},
-            0.0,
-        )
-        _, experiences = await self._actor.prepare(batch)
-        weight = len(groups) if self._config.paired else sum(sample.response.stats.actions for sample in samples)
-        return weight, await self._actor.evaluate(experiences, step)
+        by_role = {role.name: parts for role, parts in zip(scoring, scores, strict=True)}
+        targets = await self._actor.prepare(select_examples(groups), by_role)
+        weight = len(groups) if self._config.paired else sum(each.actions for group in groups for each in group.stats)
+        return weight, await self._actor.evaluate(targets.experiences, step)

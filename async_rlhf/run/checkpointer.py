@@ -1,65 +1,31 @@
-"""Checkpoints and exports, from the driver's side. The caller keeps training still while one is started."""
+"""`Checkpointer`: has the workers write checkpoints, and knows which to keep. Start one only under the update lock."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Coroutine, Set
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from async_rlhf.checkpoints import automatic
-from async_rlhf.checkpoints.export import add_settings, add_template, discard, publish, stage
-from async_rlhf.checkpoints.locate import served_policy
 from async_rlhf.checkpoints.manifest import Checkpoint, RunState
-from async_rlhf.checkpoints.origin import Origin
-from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.config import Config
 from async_rlhf.errors import AsyncRLHFError, CheckpointError, DivergedError, WorkerLostError
 from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.tasks import IMPORTING, cancel, gather, in_thread, observe
-from async_rlhf.text.trained_template import Template
+from async_rlhf.tasks import cancel, gather, in_thread, observe
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-async def export(
-    config: Config, roles: RoleSet, folder: Path, settings: Mapping[str, float], template: Template
-) -> None:
-    """Write the policy for `from_pretrained`, with `settings` in its config. The folder never holds half a model."""
-    run_id = await in_thread(lambda: RunFolder(config.ckpt.output_dir).run_id)
-    staging = await in_thread(stage, folder)
-    try:
-        await roles.actor.export(staging)
-        if settings:
-            await in_thread(add_settings, staging, settings)
-        if config.has_critic and config.critic.save_value_network:
-            await roles.models["critic"].export(staging / "critic")
-        await in_thread(add_template, staging, template)
-        await in_thread(publish, staging, folder, Origin(run_id, roles.actor.version))
-    finally:
-        await in_thread(discard, staging)
-
-
-def export_served(config: Config, folder: Path) -> None:
-    """Write the version that a live run serves, from the disk, since the workers hold other weights. Blocking."""
-    with IMPORTING:
-        from async_rlhf.run.conversion import convert
-    run = RunFolder(config.ckpt.output_dir)
-    served = run.served()
-    assert served
-    convert(served_policy(run, served), folder)
-
-
 class Checkpointer:
-    """Training pauses while the workers copy their state, and goes on while they write it. One is written at a time.
+    """Writes a run's checkpoints, one at a time. Training pauses only while the workers copy their state.
 
-    Broken weights may show only in the next step's gradient. So a checkpoint counts as sound once its weights have
-    been trained on, and until then the last sound one is kept too.
+    Broken weights may show only in the next step's gradient. So a checkpoint is *confirmed* once its weights have
+    been trained on, and until then the last confirmed one is kept too.
     """
 
     def __init__(
@@ -72,7 +38,7 @@ class Checkpointer:
         self._writing: asyncio.Task[Any] | None = None
         self._newest = resumed  # like `latest`, but also with --ckpt.disable_ds
         self._spared: Checkpoint | None = None
-        self._sound_step = -1
+        self._confirmed_step = -1
         self._rolls = automatic.rolls(config) and not lack_of_memory
         self._timer = automatic.Timer()
         self._guess = 0.0  # the seconds that the first checkpoint will take
@@ -164,7 +130,7 @@ class Checkpointer:
         try:
             if not self._config.ckpt.disable_ds:
                 await gather(*(role.finish_saving() for role in roles.trained))
-            if self._newest and (self._is_sound(self._newest) or not self._spared):
+            if self._newest and (self._is_confirmed(self._newest) or not self._spared):
                 self._spared = self._newest
             spare = self._spared.state.step if self._spared else None
             checkpoint = await in_thread(partial(self._store.commit, staging, state, spare, rolling=rolling))
@@ -189,17 +155,17 @@ class Checkpointer:
         return self._store.export_path(step)
 
     async def confirm(self, step: int) -> None:
-        """The weights after this step are sound. Older checkpoints are removed in the background."""
-        self._sound_step = step
+        """The weights after this step can be trained on. Older checkpoints are removed in the background."""
+        self._confirmed_step = step
         await self.check()
         if self._spared and not self._writing:
             self._in_background(self._prune())
 
-    def _is_sound(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.state.step <= self._sound_step
+    def _is_confirmed(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.state.step <= self._confirmed_step
 
     async def _prune(self) -> None:
-        if self._spared and self._newest and self._is_sound(self._newest):
+        if self._spared and self._newest and self._is_confirmed(self._newest):
             self._spared = None
             await in_thread(self._store.prune, self._newest)
 
@@ -229,36 +195,3 @@ class Checkpointer:
     async def abandon(self) -> None:
         writing, self._writing = self._writing, None
         await cancel([writing] if writing else [])
-
-
-def all_updates_skipped(role: str, metrics: Mapping[str, float]) -> bool:
-    """Whether a trained role had no finite gradient in this step."""
-    return bool(metrics.get(f"{role}_skipped_updates")) and f"{role}_grad_norm" not in metrics
-
-
-@dataclass
-class Best:
-    """The best evaluation so far, whose checkpoint is kept."""
-
-    score: float | None = None
-    step: int | None = None
-    metric: str | None = None
-
-    def improves(self, config: Config, step: int, evaluation: Mapping[str, float]) -> bool:
-        scores = [name for name in sorted(evaluation) if name.endswith("_pass1")]
-        fallback = "eval_loss" if config.offline else "eval_teacher_kl"
-        # A resumed run may evaluate more, or less. Its scores compare only with those of the same metric.
-        default = self.metric if self.metric in evaluation else next(iter(scores), fallback)
-        key = config.ckpt.best_metric_key or str(default)
-        if not evaluation or key == "none":
-            return False
-        if key not in evaluation:
-            logger.warning(
-                "No best checkpoint is kept: --ckpt.best_metric_key is not one of %s.", ", ".join(evaluation)
-            )
-            return False
-        sign = -1 if key.endswith(("_kl", "_loss")) else 1
-        if self.score is not None and self.metric in (None, key) and sign * evaluation[key] <= sign * self.score:
-            return False
-        self.score, self.step, self.metric = evaluation[key], step, key
-        return True

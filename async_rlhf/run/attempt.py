@@ -1,0 +1,66 @@
+"""`Attempt`: one set of workers, with the loop and all else that is built on them."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from async_rlhf.algorithms.schedules import length_left
+from async_rlhf.loop import Loop
+from async_rlhf.policy import Policy
+from async_rlhf.progress import Progress
+from async_rlhf.roles.role_set import RoleSet
+from async_rlhf.run.bookkeeper import Bookkeeper
+from async_rlhf.run.evaluation.evaluator import Evaluator
+from async_rlhf.run.hooks import StepHook
+from async_rlhf.run.resources import RunResources
+from async_rlhf.run.saver import RunSaver
+from async_rlhf.sources.source import BatchSource
+
+
+class Attempt:
+    """A run's training from its latest checkpoint on. A rollback closes it, and makes another."""
+
+    def __init__(
+        self,
+        run: RunResources[Any],
+        open_source: Callable[[Policy], BatchSource],
+        evaluator: type[Evaluator[Any]],
+        make_hooks: Callable[["Attempt"], Sequence[StepHook]],
+    ) -> None:
+        config, timeline = run.config, run.settings.timeline
+        self.run, self._checkpoint = run, run.checkpointer.latest
+        self.roles = roles = RoleSet(run.settings, run.layout, run.machine, run.devices)
+        self.policy = policy = Policy(run.backend, roles.generator, roles.actor)
+        self.source = source = open_source(policy)
+        self.progress = progress = Progress(config, run.resumed)
+        self.loop = Loop(config, policy, roles, source, progress)
+        self.evaluator = evaluator(config, run.inputs, policy, roles.models.values(), run.recorder, timeline)
+        self.saver = RunSaver(run, policy, roles, source, progress, self.evaluator)
+        self._hooks = [*make_hooks(self), self.saver]
+        self.bookkeeper = Bookkeeper(run, source, progress, self.evaluator, self._hooks)
+
+    async def start(self) -> None:
+        step, feed = self.progress.step, self.run.inputs.feed
+        left = length_left(self.run.config, feed.size, feed.given, step)
+        await self.roles.start(self._checkpoint.path if self._checkpoint else None, step, left.updates if left else 0)
+        self.saver.restored = True
+        await self.bookkeeper.start()
+
+    async def run_step(self) -> dict[str, float] | None:
+        """Train on one more batch. Returns its metrics, or None when the run is complete."""
+        await self.bookkeeper.begin_step()
+        if (metrics := await self.loop.run_step(self.bookkeeper.complete_step)) is None:
+            await self.saver.finish()
+            await self.bookkeeper.end()
+        return metrics
+
+    async def export(self, folder: Path) -> None:
+        """Write the run's model. The saver is the last hook, so it does that unless another one has."""
+        async with self.progress.update_lock:
+            for hook in self._hooks:
+                if await hook.export(folder):
+                    return
+
+    async def close(self) -> None:
+        await self.loop.halt()
+        await self.roles.stop()

@@ -1,0 +1,120 @@
+"""`Bookkeeper`: what happens between two updates. It evaluates, calls the hooks, and records each step."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from async_rlhf.algorithms import algorithm_of
+from async_rlhf.errors import CheckpointError, DivergedError, WorkerLostError
+from async_rlhf.loop import TrainedStep
+from async_rlhf.progress import Progress
+from async_rlhf.run.evaluation.evaluator import Evaluator
+from async_rlhf.run.hooks import StepHook
+from async_rlhf.run.resources import RunResources
+from async_rlhf.sources.source import BatchSource
+from async_rlhf.tasks import in_thread
+from async_rlhf.tracking.health import Health
+from async_rlhf.tracking.text import evaluation_line
+
+logger = logging.getLogger(__name__)
+
+
+class Bookkeeper:
+    """Begins and completes the steps of one set of workers."""
+
+    def __init__(
+        self,
+        run: RunResources[Any],
+        source: BatchSource,
+        progress: Progress,
+        evaluator: Evaluator[Any],
+        hooks: Sequence[StepHook],
+    ) -> None:
+        self._run, self._source, self._progress, self._evaluator, self._hooks = run, source, progress, evaluator, hooks
+        self._timeline = run.settings.timeline
+        self._trained_roles = algorithm_of(run.config).trained_roles
+        self._health = Health(run.config)
+        self._started = 0.0  # when the step in progress began
+        self._unreported = 0.0  # seconds that the previous step took after its own record
+        self.closing_metrics: dict[str, float] = {}  # of an evaluation that followed the last step's record
+        run.settings.budget.reached(progress.step)
+
+    async def start(self) -> None:
+        for hook in self._hooks:
+            await hook.start()
+        self._timeline.take_metrics()  # loading is in the trace, but is no part of a step
+        await in_thread(self._health.recall, Path(self._run.config.ckpt.output_dir), self._progress.step)
+
+    async def begin_step(self) -> None:
+        await self._evaluate_between_steps(last=False)
+        for hook in self._hooks:
+            await hook.before_step()
+        self._started = time.monotonic() - self._unreported
+        self._timeline.step = self._progress.step + 1
+
+    async def complete_step(self, step: TrainedStep) -> dict[str, float]:
+        """Evaluate, record and save a step, under the update lock. Returns all of its metrics."""
+        progress, number = self._progress, step.batch.step
+        progress.finite = not any(_all_updates_skipped(role, step.metrics) for role in self._trained_roles)
+        if progress.finite:
+            await self._run.checkpointer.confirm(progress.step)  # this step has trained on those weights
+        progress.note_trained(number)
+        try:
+            if step.sync_failure:
+                raise step.sync_failure
+            step.evaluation = await self._evaluate_if_due(number, last=number == self._run.planned_steps)
+        except (WorkerLostError, DivergedError):
+            raise
+        except Exception:
+            await self._record(step)  # the update is good, and can be saved
+            raise
+        step.metrics |= step.evaluation
+        for hook in self._hooks:
+            await hook.after_update(step)
+        metrics = await self._record(step)
+        for hook in self._hooks:
+            await hook.after_record(step)
+        self._unreported = time.monotonic() - self._started - metrics["timing/step_total"]
+        return metrics
+
+    async def end(self) -> None:
+        """The source has nothing more."""
+        if counts := self._source.end(trained=self._progress.step > 0):
+            logger.warning("After the last step: %s.", ", ".join(f"{name} {count}" for name, count in counts.items()))
+        self.closing_metrics |= await self._evaluate_between_steps(last=True)
+
+    async def _evaluate_if_due(self, step: int, *, last: bool) -> dict[str, float]:
+        """Only a failure to write its records is tried again here. One of its engines takes new workers."""
+        retry = self._run.status.retry
+        return await retry(lambda: self._evaluator.evaluate_if_due(step, last=last), only=CheckpointError)
+
+    async def _evaluate_between_steps(self, *, last: bool) -> dict[str, float]:
+        """Evaluate before step 1, after a step that proves to be the last, or where a resumed run still owes it."""
+        if metrics := await self._evaluate_if_due(self._progress.step, last=last):
+            self._timeline.take_metrics()  # it is no part of the next step
+            logger.info("%s", evaluation_line(self._progress.step, metrics))
+        return metrics
+
+    async def _record(self, step: TrainedStep) -> dict[str, float]:
+        """Write the step's records, and count it as done."""
+        run, number = self._run, step.batch.step
+        metrics, samples = await self._source.retire(step.batch, step.metrics)
+        usage, spans = self._timeline.take_metrics(), self._timeline.take_spans()
+        metrics |= usage | {"restarts": run.settings.budget.total}
+        metrics["timing/step_total"] = time.monotonic() - self._started
+        seconds = metrics["timing/step_total"] - metrics.get("timing/eval", 0.0)
+        devices = sum(group.size for group in run.layout.groups)
+        metrics["tokens_per_second_per_device"] = metrics["samples"] * metrics["total_length"] / seconds / devices
+        await run.status.retry(lambda: in_thread(run.recorder.record, number, metrics, samples, spans))
+        for warning in self._health.check(number, metrics):
+            logger.warning("%s", warning)
+        self._progress.note_done()
+        run.settings.budget.reached(number)
+        return metrics
+
+
+def _all_updates_skipped(role: str, metrics: Mapping[str, float]) -> bool:
+    """Whether a trained role had no finite gradient in this step."""
+    return bool(metrics.get(f"{role}_skipped_updates")) and f"{role}_grad_norm" not in metrics

@@ -1,0 +1,147 @@
+"""`open_run`: from options to an open run. It checks the inputs, reserves the devices, and claims the folder."""
+
+import contextlib
+import importlib.util
+import logging
+import sys
+from functools import partial
+from typing import Any
+
+from async_rlhf.algorithms.schedules import length_left, planned_steps, planned_updates
+from async_rlhf.checkpoints import folder
+from async_rlhf.checkpoints.compatibility import check_resumable
+from async_rlhf.checkpoints.defaults import names_other_data
+from async_rlhf.checkpoints.manifest import Checkpoint, Meaning
+from async_rlhf.checkpoints.store import CheckpointStore
+from async_rlhf.cluster.cluster import Cluster, Reservations
+from async_rlhf.cluster.user_code import PackedFunctions
+from async_rlhf.config import Config
+from async_rlhf.config.vllm_arguments import check_against_installed
+from async_rlhf.data.feed import other_prompts
+from async_rlhf.errors import OptionsError, PlacementError
+from async_rlhf.inputs.base import Inputs
+from async_rlhf.inputs.given import UserInputs
+from async_rlhf.placement import plan
+from async_rlhf.placement.layout import check_gpus, plan_layout
+from async_rlhf.placement.machine import Machine
+from async_rlhf.roles.role import WorkerSettings
+from async_rlhf.run.checkpointer import Checkpointer
+from async_rlhf.run.kinds import RunKind
+from async_rlhf.run.meaning import meaning_of
+from async_rlhf.run.resolution import check_quickly, resolve_options
+from async_rlhf.run.resources import RunResources
+from async_rlhf.run.starting_models import with_starting_models
+from async_rlhf.run.status import TrainingStatus
+from async_rlhf.tasks import IMPORTING, acquire, in_thread
+from async_rlhf.tracking import Recorder
+
+logger = logging.getLogger(__name__)
+
+PRELOAD_TIMEOUT = 10.0  # devices that are not free by then are waited for later
+
+REREADING = (
+    "The checkpoint is from a release that read these rows differently, or they have changed. The weights, the "
+    "optimizer and step %d are kept, and the pass over the data starts again."
+)
+
+
+async def open_run(
+    stack: contextlib.AsyncExitStack, kind: RunKind[Any], config: Config, given: UserInputs, cluster: Cluster
+) -> RunResources[Any]:
+    """Whatever can be refused is refused before the folder is claimed, since that may remove an earlier run."""
+    if config.rollout.engine == "vllm" and config.cluster.device == "cpu":  # a fault of the GPUs would come first
+        await in_thread(require_vllm, config)
+    asked = config
+    checked, given = await in_thread(check_quickly, kind, asked, given)
+    config = await in_thread(with_starting_models, checked)
+    if await in_thread(_starts_workers_early, config):
+        await _preload_workers(stack, kind, config, cluster)
+    inputs = await kind.open_inputs(stack, config, given, partial(_machine, stack, cluster, config))
+    options = await in_thread(resolve_options, asked, checked, inputs)
+    config, recorded, meaning = options.used, options.recorded, await in_thread(meaning_of, inputs)
+    store = CheckpointStore(config, decided=options.decided, template=inputs.template, meaning=meaning)
+    await in_thread(_checkpoint_to_resume, kind, config, store, inputs, meaning)
+
+    reservations = Reservations(await stack.enter_async_context(cluster))
+    machine = await reservations.backend.machine(config)
+    check_gpus(config, machine)
+    layout = plan_layout(config, machine)
+    functions = await in_thread(PackedFunctions.pack, given.functions, inline=machine.inline)
+    if layout.engine == "vllm":
+        await in_thread(require_vllm, config)
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("%s", await in_thread(plan.describe, config, layout, machine, inputs.feed.size))
+    else:
+        for caution in await in_thread(plan.cautions, config, layout, machine, inputs.feed.size):
+            logger.warning("%s", caution)
+    devices = await stack.enter_async_context(reservations.reserve(layout, config.cluster.placement_timeout))
+
+    await acquire(stack, lambda: folder.claim(recorded, config), folder.Claim.release)
+    resumed = await in_thread(_checkpoint_to_resume, kind, config, store, inputs, meaning)  # now nobody else writes
+    steps = planned_steps(config, inputs.feed.size)
+    if resumed:
+        logger.info("Resuming from %s.", resumed.path)
+        if left := length_left(config, inputs.feed.size, inputs.feed.given, resumed.state.step):
+            steps = max(steps or 0, resumed.state.step + left.steps)  # it may have begun with other sizes
+        if inputs.feed.rereads and not (left and left.steps == 0):
+            logger.warning(REREADING, resumed.state.step)
+    settings = WorkerSettings(
+        config, layout.gpu, planned_updates(config, inputs.feed.size), cluster.worker_class, functions
+    )
+    recorder = await acquire(
+        stack,
+        lambda: Recorder(recorded, resume_step=resumed.state.step if resumed else 0, total_steps=steps),
+        lambda recorder: recorder.close(settings.timeline.take_spans()),
+    )
+    lack_of_memory = await in_thread(plan.lack_of_memory_to_save, config, layout, machine)
+    checkpointer = Checkpointer(config, store, resumed, lack_of_memory)
+    status = TrainingStatus(kind.service.outlasts_storage)
+    return RunResources(
+        config, inputs, reservations.backend, machine, layout, devices, settings, recorder, checkpointer, steps, status
+    )
+
+
+async def _machine(stack: contextlib.AsyncExitStack, cluster: Cluster, config: Config) -> Machine:
+    return await Reservations(await stack.enter_async_context(cluster)).backend.machine(config)
+
+
+async def _preload_workers(
+    stack: contextlib.AsyncExitStack, kind: RunKind[Any], config: Config, cluster: Cluster
+) -> None:
+    """Start the worker processes, which then import torch and transformers while the driver does the same."""
+    reservations = Reservations(await stack.enter_async_context(cluster))
+    with contextlib.suppress(PlacementError):  # the run meets it again, after it has shown its plan
+        machine = await reservations.backend.machine(config)
+        if machine.gpu_faults:
+            return
+        layout = plan_layout(config, machine)
+        devices = await stack.enter_async_context(reservations.reserve(layout, PRELOAD_TIMEOUT))
+        settings = WorkerSettings(config, layout.gpu, None, cluster.worker_class)
+        await kind.service.preload(settings, layout, machine, devices)
+
+
+def _starts_workers_early(config: Config) -> bool:
+    """Only on a Ray of the run's own, and not before a model's name that may be wrong has been checked."""
+    with IMPORTING:
+        return "transformers" not in sys.modules and not config.cluster.address and plan.models_at_hand(config)
+
+
+def _checkpoint_to_resume(
+    kind: RunKind[Any], config: Config, store: CheckpointStore, inputs: Inputs, meaning: Meaning
+) -> Checkpoint | None:
+    if checkpoint := store.latest() if config.ckpt.load_enable else None:
+        check_resumable(checkpoint, config, meaning)
+        if kind.resumes_feed(config, checkpoint.state.data):
+            inputs.feed.restore(checkpoint.state.data)
+            if inputs.feed.rereads and names_other_data(config):
+                raise other_prompts()
+    return checkpoint
+
+
+def require_vllm(config: Config) -> None:
+    if not importlib.util.find_spec("vllm"):
+        raise OptionsError(
+            "This run generates with vLLM, which is not installed. Install this package with its vllm extra "
+            "(pip install '.[vllm]' in the checkout), or pass --rollout.engine transformers, which is slower on GPUs."
+        )
+    check_against_installed(config)

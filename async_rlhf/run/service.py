@@ -1,0 +1,96 @@
+"""`Service`: how a run answers its callers, from Python and over HTTP."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from async_rlhf.cluster.cluster import Devices
+from async_rlhf.engines.engine import Completion, Request
+from async_rlhf.errors import OptionsError
+from async_rlhf.placement.layout import Layout
+from async_rlhf.placement.machine import Machine
+from async_rlhf.roles.role import WorkerSettings
+from async_rlhf.roles.role_set import RoleSet
+from async_rlhf.run.attempt import Attempt
+from async_rlhf.run.resources import RunResources
+from async_rlhf.run.training import Training
+from async_rlhf.serving.responder import PolicyResponder
+
+if TYPE_CHECKING:
+    from starlette.routing import Route
+
+_NO_RATINGS = "This run records no replies and keeps no versions. Start it with --live.enable."
+
+
+class Service:
+    """Answers callers with the engines that generate for training. It lasts for the whole run."""
+
+    outlasts_storage = False  # whether the run waits for a full disk, instead of ending
+
+    _training: Training
+
+    def __init__(self, run: RunResources[Any]) -> None:
+        self._run = run
+        self.responder = self._new_responder()
+
+    @classmethod
+    async def open(cls, stack: contextlib.AsyncExitStack, run: RunResources[Any]) -> Self:
+        return cls(run)
+
+    @staticmethod
+    async def preload(
+        settings: WorkerSettings, layout: Layout, machine: Machine, devices: Mapping[str, Devices]
+    ) -> None:
+        """Start the worker processes that callers will wait for, before the run is open."""
+        await RoleSet(settings, layout, machine, devices).preload()
+
+    @staticmethod
+    def routes(service: Callable[[], Any]) -> list["Route"]:
+        """Its own HTTP routes, beside those that generate. They get the running `service` at each request."""
+        return []
+
+    async def start(self, training: Training) -> None:
+        """Start training's workers. Returns once callers can be answered."""
+        self._training = training
+        await training.attempt.start()
+
+    @property
+    def version(self) -> int:
+        """The steps that the weights which answer had been trained for."""
+        return self._training.attempt.policy.version
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why no request will be answered again, if that is so."""
+        training = self._training
+        engines, over = training.attempt.policy.engines, training.finished or self._run.status.failed
+        return training.diverged or (engines.failure if engines and over else None)  # or else a rollback follows
+
+    async def rate(self, reply_id: str, reward: float, index: int, conversation: bool) -> bool:
+        raise OptionsError(_NO_RATINGS)
+
+    async def forget(self, reply_id: str) -> bool:
+        raise OptionsError(_NO_RATINGS)
+
+    async def pin(self, number: int | None) -> None:
+        raise OptionsError(_NO_RATINGS)
+
+    def _new_responder(self) -> PolicyResponder:
+        run = self._run
+        room = run.config.rollout.max_sequences * run.layout.engines // 2  # the other half is kept for the rollouts
+        return PolicyResponder(
+            run.inputs.prompter,
+            run.config.rollout,
+            self._generate,
+            max(room, 1),
+            failure=lambda: self.failure,
+            health=run.status.health,
+            metrics=[run.status.metrics],
+        )
+
+    def _generate(self, request: Request) -> asyncio.Task[Completion]:
+        async def generate(attempt: Attempt) -> Completion:
+            return await attempt.policy.generate(request, attempt.progress.step)
+
+        return self._training.own(generate, may_end_run=False)  # a caller's odd prompt proves nothing about the weights
