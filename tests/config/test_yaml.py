@@ -1,11 +1,9 @@
 import math
 
 import pytest
-import yaml
 
 from async_rlhf.config import Config
 from async_rlhf.config.yaml_file import read_options
-from async_rlhf.config.yaml_loader import Loader
 from async_rlhf.errors import OptionsError
 from tests.config.helpers import parse
 
@@ -27,6 +25,9 @@ FLAGS = "--actor.adam.lr 0.00001 --data.input_template 'Für dich:\t{}' --data.l
 MODEL = "actor.model_name_or_path: policy\n"
 LAUGHS = "".join(f", l{level + 1}: &l{level + 1} [{f'*l{level},' * 9}]" for level in range(20))
 CHAIN = "".join(f", l{level + 1}: &l{level + 1} [*l{level}]" for level in range(1200))
+MERGES = "&m0 {lr: 0.5}"
+for level in range(15):
+    MERGES = f"&m{level + 1} {{<<: [{MERGES}{f', *m{level}' * 9}]}}"
 
 
 @pytest.fixture
@@ -44,11 +45,9 @@ def load(tmp_path):
         *(TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "\r"),
-        TEXT.replace("  ", "\t"),
-        TEXT.replace(": ", ":\t").replace("\n", "\t# note\n"),
         f"---\n{TEXT}---\n",
     ],
-    ids=range(11),
+    ids=range(9),
 )
 def test_a_file_means_the_same_however_it_was_saved(load, content):
     assert load(content) == parse(FLAGS)
@@ -69,13 +68,12 @@ def test_lists_anchors_and_infinity(load):
 @pytest.mark.parametrize(
     ("value", "template"),
     [
-        ("|\t# note\n  \t# a\tb {}\n  c\n", "\t# a\tb {}\nc\n"),
-        ('"a\\\tb\n\t{}"\t\n \t\n\t# note', "a\tb {}"),
-        ("a\tb {}", "a  b {}"),
+        ("|\n  \t# a\tb {}\n  c\n", "\t# a\tb {}\nc\n"),
+        ('"a\\\tb\n\t{}"', "a\tb {}"),
     ],
 )
 def test_tabs_stay_in_quoted_text_and_blocks(load, value, template):
-    config = load(f"actor:\n  model_name_or_path:\tpolicy\ndata.input_template:\t{value}")
+    config = load(f"actor:\n  model_name_or_path: policy\ndata.input_template: {value}")
     assert config.data.input_template == template
 
 
@@ -86,19 +84,27 @@ def test_the_first_of_several_merges_wins(load):
     assert (adam.lr, adam.eps, adam.betas) == (1, 3, (0.5, 0.6))
 
 
-def test_merges_of_merges_do_not_multiply(load):
-    merged = "&m0 {lr: 0.5}"
-    for level in range(15):
-        merged = f"&m{level + 1} {{<<: [{merged}{f', *m{level}' * 9}]}}"
-    assert load(f"{MODEL}critic.adam: {merged}").critic.adam.lr == 0.5
+def test_values_in_a_json_option_are_what_was_typed(load):
+    typed = "{a: 1e-6, b: '1e-6', c: 010, d: 1:30, e: 2025-01-02, f: false, g: [7, 0.5, null], <<: {a: 1, h: x}}"
+    expected = {"a": 1e-6, "b": "1e-6", "c": "010", "d": "1:30", "e": "2025-01-02", "f": False, "g": [7, 0.5, None]}
+    assert load(f"{MODEL}data.chat_template_kwargs: {typed}").data.chat_template_kwargs == expected | {"h": "x"}
 
 
-def test_a_file_with_many_tabs_is_scanned_once(load, monkeypatch):
-    scans = []
-    fetch = yaml.SafeLoader.fetch_stream_start
-    monkeypatch.setattr(Loader, "fetch_stream_start", lambda self: scans.append(fetch(self)))
-    config = load(f"{MODEL}data:\n\tprompt_dataset:\n" + "\t\t-\ta.csv\t\n" * 3000)
-    assert (config.data.prompt_dataset, len(scans)) == (",".join(["a.csv"] * 3000), 1)
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        (TEXT.replace("  ", "\t"), 3),
+        (TEXT.replace("  adam", "\tadam"), 4),
+        (TEXT.replace(": ", ":\t"), 3),
+        (f"{MODEL}data.input_template: a\tb {{}}", 2),
+        (TEXT.replace(": policy", ":\xa0policy"), 4),
+        (f"```yaml\n{TEXT}```", 1),
+    ],
+    ids=range(6),
+)
+def test_tabs_and_pasted_text_are_refused_with_the_line_and_the_remedy(load, content, line):
+    with pytest.raises(OptionsError, match=f"line {line}: .*not with tabs or no-break spaces, and remove any ```"):
+        load(content)
 
 
 def test_environments_keep_their_shape_for_their_options_to_read(tmp_path):
@@ -131,9 +137,8 @@ def test_flags_and_later_files_override(tmp_path):
         (TEXT + "train.seed:", "--train.seed needs a value"),
         (TEXT + "train.ema_beta: .nan", "must be a finite number"),
         (TEXT + "---\ntrain.seed: 1", "line 14: A second YAML document"),
-        (TEXT.replace("  adam", "\tadam"), "line 4: The file is indented with both tabs and spaces"),
-        (TEXT.replace(": policy", ":\xa0policy"), "Line 3 has a no-break space"),
-        (f"```yaml\n{TEXT}```", "Remove the lines with ```"),
+        ("data.chat_template_kwargs:\n  a: 1\n  a: 2", "line 3: a was already given on line 2"),
+        (f"critic.adam: {MERGES}", "repeat too much"),
         (TEXT.encode("cp1252"), "line 7: The text is not UTF-8"),
         ("data:\n  input_template: {}", "line 2: data.input_template takes a plain value"),
         ("logger.wandb.key: [hunter2", "not valid YAML"),
@@ -141,18 +146,18 @@ def test_flags_and_later_files_override(tmp_path):
         ("- a list", "Expected sections"),
         ("a: " + "[" * 600, "nested too deeply"),
         ("#" * 300_000, "over 256 KiB"),
-        ("a:\n" + "- " * 600, "line 2: It is nested too deeply"),
+        ("a:\n" + "- " * 60, "line 2: It is nested too deeply"),
         (f"data.chat_template_kwargs: {{l0: &l0 []{CHAIN}}}", "nested too deeply"),
         (f"data.chat_template_kwargs: {{l0: &l0 []{LAUGHS}}}", "Aliases (`*name`) repeat too much"),
         (f"data.prompt_dataset: [&long {'a' * 50_000}{', *long' * 20_000}]", "repeat too much"),
-        ("critic.adam: &own {<<: *own}", "repeat too much"),
-        ("data.chat_template_kwargs: &own {a: [*own]}", "repeat too much"),
-        ("critic.adam: {<<: hunter2}", "line 1: `<<` takes lines"),
+        ("critic.adam: &own {<<: *own}", "an alias within itself"),
+        ("data.chat_template_kwargs: &own {a: [*own]}", "an alias within itself"),
+        ("critic.adam: {<<: hunter2}", "line 1: Expected lines of `name: value`"),
         ("data.chat_template_kwargs: {a: !!bool hunter2}", "something that JSON cannot"),
         ('data.label_key: "\\UFFFFFFFF"', "not valid YAML"),
-        ("a: [" + ("[" * 36 + "]" * 36 + ",") * 3400 + "]", "nested too deeply"),
+        ("a: " + "[" * 41 + "]" * 41, "line 1: It is nested too deeply"),
     ],
-    ids=range(26),
+    ids=range(25),
 )
 def test_a_bad_file_is_refused_with_its_cause(load, content, message):
     with pytest.raises(OptionsError) as caught:
