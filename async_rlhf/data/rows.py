@@ -9,14 +9,8 @@ from async_rlhf.text.chat_template import images_in, text_of
 from async_rlhf.types import Chat, Messages
 
 MAX_ROW_CHARS = 16_000_000  # about four million tokens
-MAX_DOCUMENT_CHARS = 1_000_000_000  # of JSON that holds many rows, and has to be parsed in one piece
 MAX_DEPTH = 100
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARS:,} characters, which is the limit"
-TOO_LARGE_FOR = {
-    MAX_ROW_CHARS: TOO_LARGE,
-    MAX_DOCUMENT_CHARS: f"the JSON has more than {MAX_DOCUMENT_CHARS:,} characters in one piece, which is the limit. "
-    "Write the rows as JSON Lines.",
-}
 MISSING: Any = object()
 Form = Literal["chat", "prompt", "text"]  # a row gets the chat template, gets the input template, or is a whole text
 

@@ -7,8 +7,9 @@ import json
 import pytest
 
 from async_rlhf.config import Config
+from async_rlhf.data.columns import Columns
 from async_rlhf.data.example_columns import ExampleColumns
-from async_rlhf.data.formats import read_file
+from async_rlhf.data.formats import decoding, read_file
 from async_rlhf.data.loading import reading_of
 from async_rlhf.data.rows import MAX_ROW_CHARS
 from async_rlhf.errors import DataError
@@ -37,7 +38,6 @@ SAME = {
     "header.csv": " Prompt , ANSWER\n" + BODY,
     "title.csv": "Prompt,\nExported by,Ann\n,\n" + CSV,
     "empty-rows.csv": "\n" + CSV + ",\n\n  \n",
-    "total.csv": CSV + "Total,8.5\n",
     "fenced.csv": "```csv\n" + CSV + "```\n",
     "prose-title.csv": "Exported by Ann, in May\n" + CSV,
     "joined.csv": CSV.replace("NA,", "\ufeffprompt,answer\nNA,"),
@@ -97,6 +97,7 @@ REFUSED = {
     "gap.csv": ("input,source,answer\na,x,1\nb,2\n", "line 3 has 2 cells, but the header in line 1 has 3"),
     "trailing.csv": ("input,answer,\na,1,\nb, c,2,\n", "line 3 has 4 cells"),
     "total.csv": ("input,answer\nSum,3\nPartial,7\nTotal,5\n", "line 4: 'Total' could be a prompt.*Delete the row"),
+    "sum.csv": (CSV + "Total,8.5\n", "line 6: 'Total' could be a prompt.*Delete the row"),
     "count.csv": ("id,input\n1,a\n2,b\nTotal,2\n", "line 4: 'Total' could be a prompt"),
     "subtotal.csv": ("input,answer\na,3\nSubtotal,1\nb,4\n", "line 3: 'Subtotal' could be a prompt"),
     "again.csv": ("input\noutput\ninput\n", "line 3 repeats the header"),
@@ -149,7 +150,7 @@ def test_an_encoding_is_never_guessed(encoding, text, load, write, caplog):
     assert not caplog.text
 
 
-def test_options_settle_encoding_and_delimiter(load, write, caplog):
+def test_options_name_the_encoding_and_delimiter(load, write, caplog):
     options = {"encoding": "cp1250", "delimiter": "~", "label_key": "x"}
     [prompt] = load(write("a.csv", "input~x\nřešení, a~1\n".encode("cp1250")), **options)
     assert (prompt.text, prompt.label, caplog.text) == ("řešení, a", "1", "")
@@ -269,11 +270,10 @@ def test_json_labels_are_not_rounded(load, write):
 
 
 def test_what_a_table_loses_is_reported(load, write, caplog):
-    prompts = load(write("a.csv", "Title\ninput,y\na,\n,2\nb,3\nTotal,5\n"), label_key="y")
+    prompts = load(write("a.csv", "Title\ninput,y\na,\n,2\nb,3\n"), label_key="y")
     assert [(prompt.row, prompt.text, prompt.label) for prompt in prompts] == [(0, "a", ""), (1, "b", "3")]
     for remark in ("2: this is taken as the header", "3: the label is empty", "4: the prompt is empty"):
         assert f"a.csv, line {remark}" in caplog.text
-    assert "line 6: this is the sum of the rows above" in caplog.text
 
 
 @pytest.mark.parametrize("first", ["Text", "Instruction", "# Prompt"])
@@ -288,6 +288,16 @@ def test_rows_that_straddle_read_blocks(load, write):
     rows = [{"input": f"{i} é\n" + "a" * (i % 997), "y": i / 7} for i in range(600)]
     path = write("a.json", json.dumps(rows, indent=1, ensure_ascii=False).replace("\n", "\r\n"))
     assert [prompt.columns for prompt in load(path, limit=2000)] == rows
+
+
+@pytest.mark.parametrize("block", [1, 2, 3, 5, 7, 11, 13])
+def test_a_block_may_end_anywhere_in_json(block, write, configure, monkeypatch):
+    monkeypatch.setattr(decoding, "_BLOCK", block)
+    values = ["1234567890" * 5, "-1.25e-3", "-Infinity", "true", '"\\ud83d\\ude00 é"', '{"a": [1, {"b": null}]}'] * 5
+    gaps = ["\r\n", " // a remark that is longer than the margin\n", ", /* " + "a" * 50 + "\n*/ "] * 10
+    path = write("a.jsonl", "".join(value + gap for value, gap in zip(values, gaps, strict=True)))
+    rows = list(read_file(path, reading_of(configure(), False, Columns(configure()))))
+    assert rows == [(f"{path}, line {line}", json.loads(value)) for line, value in enumerate(values, 1)]
 
 
 def test_a_json_object_with_a_list_per_column_gives_its_other_keys_to_every_row(load, write):

@@ -295,7 +295,7 @@ def count_and_heavy_imports(path):
     code = (
         "import sys; from async_rlhf.config import Config; from async_rlhf.data import count_prompts\n"
         "config = Config(actor={'model_name_or_path': 'm'}, data={'prompt_dataset': sys.argv[1]})\n"
-        "heavy = {'torch', 'transformers', 'datasets', 'pyarrow', 'ijson', 'openpyxl'}\n"
+        "heavy = {'torch', 'transformers', 'datasets', 'pyarrow', 'openpyxl'}\n"
         "print(count_prompts(config), heavy & set(sys.modules))"
     )
     result = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)

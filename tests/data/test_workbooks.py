@@ -54,7 +54,7 @@ SAME = {
     "clean": {"Sheet1": TABLE},
     "title": {"Sheet1": [("Prompt",), (), *TABLE]},
     "offset": {"Sheet1": [(), *((None, *row) for row in TABLE)]},
-    "gaps and a total": {"Sheet1": [*TABLE[:2], (), ([None, "0.00"],), *TABLE[2:], ("Total", 8.5)]},
+    "gaps": {"Sheet1": [*TABLE[:2], (), ([None, "0.00"],), *TABLE[2:]]},
     "a remark in the margin": {"Sheet1": [*TABLE[:3], (*TABLE[3], None, "check this")]},
     "other sheets": {"Notes": [("Written by Ann",)], "Data": TABLE, "Empty": []},
     "a hidden sheet": {"Old": TABLE[:2], "Data": TABLE, "hidden": ["Old"]},
@@ -134,6 +134,8 @@ def test_the_split_chooses_among_sheets(load, save, caplog):
 def test_errors_name_the_sheet_and_the_cause(load, save, write):
     with pytest.raises(DataError, match=r"sheet 'S', row 1: there is no column 'input'.*key 'Question'"):
         load(save(S=[("id", "Question"), (1, "a")]))
+    with pytest.raises(DataError, match="sheet 'S', row 5: 'Total' could be a prompt"):
+        load(save(S=[*TABLE, ("Total", 8.5)]))
     with pytest.raises(DataError, match="holds no prompts"):
         load(save(S=[]))
     with pytest.raises(DataError, match="at most 1,048,576 rows"):

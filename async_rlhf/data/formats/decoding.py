@@ -1,4 +1,4 @@
-"""A file's bytes as text: unpacked, decoded, and with "\\n" for every kind of line end."""
+"""Reads a file as text: unpacked, decoded, and with "\\n" for every kind of line end."""
 
 import codecs
 import gzip
@@ -10,7 +10,7 @@ from pathlib import Path
 import webencodings
 
 from async_rlhf.data.reading import Reading
-from async_rlhf.data.rows import MAX_ROW_CHARS, TOO_LARGE_FOR, quoted
+from async_rlhf.data.rows import MAX_ROW_CHARS, TOO_LARGE, quoted
 from async_rlhf.errors import DataError
 
 _BLOCK = 1 << 16
@@ -28,16 +28,16 @@ _NUL = (
 )
 
 
-def read_lines(path: Path, reading: Reading, limit: int = MAX_ROW_CHARS) -> Iterator[str]:
-    """The file's lines, each ending in "\\n". None may have more than `limit` characters."""
+def read_lines(path: Path, reading: Reading) -> Iterator[str]:
+    """The file's lines, each ending in "\\n". One that is longer than a row may be is refused."""
     pieces: list[str] = []
     size = count = 0
     for chunk in read_chunks(path, reading):
         lines = chunk.split("\n")
         pieces.append(lines[0])
         size += len(lines[0])
-        if size > limit:
-            raise DataError(f"{path}, line {count + 1}: {TOO_LARGE_FOR[limit]}")
+        if size > MAX_ROW_CHARS:
+            raise DataError(f"{path}, line {count + 1}: {TOO_LARGE}")
         if len(lines) > 1:
             lines[0], pieces = "".join(pieces), [lines.pop()]
             size, count = len(pieces[0]), count + len(lines)

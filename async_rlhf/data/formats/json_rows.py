@@ -1,12 +1,10 @@
-"""JSON and JSON Lines. One reader takes both, since people give either the other's name."""
+"""Reads the rows of JSON and JSON Lines files. One reader takes both, since people give either the other's name."""
 
-from contextlib import suppress
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from async_rlhf.data.formats.json_arrays import NotPlain, read_items
 from async_rlhf.data.formats.json_values import read_values
 from async_rlhf.data.formats.splits import choose_table, split_in
 from async_rlhf.data.reading import Reading, Records
@@ -17,18 +15,6 @@ _WRAPPERS = ("data", "rows", "records", "examples", "items", "prompts")
 
 
 def read_json(path: Path, reading: Reading) -> Records:
-    done = 0
-    with suppress(NotPlain):
-        for item in read_items(path, reading):
-            if not done and _begins_chat(item, reading):
-                raise NotPlain
-            done += 1
-            yield f"{path}, item {done}", item
-        return
-    yield from islice(_read_rows(path, reading), done, None)
-
-
-def _read_rows(path: Path, reading: Reading) -> Records:
     values = read_values(path, reading)
     head = list(islice(values, 2))
     if len(head) == 1:  # an object that is the whole file may hold the rows

@@ -2,9 +2,8 @@
 
 import csv
 import importlib.util
-import math
 import re
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,7 +23,6 @@ _MAX_HEADER_CHARS = 100_000
 _NO_DELIMITER = "\x1f"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')  # Excel's way to name the delimiter
 _TOTAL = re.compile(r"\s*(grand |sub)?totals?:?\s*", re.IGNORECASE)
-_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 _FIGURE = re.compile(r"[\d\s.,%$€£+-]*")  # also an empty cell
 _MAX_TITLE_ROWS = 5  # that are as wide as the table
 
@@ -57,7 +55,7 @@ def rows_under(header: Header, records: Iterable[tuple[str, list[str]]], reading
     prompt_name = reading.columns.prompt_of({name: name for name in names})
     rows = _data_rows(header, names, records)
     if len(header.names) > 1:
-        rows = _without_total(rows, prompt_name, reading)
+        rows = _refusing_totals(rows, prompt_name)
     for where, row in rows:
         try:
             row[prompt_name] = chat_in(row[prompt_name], sure=("role", "content"))
@@ -93,22 +91,15 @@ def _data_rows(header: Header, names: list[str], records: Iterable[tuple[str, li
         yield where, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _without_total(rows: Records, prompt_name: str, reading: Reading) -> Records:
-    """Leaves out a last row `Total` that adds up the rows above. One that only looks like a total is refused."""
-    sums: defaultdict[str, float] = defaultdict(float)
+def _refusing_totals(rows: Records, prompt_name: str) -> Records:
+    """Refuses a last row `Total`, and any `Subtotal`, since nothing tells a sum from a prompt."""
     for (where, row), (_, following) in pairwise(chain(rows, [("", MISSING)])):
         word = _total_in(row, prompt_name)
         if word and (following is MISSING or "sub" in word.lower()):
-            numbers = {name: number for name, cell in row.items() if (number := _number(cell))}
-            if not numbers or not all(math.isclose(sums[name], numbers[name], rel_tol=1e-4) for name in numbers):
-                raise DataError(
-                    f"{where}: {quoted(word)} could be a prompt, or sum up the rows above. Delete the row if it is "
-                    "a total, or else save the rows as JSON Lines."
-                )
-            reading.notes.add("this is the sum of the rows above, and is left out.", where)
-            continue
-        for name, cell in row.items():
-            sums[name] += _number(cell)
+            raise DataError(
+                f"{where}: {quoted(word)} could be a prompt, or sum up the rows above. Delete the row if it is "
+                "a total, or else save the rows as JSON Lines."
+            )
         yield where, row
 
 
@@ -118,10 +109,6 @@ def _total_in(row: dict[str, str], prompt_name: str) -> str | None:
         if _TOTAL.fullmatch(word) and row[prompt_name].strip():
             return word if all(cell == word or _FIGURE.fullmatch(cell) for cell in row.values()) else None
     return None
-
-
-def _number(cell: str) -> float:
-    return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else 0.0
 
 
 def find_header(head: Sequence[str], delimiters: Sequence[str], columns: Columns) -> Header | None:
