@@ -4,9 +4,10 @@ Each turn of an episode repeats all its images. So an engine holds the files tha
 those again by their digest alone. The driver alone decides what is held, and its requests arrive in order.
 """
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
+
+from cachetools import LRUCache
 
 from async_rlhf.types import Image, Images, Trajectory
 from async_rlhf.worker.messages import EngineRequest
@@ -14,34 +15,29 @@ from async_rlhf.worker.messages import EngineRequest
 HELD_BYTES = 256 << 20  # of files, for each engine
 
 
-class SentImages:
-    """The driver's record of the files that one engine holds."""
+class SentImages(LRUCache[bytes, int]):
+    """The driver's record of the files that one engine holds: the size of each, by its digest."""
 
     def __init__(self) -> None:
-        self._sizes: OrderedDict[bytes, int] = OrderedDict()  # by digest, with the last used at the end
-        self._bytes = 0
+        super().__init__(HELD_BYTES, lambda size: min(size, HELD_BYTES))
+        self._evicted: set[bytes] = set()
 
     def strip(self, request: EngineRequest) -> EngineRequest:
+        """The request without the files that the engine holds, and with the digests of those that it may drop."""
         if not request.request.images:
             return request
-        images, forgotten = [], []
+        images, self._evicted = [], set()
         for placed in request.request.images:
-            if (digest := placed.image.digest) in self._sizes:
-                self._sizes.move_to_end(digest)
-                images.append(placed._replace(image=replace(placed.image, file=b"")))
-            else:
-                self._sizes[digest] = len(placed.image.file)
-                self._bytes += self._sizes[digest]
-                images.append(placed)
-        while self._bytes > HELD_BYTES:
-            digest, size = self._sizes.popitem(last=False)
-            self._bytes -= size
-            forgotten.append(digest)
-        return request._replace(request=replace(request.request, images=tuple(images)), forgotten=tuple(forgotten))
+            is_held = placed.image.digest in self or placed.image.digest in self._evicted
+            images.append(placed._replace(image=replace(placed.image, file=b"")) if is_held else placed)
+            self[placed.image.digest] = len(placed.image.file)
+        forgotten = tuple(digest for digest in self._evicted if digest not in self)
+        return request._replace(request=replace(request.request, images=tuple(images)), forgotten=forgotten)
 
-    def clear(self) -> None:
-        self._sizes.clear()
-        self._bytes = 0
+    def popitem(self) -> tuple[bytes, int]:
+        digest, size = super().popitem()
+        self._evicted.add(digest)
+        return digest, size
 
 
 class HeldImages:

@@ -39,17 +39,16 @@ def read_values(path: Path, reading: Reading) -> Iterator[tuple[int, int, Any]]:
         is_bracket = text.startswith("]" if opened else "[", start)
         try:
             value, end = (None, start + 1) if is_bracket else decode(text, start)
-            _check_size(value, text, start, end, limit)
+            _check_depth(value, text, start, end)
         except json.JSONDecodeError as error:
             runs_on = "Unterminated" in error.msg or text.startswith("/*", start)
             invalid, end = _invalid(error, start, line), len(text) if runs_on else error.pos
         except (RecursionError, ValueError) as error:
             cause = _TOO_DEEP if isinstance(error, RecursionError) else error
             raise DataError(f"{path}, line {line}: {cause}") from None
-        at_the_end = end + _MARGIN > len(text)
-        if at_the_end and len(text) - done > limit + _MARGIN:
+        if max(end - start, start - done) > limit:
             raise DataError(f"{path}, line {line}: {_TOO_LARGE[limit]}")
-        if at_the_end and has_more:
+        if has_more and end + _MARGIN > len(text):
             more = _take(chunks, len(text) - done)
             text, done, has_more = text[done:] + more, 0, bool(more)
             continue
@@ -92,9 +91,7 @@ def _take(chunks: Iterator[str], size: int) -> str:
     return "".join(taken)
 
 
-def _check_size(value: Any, text: str, start: int, end: int, limit: int) -> None:
-    if end - start > limit:
-        raise ValueError(_TOO_LARGE[limit])
+def _check_depth(value: Any, text: str, start: int, end: int) -> None:
     if isinstance(value, dict | list) and text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
         level = [value]
         for _ in range(MAX_DEPTH):
