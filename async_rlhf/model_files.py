@@ -13,7 +13,7 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-class Adapter(NamedTuple):
+class SavedAdapter(NamedTuple):
     """An adapter's adapter_config.json."""
 
     path: str  # its folder, or its name on the hub
@@ -46,12 +46,12 @@ def find_file(path: str, name: str) -> Path | None:
     return None
 
 
-def read_adapter(path: str) -> Adapter | None:
+def read_adapter(path: str) -> SavedAdapter | None:
     """The adapter in a folder or on the hub, or None if `path` is no adapter."""
     if (file := find_file(path, "adapter_config.json")) is None:
         return None
     try:
-        return Adapter(path, file, dict(json.loads(file.read_bytes())))
+        return SavedAdapter(path, file, dict(json.loads(file.read_bytes())))
     except (ValueError, TypeError) as error:
         raise OptionsError(f"{file} is no JSON object: {error}.") from error
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import PIL.Image
 
-from async_rlhf.data.image_reader import ImageReader, source_of
+from async_rlhf.data.image_reader import ImageReader, raw_image
 from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.models.vision.processor import open_image
 from async_rlhf.types import Image
@@ -39,7 +39,7 @@ def images_in(given: Any) -> list[Any]:
     """The images in an argument that is one image or a list of them, which may be nested."""
     if isinstance(given, list | tuple):
         return [image for each in given for image in images_in(each)]
-    return [] if (image := source_of(given)) is None else [image]
+    return [] if (image := raw_image(given)) is None else [image]
 
 
 def as_pictures(images: Sequence[Image]) -> list[PIL.Image.Image]:

@@ -1,4 +1,4 @@
-"""Files, data sets and Python rows in, tokenised prompts out."""
+"""Turns files, data sets and Python rows into tokenised prompts and examples."""
 
 from async_rlhf.data.encoder import PromptEncoder
 from async_rlhf.data.feed import PromptFeed, SetFeed

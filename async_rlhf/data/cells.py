@@ -1,4 +1,4 @@
-"""The values in a row's cells, as Python objects and as the text that a table holds them in."""
+"""Reads the value in a row's cell, which is a Python object or the text that a table holds it as."""
 
 import ast
 import datetime
@@ -13,7 +13,7 @@ from async_rlhf.data.rows import MISSING, BadRow, is_blank
 
 
 def is_absent(value: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
+    """Whether a value is null. pandas writes NaN for an empty cell."""
     return value is None or (isinstance(value, float) and value != value)
 
 
@@ -27,12 +27,12 @@ def is_empty(value: Any) -> bool:
 
 
 def text_if_number(value: Any) -> Any:
-    """An answer such as 42 is text, as it is in a table."""
+    """A number as text, as a table would hold it. Any other value stays as it is."""
     return str(value) if isinstance(value, Real) and not isinstance(value, bool) else value
 
 
 def parse_cell(text: str, what: str) -> Any:
-    """An object in a text cell is JSON, or Python's notation if pandas wrote it."""
+    """The object in a text cell, which is JSON, or Python's notation if pandas wrote it."""
     for parse in (lambda text: json.loads(text, strict=False), _python_literal):
         try:
             return parse(text.strip())

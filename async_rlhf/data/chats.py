@@ -6,7 +6,7 @@ from typing import Any
 
 from async_rlhf.data.cells import is_absent, objects_in, parse_cell, plain, without_nulls
 from async_rlhf.data.dialects import translated
-from async_rlhf.data.image_reader import source_of
+from async_rlhf.data.image_reader import raw_image
 from async_rlhf.data.rows import BadRow, is_blank, is_message, is_turn, quoted
 from async_rlhf.text.chat_template import function_of, text_of
 from async_rlhf.types import Chat, Messages
@@ -29,7 +29,7 @@ def read_chat(cell: Any, tools: Any, arguments: Any, remarks: list[str], *, imag
 
 
 def wrapped(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """In OpenAI's form. ShareGPT and OpenAI's old `functions` give the bare function."""
+    """The tools in OpenAI's form. ShareGPT and OpenAI's old `functions` give the bare function."""
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
@@ -59,7 +59,7 @@ def after_earlier(earlier: Messages, messages: Messages) -> Messages:
 
 
 def read_messages(messages: Any, images: bool) -> Messages:
-    """Image parts are allowed only with `images`. They then hold their sources."""
+    """The messages of a chat. Image parts are allowed only with `images`, and then hold raw images."""
     return [_read_message(message, images) for message in _items(messages)]
 
 
@@ -87,7 +87,7 @@ def _read_part(part: Any, images: bool) -> dict[str, Any]:
     fields = without_nulls(part) if isinstance(part, dict) else {}
     is_image = fields.get("type", "image" if "image" in fields else None) in _IMAGE_TYPES
     if is_image and images:
-        return {"type": "image", "image": source_of(fields)}
+        return {"type": "image", "image": raw_image(fields)}
     if isinstance(fields.get("text"), str):
         return fields
     if is_image:

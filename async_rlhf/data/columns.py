@@ -1,4 +1,4 @@
-"""What a row means: which of its columns hold the prompt, the label, the source and the id.
+"""Says what a row means: which of its columns hold the prompt, the label, the data set's name and the id.
 
 No part of the task may stay behind. A column whose name says that it holds one is shown to the model, or the row is
 refused.
@@ -17,7 +17,7 @@ from async_rlhf.config import Config
 from async_rlhf.data.cells import is_absent, is_empty, object_in, parse_cell, plain, text_if_number
 from async_rlhf.data.chats import IMAGES_OFF, after_earlier, before_last_reply, is_sharegpt, read_chat, wrapped
 from async_rlhf.data.dialects import history_of, is_chat
-from async_rlhf.data.image_reader import source_of
+from async_rlhf.data.image_reader import raw_image
 from async_rlhf.data.lookup import Cells, fold, folded_key, holds, missing_column, unshown
 from async_rlhf.data.rows import (
     MAX_DEPTH,
@@ -90,7 +90,7 @@ class Columns:
             label = Cells({name: object_in(cell) for name, cell in columns.items()}).get(self.label_key)
         if label is MISSING and self.label_key and need_label:
             raise missing_column(self.label_key, "--data.label_key", USUAL_LABELS, columns)
-        source = _given(given.take(given.first(("datasource", "data_source")), "the source of evaluation's metrics"))
+        datasource = _given(given.take(given.first(("datasource", "data_source")), "the name in evaluation's metrics"))
         is_whole = not is_bare and holds_conversations(key)
         if isinstance(prompt, str) and (is_whole or (stored and not is_bare)):
             self._check_size(len(prompt))
@@ -98,8 +98,8 @@ class Columns:
         own_id = _as_id(_given(given.take("id", "the row's id")))
         images = self._read_images(image_cells := Cells(columns, self._ignored))
         uses: dict[str, str] = {}
-        prompt, source = "" if is_absent(prompt) else prompt, str(source or "").strip() or "default"
-        row = Row(prompt, _given(label), columns, source, own_id, images=images, uses=uses)
+        prompt, datasource = "" if is_absent(prompt) else prompt, str(datasource or "").strip() or "default"
+        row = Row(prompt, _given(label), columns, datasource, own_id, images=images, uses=uses)
         with limited_depth():
             row = self._read_prompt(row, cells, is_whole)
             if images or not row.empty:
@@ -118,9 +118,9 @@ class Columns:
         first = value[0] if isinstance(value, list) and value else None
         return MISSING if isinstance(first, dict) and not is_part_of_a_chat(first) else value  # it wraps the rows
 
-    def holds_chat(self, place: Sequence[str]) -> bool:
-        """Whether the chat template may read a column, or the field of one that `place` leads to."""
-        return fold(".".join(place)) in map(folded_key, self._chat_keys)
+    def holds_chat(self, path: Sequence[str]) -> bool:
+        """Whether the chat template may read a column, or the field of one that `path` leads to."""
+        return fold(".".join(path)) in map(folded_key, self._chat_keys)
 
     def missing_prompt(self, names: Iterable[Any]) -> BadRow:
         return missing_column(self.input_key, "--data.input_key", USUAL_PROMPTS, names)
@@ -163,7 +163,7 @@ class Columns:
         return replace(chat, tools=wrapped(chat.tools)) if chat.tools and key == "functions" else chat
 
     def _check_plain(self, cells: Cells, remarks: list[str]) -> None:
-        """Plain text has no place for what a chat template would be given."""
+        """Refuse a row of plain text that has tools or template arguments, which only a chat template shows."""
         if cells.present(TEMPLATE_KEYS) and ((chat := self._chat([], cells, remarks)).tools or chat.arguments):
             key = cells.first(TEMPLATE_KEYS[:2]) if chat.tools else TEMPLATE_KEYS[2]
             raise BadRow(
@@ -194,13 +194,13 @@ class Columns:
                 raise BadRow("the prompt ends with a tool call, which cannot be continued", "Add the call's result.")
             if prefilled := not is_blank(text_of(messages[-1]["content"])):
                 chat = replace(chat, arguments={**chat.arguments, "continue_final_message": True})
-            else:  # an empty place for the reply
+            else:  # an empty slot for the reply
                 messages = messages[:-1]
         chat = replace(chat, messages=after_earlier(earlier, messages))
         return replace(row, prompt=chat.messages, chat=chat, prefilled=prefilled, remarks=remarks)
 
     def _read_images(self, cells: Cells) -> Sequence[Any]:
-        """The sources in the row's column of images. Media that the model cannot be shown are refused."""
+        """The raw images in the row's column of images. Media that the model cannot be shown are refused."""
         for key in cells.present(_OTHER_MEDIA):
             if not is_empty(cells.get(key)):
                 raise BadRow(
@@ -215,11 +215,11 @@ class Columns:
                     "the row has images, and images are off",
                     f"{IMAGES_OFF} If the task can do without, add --data.ignore_keys {key}.",
                 )
-            sources = list(map(source_of, found))
-            for cell, source in zip(found, sources, strict=True):
-                if source is None and isinstance(cell, Mapping) and not all(map(is_empty, cell.values())):
+            raw_images = list(map(raw_image, found))
+            for cell, raw in zip(found, raw_images, strict=True):
+                if raw is None and isinstance(cell, Mapping) and not all(map(is_empty, cell.values())):
                     raise BadRow("an image is an object without 'bytes', 'path' or 'url'")
-            return [source for source in sources if source is not None]
+            return [raw for raw in raw_images if raw is not None]
         return ()
 
     def _check_shown(self, cells: Cells, shown: Sequence[str]) -> None:
@@ -264,7 +264,7 @@ def texts_of(*parts: str | Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def without_repeated_system(earlier: Messages, prompt: str) -> Messages:
-    """A prompt of plain text may have been written with its system prompt in it."""
+    """The earlier messages, less a system prompt that the text of the prompt already holds."""
     system = text_of(earlier[0].get("content")).strip() if earlier and earlier[0]["role"] == "system" else ""
     return earlier[1:] if len(system) >= SHORTEST_PROMPT and system in prompt else earlier
 

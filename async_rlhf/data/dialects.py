@@ -184,7 +184,7 @@ def _without_other_parts(message: dict[str, Any]) -> Messages:
 
 
 def _as_text(thought: Any) -> str:
-    """A thought may be a list of parts."""
+    """A thought as text. It may be given as a list of parts."""
     parts = thought if isinstance(thought, list) else [thought]
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
@@ -193,7 +193,7 @@ def _as_text(thought: Any) -> str:
 
 
 def _is_trained(item: dict[str, Any]) -> bool:
-    """By the marks on a reply, and on its parts."""
+    """Whether a reply is to be trained, by the marks on it and on its parts."""
     lists = (item.get(key) for key in ("content", "value", *THOUGHT_KEYS))
     parts = [part for each in lists if isinstance(each, list) for part in each if isinstance(part, dict)]
     marks = {_is_marked_to_train(part) for part in parts}
@@ -211,7 +211,7 @@ def _is_marked_to_train(item: dict[str, Any]) -> bool:
 
 
 def _is_a_thought_alone(message: dict[str, Any]) -> bool:
-    """ms-swift may write a reply's thought as a message of its own."""
+    """Whether a message holds only the next reply's thought, as ms-swift may write it."""
     content = message.get("content") if message.get("role") == "assistant" and not message.get("tool_calls") else None
     return isinstance(content, str) and content.rstrip().endswith("</think>")
 

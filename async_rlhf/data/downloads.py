@@ -1,4 +1,4 @@
-"""Fetches an image that a row names by its address. No message holds more of that than the host."""
+"""Fetches an image that a row names by its URL. An error names only the URL's host, since the rest may be secret."""
 
 import asyncio
 import ssl
@@ -17,7 +17,7 @@ _MOVED = (301, 302, 303, 307, 308)
 
 
 def download(url: str, limit: int, tls: ssl.SSLContext) -> bytes:
-    """It stops reading once it has more than `limit` bytes. Blocking, and for a thread that has no event loop."""
+    """The body at `url`, read until it has more than `limit` bytes. Blocking, and for a thread with no event loop."""
     try:
         address = as_written(url)
     except ValueError:
@@ -47,7 +47,7 @@ async def _with_retries(address: yarl.URL, limit: int, tls: ssl.SSLContext) -> b
 
 
 async def _get(address: yarl.URL, limit: int, tls: ssl.SSLContext) -> bytes:
-    """It follows redirects and finds proxies itself. aiohttp would quote URLs again, and send logins from .netrc."""
+    """One attempt. It follows redirects itself, since aiohttp would quote URLs again and send logins from .netrc."""
     async with aiohttp.ClientSession(raise_for_status=True) as session:
         for _ in range(MAX_REDIRECTS + 1):
             async with session.get(address, ssl=tls, proxy=_proxy(address), allow_redirects=False) as response:
@@ -62,7 +62,7 @@ async def _get(address: yarl.URL, limit: int, tls: ssl.SSLContext) -> bytes:
 
 
 def _proxy(address: yarl.URL) -> str | None:
-    """The one that the environment names for this address."""
+    """The proxy that the environment names for this address."""
     proxy = urllib.request.getproxies().get(address.scheme)
     if not proxy or urllib.request.proxy_bypass(f"{address.raw_host}:{address.port}"):
         return None

@@ -33,13 +33,15 @@ logger = logging.getLogger(__name__)
 
 
 class PromptTokens(NamedTuple):
+    """A prompt's token ids, and where its images lie among them."""
+
     ids: Ints
     cut: bool  # it has lost its beginning
     images: Images = ()
 
 
 class ImageCut(BadRow):
-    """A prompt cannot lose its beginning, since an image would go with it."""
+    """Raised for a prompt that cannot lose its beginning, since an image would go with it."""
 
 
 class PromptEncoder:
@@ -110,10 +112,12 @@ class PromptEncoder:
                 self._said.add(remark)
                 logger.warning("Prompt %d, and maybe later ones: %s", index, remark)
         text, chat = unescaped(text), self.chat(row)
-        return Prompt(index, text, ids, row.label, row.columns, row.source, id=row.id, chat=chat, images=images), cut
+        return Prompt(
+            index, text, ids, row.label, row.columns, row.datasource, id=row.id, chat=chat, images=images
+        ), cut
 
     def with_images(self, row: Row, folder: Path | None = None) -> Row:
-        """The row with its images read, and in a chat put in their places. `folder` is that of its file."""
+        """The row with its images read, and in a chat put into its messages. `folder` is that of its file."""
         if not self.images or row.empty:
             return row
         if row.chat is None:
@@ -196,7 +200,7 @@ class PromptEncoder:
             raise refusal(error) from None
 
     def tokenize(self, rows: Sequence[Row], texts: Sequence[str]) -> Iterator[PromptTokens]:
-        """The tokens of each rendered row. A row's fault is raised in its turn, and the next can still be had."""
+        """The tokens of each rendered row. A fault is raised when its row is reached, and later rows still follow."""
         batch = self.ids(["" if row.images else text[-self.max_chars :] for row, text in zip(rows, texts, strict=True)])
         return map(self._tokens, rows, texts, batch)
 

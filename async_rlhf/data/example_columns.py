@@ -1,4 +1,4 @@
-"""What a row of SFT, a reward model or DPO means: which columns hold its prompt and its responses."""
+"""Says what a row of SFT, a reward model or DPO means: which columns hold its prompt and its responses."""
 
 import math
 import re
@@ -44,7 +44,7 @@ _NO_PROMPTS = ("id", "source", "datasource", "data_source", "margin")
 
 @dataclass(frozen=True, slots=True)
 class ExampleRow:
-    """One response or a pair's two: either as texts, or as whole chats."""
+    """A row with one response or a pair's two, either as texts or as whole chats."""
 
     prompt: str | None = None  # that the texts follow; without one, they are whole
     texts: tuple[str, ...] = ()
@@ -54,12 +54,12 @@ class ExampleRow:
     plain: bool = False  # the chats are plain text with a system prompt or a history, and get --data.input_template
     margin: float = 0.0
     remarks: Sequence[str] = ()
-    images: Sequence[Any] = ()  # the sources in its column; after `ExampleEncoder.with_images`, each `Image`
+    images: Sequence[Any] = ()  # the raw images in its column; after `ExampleEncoder.with_images`, each `Image`
     uses: Mapping[str, str] = field(default_factory=dict)  # what each column that was read stands for, by its name
 
     @property
     def shares_a_prompt(self) -> bool:
-        """Whether a pair's own texts or chats begin with one."""
+        """Whether a pair's own texts or chats begin with a prompt."""
         if self.chats:
             return any(message["role"] == "user" for message in self.chats[0].messages)
         return len({text[:SHORTEST_PROMPT] for text in self.texts}) == 1
@@ -221,7 +221,7 @@ class ExampleColumns(Columns):
         return [cell] if is_one else cell
 
     def _row(self, key: str, prompt: Any, responses: Sequence[Any], cells: Cells) -> ExampleRow | None:
-        """None if a message that is to be trained is empty."""
+        """The row that these cells make, or None if a message that is to be trained is empty."""
         remarks: list[str] = []
         is_text = all(isinstance(cell, str) for cell in (prompt or "", *responses))
         if is_text and (prompt is None or self._model.pretrain_mode_enable):
@@ -331,7 +331,7 @@ def _finished_chat(cells: Cells) -> str | None:
 
 
 def _text_or_chat(messages: Any) -> Any:
-    """ms-swift writes a text for pretraining as a chat of one reply."""
+    """The messages, or the text of a lone reply, which is how ms-swift writes a text for pretraining."""
     is_one = isinstance(messages, list) and len(messages) == 1 and isinstance(messages[0], Mapping)
     return messages[0]["content"] if is_one and messages[0].keys() == {"role", "content"} else messages
 
@@ -346,7 +346,7 @@ def _continued(begun: dict[str, Any], rest: dict[str, Any]) -> tuple[str, dict[s
 
 
 def _is_liked(cells: Cells, reply: str | None) -> bool:
-    """Rows for KTO say whether their reply is a good one. A label that the reply spells is the answer instead.
+    """Whether the row's label, as KTO has it, calls its reply good. A label that the reply spells is the answer.
 
     Without a `reply` the row is a whole text, whose label is a class unless it is true or false.
     """

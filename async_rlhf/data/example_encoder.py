@@ -1,4 +1,4 @@
-"""From a row with responses to the token sequences that are trained.
+"""Turns a row with responses into the token sequences that are trained.
 
 A reply is trained after the very tokens that its prompt has at inference, so the two are tokenised apart. Turns that
 extend each other share a sequence. A reward model reads whole texts, as it will when it is served.
@@ -41,6 +41,8 @@ IMAGE_CUT = Dropped("image_cut", "cutting the row to --data.max_len would lose a
 
 @dataclass
 class MarkedTokens:
+    """A sequence of tokens, each marked as trained or not."""
+
     ids: list[int]
     trained: list[bool]  # per token
     truncated: bool = False
@@ -79,7 +81,7 @@ class ExampleEncoder:
         self._adds_space = encode_after(tokenizer, "a") != prompts.ids(["a"])[0]  # as SentencePiece does
 
     def with_images(self, row: ExampleRow, folder: Path | None) -> ExampleRow:
-        """The row with its images read, and in a chat put in their places. `folder` is that of its file."""
+        """The row with its images read, and in a chat put into its messages. `folder` is that of its file."""
         assert self.images
         own = self.images.read(row.images, folder)
         chats = tuple(replace(chat, messages=self.images.in_chat(chat.messages, own, folder)) for chat in row.chats)
@@ -92,7 +94,7 @@ class ExampleEncoder:
         return draft
 
     def tokenize(self, drafts: Sequence[Draft]) -> Iterator[list[MarkedTokens] | Dropped]:
-        """One call for many rows, so that the tokenizer uses all cores. A row's fault is raised in its turn."""
+        """The sequences of each draft, from one call that uses all cores. A fault is raised when its row is reached."""
         samples = [turns for draft in drafts for turns in draft.samples]
         ids = self._ids([text for turns in samples for text in (whole_prompt(turns), turns[-1].reply)])
         turns = [turn for turns in samples if not self._excess(turns, ids) for turn in turns]
@@ -153,32 +155,32 @@ class ExampleEncoder:
             chat = check.with_thoughts(written if row.plain else self._prompts.with_arguments(written))
             # A greeting before any prompt is shown, and cannot be trained.
             first = next((at + 1 for at, each in enumerate(chat.messages) if not is_empty_message(each)), row.start)
-            places = [at for at in range(max(row.start, first), len(chat.messages)) if _is_trained(chat.messages[at])]
-            if not places or (self._reads_whole and places[-1] != len(chat.messages) - 1):
+            indices = [at for at in range(max(row.start, first), len(chat.messages)) if _is_trained(chat.messages[at])]
+            if not indices or (self._reads_whole and indices[-1] != len(chat.messages) - 1):
                 return NO_REPLY
-            if self._paired and not self._reads_whole and places[0] != row.start:
+            if self._paired and not self._reads_whole and indices[0] != row.start:
                 return OTHER_PROMPTS
-            asked = replace(chat, messages=chat.messages[: places[-1]])
+            asked = replace(chat, messages=chat.messages[: indices[-1]])
             check.check_prompt(asked)
-            check.check_calls(replace(chat, messages=chat.messages[: places[-1] + 1]))
+            check.check_calls(replace(chat, messages=chat.messages[: indices[-1] + 1]))
             draft.remarks.extend(() if row.plain else self._prompts.chat_remarks(asked, quote=True))
-            draft.samples.append(self._turns(writer, chat, places[-1:] if self._reads_whole else places, row.prefill))
+            draft.samples.append(self._turns(writer, chat, indices[-1:] if self._reads_whole else indices, row.prefill))
         return draft
 
-    def _turns(self, writer: TurnWriter, chat: Chat, places: Sequence[int], prefill: str) -> list[TurnText]:
+    def _turns(self, writer: TurnWriter, chat: Chat, indices: Sequence[int], prefill: str) -> list[TurnText]:
         if not (self._reads_whole or prefill or self.images):
-            return writer.turns(chat, places)
+            return writer.turns(chat, indices)
         turns = []
-        for place in places:
-            prompt, reply = writer.turn(chat, place)
-            if prefill.strip() and place == places[0] and not self._reads_whole:
+        for index in indices:
+            prompt, reply = writer.turn(chat, index)
+            if prefill.strip() and index == indices[0] and not self._reads_whole:
                 head, found, reply = reply.partition(prefill.strip())
                 if not found:
                     raise BadRow(
                         "the model's chat template rewrites the beginning of the reply, which the prompt holds"
                     )
                 prompt += head + found
-            prompt = self._expand(prompt, images := images_in(chat.messages[:place]))
+            prompt = self._expand(prompt, images := images_in(chat.messages[:index]))
             turns.append(TurnText([prompt], prompt * self._reads_whole + reply, images=images))
         return turns
 
@@ -271,7 +273,7 @@ class ExampleEncoder:
         return sequences
 
     def _split(self, text: str, known: dict[str, list[int]]) -> list[MarkedTokens] | Dropped:
-        """Plain text in sequences that fit. Each begins with the token before its first, so that all are trained."""
+        """Cut plain text into sequences that fit. Each repeats the token before its first, so that all are trained."""
         ids = known[text]
         if len(text) > self._prompts.max_chars:
             first, *later = _TEXT_PIECE.findall(text)
@@ -286,7 +288,7 @@ class ExampleEncoder:
         return sequences if len(ids) > 1 else NO_REPLY
 
     def _whole(self, texts: list[list[int]], turns: Sequence[TurnText]) -> list[MarkedTokens] | Dropped:
-        """A pair's prompt is the beginning that it shares. A first token follows nothing, so it is never trained."""
+        """Texts as sequences, trained after the first token, or in a pair after the beginning that it shares."""
         kept, shared = [ids[: self.max_len] for ids in texts], 1
         if min(map(len, kept)) < 2:
             return NO_REPLY

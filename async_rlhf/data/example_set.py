@@ -14,7 +14,7 @@ from async_rlhf.config import Config
 from async_rlhf.data import loading
 from async_rlhf.data.example_columns import DISLIKED, ExampleColumns, ExampleRow
 from async_rlhf.data.example_encoder import Draft, ExampleEncoder, MarkedTokens
-from async_rlhf.data.lengths import TooLong, too_long
+from async_rlhf.data.lengths import Misfits, TooLong, too_long
 from async_rlhf.data.prompt_images import reading_ahead
 from async_rlhf.data.prompt_set import PromptSet
 from async_rlhf.data.reading import Reading, Records
@@ -27,10 +27,11 @@ _BATCH_ROWS = 64
 
 
 class ExampleSet(PromptSet):
-    """Examples on disk. Memory holds twenty bytes for each."""
+    """The tokenised examples of a data set, on disk. Memory holds twenty bytes for each."""
 
     def __init__(self, reads_last_token: bool) -> None:
         super().__init__()
+        self.misfits = Misfits(needs_reply=False)
         self.digests = array("Q")  # of each stored row's tokens
         self._reads_last_token = reads_last_token
 
@@ -69,13 +70,10 @@ def load_examples(
     examples = ExampleSet(reads_last_token=config.algo.name == "rm")
 
     def store(name: str, records: Records, room: int) -> None:
-        usable, before = islice(_usable(name, records, reading), room), len(examples)
+        usable = islice(_usable(name, records, reading), room)
         ready = reading_ahead(usable, encoder.with_images) if encoder.images else usable
         while batch := list(islice(ready, _BATCH_ROWS)):
             _store(batch, encoder, examples, reading)
-        if len(examples) == before:
-            examples.misfits.check(len(examples), config, encoder.limits)
-            raise DataError("\n".join([f"No row of {name} can be used.", *reading.notes]))
 
     loading.fill(examples, config, reading, rows, store, encoder.limits, evaluation=evaluation)
     return examples

@@ -18,6 +18,8 @@ _KINDS: dict[object, str] = {"set": "a data set", "stream": "a stream of prompts
 
 
 class PromptFeed(Protocol):
+    """Hands out a run's prompts, and keeps its position among them for checkpoints."""
+
     size: int | None  # prompts per epoch; None for a stream
     bad_rows: int  # rows that were left out, but not for their length
     too_long: int
@@ -38,7 +40,7 @@ class PromptFeed(Protocol):
 
 
 class SetFeed:
-    """Goes through a prompt set once per epoch."""
+    """A `PromptFeed` that goes through a prompt set once per epoch."""
 
     def __init__(self, prompt_set: PromptSet, config: Config) -> None:
         self.size: int | None = len(prompt_set)
@@ -112,12 +114,12 @@ class SetFeed:
 def check_kind(state: Mapping[str, Any], kind: str) -> None:
     """Refuse a checkpoint's position if it is that of another kind of feed."""
     if state.get("kind") != kind:
-        other = "feedback (--live.enable)" if "live" in state else "other data"
-        raise _other(f"{_KINDS.get(state.get('kind'), other)}, not {_KINDS[kind]}")
+        trained = _KINDS.get(state.get("kind"), "other data, such as feedback (--live.enable)")
+        raise _other(f"{trained}, not {_KINDS[kind]}")
 
 
 def check_same(state: Mapping[str, Any], kind: str, seed: int, shuffle: bool) -> None:
-    """Also refuse one whose prompts came in another order."""
+    """Refuse a checkpoint's position if it is of another kind of feed, or its prompts came in another order."""
     check_kind(state, kind)
     if state["seed"] != seed:
         raise _other(f"--train.seed {state['seed']}")

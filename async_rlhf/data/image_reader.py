@@ -1,4 +1,4 @@
-"""From the forms that an image is given in to a file that is known to open."""
+"""Turns an image, in any form that it is given in, into a file that is known to open."""
 
 import base64
 import functools
@@ -34,14 +34,14 @@ _TO_8_BITS = "Scale it to whole numbers from 0 to 255, as uint8."
 _UNKNOWN_FORMAT = f"an image is not a file of one of the formats {', '.join(FORMATS)}"
 
 
-def source_of(value: Any) -> Any:
-    """The path, address, bytes or picture in a cell or a message's part, or None. No file is opened.
+def raw_image(value: Any) -> Any:
+    """The raw image in a cell or a message's part: a path, a URL, bytes or a picture, or None. No file is opened.
 
     A picture is copied, since its owner may close it or draw on it before it is encoded.
     """
     if isinstance(value, Mapping):
-        found = (source_of(value[name]) for name in _FIELDS if name in value)
-        return next((source for source in found if source is not None), None)
+        found = (raw_image(value[name]) for name in _FIELDS if name in value)
+        return next((raw for raw in found if raw is not None), None)
     if isinstance(value, PIL.Image.Image | np.ndarray):
         if isinstance(value, np.ndarray) and value.dtype not in (np.uint8, np.uint16, np.bool_):
             raise BadRow(f"an image is an array of {value.dtype}, in which no number is known to be white", _TO_8_BITS)
@@ -62,12 +62,12 @@ def source_of(value: Any) -> Any:
     raise BadRow(f"an image is of type {type(value).__name__}, not a path, a URL, base64, bytes or a PIL image")
 
 
-def is_data_url(source: Any) -> bool:
-    return isinstance(source, str) and source[:5].lower() == "data:"
+def is_data_url(raw: Any) -> bool:
+    return isinstance(raw, str) and raw[:5].lower() == "data:"
 
 
-def is_address(source: Any) -> bool:
-    return isinstance(source, str) and source[:8].lower().startswith(("http://", "https://"))
+def is_address(raw: Any) -> bool:
+    return isinstance(raw, str) and raw[:8].lower().startswith(("http://", "https://"))
 
 
 def data_url(image: Image) -> str:
@@ -76,26 +76,26 @@ def data_url(image: Image) -> str:
 
 
 class ImageReader:
-    """All methods block, and may be called from any thread."""
+    """Reads raw images, and checks that they decode. All methods block, and may be called from any thread."""
 
     def __init__(self) -> None:
         self._decoders = threading.Semaphore(_AT_ONCE)
         self._sizes: dict[bytes, tuple[int, int]] = {}  # by digest, since a chat sends its images with every turn
 
-    def read(self, source: Any, folder: Path | None = None) -> Image:
-        """`source` is from `source_of`. A relative path is looked for in `folder` and in the working directory."""
-        return self.read_all([source], folder)[0]
+    def read(self, raw: Any, folder: Path | None = None) -> Image:
+        """`raw` is from `raw_image`. A relative path is looked for in `folder` and in the working directory."""
+        return self.read_all([raw], folder)[0]
 
-    def read_all(self, sources: Sequence[Any], folder: Path | None = None) -> tuple[Image, ...]:
-        """None is decoded until all have passed the checks that take little memory."""
-        files = [source if isinstance(source, Image) else self._file(source, folder) for source in sources]
+    def read_all(self, raw_images: Sequence[Any], folder: Path | None = None) -> tuple[Image, ...]:
+        """The images. None is decoded until all have passed the checks that take little memory."""
+        files = [raw if isinstance(raw, Image) else self._file(raw, folder) for raw in raw_images]
         return tuple(each if isinstance(each, Image) else self._decoded(*each) for each in files)
 
-    def _file(self, source: Any, folder: Path | None) -> tuple[bytes, bytes]:
-        """Its digest and its bytes."""
-        if isinstance(source, PIL.Image.Image):
-            file = _as_png(source)
-        elif len(file := source if isinstance(source, bytes) else self._named(source, folder)) > MAX_BYTES:
+    def _file(self, raw: Any, folder: Path | None) -> tuple[bytes, bytes]:
+        """The digest and the bytes of a raw image's file."""
+        if isinstance(raw, PIL.Image.Image):
+            file = _as_png(raw)
+        elif len(file := raw if isinstance(raw, bytes) else self._named(raw, folder)) > MAX_BYTES:
             raise BadRow(f"an image's file has more than {MAX_BYTES >> 20} MiB, which is the limit")
         if (digest := hashlib.blake2b(file, digest_size=16).digest()) not in self._sizes:
             with _decoding():
@@ -130,16 +130,16 @@ class ImageReader:
 
 
 def _from_disk(text: str, folder: Path | None) -> bytes:
-    """Text that names no file may be base64."""
+    """The bytes of the file that the text names. Text that names no file may be base64."""
     name = os.path.expanduser(text)
-    places = list(dict.fromkeys(os.path.abspath(os.path.join(each, name)) for each in (folder or "", "")))
-    if not (found := list(filter(os.path.isfile, places))):
+    paths = list(dict.fromkeys(os.path.abspath(os.path.join(each, name)) for each in (folder or "", "")))
+    if not (found := list(filter(os.path.isfile, paths))):
         if len(text) >= _SHORTEST_BASE64 and "." not in text:
             return _from_base64(text)
-        shown = [quoted(place.partition("?")[0], 300) for place in places]  # a URL without its scheme may hold a token
+        shown = [quoted(path.partition("?")[0], 300) for path in paths]  # a URL without its scheme may hold a token
         raise BadRow("an image's file does not exist", f"There is no {' and no '.join(shown)}.")
     if not os.path.samefile(found[0], found[-1]):
-        both = " and ".join(quoted(place, 300) for place in found)
+        both = " and ".join(quoted(path, 300) for path in found)
         raise BadRow("an image's path fits two files", f"They are {both}. Write the whole path, or start elsewhere.")
     try:
         with open(found[0], "rb") as file:

@@ -1,4 +1,4 @@
-"""How long a row may be, and what the user is told when rows are longer."""
+"""Says how long a row may be, and what the user is told when rows are longer."""
 
 import math
 from collections.abc import Callable, Sized
@@ -15,7 +15,7 @@ _TOKENS_PER_CUT = 16  # more than cutting a text in two adds to its tokens
 
 @dataclass(frozen=True)
 class ModelLimits:
-    """What the run's models can read. None is no limit."""
+    """The limits on what the run's models can read. None is no limit."""
 
     context: int | None = None
     vocabulary: int | None = None  # rows of the smallest embedding
@@ -23,7 +23,7 @@ class ModelLimits:
 
 
 class TooLong(BadRow):
-    """A prompt does not fit, and is not to be cut."""
+    """Raised for a prompt that does not fit, and is not to be cut."""
 
     def __init__(self, length: int, room: int) -> None:
         super().__init__(
@@ -46,7 +46,7 @@ def longest_prompt(config: Config, max_len: int, *, agent: bool) -> int:
 
 
 def estimated_length(tokens: int, characters: int, read: int) -> int:
-    """Of a text that is so long that only `read` of its characters were tokenised."""
+    """The number of tokens in a text, of which only `read` characters were tokenised and gave `tokens`."""
     return tokens if characters <= read else math.ceil(tokens * characters / read)
 
 
@@ -65,8 +65,9 @@ def overflowing_end(text: str, limit: int, encode: Callable[[str], Sized]) -> in
 
 @dataclass
 class Misfits:
-    """The rows of a data set that are left out for their length."""
+    """A count of the rows that are left out for their length, with the longest of them."""
 
+    needs_reply: bool  # each row must also leave room for a reply
     count: int = 0
     longest: int = 0
     where: str = ""  # of the longest
@@ -81,7 +82,7 @@ class Misfits:
         if self.count <= fitting:
             return
         needed, reply = self.longest, ""
-        if not config.offline:
+        if self.needs_reply:
             share = min(math.ceil(needed / (_REPLY_SHARE - 1)), _MOST_REPLY_ROOM)
             needed, reply = needed + (config.rollout.max_new_tokens or share), ", with room for a reply"
         remedy = f"--data.max_len {needed} would fit them all{reply}"

@@ -12,6 +12,7 @@ from PIL.Image import DecompressionBombError
 
 from async_rlhf.config import Config
 from async_rlhf.data.columns import Columns
+from async_rlhf.data.data_sets import Absent, DataSet, Files, HubDataset, find_data_sets
 from async_rlhf.data.encoder import ImageCut, PromptEncoder
 from async_rlhf.data.formats.structs import Restorer
 from async_rlhf.data.lengths import ModelLimits, TooLong, too_long
@@ -20,7 +21,6 @@ from async_rlhf.data.prompt_images import PromptImages, reading_ahead
 from async_rlhf.data.prompt_set import PromptSet
 from async_rlhf.data.reading import Notes, Reading, Records
 from async_rlhf.data.rows import BadRow, Dropped, Row, is_blank
-from async_rlhf.data.sources import Absent, Files, HubDataset, Source, find_sources
 from async_rlhf.data.template import split_template
 from async_rlhf.errors import DataError, OptionsError
 from async_rlhf.options.offline import spelt_for
@@ -31,14 +31,14 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Larger batches are no faster. They hold the GIL for longer, and set off full garbage collections that stall the host.
+# Larger batches are no faster. They hold the GIL for longer, and set off garbage collections that stall the loop.
 _BATCH_ROWS = 64
 _BATCH_CHARS = 100_000
 _CHECKED_ROWS = 100
 NO_IMAGES = "images are on, but no row has one. --data.image_key names their column."
 _EMPTY = Dropped("bad_row", "the prompt is empty, so the row is left out.")
 
-# Gives the rows of a named source that are not empty, each with its place.
+# Gives the rows of a named data set that are not empty, each with where it stands.
 Usable = Callable[[str, Records, Reading], Iterator[tuple[str, Any]]]
 
 
@@ -63,12 +63,9 @@ def load_prompts(
     mixing = bool(config.data.prompt_probs) and rows is None and not evaluation
 
     def store(name: str, records: Records, room: int) -> None:
-        usable, before = islice(_usable(name, records, reading, environment and rows is not None), room), len(prompts)
+        usable = islice(_usable(name, records, reading, environment and rows is not None), room)
         ready = reading_ahead(usable, encoder.with_images) if encoder.images else usable
         _store(ready, encoder, prompts, reading.notes, mixing)
-        if len(prompts) == before:
-            prompts.misfits.check(len(prompts), config, encoder.limits)
-            raise DataError("\n".join([f"No row of {name} can be used.", *reading.notes]))
 
     fill(prompts, config, reading, rows, store, encoder.limits, evaluation=evaluation, environment=environment)
     return prompts
@@ -85,12 +82,12 @@ def fill(
     evaluation: bool,
     environment: bool = False,
 ) -> None:
-    """Have `store` add up to so many of each source's rows, and then mix them. A failure closes the set."""
+    """Have `store` add each data set's rows, up to --data.max_samples, and then mix them. A failure closes the set."""
     limit, weights = config.data.max_samples or sys.maxsize, None
     try:
         if rows is None:
-            sources, weights = _sources(config, reading, evaluation)
-            named = [(source.name, source.read(reading)) for source in sources]
+            data_sets, weights = _data_sets(config, reading, evaluation)
+            named = [(data_set.name, data_set.read(reading)) for data_set in data_sets]
         else:
             name = "eval_prompts" if evaluation else "prompts"
             named = [(name, _python_records(rows, name, reading.columns))]
@@ -99,8 +96,11 @@ def fill(
             if room := limit if weights else limit - len(prompts):
                 store(name, records, room)
                 sizes.append(len(prompts) - sum(sizes))
+                if not sizes[-1]:
+                    prompts.misfits.check(len(prompts), config, limits)
+                    raise DataError("\n".join([f"No row of {name} can be used.", *reading.notes]))
             else:
-                reading.notes.add("nothing is used, since earlier sources fill --data.max_samples.", name)
+                reading.notes.add("nothing is used, since earlier data sets fill --data.max_samples.", name)
         prompts.misfits.check(len(prompts), config, limits)
         prompts.finish(mixed(sizes, weights, config.train.seed, limit) if weights else None)
     except BaseException:
@@ -122,11 +122,11 @@ def count_rows(config: Config, columns: Columns, usable: Usable) -> int | None:
     if not config.data.prompt_dataset:
         return None
     reading = reading_of(config, False, columns)
-    sources, weights = _sources(config, reading, evaluation=False)
-    if not all(isinstance(source, Files) for source in sources):
+    data_sets, weights = _data_sets(config, reading, evaluation=False)
+    if not all(isinstance(data_set, Files) for data_set in data_sets):
         return None
     limit = config.data.max_samples or sys.maxsize
-    sizes = [sum(1 for _ in islice(usable(s.name, s.read(reading), reading), limit)) for s in sources]
+    sizes = [sum(1 for _ in islice(usable(each.name, each.read(reading), reading), limit)) for each in data_sets]
     return len(mixed(sizes, weights, config.train.seed, limit)) if weights else min(sum(sizes), limit)
 
 
@@ -135,39 +135,39 @@ def check_files(config: Config, on_absent: Callable[[str], object] | None = None
 
 
 def check_rows(config: Config, columns: Columns, usable: Usable, on_absent: Callable[[str], object] | None) -> None:
-    """Look at the first rows of every local source, so that a wrong name or column is reported at once.
+    """Look at the first rows of every local data set, so that a wrong name or column is reported at once.
 
     A path that does not exist is an error, unless there is an `on_absent` to tell.
     """
     split_template(config.data.input_template or "{}")
     for evaluation, names in ((False, config.data.prompt_dataset), (True, config.eval.dataset)):
         reading = reading_of(config, evaluation, columns)
-        for source in _sources(config, reading, evaluation)[0] if names else ():
-            if isinstance(source, Absent) and on_absent:
-                on_absent(source.problem)
-            elif not isinstance(source, HubDataset):
-                rows = usable(source.name, source.read(reading), reading)
+        for data_set in _data_sets(config, reading, evaluation)[0] if names else ():
+            if isinstance(data_set, Absent) and on_absent:
+                on_absent(data_set.problem)
+            elif not isinstance(data_set, HubDataset):
+                rows = usable(data_set.name, data_set.read(reading), reading)
                 list(islice(rows, min(_CHECKED_ROWS, config.data.max_samples or _CHECKED_ROWS)))
 
 
 def reading_of(config: Config, evaluation: bool, columns: Columns) -> Reading:
     data, name = config.data, "eval.split" if evaluation else "data.prompt_split"
     split, flag = OPTIONS[name].value(config), f"--{spelt_for(config.algo.name, name)}"
-    chosen = split not in (None, "train")  # for these two, a source's only split will do
+    chosen = split not in (None, "train")  # for these two, a data set's only split will do
     return Reading(columns, data.encoding, data.delimiter, split or "test", flag, Notes(), chosen)
 
 
-def _sources(config: Config, reading: Reading, evaluation: bool) -> tuple[list[Source], Sequence[float] | None]:
-    """The sources, and their weights if they are to be mixed."""
-    sources = find_sources((config.eval.dataset if evaluation else config.data.prompt_dataset) or "", reading)
-    if not sources:
+def _data_sets(config: Config, reading: Reading, evaluation: bool) -> tuple[list[DataSet], Sequence[float] | None]:
+    """The data sets that the options name, and their weights if they are to be mixed."""
+    data_sets = find_data_sets((config.eval.dataset if evaluation else config.data.prompt_dataset) or "", reading)
+    if not data_sets:
         raise OptionsError(
             f"There are no prompts. Name them with --{'eval.' if evaluation else 'data.prompt_'}dataset."
         )
     if evaluation or not config.data.prompt_probs:
-        return sources, None
-    weights = [float(weight) for weight in config.data.prompt_probs.split(",")][: len(sources)]
-    return [s for s, weight in zip(sources, weights, strict=True) if weight], [w for w in weights if w]
+        return data_sets, None
+    weights = [float(weight) for weight in config.data.prompt_probs.split(",")][: len(data_sets)]
+    return [each for each, weight in zip(data_sets, weights, strict=True) if weight], [w for w in weights if w]
 
 
 def _python_records(rows: Iterable[Any], name: str, columns: Columns) -> Records:
@@ -181,7 +181,7 @@ def _python_records(rows: Iterable[Any], name: str, columns: Columns) -> Records
 
 
 def _numbered(rows: Iterable[Any], name: str, decodes: bool) -> Records:
-    """A `datasets.Dataset` decodes its images as it gives their rows."""
+    """Each row with its index. A `datasets.Dataset` decodes images as it gives a row, and may fail at that."""
     index = 0
     try:
         for row in rows:
@@ -194,7 +194,7 @@ def _numbered(rows: Iterable[Any], name: str, decodes: bool) -> Records:
 
 
 def _as_written(rows: Iterable[Any], columns: Columns) -> Iterator[Any]:
-    """A `datasets.Dataset` is a column store too."""
+    """The rows, without what Arrow has added to them if they come from a `datasets.Dataset`."""
     schema = getattr(getattr(rows, "features", None), "arrow_schema", None)
     if schema is None:
         yield from rows

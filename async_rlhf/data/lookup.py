@@ -54,7 +54,7 @@ class Cells:
         return next((key for key in found if not is_empty(self.get(key))), found[0])
 
     def all_uses(self) -> dict[str, str]:
-        """Of every column. One that was not taken has none."""
+        """What each column stands for, or "" for one that was not taken."""
         return dict.fromkeys(map(str, self.columns), "") | self.uses
 
     def take(self, key: str | None, use: str) -> Any:
@@ -89,7 +89,7 @@ def _leaves(value: Any) -> Iterator[str]:
 
 
 def holds(texts: Sequence[str], part: str) -> bool:
-    """Copies of a text often differ in their white space."""
+    """Whether `part` is in the texts, apart from white space, in which copies of a text often differ."""
     if any(part.strip() in text for text in texts):
         return True
     return "".join(part.split()) in "".join("".join(texts).split())

@@ -1,4 +1,4 @@
-"""The order of rows: mixing sources and shuffling epochs.
+"""The order of rows: mixing data sets and shuffling epochs.
 
 Both use a bit generator's raw output, which numpy keeps stable, so that a checkpoint's position survives an upgrade.
 """
@@ -21,9 +21,9 @@ def shuffled(size: int, seed: int, epoch: int) -> Order:
 
 
 def mixed(sizes: Sequence[int], weights: Sequence[float], seed: int, limit: int) -> Order:
-    """Draw a source by weight and take its next row, until every row has been taken. Used-up sources start again.
+    """Draw a data set by weight and take its next row, until every row has been taken. Used-up ones start again.
 
-    The result indexes the sources' rows laid end to end.
+    The result indexes the data sets' rows laid end to end.
     """
     counts = np.array(sizes)
     shares = np.array(weights) / sum(weights)
@@ -38,11 +38,11 @@ def mixed(sizes: Sequence[int], weights: Sequence[float], seed: int, limit: int)
     while (taken < counts).any() and taken.sum() < limit:
         drawn = shares.cumsum()[:-1].searchsorted(generator.random_raw(_BLOCK) / 2.0**64, side="right")
         block, needed = np.empty(_BLOCK, dtype=np.intp), 0
-        for source, size in enumerate(sizes):
-            places = np.flatnonzero(drawn == source)
-            block[places] = starts[source] + (taken[source] + np.arange(len(places))) % size
-            if (left := size - taken[source]) > 0:
-                needed = max(needed, places[left - 1] + 1 if left <= len(places) else _BLOCK)
-            taken[source] += len(places)
+        for data_set, size in enumerate(sizes):
+            slots = np.flatnonzero(drawn == data_set)
+            block[slots] = starts[data_set] + (taken[data_set] + np.arange(len(slots))) % size
+            if (left := size - taken[data_set]) > 0:
+                needed = max(needed, slots[left - 1] + 1 if left <= len(slots) else _BLOCK)
+            taken[data_set] += len(slots)
         blocks.append(block[:needed])
     return np.concatenate(blocks)[:limit]

@@ -1,4 +1,4 @@
-"""Puts images in their places: in a text, in a chat, and in the tokens of either."""
+"""Puts a prompt's images into its text or its chat, and finds them among its tokens."""
 
 import re
 from collections import deque
@@ -24,7 +24,7 @@ _ROWS_AHEAD = 16
 
 
 class PromptImages:
-    """What a run with images on needs for them. All methods block, and may be called from any thread."""
+    """Reads prompts' images, and writes the model's marks for them. Methods block, and any thread may call them."""
 
     def __init__(self, config: Config) -> None:
         self.processor = processor = ImageProcessor(config)
@@ -40,9 +40,9 @@ class PromptImages:
         if count > self._most:
             raise BadRow(f"there are {count:,} images, and --data.max_images_per_prompt allows {self._most}")
 
-    def read(self, sources: Sequence[Any], folder: Path | None = None) -> tuple[Image, ...]:
-        self.check_count(len(sources))
-        images = self._reader.read_all(sources, folder)
+    def read(self, raw_images: Sequence[Any], folder: Path | None = None) -> tuple[Image, ...]:
+        self.check_count(len(raw_images))
+        images = self._reader.read_all(raw_images, folder)
         try:
             for image in images:
                 self.processor.expansion(image.size)
@@ -59,24 +59,24 @@ class PromptImages:
         return whole
 
     def in_chat(
-        self, messages: Messages, sources: Sequence[Any], folder: Path | None = None, *, marks: bool = True
+        self, messages: Messages, raw_images: Sequence[Any], folder: Path | None = None, *, marks: bool = True
     ) -> Messages:
-        """The messages with an `Image` in every image part. Parts that name none, and `marks`, get the `sources`."""
+        """The messages with an `Image` in every image part. Parts that name none, and `marks`, get `raw_images`."""
         messages = [self._split(each) if marks and each["role"] != "assistant" else each for each in messages]
-        if sources and not images_in(messages):
+        if raw_images and not images_in(messages):
             first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
             parts = [part for part in as_parts(messages[first].get("content") or []) if part["text"]]
-            messages[first] = {**messages[first], "content": [_image_part(None)] * len(sources) + parts}
+            messages[first] = {**messages[first], "content": [_image_part(None)] * len(raw_images) + parts}
         named = images_in(messages)
-        _check_marks(sum(source is None for source in named), len(sources))
-        unplaced = iter(sources)
-        return self.filled(messages, [next(unplaced) if source is None else source for source in named], folder)
+        _check_marks(sum(raw is None for raw in named), len(raw_images))
+        unplaced = iter(raw_images)
+        return self.filled(messages, [next(unplaced) if raw is None else raw for raw in named], folder)
 
-    def filled(self, messages: Messages, sources: Sequence[Any], folder: Path | None = None) -> Messages:
-        """The messages with the image of a source in each image part."""
+    def filled(self, messages: Messages, raw_images: Sequence[Any], folder: Path | None = None) -> Messages:
+        """The messages with each of `raw_images`, once read, in its image part."""
         if images_in([message for message in messages if message["role"] == "assistant"]):
             raise BadRow("a message of the assistant has an image, which the policy cannot write")
-        images = iter(self.read(sources, folder))
+        images = iter(self.read(raw_images, folder))
         return [
             {**message, "content": [_image_part(next(images)) if is_image(p) else p for p in message["content"]]}
             if images_in([message])
@@ -112,7 +112,7 @@ class PromptImages:
             return False
 
     def _split(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Marks become parts. As in OpenRLHF, the white space around them goes."""
+        """The message with an image part for each mark in its text. As in OpenRLHF, white space around a mark goes."""
         parts = as_parts(message.get("content") or [])
         if not any(self._marks.search(part.get("text", "")) for part in parts):
             return message

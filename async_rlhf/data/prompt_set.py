@@ -27,7 +27,7 @@ class PromptSet:
         self.left_out: dict[str, int] = {}  # rows, by the name of their metric
         self.lengths = array("I")  # of each stored row's longest sequence
         self.uses: dict[str, str] = {}  # what each column stands for, or "" if it is not read
-        self.misfits = Misfits()
+        self.misfits = Misfits(needs_reply=True)
         self.cut = 0  # prompts that lost their beginning
         self.forms: set[Form] = set()  # of its rows
         self.has_images = False
@@ -56,13 +56,13 @@ class PromptSet:
     def __getitem__(self, row: int) -> Prompt:
         row = range(len(self))[row]
         ids, fields = pickle.loads(self._record(row))
-        text, label, columns, source, own_id, chat, images = fields
+        text, label, columns, datasource, own_id, chat, images = fields
         token_ids = np.frombuffer(ids, dtype=np.int32).copy()
-        return Prompt(row, text, token_ids, label, columns, source, id=own_id, chat=chat, images=images)
+        return Prompt(row, text, token_ids, label, columns, datasource, id=own_id, chat=chat, images=images)
 
     def append(self, row: Row, text: str, ids: Ints, chat: Chat | None, images: Images, form: Form) -> None:
         try:
-            record = pickle.dumps((ids.tobytes(), (text, row.label, row.columns, row.source, row.id, chat, images)))
+            record = pickle.dumps((ids.tobytes(), (text, row.label, row.columns, row.datasource, row.id, chat, images)))
         except Exception as error:  # an object's own __reduce__ may raise anything
             raise BadRow("a column cannot be pickled", f"Pickle says {quoted(error, 200)}") from None
         prompt: object = row.prompt

@@ -1,4 +1,4 @@
-"""What all readers share: the options for one source, and a place for what the user should be told."""
+"""What the readers of all formats share: the options for one data set, and the notes for the user."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _EXAMPLES = 5
 
 
 class InFolder(str):
-    """Where a row stands, with the folder that the paths of its images start from."""
+    """A row's location, as text that also knows the folder from which the paths of its images start."""
 
     folder: Path
 
@@ -32,12 +32,12 @@ class Notes:
     def __init__(self) -> None:
         self.dropped: Counter[str] = Counter()  # rows that were left out, by metric
         self._counts: Counter[str] = Counter()
-        self._places: dict[str, list[str]] = {}
+        self._examples: dict[str, list[str]] = {}
 
     def add(self, remark: str, where: str) -> None:
         self._counts[remark] += 1
         if self._counts[remark] <= _EXAMPLES:
-            self._places.setdefault(remark, []).append(where)
+            self._examples.setdefault(remark, []).append(where)
 
     def drop(self, reason: Dropped, where: str) -> None:
         self.dropped[reason.metric] += 1
@@ -50,11 +50,13 @@ class Notes:
         for remark, count in self._counts.items():
             more = f" and {count - _EXAMPLES:,} more" if count > _EXAMPLES else ""
             total = f" ({count:,} rows)" if count > 1 else ""
-            yield f"{'; '.join(self._places[remark])}{more}{total}: {remark}"
+            yield f"{'; '.join(self._examples[remark])}{more}{total}: {remark}"
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
+    """The options with which a data set is read, and the notes that reading it leaves."""
+
     columns: Columns
     encoding: str | None
     delimiter: str | None

@@ -44,9 +44,9 @@ class ReplyWriter:
         text = text.rstrip("\n")
         return text if text.endswith(self._stops) else f"{text} {self._end}"
 
-    def reply(self, whole: Chat, place: int, prompt: str) -> str:
-        """The message at `place`, as it follows `prompt`, which is the chat before it rendered for generation."""
-        chat = replace(whole, messages=whole.messages[: place + 1])
+    def reply(self, whole: Chat, index: int, prompt: str) -> str:
+        """The message at `index`, as it follows `prompt`, which is the chat before it rendered for generation."""
+        chat = replace(whole, messages=whole.messages[: index + 1])
         message, text = chat.messages[-1], self._render(chat)
         content, thought = text_of(message.get("content")), thought_of(message)
         reply = self._after(prompt, text, chat)
@@ -55,13 +55,13 @@ class ReplyWriter:
         ends = [match.end() for match in self._stop.finditer(reply)][spelt:]
         reply = reply[: ends[0]] if ends else reply
         if not names_shown(message.get("tool_calls", ()), reply):
-            raise _left_out("tool calls", place)
+            raise _left_out("tool calls", index)
         reply = _with_one_thought(prompt, reply, is_apart=not text.startswith(prompt))
         if not _shows(reply, thought):
-            raise _left_out("a reply's thought", place)
+            raise _left_out("a reply's thought", index)
         if not all(_shows(reply, part) for part in _THINK_TAG.split(content)):
-            raise _left_out(WORDS if message.get("tool_calls") else "a part of a reply", place)
-        return reply if ends else self._ended(chat, whole.messages[place + 1 : place + 2], reply)
+            raise _left_out(WORDS if message.get("tool_calls") else "a part of a reply", index)
+        return reply if ends else self._ended(chat, whole.messages[index + 1 : index + 2], reply)
 
     def _after(self, prompt: str, text: str, chat: Chat) -> str:
         """What the chat's rendering, `text`, has in place of the prompt's continuation."""
@@ -107,7 +107,7 @@ class ReplyWriter:
         return closing, ""
 
     def _reply_apart(self, chat: Chat, prompt: str, text: str, turn: int) -> str:
-        """Some templates open a thought in the prompt alone, drop thoughts from a chat, or move its system message."""
+        """The reply, if the template opens a thought only in the prompt, drops thoughts or moves the system's text."""
         parting, content = _shared(prompt, text), text_of(chat.messages[-1].get("content"))
         marked = self._render(replace(chat, messages=[*chat.messages[:-1], {"role": "assistant", "content": MARK}]))
         head, found, closing = marked.partition(MARK)
@@ -130,12 +130,12 @@ class ReplyWriter:
 
 
 def shared_length(a: str, b: str) -> int:
-    """Of the beginning that two texts share."""
+    """The length of the beginning that two texts share."""
     return bisect_left(range(1, min(len(a), len(b)) + 1), True, key=lambda length: a[:length] != b[:length])
 
 
 def _with_one_thought(prompt: str, reply: str, *, is_apart: bool) -> str:
-    """A thought that the prompt opens is closed. One that the prompt has closed cannot come again."""
+    """The reply, made to close a thought that the prompt opens. It cannot have one that the prompt has closed."""
     end = prompt[-64:].rstrip()
     if end.endswith("<think>") and "</think>" not in reply:
         return ("\n</think>\n\n" if prompt.endswith("\n") else "</think>") + reply
@@ -148,8 +148,8 @@ def _with_one_thought(prompt: str, reply: str, *, is_apart: bool) -> str:
     return reply
 
 
-def _left_out(what: str, place: int) -> BadRow:
-    return BadRow(f"the model's chat template leaves out {what}", f"It is in message {place + 1}. {ANOTHER_TEMPLATE}")
+def _left_out(what: str, index: int) -> BadRow:
+    return BadRow(f"the model's chat template leaves out {what}", f"It is in message {index + 1}. {ANOTHER_TEMPLATE}")
 
 
 def _shared(a: str, b: str) -> int:
@@ -161,5 +161,5 @@ def _shared(a: str, b: str) -> int:
 
 
 def _shows(text: str, content: str) -> bool:
-    """Templates change the white space around a thought."""
+    """Whether `content` is in the text, apart from white space, which templates change around a thought."""
     return "".join(content.split()) in "".join(text.split())

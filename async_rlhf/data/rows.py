@@ -16,7 +16,7 @@ Form = Literal["chat", "prompt", "text"]  # a row gets the chat template, gets t
 
 
 class BadRow(DataError):
-    """A row cannot be used. Unlike `detail`, `cause` never quotes it, so it may be logged for live traffic."""
+    """Raised for a row that cannot be used. Unlike `detail`, `cause` never quotes it, so it is safe to log."""
 
     def __init__(self, cause: str, detail: str = "") -> None:
         super().__init__(f"{cause}. {detail}" if detail else cause)
@@ -24,7 +24,7 @@ class BadRow(DataError):
 
 
 class Dropped(NamedTuple):
-    """Why a row is left out."""
+    """The reason for which a row is left out."""
 
     metric: str
     remark: str
@@ -40,16 +40,16 @@ class StoredRow:
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """A prompt's row, once the meaning of its columns is known and before it is rendered."""
+
     prompt: str | Messages
     label: Any
     columns: dict[str, Any]
-    source: str
+    datasource: str  # the name that evaluation reports it under
     id: str | int | None
     chat: Chat | None = None  # if the prompt gets the chat template
     remarks: Sequence[str] = ()  # for the user; they never quote the row
-    images: Sequence[
-        Any
-    ] = ()  # the sources in its column; after `PromptEncoder.with_images`, each `Image` of its prompt
+    images: Sequence[Any] = ()  # those of its column, raw; after `PromptEncoder.with_images`, each `Image` shown
     earlier: Sequence[dict[str, Any]] = ()  # the system prompt and the history of a prompt that is text
     prefilled: bool = False  # its last message is the assistant's, and has been taken for a reply to continue
     uses: Mapping[str, str] = field(default_factory=dict)  # what each column that was read stands for, by its name

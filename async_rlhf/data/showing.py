@@ -57,7 +57,7 @@ class TemplateCheck:
             self._proven.add(form)
 
     def check_calls(self, chat: Chat) -> None:
-        """Of the chat's last message, which is a reply."""
+        """Refuse a chat whose last message, a reply, has tool calls that the template would leave out."""
         if chat.messages[-1].get("tool_calls"):
             self._check(chat, len(chat.messages) - 1, prompt=False)
 
@@ -82,7 +82,7 @@ class TemplateCheck:
 
     @functools.cached_property
     def _writes_words_beside_a_call(self) -> bool:
-        """If it does in the last turn alone, it takes them for a thought, as gpt-oss's does."""
+        """Whether the template shows them. One that does so only in the last turn takes them for a thought."""
         call = {"type": "function", "function": {"name": "f", "arguments": {}}}
         return self._shows({"content": "zq0qz", "tool_calls": [call]})
 
@@ -99,17 +99,17 @@ class TemplateCheck:
         except RefusedChat as error:
             raise refusal(error) from None
         shown = {int(found[1]): found.start() for found in _MARKER.finditer(text)}
-        for number, (place, what) in enumerate(parts):
-            if place >= first and number not in shown and not (what == WORDS and self._writes_words_beside_a_call):
-                role = quoted(messages[place]["role"])
+        for number, (index, what) in enumerate(parts):
+            if index >= first and number not in shown and not (what == WORDS and self._writes_words_beside_a_call):
+                role = quoted(messages[index]["role"])
                 raise BadRow(
                     f"the model's chat template leaves out {what}",
-                    f"It is in message {place + 1}, whose role is {role}. {ANOTHER_TEMPLATE}",
+                    f"It is in message {index + 1}, whose role is {role}. {ANOTHER_TEMPLATE}",
                 )
             if what == WORDS and shown.get(number, -1) > shown.get(number + 1, len(text)):
                 raise BadRow(  # Gemma 4's ends the turn with them, so that no reply can follow
                     f"the model's chat template moves {what} behind the call's result",
-                    f"They are in message {place + 1}. {ANOTHER_TEMPLATE}",
+                    f"They are in message {index + 1}. {ANOTHER_TEMPLATE}",
                 )
         return text
 

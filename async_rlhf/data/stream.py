@@ -1,8 +1,8 @@
-"""Prompts from the caller's async iterable.
+"""Feeds prompts from the caller's async iterable.
 
 One task, the pump, makes every call to the iterable, its closing included. So a generator may hold a connection or a
 cancel scope across its yields, and cancelling `take` never reaches it. The pump asks for a row only while a `take`
-wants more than are ready. Live traffic is private: no warning or state holds a row's text.
+wants more than are ready. Users' prompts are private: no warning or state holds a row's text.
 """
 
 import asyncio

@@ -30,7 +30,7 @@ class TurnText(NamedTuple):
 
 
 class _Change(NamedTuple):
-    """How a prompt follows from the one before."""
+    """The difference between a turn's prompt and the one before, with the turn's reply."""
 
     removed: int  # characters at its end
     added: str
@@ -46,41 +46,41 @@ class TurnWriter:
         self._border = re.compile(f"(?=(?:{'|'.join(map(re.escape, tokens))}))") if tokens else None
         self._longest_token = max(map(len, tokens), default=0)
 
-    def turn(self, chat: Chat, place: int) -> tuple[str, str]:
+    def turn(self, chat: Chat, index: int) -> tuple[str, str]:
         """The prompt and the reply of one message."""
-        prompt = self._render(replace(chat, messages=chat.messages[:place]))
-        return prompt, self._replies.reply(chat, place, prompt)
+        prompt = self._render(replace(chat, messages=chat.messages[:index]))
+        return prompt, self._replies.reply(chat, index, prompt)
 
-    def turns(self, chat: Chat, places: Sequence[int]) -> list[TurnText]:
-        last = self.turn(chat, places[-1])
-        if len(places) > FEW_TURNS:
+    def turns(self, chat: Chat, indices: Sequence[int]) -> list[TurnText]:
+        last = self.turn(chat, indices[-1])
+        if len(indices) > FEW_TURNS:
             with suppress(BadRow):  # a template may refuse a window, or a turn may be bad, which shows again below
-                turns = self._in_pieces(self._by_windows(chat, places))
+                turns = self._in_pieces(self._by_windows(chat, indices))
                 if (whole_prompt(turns), turns[-1].reply) == last:
                     return turns
-            return self._in_pieces(self._by_prompts(chat, places))
-        return [TurnText([prompt], reply) for prompt, reply in (*(self.turn(chat, at) for at in places[:-1]), last)]
+            return self._in_pieces(self._by_prompts(chat, indices))
+        return [TurnText([prompt], reply) for prompt, reply in (*(self.turn(chat, at) for at in indices[:-1]), last)]
 
-    def _by_prompts(self, chat: Chat, places: Sequence[int]) -> Iterator[_Change]:
+    def _by_prompts(self, chat: Chat, indices: Sequence[int]) -> Iterator[_Change]:
         before = ""
-        for place in places:
-            prompt, reply = self.turn(chat, place)
+        for index in indices:
+            prompt, reply = self.turn(chat, index)
             yield _change(before, prompt, reply)
             before = prompt
 
-    def _by_windows(self, chat: Chat, places: Sequence[int]) -> Iterator[_Change]:
+    def _by_windows(self, chat: Chat, indices: Sequence[int]) -> Iterator[_Change]:
         messages = chat.messages
         lead = next(at for at, message in enumerate(messages) if message["role"] != "system")
         questions = [at for at, message in enumerate(messages) if message["role"] == "user" or at == lead]
-        yield _Change(0, *self.turn(chat, places[0]))
-        for previous, place in pairwise(places):
-            question, latest = (questions[bisect_right(questions, at) - 1] for at in (previous, place))
+        yield _Change(0, *self.turn(chat, indices[0]))
+        for previous, index in pairwise(indices):
+            question, latest = (questions[bisect_right(questions, at) - 1] for at in (previous, index))
             # A new question makes some templates rewrite all turns since the one before. Until then they stay.
             start = question if latest != question else previous
             head = [*messages[:lead], *[messages[question]] * (question < start)]
-            window = replace(chat, messages=head + messages[start : place + 2])
+            window = replace(chat, messages=head + messages[start : index + 2])
             before = self._render(replace(chat, messages=head + messages[start:previous]))
-            yield _change(before, *self.turn(window, len(head) + place - start))
+            yield _change(before, *self.turn(window, len(head) + index - start))
 
     def _in_pieces(self, changes: Iterator[_Change]) -> list[TurnText]:
         turns, pieces, starts = [], [""], [0]
@@ -108,7 +108,7 @@ def prompts_of(turns: Sequence[TurnText]) -> Iterator[list[str]]:
 
 
 def whole_prompt(turns: Sequence[TurnText]) -> str:
-    """That of the last turn."""
+    """The prompt of the last turn."""
     *_, pieces = prompts_of(turns)
     return "".join(pieces)
 

@@ -26,6 +26,8 @@ worker = cast("DoctorWorker", MethodNames())
 
 
 class Bench:
+    """The cluster and the workers on which the checks run."""
+
     worker_class = "async_rlhf.doctor.worker:DoctorWorker"
 
     def __init__(self, case: Case) -> None:

@@ -14,6 +14,8 @@ BUILD = "Check that torch's build supports this hardware, or try another version
 
 
 class Check(NamedTuple):
+    """One check: its name, the remedy if it fails, and its deadline."""
+
     name: str
     remedy: str  # for an error that names none of its own
     needs_workers: bool = True
@@ -57,21 +59,23 @@ CHECKS = (
 
 
 class CheckResult(NamedTuple):
+    """The outcome of a check, with the text that the report shows for it."""
+
     status: Literal["ok", "FAIL", "skip"]
     text: str
 
 
 class SkippedError(Exception):
-    """A check does not apply here. The message says why."""
+    """Raised by a check that does not apply here. The message says why."""
 
 
 class MismatchError(AsyncRLHFError):
-    """The product's result is not the plain one."""
+    """Raised when the product's result differs from the plain one."""
 
 
 @dataclass(frozen=True)
 class Case:
-    """What is being checked. The folders have names of their own, and the supervisor removes them."""
+    """The options that are being checked, with folders for the checks, which the supervisor removes afterwards."""
 
     config: Config  # the user's
     is_run: bool  # the options name a model, so a package that the run needs must not be missing

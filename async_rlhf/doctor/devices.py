@@ -106,8 +106,8 @@ async def storage(bench: Bench) -> str:
             if not all(path.exists() and path.read_text() == word for path in (folder / str(n) for n in range(count))):
                 raise MismatchError(f"The driver cannot read what the workers wrote in {folder.parent}.")
         free = {folder.parent: shutil.disk_usage(folder).free / 2**30 for folder in folders.values()}
-        places = " and ".join(f"{place} ({gib:.0f} GiB free)" for place, gib in free.items())
-        return f"the driver and the workers read each other's files in {places}"
+        where = " and ".join(f"{folder} ({gib:.0f} GiB free)" for folder, gib in free.items())
+        return f"the driver and the workers read each other's files in {where}"
 
     await in_thread(write)
     return await in_thread(

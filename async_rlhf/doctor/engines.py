@@ -32,11 +32,13 @@ TRANSPORTS = {
 
 
 class FirstSyncError(WorkerError):
-    """The engines started, but the run did not, so the fault is the sync's."""
+    """Raised when the engines started but the run did not, which makes the fault the weight sync's."""
 
 
 @dataclass
 class TinyRun:
+    """A training run on the tiny model, whose engines are compared with plain transformers."""
+
     trainer: Trainer
     colocated: bool
     tolerance: float

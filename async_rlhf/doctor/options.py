@@ -1,4 +1,4 @@
-"""From the user's options to those of a tiny run with the same layout."""
+"""Turns the user's options into those of a tiny run with the same layout."""
 
 import importlib.util
 from pathlib import Path

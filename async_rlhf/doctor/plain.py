@@ -21,7 +21,7 @@ HEAD_WIDTH = 64
 
 
 def save_models(folder: Path, config: Config) -> None:
-    """A Llama policy with grouped heads that split over the tensor-parallel ranks, and a reward model like it."""
+    """Save a Llama policy whose grouped heads split over the tensor-parallel ranks, and a reward model like it."""
     keys = math.lcm(2, config.ds.tensor_parallel_size, config.vllm.tensor_parallel_size)
     settings: dict[str, Any] = {
         "vocab_size": len(TOKENS),
@@ -57,7 +57,7 @@ def prompts(count: int) -> list[Ints]:
 
 
 def experiences() -> list[Experience]:
-    """Four groups of four, of uneven lengths."""
+    """A batch to train on: four groups of four samples, of uneven lengths."""
     random = np.random.default_rng(1)
     made = []
     for prompt in prompts(4):
@@ -96,7 +96,7 @@ def updates(config: Config, batch: Sequence[Experience]) -> Iterator[tuple[float
 
 
 def tolerance(dtype: torch.dtype) -> float:
-    """For the mean error of a log-prob, and for the relative error of an update."""
+    """The limit on the mean error of a log-prob, and on the relative error of an update."""
     return 1e-3 if dtype == torch.float32 else 0.04
 
 

@@ -103,7 +103,7 @@ class CheckProcess:
         return result
 
     def _answers_within(self, seconds: float) -> bool:
-        """Meanwhile, note the child's descendants: once it has crashed, nothing else tells whose they are."""
+        """Whether the child answers in time. Its descendants are noted meanwhile, since a crash would orphan them."""
         deadline = time.monotonic() + seconds
         while True:
             answered = bool(wait([self._child.socket], min(1.0, max(deadline - time.monotonic(), 0))))

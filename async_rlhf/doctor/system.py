@@ -54,7 +54,7 @@ def environment(names: re.Pattern[str] = VARIABLES) -> str:
 
 
 def secrets_of(config: Config) -> list[str]:
-    """What a library's message might repeat. Short values are switches, as in WANDB_KEY=true."""
+    """The secrets that a library's message might repeat. Short values are switches, as in WANDB_KEY=true."""
     values = [value for name, value in os.environ.items() if SECRET.search(name) and not name.endswith("_PATH")]
     if config.logger.wandb.key:
         values.append(config.logger.wandb.key.get_secret_value())

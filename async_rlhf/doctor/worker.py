@@ -26,6 +26,8 @@ MOST_SKIPPED_UPDATES = 14  # fp16 halves its loss scale until the gradient is fi
 
 
 class DoctorWorker(ModelWorker):
+    """The worker class that runs the checks on a device."""
+
     def describe(self) -> dict[str, str]:
         """This worker's node, once its device has shown that it can compute."""
         a, b = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)).to(self.device.compute_dtype)
@@ -40,7 +42,7 @@ class DoctorWorker(ModelWorker):
         }
 
     def collectives(self) -> str:
-        """Those that FSDP uses, on tensors that are large enough to leave the small-message paths."""
+        """Try the collectives that FSDP uses, on tensors that are large enough to leave the small-message paths."""
         rank, size, device = dist.get_rank(), dist.get_world_size(), self.device.torch
         total, length = size * (size + 1) / 2, 2**20 // size
 

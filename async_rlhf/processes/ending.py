@@ -1,4 +1,4 @@
-"""Ending processes for certain. A killed one holds its memory and its devices for a while, so these block."""
+"""Ends processes for certain. A killed one holds its memory and its devices for a while, so these functions block."""
 
 import contextlib
 import os
@@ -16,14 +16,14 @@ def kill_all(processes: Sequence[psutil.Process], timeout: float) -> None:
 
 
 def wait_for_end(processes: Sequence[psutil.Process], timeout: float) -> None:
-    """Unlike `psutil.wait_procs`, this does not wait for an orphan to be reaped, which in a container may be never."""
+    """Wait until all have ended. `psutil.wait_procs` also waits for an orphan to be reaped, which may never happen."""
     deadline = time.monotonic() + timeout
     while (processes := [process for process in processes if is_alive(process)]) and time.monotonic() < deadline:
         psutil.wait_procs(processes, timeout=0.05)
 
 
 def kill_session(leader: int, timeout: float) -> None:
-    """All that the leader has started, also those whose parent has died. This process is spared."""
+    """Kill all that the leader has started, also those whose parent has died. This process is spared."""
     members = set()
     for pid in set(psutil.pids()) - {os.getpid()}:
         with contextlib.suppress(OSError, psutil.Error):
@@ -43,7 +43,7 @@ def is_stopped(process: psutil.Process) -> bool:
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """A process shows as a zombie once its main thread has ended, but only its last thread frees the memory."""
+    """Whether a process still runs. A zombie counts while it has threads, since only the last frees the memory."""
     try:
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.Error:

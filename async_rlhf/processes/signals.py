@@ -1,4 +1,7 @@
-"""Slurm and systemd signal every process of a job. Only the driver may react: its last checkpoint needs the others."""
+"""Shields processes from the signals that stop a job.
+
+Slurm and systemd signal every process of a job. Only the driver may react: its last checkpoint needs the others.
+"""
 
 import os
 import signal
@@ -8,19 +11,19 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def block_stop_signals() -> None:
-    """For this thread and all that it starts. Ray and vLLM replace handlers, but leave the mask alone."""
+    """Block them in this thread and all that it starts. Ray and vLLM replace handlers, but leave the mask alone."""
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
 def keep_mask_for_children() -> None:
-    """Before `multiprocessing` spawns a process. Its helper's first start unblocks SIGTERM in the calling thread."""
+    """Start `multiprocessing`'s helper now, since its first start unblocks SIGTERM in the calling thread."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     resource_tracker.ensure_running()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def outlive_stop_signals() -> None:
-    """For a process that runs a user's code, which must still be able to terminate the processes that it starts."""
+    """Ignore them in a process that runs a user's code, but not in the processes that this code starts."""
     before = {number: signal.signal(number, _do_nothing) for number in STOP_SIGNALS}
     masks: list[set[int]] = []
 
@@ -38,4 +41,4 @@ def outlive_stop_signals() -> None:
 
 
 def _do_nothing(*_: object) -> None:
-    """Unlike SIG_IGN or a mask, a handler is not inherited by the programs that the process runs."""
+    """A signal handler. Unlike SIG_IGN or a mask, it is not inherited by the programs that the process runs."""

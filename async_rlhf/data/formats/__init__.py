@@ -1,4 +1,4 @@
-"""One reader per file format. Each yields rows one at a time, with their place in the file."""
+"""One reader per file format. Each yields rows one at a time, with where they stand in the file."""
 
 from collections.abc import Callable
 from pathlib import Path

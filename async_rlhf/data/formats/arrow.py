@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, read a small batch at a time."""
+"""Reads Parquet and Arrow files, a small batch at a time."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -47,7 +47,7 @@ def read_arrow(path: Path, reading: Reading) -> Records:
 
 
 def read_batches(name: str, batches: Callable[[], Iterable[Any]], reading: Reading) -> Records:
-    """`batches` may be called more than once."""
+    """The rows of Arrow's record batches. `batches` may be called more than once."""
     import pyarrow
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -73,7 +73,7 @@ def read_batches(name: str, batches: Callable[[], Iterable[Any]], reading: Readi
 
 
 def _largest_row(group: Any) -> int:
-    """An estimate in bytes. A value that repeats is stored once, in a dictionary, and may be as large as that."""
+    """An estimate of a row group's largest row, in bytes. A repeated value is stored once, and counts each time."""
     size = group.total_byte_size // max(1, group.num_rows)
     for column in map(group.column, range(group.num_columns)):
         if column.has_dictionary_page and column.physical_type.endswith("BYTE_ARRAY"):

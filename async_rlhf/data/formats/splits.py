@@ -1,4 +1,4 @@
-"""Which split to read. Folders, data sets, JSON objects and workbooks all choose by these rules."""
+"""Chooses which split to read. Folders, data sets, JSON objects and workbooks all follow these rules."""
 
 import re
 from collections.abc import Collection
@@ -35,7 +35,7 @@ def split_of(path: Path, wanted: str) -> str:
 
 
 def choose_split(names: Collection[str], where: object, reading: Reading) -> str:
-    """One of a source's splits. Evaluation by default takes test, or else validation, or else the only one."""
+    """One of a data set's splits. Evaluation by default takes test, or else validation, or else the only one."""
     for split in ("test", "validation") if wants_held_out(reading) else (reading.split,):
         found = [name for name in names if name == split]
         found = found or [name for name in names if name.strip().casefold() == split.casefold()]
@@ -66,7 +66,7 @@ def choose_table(names: Collection[str], where: object, reading: Reading) -> str
 
 
 def check_whole(where: object, reading: Reading) -> None:
-    """Checks the split that the user chose for a source that has none, and is therefore read whole."""
+    """Checks the split that the user chose for a data set that has none, and is therefore read whole."""
     if not reading.split_chosen or reading.split == "train":
         return
     option = f"{reading.split_flag} {quoted(reading.split)}"

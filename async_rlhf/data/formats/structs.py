@@ -1,7 +1,7 @@
 """Gives the nested values of a column store back as they were written.
 
 Arrow has one type for a column. So every object in it gets the keys of all the others, with nulls, and a whole number
-becomes a float if another row has a fraction in its place. A chat template would print both, so both are undone for
+becomes a float if another row has a fraction in that field. A chat template would print both, so both are undone for
 the columns that it reads. Values that are stored as JSON are exact.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 from async_rlhf.data.columns import Columns
 from async_rlhf.data.rows import StoredRow
 
-Place = tuple[str, ...]  # a column's name, and those of the fields within it
+FieldPath = tuple[str, ...]  # a column's name, and those of the fields within it
 Convert = Callable[[Any], Any]
 
 
@@ -36,7 +36,7 @@ class Restorer:
     def __init__(self, schema: Any, columns: Columns, rows: Callable[[], Iterable[Any]]) -> None:
         self._columns = columns
         self._float_columns: set[str] = set()
-        self._fractional: set[Place] = set()
+        self._fractional: set[FieldPath] = set()
         self._search = self._find_fractions(rows)
         self._convert = self._for_fields(schema, (), chat=False)
 
@@ -46,40 +46,40 @@ class Restorer:
     def close(self) -> None:
         self._search.close()
 
-    def _for_type(self, kind: Any, place: Place, chat: bool) -> Convert | None:
+    def _for_type(self, kind: Any, path: FieldPath, chat: bool) -> Convert | None:
         """The conversion of a value of this type, or None if it needs none."""
         from pyarrow import types
 
         if types.is_struct(kind):
-            return self._for_fields(kind, place, chat)
+            return self._for_fields(kind, path, chat)
         if types.is_map(kind) and chat:
-            inner = self._for_type(kind.item_type, place, chat)
+            inner = self._for_type(kind.item_type, path, chat)
             return lambda pairs: {key: _apply(inner, item) for key, item in dict(pairs).items()}
         if types.is_floating(kind) and chat:
-            self._float_columns.add(place[0])
-            return lambda number: int(number) if self._was_widened(number, place) else number
-        each = self._for_type(kind.value_type, place, chat) if _is_list(kind) else None
+            self._float_columns.add(path[0])
+            return lambda number: int(number) if self._was_widened(number, path) else number
+        each = self._for_type(kind.value_type, path, chat) if _is_list(kind) else None
         return each and partial(_convert_items, each)
 
-    def _for_fields(self, fields: Any, place: Place, chat: bool) -> Convert | None:
+    def _for_fields(self, fields: Any, path: FieldPath, chat: bool) -> Convert | None:
         conversions = {}
         for field in fields:
-            inner = (*place, field.name)
+            inner = (*path, field.name)
             conversions[field.name] = self._for_type(field.type, inner, chat or self._columns.holds_chat(inner))
         if not chat:
             return partial(_convert_fields, conversions, None) if any(conversions.values()) else None
-        is_message = self._columns.holds_chat(place) and ("role" in conversions or "from" in conversions)
+        is_message = self._columns.holds_chat(path) and ("role" in conversions or "from" in conversions)
         return partial(_convert_fields, conversions, ("content", "value") if is_message else ())  # it is known by these
 
-    def _was_widened(self, number: Any, place: Place) -> bool:
-        """If no row has a fraction in this place, the numbers were written as floats."""
+    def _was_widened(self, number: Any, path: FieldPath) -> bool:
+        """Whether Arrow made this float of a whole number, which it does if another row has a fraction in the field."""
         if not (isinstance(number, float) and number.is_integer() and abs(number) <= 2**53):
             return False
-        while place not in self._fractional and (found := next(self._search, None)):
+        while path not in self._fractional and (found := next(self._search, None)):
             self._fractional.add(found)
-        return place in self._fractional
+        return path in self._fractional
 
-    def _find_fractions(self, rows: Callable[[], Iterable[Any]]) -> Generator[Place, None, None]:
+    def _find_fractions(self, rows: Callable[[], Iterable[Any]]) -> Generator[FieldPath, None, None]:
         for row in rows():
             for name in self._float_columns:
                 yield from _fractions(row.get(name), (name,))
@@ -111,12 +111,12 @@ def _convert_fields(conversions: dict[str, Convert | None], nullable: tuple[str,
     }
 
 
-def _fractions(value: Any, place: Place) -> Iterator[Place]:
+def _fractions(value: Any, path: FieldPath) -> Iterator[FieldPath]:
     if isinstance(value, float) and not value.is_integer():
-        yield place
+        yield path
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from _fractions(item, (*place, key))
+            yield from _fractions(item, (*path, key))
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _fractions(item, place)
+            yield from _fractions(item, path)

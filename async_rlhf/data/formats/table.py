@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets and scripts write them. Every cell stays text."""
+"""Reads CSV and TSV files, as spreadsheets and scripts write them. Every cell stays text."""
 
 import csv
 import importlib.util
@@ -29,6 +29,8 @@ _MAX_TITLE_ROWS = 5  # that are as wide as the table
 
 @dataclass(frozen=True, slots=True)
 class Header:
+    """A table's header row, and the way in which its cells are separated."""
+
     index: int  # of its line
     delimiter: str
     cells: list[str]
@@ -65,7 +67,7 @@ def rows_under(header: Header, records: Iterable[tuple[str, list[str]]], reading
 
 
 def _data_rows(header: Header, names: list[str], records: Iterable[tuple[str, list[str]]]) -> Records:
-    """A row with other cells than the header is refused, since nothing tells which of them have moved."""
+    """The records as rows. One with more or fewer cells than the header is refused: any of them may have moved."""
     width = max(index for index, name in enumerate(names, 1) if name)
     for where, cells in records:
         stripped = [cell.strip() for cell in cells]
@@ -122,33 +124,33 @@ def find_header(head: Sequence[str], delimiters: Sequence[str], columns: Columns
     return next((h for h in wider if _is_title(head[found[0].index], h, head)), found[0])
 
 
-def header_of(head: Sequence[str], reading: Reading, place: Callable[[int], str]) -> Header:
-    """The header among a table's first lines. `place` says where a line is, given its number."""
+def header_of(head: Sequence[str], reading: Reading, locate: Callable[[int], str]) -> Header:
+    """The header among a table's first lines. `locate` says where a line is, given its number."""
     declared = _SEPARATOR_LINE.fullmatch(head[0])
     delimiter = reading.delimiter or (declared[1] if declared else None)
     delimiters = [delimiter] if delimiter else _DELIMITERS
     try:
         header = find_header(head, delimiters, reading.columns)
     except BadRow as error:
-        raise DataError(f"{place(1)} or the header below it: {error}") from None
+        raise DataError(f"{locate(1)} or the header below it: {error}") from None
     if header is None:
         widest = max(_candidates(head[:10], delimiters), key=_likeness, default=Header(0, ",", []))
         raise DataError(
-            f"{place(widest.index + 1)}: {reading.columns.missing_prompt(widest.names)} "
+            f"{locate(widest.index + 1)}: {reading.columns.missing_prompt(widest.names)} "
             "A table needs a header row, and --data.delimiter sets an unusual separator."
         )
     if len(set(header.names)) < len(header.names):
         twice = next(name for name in header.names if header.names.count(name) > 1)
-        raise DataError(f"{place(header.index + 1)}: two columns are named {quoted(twice)}. Rename one.")
+        raise DataError(f"{locate(header.index + 1)}: two columns are named {quoted(twice)}. Rename one.")
     if any(line.strip() and not _SEPARATOR_LINE.fullmatch(line) for line in head[: header.index]):
-        _check_title(head, header, place)
-        reading.notes.add("this is taken as the header, and what is above it as a title.", place(header.index + 1))
+        _check_title(head, header, locate)
+        reading.notes.add("this is taken as the header, and what is above it as a title.", locate(header.index + 1))
     if len(header.cells) == 1 and not reading.delimiter:  # commas in a lone column are text, with or without quotes
         return Header(header.index, _NO_DELIMITER, header.cells)
     return header
 
 
-def _check_title(head: Sequence[str], header: Header, place: Callable[[int], str]) -> None:
+def _check_title(head: Sequence[str], header: Header, locate: Callable[[int], str]) -> None:
     """Refuses to drop what looks like rows: then the real header is another, and a cell only has the column's name."""
 
     def is_row(line: str) -> bool:
@@ -163,7 +165,7 @@ def _check_title(head: Sequence[str], header: Header, place: Callable[[int], str
     touching = 1 if len(header.names) > 1 else 2  # any title is as wide as a lone column
     if sum(rows) > _MAX_TITLE_ROWS or rows[-touching:] == [True] * touching:
         raise DataError(
-            f"{place(header.index + 1)} names the prompt's column, but has what look like rows above it. If they are "
+            f"{locate(header.index + 1)} names the prompt's column, but has what look like rows above it. If they are "
             "a title, delete them. If they are rows, give them a header, and name its column with --data.input_key."
         )
 
@@ -264,7 +266,7 @@ def _are_rows(lines: Sequence[str], header: Header) -> bool:
 
 
 def _private_csv() -> Any:
-    """A copy of the csv parser. Its limit on a cell's size is too low, and the shared one belongs to the host."""
+    """A copy of the csv parser. Its limit on a cell's size is too low, and the shared one is the application's."""
     spec = importlib.util.find_spec("_csv")
     assert spec is not None and spec.loader is not None
     parser = importlib.util.module_from_spec(spec)

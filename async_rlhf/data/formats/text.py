@@ -1,4 +1,4 @@
-"""Plain text: a row per line."""
+"""Reads a plain text file, which has a row per line."""
 
 from itertools import islice
 from pathlib import Path
@@ -20,7 +20,7 @@ def read_text(path: Path, reading: Reading) -> Records:
 
 
 def _is_table(path: Path, reading: Reading) -> bool:
-    """Excel saves "Unicode Text" and "Text (Tab delimited)" as .txt."""
+    """Whether the file is a table. Excel saves "Unicode Text" and "Text (Tab delimited)" as .txt."""
     if reading.delimiter:
         return True
     head = list(islice(read_lines(path, reading), 20))

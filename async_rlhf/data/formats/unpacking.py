@@ -1,4 +1,4 @@
-"""A limit for formats that store a repeated value once, where a tiny file can stand for more than any disk holds."""
+"""Limits what a file may unpack to. Where a repeated value is stored once, a tiny file can fill any disk."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Excel workbooks. A sheet is read like the CSV file that it could be saved as, so every cell becomes text."""
+"""Reads Excel workbooks. A sheet is read like the CSV file that it could be saved as, so every cell becomes text."""
 
 import csv
 import io
@@ -67,13 +67,13 @@ def _has_prompts(sheet: Any, reading: Reading) -> bool:
 
 
 def _read_sheet(sheet: Any, path: Path, reading: Reading) -> Records:
-    def place(number: int) -> str:
+    def locate(number: int) -> str:
         return f"{path}, sheet {quoted(sheet.title)}, row {number}"
 
     head = _head(sheet)
     if not any(line.strip('",\r\n') for line in head):
         return
-    header = header_of(head, replace(reading, delimiter=","), place)
+    header = header_of(head, replace(reading, delimiter=","), locate)
     width, unpacking = len(header.cells), Unpacking(path)
     merged = _merged_cells(sheet)
     above: dict[int, tuple[int, str]] = {}  # by column: the last row and the text of a merged cell
@@ -81,7 +81,7 @@ def _read_sheet(sheet: Any, path: Path, reading: Reading) -> Records:
     def records(formulas: Iterator[tuple[int, Any]]) -> Iterator[tuple[str, list[str]]]:
         for number, cells in enumerate(sheet.iter_rows(min_row=header.index + 2, max_col=width), header.index + 2):
             if number > _MAX_ROWS:
-                raise DataError(f"{place(number)}: a sheet has at most {_MAX_ROWS:,} rows. Save the rows as CSV.")
+                raise DataError(f"{locate(number)}: a sheet has at most {_MAX_ROWS:,} rows. Save the rows as CSV.")
             texts = list(map(_text, cells))
             if any(texts):  # a cell that spans several rows belongs to each
                 above.update((index, (last, texts[index])) for index, last in merged.get(number, ()) if index < width)
@@ -91,17 +91,17 @@ def _read_sheet(sheet: Any, path: Path, reading: Reading) -> Records:
             unpacking.add(sum(map(len, texts)))
             for name, cell in zip(header.cells, cells, strict=True):
                 if name and cell.data_type in ("e", "d"):
-                    _check_cell(cell, name, place(number), reading)
+                    _check_cell(cell, name, locate(number), reading)
             # A formula without a result looks like a formatted empty cell, so only then is the sheet read twice.
             blank = [cell.column for cell in cells if cell.value is None and cell.data_type == "n" and _is_stored(cell)]
             written = next(row for found, row in formulas if found == number) if blank else ()
             for column in blank:
                 if written[column - 1] is not None and (name := header.cells[column - 1]):
                     raise DataError(
-                        f"{place(number)}: the formula in the column {quoted(name)} has no result. "
+                        f"{locate(number)}: the formula in the column {quoted(name)} has no result. "
                         "Open the workbook in a spreadsheet program and save it, or write values."
                     )
-            yield place(number), texts
+            yield locate(number), texts
 
     with closing(_formula_rows(path, sheet.title, width)) as formulas:
         yield from rows_under(header, records(formulas), reading)
@@ -112,9 +112,9 @@ def _merged_cells(sheet: Any) -> dict[int, set[tuple[int, int]]]:
     from openpyxl.utils import column_index_from_string
 
     merged: dict[int, set[tuple[int, int]]] = {}
-    with sheet._get_source() as source:
+    with sheet._get_source() as xml:
         text = b""
-        while block := source.read(1 << 16):
+        while block := xml.read(1 << 16):
             text = text[-100:] + block
             for column, first, last in _MERGED.findall(text):
                 merged.setdefault(int(first), set()).add((column_index_from_string(column.decode()) - 1, int(last)))
@@ -127,7 +127,7 @@ def _formula_rows(path: Path, title: str, width: int) -> Generator[tuple[int, An
 
 
 def _is_stored(cell: Any) -> bool:
-    return hasattr(cell, "column")  # openpyxl fills the gaps of a row with cells that have no place
+    return hasattr(cell, "column")  # openpyxl fills the gaps of a row with cells that have no column
 
 
 def _head(sheet: Any) -> list[str]:

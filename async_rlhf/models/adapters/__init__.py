@@ -1,1 +1,1 @@
-"""LoRA adapters: training, stacking and merging them."""
+"""Trains, stacks and merges LoRA adapters."""

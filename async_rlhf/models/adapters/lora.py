@@ -1,4 +1,4 @@
-"""LoRA through peft. The layers are added in place, so the model stays an ordinary transformers model."""
+"""Adds LoRA to a model through peft. The model itself is changed, so it stays an ordinary transformers model."""
 
 import math
 import zlib
@@ -44,10 +44,10 @@ class Gathered(NamedTuple):
 
 
 class Adapter:
-    """Adds LoRA layers to a model and freezes the rest of it. A policy also trains its untrained chat tokens' rows."""
+    """The LoRA layers that are trained on a frozen model. A policy's also trains its untrained chat tokens' rows."""
 
-    def __init__(self, model: PreTrainedModel, config: Config, source: ModelFiles) -> None:
-        options, base = config.ds.lora, source.base_path
+    def __init__(self, model: PreTrainedModel, config: Config, files: ModelFiles) -> None:
+        options, base = config.ds.lora, files.base_path
         targets = options.target_modules
         self._model = model
         self._settings = LoraConfig(
@@ -66,7 +66,7 @@ class Adapter:
                 inject_adapter_in_model(self._settings, model, _NAME)
             except ValueError as error:
                 raise OptionsError(
-                    f"--ds.lora.target_modules does not fit {source.path!r}: {first_line(error)}"
+                    f"--ds.lora.target_modules does not fit {files.path!r}: {first_line(error)}"
                 ) from error
         model.eval()
         self._layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
@@ -76,10 +76,10 @@ class Adapter:
 
         if tied_weights(model) & {id(adapted_weight(layer)) for layer in self._layers}:
             raise OptionsError(
-                f"{source.path!r} ties its embedding to its output head, so an adapter on either cannot be merged. "
+                f"{files.path!r} ties its embedding to its output head, so an adapter on either cannot be merged. "
                 "Leave both out of --ds.lora.target_modules."
             )
-        self._rows = add_token_rows(model, load_tokenizer(source.path, config)) if model.can_generate() else []
+        self._rows = add_token_rows(model, load_tokenizer(files.path, config)) if model.can_generate() else []
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
@@ -170,7 +170,7 @@ class Adapter:
         return Gathered(tensors, changes)
 
     def save(self, gathered: Gathered, folder: Path, named: Callable[[str], str], others: dict[str, Tensor]) -> None:
-        """`named` gives a name in the model that peft is to load it into. `others` are of parts that were left out."""
+        """Write the adapter. `named` gives a tensor's name where peft loads it, and `others` are of parts left out."""
         settings, tensors = deepcopy(self._settings), gathered.tensors
         settings.inference_mode = True
         if gathered.changes:
@@ -224,16 +224,16 @@ def _held_still(model: PreTrainedModel, config: Config) -> list[str]:
 
 
 def _delta(layer: Any, read: Callable[[Tensor], Tensor]) -> Tensor:
-    """Let peft multiply the factors, with their whole values standing in for the live shards."""
-    live = {name: parameter for name, parameter in layer.named_parameters() if name.startswith("lora_")}
+    """A layer's update. peft multiplies the factors, with their whole values standing in for the shards."""
+    shards = {name: parameter for name, parameter in layer.named_parameters() if name.startswith("lora_")}
 
     def install(parameters: dict[str, nn.Parameter]) -> None:
         for name, parameter in parameters.items():
             holder, _, leaf = name.rpartition(".")
             layer.get_submodule(holder).register_parameter(leaf, parameter)
 
-    install({name: nn.Parameter(read(parameter), requires_grad=False) for name, parameter in live.items()})
+    install({name: nn.Parameter(read(parameter), requires_grad=False) for name, parameter in shards.items()})
     try:
         return layer.get_delta_weight(_NAME)
     finally:
-        install(live)
+        install(shards)

@@ -27,24 +27,24 @@ _TOWER = re.compile("vis|image|video|audio|modal|projector|connector")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others, such as PiSSA, change the base too
 
 
-def merge_adapters(model: PreTrainedModel, source: ModelFiles, dtype: torch.dtype, *, remember: bool) -> set[str]:
-    """Returns the tensors that the adapters bring whole, such as a head. Blocks on the meta device are passed over.
+def merge_adapters(model: PreTrainedModel, files: ModelFiles, dtype: torch.dtype, *, remember: bool) -> set[str]:
+    """Merge them, and return the tensors that they bring whole, such as a head. Blocks on the meta device are left.
 
     Merged weights are rounded to `dtype` in every role, so that the actor and its reference start out equal.
     With `remember` the model keeps its `starting_changes`, which a new adapter has to include.
     """
     brought, changes = set[str](), AdapterChanges()
-    for path in source.adapters:
-        whole, own = _merge_adapter(model, source, path, dtype)
+    for path in files.adapters:
+        whole, own = _merge_adapter(model, files, path, dtype)
         brought |= whole
-        if remember and path != source.base_path:  # one that lies beside whole weights is a part of that model
-            changes = changes.followed_by(own).settled()
+        if remember and path != files.base_path:  # one that lies beside whole weights is a part of that model
+            changes = changes.followed_by(own).after_merging()
     vars(model)["starting_changes"] = changes
     return brought
 
 
 def _merge_adapter(
-    model: PreTrainedModel, source: ModelFiles, path: str, dtype: torch.dtype
+    model: PreTrainedModel, files: ModelFiles, path: str, dtype: torch.dtype
 ) -> tuple[set[str], AdapterChanges]:
     names = Names(model.state_dict())
     saved = open_tensors(weight_files(path, adapter=True))
@@ -52,11 +52,11 @@ def _merge_adapter(
     tensors = {names.spell(name): tensor for name, tensor in saved.items() if names.has_part(name)}
     renamed = tensors.keys() != saved.keys()
     if not tensors:
-        raise source.refuse(f"is an adapter for layers that its base lacks, such as {next(iter(saved), None)}.")
+        raise files.refuse(f"is an adapter for layers that its base lacks, such as {next(iter(saved), None)}.")
     for name, tensor in saved.items():
-        if not (names.has_part(name) or _can_spare(model, source, name) or ".lora_A" in name or not tensor.any()):
-            raise source.refuse(
-                f"is an adapter with weights for {part_of(name)}, which its base {source.base_path!r} lacks or does "
+        if not (names.has_part(name) or _can_spare(model, files, name) or ".lora_A" in name or not tensor.any()):
+            raise files.refuse(
+                f"is an adapter with weights for {part_of(name)}, which its base {files.base_path!r} lacks or does "
                 "not load. Without them it is not the model that was trained. Check base_model_name_or_path in "
                 f"{path}/adapter_config.json. Or: {_REMEDY}"
             )
@@ -64,8 +64,8 @@ def _merge_adapter(
     rows = {name.removesuffix(PEFT_ROWS): tensors.pop(name) for name in list(tensors) if name.endswith(PEFT_ROWS)}
     factors = {name: tensor for name, tensor in tensors.items() if ".lora_" in name}
     whole = {name.replace(".base_layer", ""): tensor for name, tensor in tensors.items() if name not in factors}
-    _replace(model, source, whole)
-    changes = AdapterChanges(rows=_replace_rows(model, source, path, rows, dtype) if rows else {}, whole=set(whole))
+    _replace(model, files, whole)
+    changes = AdapterChanges(rows=_replace_rows(model, files, path, rows, dtype) if rows else {}, whole=set(whole))
     if factors:
         settings = _settings(path, names, factors, renamed=renamed)
         try:
@@ -73,22 +73,22 @@ def _merge_adapter(
                 changes = changes.followed_by(_merge(model, settings, factors, dtype))
         except (ValueError, RuntimeError) as error:
             problem = " ".join(str(error).split()[:40]) if isinstance(error, RuntimeError) else first_line(error)
-            raise source.refuse(
-                f"is an adapter that cannot be merged into {source.base_path!r}: {problem.rstrip('.')}. "
+            raise files.refuse(
+                f"is an adapter that cannot be merged into {files.base_path!r}: {problem.rstrip('.')}. "
                 f"Check base_model_name_or_path in its adapter_config.json. Or: {_REMEDY}"
             ) from error
     return set(whole), changes
 
 
-def _can_spare(model: PreTrainedModel, source: ModelFiles, name: str) -> bool:
+def _can_spare(model: PreTrainedModel, files: ModelFiles, name: str) -> bool:
     """Whether a tensor belongs to a head that this role has no use for, or to a tower that it was loaded without."""
     part = part_of(name)
     if part in _OUTPUT_HEADS:
         return not model.can_generate()
-    if _OTHER_HEAD.fullmatch(part) or part == getattr(source.settings, "value_head_prefix", None):
+    if _OTHER_HEAD.fullmatch(part) or part == getattr(files.settings, "value_head_prefix", None):
         return True
     stored: Any = model.stored_names
-    return source.has_tower and not tower_parameters(model) and stored.has_part(name) and bool(_TOWER.search(part))
+    return files.has_tower and not tower_parameters(model) and stored.has_part(name) and bool(_TOWER.search(part))
 
 
 def _settings(path: str, names: Names, factors: dict[str, Tensor], *, renamed: bool) -> LoraConfig:
@@ -111,15 +111,15 @@ def _settings(path: str, names: Names, factors: dict[str, Tensor], *, renamed: b
     return settings
 
 
-def _replace(model: PreTrainedModel, source: ModelFiles, whole: dict[str, Tensor]) -> None:
+def _replace(model: PreTrainedModel, files: ModelFiles, whole: dict[str, Tensor]) -> None:
     state, tied = model.state_dict(keep_vars=True), tied_weights(model)
     for name, tensor in whole.items():
         if name not in state or state[name].shape != tensor.shape:
-            raise source.refuse(f"is an adapter whose {name} does not fit its base {source.base_path!r}. {_REMEDY}")
+            raise files.refuse(f"is an adapter whose {name} does not fit its base {files.base_path!r}. {_REMEDY}")
         twins = [other for other in state if state[other] is state[name]] if id(state[name]) in tied else []
         # peft keeps a trained copy of one side apart from the other side.
         if twins and not all(torch.equal(whole.get(other, state[other]).to(tensor.dtype), tensor) for other in twins):
-            raise source.refuse(f"is an adapter that unties {' from '.join(twins[:2])}. {_REMEDY}")
+            raise files.refuse(f"is an adapter that unties {' from '.join(twins[:2])}. {_REMEDY}")
     for name, tensor in whole.items():
         if not state[name].is_meta:
             state[name].data = tensor.to(state[name].dtype, copy=True)
@@ -127,7 +127,7 @@ def _replace(model: PreTrainedModel, source: ModelFiles, whole: dict[str, Tensor
 
 @torch.no_grad()
 def _replace_rows(
-    model: PreTrainedModel, source: ModelFiles, path: str, rows: dict[str, Tensor], dtype: torch.dtype
+    model: PreTrainedModel, files: ModelFiles, path: str, rows: dict[str, Tensor], dtype: torch.dtype
 ) -> dict[str, list[int]]:
     """Write the rows of peft's trainable tokens into their layers, and give each layer's tokens.
 
@@ -144,14 +144,14 @@ def _replace_rows(
             ids = next((own for target, own in ids.items() if name.endswith(bare(target))), [])
         weight = getattr(layers.get(name), "weight", None)
         if weight is None or values.shape != (len(ids), weight.shape[1]) or max(ids) >= len(weight):
-            raise source.refuse(
-                f"is an adapter whose trainable tokens do not fit {name} in its base {source.base_path!r}. {_REMEDY}"
+            raise files.refuse(
+                f"is an adapter whose trainable tokens do not fit {name} in its base {files.base_path!r}. {_REMEDY}"
             )
         if layers[name] is embedding:
             embedded = ids, values.tolist()
         elif weight is embedding.weight:
             if (ids, values.tolist()) != embedded:
-                raise source.refuse(f"is an adapter that unties {name} from the embedding. {_REMEDY}")
+                raise files.refuse(f"is an adapter that unties {name} from the embedding. {_REMEDY}")
             continue
         weight.data = weight.data.clone()  # it may be a view of the base's file
         weight[ids] = round_fairly(values.float(), dtype, zlib.crc32(bare(name).encode())).to(weight.dtype)

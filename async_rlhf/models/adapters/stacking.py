@@ -1,4 +1,4 @@
-"""Several adapters, each trained on top of the last, as one adapter on the whole model below them.
+"""Combines several adapters, each trained on top of the last, into one adapter on the whole model below them.
 
 peft applies one adapter to one whole model. Low-rank updates add up, so their factors are set side by side. A tensor
 that an earlier adapter has changed in another way, as DoRA does, is written whole, and peft loads it over the base's.
@@ -31,7 +31,7 @@ class Factors(NamedTuple):
 
     @classmethod
     def of(cls, layer: Any, name: str, read: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> "Factors":
-        """Those of a LoRA layer's adapter `name`."""
+        """The factors of a LoRA layer's adapter `name`."""
         a, b = (read(parameter).detach().float() for parameter in _factor_parameters(layer, name))
         experts, rank = getattr(layer, "num_experts", 1), layer.r[name]
         return cls(a.reshape(experts, rank, -1), b.reshape(-1, rank, experts) * layer.scaling[name], _is_bare(layer))
@@ -43,7 +43,7 @@ class Factors(NamedTuple):
 
 @dataclass
 class AdapterChanges:
-    """What adapters have changed in a model, under the plain model's names."""
+    """The changes that adapters have made to a model, under the plain model's names."""
 
     factors: dict[str, Factors] = field(default_factory=dict)  # by weight
     rows: dict[str, list[int]] = field(default_factory=dict)  # the trained tokens, by layer
@@ -64,18 +64,18 @@ class AdapterChanges:
             factors, {name: ids for name, ids in rows.items() if f"{name}.weight" not in whole}, whole
         )
 
-    def settled(self) -> "AdapterChanges":
-        """The same once they are merged into a model, whose whole tensors then include their factors."""
+    def after_merging(self) -> "AdapterChanges":
+        """These changes once they are merged into a model, whose whole tensors then include their factors."""
         return self.followed_by(AdapterChanges())
 
 
 def starting_changes(model: PreTrainedModel) -> AdapterChanges:
-    """Those of the adapters that were merged into the model as it was loaded."""
+    """The changes of the adapters that were merged into the model as it was loaded."""
     return getattr(model, "starting_changes", None) or AdapterChanges()
 
 
 def lora_layers(model: nn.Module) -> dict[str, Any]:
-    """By the name of their weight in the plain model."""
+    """The model's LoRA layers, by the name of their weight in the plain model."""
     names = {id(parameter): name.replace(".base_layer", "") for name, parameter in model.named_parameters()}
     return {names[id(adapted_weight(layer))]: layer for layer in model.modules() if isinstance(layer, LoraLayer)}
 

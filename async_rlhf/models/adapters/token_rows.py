@@ -68,7 +68,7 @@ class TokenRows:
 
 
 class _AddingOffsets(TorchFunctionMode):
-    """Adds them at the look-up itself, since some embeddings go on to scale or normalise its result."""
+    """Adds the offsets at the look-up itself, since some embeddings go on to scale or normalise its result."""
 
     def __init__(self, ids: Tensor, offsets: Tensor) -> None:
         super().__init__()

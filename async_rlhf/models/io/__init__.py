@@ -1,1 +1,1 @@
-"""Reading models from their files, and writing them."""
+"""Reads models from their files, and writes them."""

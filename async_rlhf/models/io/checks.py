@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.errors import OptionsError
-from async_rlhf.models.io.formats import ModelFiles, critic_source, judges_images, reward_label
+from async_rlhf.models.io.formats import ModelFiles, critic_files, judges_images, reward_label
 from async_rlhf.text.template_tokens import template_tokens
 from async_rlhf.text.tokenizer import load_tokenizer
 
@@ -20,13 +20,18 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class ModelFacts:
+    """What the driver needs to know of a run's models: their tokenizer, and how much they can read."""
+
     tokenizer: Any  # the policy's
     context_length: int | None  # the longest sample that every model which scores tokens can read
     vocabulary_size: int  # the embedding rows that every model which reads the actor's tokens has
 
 
 def check_models(config: Config, *, weights: bool = True) -> ModelFacts:
-    """Blocking. Raises OptionsError. Without `weights`, a folder needs only its config and its tokenizer."""
+    """Raise OptionsError for a model that the run cannot use. Blocking.
+
+    Without `weights`, a folder needs only its config and its tokenizer.
+    """
     trains_rewards = algorithm_of(config).roles["actor"].output == "reward"
     actor = _read_backbone(config) if trains_rewards else _read_policy(config, "actor")
     tokenizer = load_tokenizer(actor.path, config)
@@ -38,7 +43,7 @@ def check_models(config: Config, *, weights: bool = True) -> ModelFacts:
         reward.normalisation(config)
         load_tokenizer(reward.path, config)
     if config.has_critic:
-        readers.append(critic := critic_source(config))
+        readers.append(critic := critic_files(config))
         critic.normalisation(config)
         if config.critic.model_name_or_path and critic.path != actor.path:
             _check_critic(critic, actor, tokenizer, config)
@@ -46,81 +51,79 @@ def check_models(config: Config, *, weights: bool = True) -> ModelFacts:
         if spec.output == "log_probs" and config.model_section(role) != "actor":
             readers.append(policy := _read_policy(config, role))
             _check_vocabulary(policy, actor, tokenizer, config, exact=True)
-    smallest = min(readers, key=lambda source: source.vocabulary_size)
+    smallest = min(readers, key=lambda files: files.vocabulary_size)
     _check_rows(smallest, tokenizer)
-    for source in (*readers, *judges) if weights else ():
-        source.require_weights()
+    for files in (*readers, *judges) if weights else ():
+        files.require_weights()
     if config.ds.tensor_parallel_size > 1:
-        for source in readers:
-            _check_tensor_parallel(source, config.ds.tensor_parallel_size)
+        for files in readers:
+            _check_tensor_parallel(files, config.ds.tensor_parallel_size)
     if config.data.max_images_per_prompt:
         _check_sight(readers, judges, config)
     _say_limits(readers, judges, config)
-    context_length = min(filter(None, (source.context_length for source in readers)), default=None)
+    context_length = min(filter(None, (files.context_length for files in readers)), default=None)
     return ModelFacts(tokenizer, context_length, smallest.vocabulary_size)
 
 
 def _read_policy(config: Config, role: str) -> ModelFiles:
-    source = ModelFiles.read(config, role)
-    if not source.is_causal or source.is_classifier or source.is_openrlhf:
-        raise source.refuse(f"is {_why_no_policy(source)}. Name a causal language model.")
-    return source
+    files = ModelFiles.read(config, role)
+    if not files.is_causal or files.is_classifier or files.is_openrlhf:
+        raise files.refuse(f"is {_why_no_policy(files)}. Name a causal language model.")
+    return files
 
 
 def _read_backbone(config: Config) -> ModelFiles:
-    source = ModelFiles.read(config, "actor")
-    if not source.is_causal:
-        raise source.refuse(
-            f"is {_why_no_policy(source)}. Name a causal language model, or a reward model made of one."
-        )
-    return source
+    files = ModelFiles.read(config, "actor")
+    if not files.is_causal:
+        raise files.refuse(f"is {_why_no_policy(files)}. Name a causal language model, or a reward model made of one.")
+    return files
 
 
-def _why_no_policy(source: ModelFiles) -> str:
-    kind = source.settings.model_type
-    if source.is_causal:
+def _why_no_policy(files: ModelFiles) -> str:
+    kind = files.settings.model_type
+    if files.is_causal:
         return "a model with a score head, which cannot generate"
-    if source.settings.is_encoder_decoder:
+    if files.settings.is_encoder_decoder:
         return f"a {kind} model, an encoder-decoder, and only decoder-only models are trained here"
-    if hasattr(source.settings, "vision_config"):
+    if hasattr(files.settings, "vision_config"):
         return f"a {kind} model, which needs an image or reads its prompt in both directions"
     return f"a {kind} model, which cannot generate text from left to right"
 
 
-def _check_rows(source: ModelFiles, tokenizer: Any) -> None:
-    """Many tokenizers have a token or two beyond the embedding, such as a pad token. Only one in use is a fault."""
+def _check_rows(files: ModelFiles, tokenizer: Any) -> None:
+    """Refuse a token in use that has no row in the embedding. Many tokenizers have an unused one, such as a pad."""
     uses = {
         "the chat template writes": template_tokens(tokenizer).used,
         "the tokenizer ends a text with": {tokenizer.eos_token_id} - {None},
         "the tokenizer adds to every text": set(tokenizer.encode("")),
     }
-    lacking = [(token, use) for use, tokens in uses.items() for token in tokens if token >= source.vocabulary_size]
+    lacking = [(token, use) for use, tokens in uses.items() for token in tokens if token >= files.vocabulary_size]
     if lacking:
         token, use = min(lacking)
-        raise source.refuse(
-            f"has {source.vocabulary_size} embedding rows, and the tokenizer has {len(tokenizer)} tokens. There is no "
+        raise files.refuse(
+            f"has {files.vocabulary_size} embedding rows, and the tokenizer has {len(tokenizer)} tokens. There is no "
             f"row for {tokenizer.convert_ids_to_tokens(token)!r}, which {use}. Call "
             "model.resize_token_embeddings(len(tokenizer)) and save the model, or use the tokenizer that it came with."
         )
 
 
 def _say_limits(readers: list[ModelFiles], judges: list[ModelFiles], config: Config) -> None:
-    for source in {source.path: source for source in (*readers, *judges)}.values():
-        if source.quantization:
+    for files in {files.path: files for files in (*readers, *judges)}.values():
+        if files.quantization:
             logger.warning(
                 "%s is stored in %s. It is dequantised as it loads, so it takes more memory than its files, and so "
                 "would an export.",
-                source.path,
-                source.quantization,
+                files.path,
+                files.quantization,
             )
-        if (length := source.context_length) and length < config.data.max_len:
-            limits = any(source.path == other.path for other in readers)
+        if (length := files.context_length) and length < config.data.max_len:
+            limits = any(files.path == other.path for other in readers)
             judged = (
                 "it will judge a longer text by its end" if config.data.truncate else "a longer text gets no reward"
             )
             logger.warning(
                 "%s has a context of %d tokens, less than --data.max_len %d, so %s.",
-                source.path,
+                files.path,
                 length,
                 config.data.max_len,
                 "no prompt and its reply will be longer" if limits else judged,
@@ -131,11 +134,11 @@ def _check_sight(readers: list[ModelFiles], judges: list[ModelFiles], config: Co
     from async_rlhf.models.vision.processor import TRIAL_SIZE, ImageProcessor
 
     seeing = [*readers, *(judge for judge in judges if judges_images(judge, config))]
-    actor, *others = {source.path: source for source in seeing}.values()
+    actor, *others = {files.path: files for files in seeing}.values()
     expected = ImageProcessor(config, actor).expansion(TRIAL_SIZE).ids.tolist()
-    for source in others:
-        if ImageProcessor(config, source).expansion(TRIAL_SIZE).ids.tolist() != expected:
-            raise source.refuse("makes other tokens of an image than the actor. Name a model with its processor.")
+    for files in others:
+        if ImageProcessor(config, files).expansion(TRIAL_SIZE).ids.tolist() != expected:
+            raise files.refuse("makes other tokens of an image than the actor. Name a model with its processor.")
     for judge in judges:
         if not judges_images(judge, config):
             logger.warning(
@@ -145,8 +148,8 @@ def _check_sight(readers: list[ModelFiles], judges: list[ModelFiles], config: Co
             )
 
 
-def _remedy(source: ModelFiles) -> str:
-    return f"Name a causal model with the actor's tokenizer, or leave out {source.flag}."
+def _remedy(files: ModelFiles) -> str:
+    return f"Name a causal model with the actor's tokenizer, or leave out {files.flag}."
 
 
 def _check_critic(critic: ModelFiles, actor: ModelFiles, tokenizer: Any, config: Config) -> None:
@@ -155,15 +158,15 @@ def _check_critic(critic: ModelFiles, actor: ModelFiles, tokenizer: Any, config:
     _check_vocabulary(critic, actor, tokenizer, config, exact=False)
 
 
-def _check_vocabulary(source: ModelFiles, actor: ModelFiles, tokenizer: Any, config: Config, *, exact: bool) -> None:
-    """`source` is given the actor's token ids. With `exact` it may have no others, which would take probability."""
+def _check_vocabulary(files: ModelFiles, actor: ModelFiles, tokenizer: Any, config: Config, *, exact: bool) -> None:
+    """Refuse a model that cannot read the actor's ids. With `exact` it may have no others, which take probability."""
     tokens = _tokens(tokenizer)
     try:
-        own = load_tokenizer(source.path, config)
+        own = load_tokenizer(files.path, config)
     except OptionsError:  # it needs no tokenizer of its own
-        if source.vocabulary_size != actor.vocabulary_size:
-            raise source.refuse(
-                f"has no tokenizer, and {source.vocabulary_size} embeddings where the actor has "
+        if files.vocabulary_size != actor.vocabulary_size:
+            raise files.refuse(
+                f"has no tokenizer, and {files.vocabulary_size} embeddings where the actor has "
                 f"{actor.vocabulary_size}. If it reads the actor's tokens, copy that tokenizer's files there."
             ) from None
         own = tokenizer
@@ -172,10 +175,10 @@ def _check_vocabulary(source: ModelFiles, actor: ModelFiles, tokenizer: Any, con
         differing |= _tokens(own).items() - tokenizer.get_vocab().items()
     if differing:
         token = min(differing, key=lambda entry: (entry[1], entry[0]))[0]
-        raise source.refuse(f"has another vocabulary than the actor: they differ in {token!r}. {_remedy(source)}")
-    if lacking := [index for index in tokens.values() if source.vocabulary_size <= index < actor.vocabulary_size]:
+        raise files.refuse(f"has another vocabulary than the actor: they differ in {token!r}. {_remedy(files)}")
+    if lacking := [index for index in tokens.values() if files.vocabulary_size <= index < actor.vocabulary_size]:
         token = tokenizer.convert_ids_to_tokens(min(lacking))
-        raise source.refuse(f"has no embedding for the actor's token {token!r}. {_remedy(source)}")
+        raise files.refuse(f"has no embedding for the actor's token {token!r}. {_remedy(files)}")
 
 
 def _tokens(tokenizer: Any) -> dict[str, int]:
@@ -184,14 +187,14 @@ def _tokens(tokenizer: Any) -> dict[str, int]:
     return {token: index for token, index in tokenizer.get_vocab().items() if token != pad}
 
 
-def _check_tensor_parallel(source: ModelFiles, size: int) -> None:
-    text = source.settings.get_text_config()
+def _check_tensor_parallel(files: ModelFiles, size: int) -> None:
+    text = files.settings.get_text_config()
     if not text.base_model_tp_plan:
-        raise source.refuse(
+        raise files.refuse(
             f"is a {text.model_type} model, for which transformers has no tensor-parallel plan. "
             "Leave out --ds.tensor_parallel_size: the model is sharded over all ranks without it."
         )
     for layer in text.per_layer_config if text.is_heterogeneous else [text]:  # Gemma 4's layers differ in their heads
         for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
             if isinstance(count := getattr(layer, name, None), int) and count % size:
-                raise source.refuse(f"has {name} {count}. Choose a --ds.tensor_parallel_size that divides it.")
+                raise files.refuse(f"has {name} {count}. Choose a --ds.tensor_parallel_size that divides it.")

@@ -48,10 +48,10 @@ PROCESSOR_FILES = (
 
 
 class ExportLayout:
-    """How a policy is written: like the model that it started from, so that it can stand in for that."""
+    """The form in which a policy is written: that of the model that it started from, so that it can replace that."""
 
-    def __init__(self, model: PreTrainedModel, source: ModelFiles) -> None:
-        self.model, self.source = model, source
+    def __init__(self, model: PreTrainedModel, files: ModelFiles) -> None:
+        self.model, self.files = model, files
 
     def named(self, state: Weights) -> Weights:
         """The model's state under the names that it is written with."""
@@ -72,7 +72,7 @@ class ExportLayout:
 
     def completed(self, weights: Weights, towers: PreTrainedModel | None, dtype: torch.dtype) -> Weights:
         """The weights, and then those of the original that were never loaded: a vision tower, or layers that draft."""
-        stored, written = stored_tensors(self.source, dtype), []
+        stored, written = stored_tensors(self.files, dtype), []
         for name, tensor in weights:
             written.append(name)
             yield name, tensor
@@ -86,22 +86,22 @@ class ExportLayout:
 
     def adapted_towers(self, config: Config, dtype: torch.dtype) -> PreTrainedModel | None:
         """If the model was loaded without its towers, one that has them, with the starting adapters merged in."""
-        source = self.source
-        left_out = source.adapters and source.has_tower and not tower_parameters(self.model)
-        return load_towers(source, config, dtype) if left_out else None
+        files = self.files
+        left_out = files.adapters and files.has_tower and not tower_parameters(self.model)
+        return load_towers(files, config, dtype) if left_out else None
 
     def write_settings(self, folder: Path, dtype: torch.dtype) -> None:
-        write_settings(self.source.settings, folder, dtype)
+        write_settings(self.files.settings, folder, dtype)
 
     def has_processor(self, config: Config) -> bool:
-        return self.source.settings.get_text_config() is not self.source.settings
+        return self.files.settings.get_text_config() is not self.files.settings
 
     def write_companions(self, folder: Path, config: Config) -> None:
         """What both a model and its adapter carry: the tokenizer and the processor, and where generation stops."""
         tokenizer = self.tokenizer(config)
         tokenizer.save_pretrained(folder)
         if self.has_processor(config):
-            _copy_processor(self.source, folder, config)
+            _copy_processor(self.files, folder, config)
         if not self.model.can_generate():
             return
         settings = deepcopy(self.model.generation_config)
@@ -125,7 +125,7 @@ def export_model(
     layout: ExportLayout,
     rounds: bool,
 ) -> None:
-    """Collective. `averages` stand in for the parameters with those ids."""
+    """Collective: write the model. `averages` stand in for the parameters with those ids."""
     network.restore()
     model, device, config = network.model, network.device, network.config
 
@@ -140,11 +140,11 @@ def export_model(
         if writes:
             folder.mkdir(parents=True, exist_ok=True)
             towers = layout.adapted_towers(config, precision.dtype)
-            write_weights(precision.apply(layout.completed(weights, towers, precision.dtype), layout.source), folder)
+            write_weights(precision.apply(layout.completed(weights, towers, precision.dtype), layout.files), folder)
             layout.write_settings(folder, precision.dtype)
             layout.write_companions(folder, config)
             if layout.has_processor(config) and not any((folder / name).exists() for name in PROCESSOR_FILES):
-                logger.warning("No processor's files were found in %s, so the export has none.", layout.source.path)
+                logger.warning("No processor's files were found in %s, so the export has none.", layout.files.path)
             if adapter and gathered:
                 adapter.save(gathered, folder / "adapter", layout.adapter_name, _changed_in(towers))
                 layout.write_companions(folder / "adapter", config)
@@ -175,8 +175,8 @@ def write_settings(settings: PreTrainedConfig, folder: Path, dtype: torch.dtype)
     settings.save_pretrained(folder)
 
 
-def _copy_processor(source: ModelFiles, folder: Path, config: Config) -> None:
-    for path in (source.base_path, *source.adapters):
+def _copy_processor(files: ModelFiles, folder: Path, config: Config) -> None:
+    for path in (files.base_path, *files.adapters):
         for file in filter(None, (find_file(path, name) for name in PROCESSOR_FILES)):
             shutil.copyfile(file, folder / file.name)
     # A processor prefers a template in these files to the tokenizer's, so one that was trained with must replace it.
@@ -208,7 +208,7 @@ def with_checkpoint_names(model: PreTrainedModel, weights: Iterable[tuple[str, T
 
 
 def stored_names(model: PreTrainedModel) -> Names:
-    """Those of the checkpoint that the model was loaded from."""
+    """The tensors' names in the checkpoint that the model was loaded from."""
     return getattr(model, "stored_names", None) or Names(())
 
 
@@ -247,10 +247,10 @@ def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     if len(parts) == 1:
         (folder / "part-0").replace(folder / "model.safetensors")
         return
-    files: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(parts):
         file = f"model-{number + 1:05d}-of-{len(parts):05d}.safetensors"
         (folder / f"part-{number}").replace(folder / file)
-        files |= dict.fromkeys(names, file)
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
+        weight_map |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -1,4 +1,4 @@
-"""The dtype of each tensor in an export. What the original stores in float32 stays so, whatever the run computes in."""
+"""Chooses the dtype of each tensor in an export. What the original stores in float32 stays so in any run."""
 
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.io.stored import StoredFloat32, stored_tensors
-from async_rlhf.models.io.weights import is_delicate
+from async_rlhf.models.io.weights import may_be_float32
 
 if TYPE_CHECKING:
     from async_rlhf.models.adapters.lora import Adapter
@@ -18,7 +18,10 @@ Weights = Iterator[tuple[str, Tensor]]
 
 
 class ExportPrecision:
-    """A model's tensors have other names in its files, and may be fused. `named` turns the one into the other."""
+    """Gives a model's weights the dtypes that they are exported in.
+
+    Tensors have other names in a model's files, and may be fused there. `named` turns the model's into the files'.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class ExportPrecision:
         }
         self._adapted = adapter.adapted() if adapter else {}
         # A merged router is not rounded for vLLM, so neither is it here: the export is the policy that generated.
-        routers = {name for name, weight in self._adapted.items() if is_delicate(name, weight)}
+        routers = {name for name, weight in self._adapted.items() if may_be_float32(name, weight)}
         self._never_rounded = routers | dict(model.named_buffers(remove_duplicate=False)).keys()
 
         self.dtype = torch.float32 if self._float32 and stored.mostly else compute_dtype  # of most tensors
@@ -49,10 +52,10 @@ class ExportPrecision:
         self.exact = routers | {
             name
             for name, tensor in self._state.items()
-            if self._float32 and (self._spell(name) in self._float32 or is_delicate(name, tensor))
+            if self._float32 and (self._spell(name) in self._float32 or may_be_float32(name, tensor))
         }
 
-    def apply(self, weights: Weights, source: ModelFiles) -> Weights:
+    def apply(self, weights: Weights, files: ModelFiles) -> Weights:
         """The weights, under their written names, in their dtypes. It is no collective."""
         if not self._float32:
             yield from weights
@@ -66,7 +69,7 @@ class ExportPrecision:
                 rounded = name in written and name not in unrounded and tensor.is_floating_point()
                 yield name, tensor.to(self.dtype) if rounded else tensor
             elif name in frozen or (name not in written and tensor.dtype == self._compute_dtype):
-                originals = originals or stored_tensors(source, self._compute_dtype)
+                originals = originals or stored_tensors(files, self._compute_dtype)
                 yield name, self._with_lost_digits(tensor.cpu(), originals[own][...], adapted=name in adapted)
             else:
                 yield name, tensor.float()
@@ -77,7 +80,7 @@ class ExportPrecision:
         return tensor.float() + (original - held) if adapted else torch.where(tensor == held, original, tensor.float())
 
     def _written_names(self, names: Collection[str]) -> set[str]:
-        """Of the tensors that are made of these. A dtype marks them on their way through `named`."""
+        """The names of the written tensors that are made of these. A dtype marks them on their way through `named`."""
         marked = (
             (name, torch.empty(tensor.shape, dtype=torch.float64 if name in names else torch.float32, device="meta"))
             for name, tensor in self._state.items()

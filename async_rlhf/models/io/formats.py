@@ -1,4 +1,4 @@
-"""What kind of model a folder or a hub name holds, judged without reading its weights."""
+"""Tells what kind of model a folder or a hub name holds, without reading its weights."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.model_files import Adapter, find_file, has_own_weights, open_tensors, read_adapter, weight_files
+from async_rlhf.model_files import SavedAdapter, find_file, has_own_weights, open_tensors, read_adapter, weight_files
 from async_rlhf.text.tokenizer import first_line, load_tokenizer
 
 if TYPE_CHECKING:
@@ -40,18 +40,18 @@ class ModelFiles:
     @classmethod
     def read(cls, config: Config, role: str) -> ModelFiles:
         path, flag = getattr(config, role).model_name_or_path, f"--{role}.model_name_or_path"
-        source = cls(path, flag, None, path)
-        while base := source._adapter_base():
-            adapter = source.base_path
-            source = replace(source, base_path=base, adapters=(adapter, *source.adapters))
+        files = cls(path, flag, None, path)
+        while base := files._adapter_base():
+            adapter = files.base_path
+            files = replace(files, base_path=base, adapters=(adapter, *files.adapters))
             if base == adapter and has_own_weights(Path(base)):
                 break
-            if base in source.adapters:
-                raise source.refuse("is an adapter that is its own base. Correct base_model_name_or_path in it.")
-        source = source._with_settings()
-        for adapter in source.adapters:
-            source._take_head(adapter)
-        return source
+            if base in files.adapters:
+                raise files.refuse("is an adapter that is its own base. Correct base_model_name_or_path in it.")
+        files = files._with_settings()
+        for adapter in files.adapters:
+            files._take_head(adapter)
+        return files
 
     @property
     def is_as_stored(self) -> bool:
@@ -107,7 +107,7 @@ class ModelFiles:
         return replace(self, settings=settings, quantization=method, fp8_block=block)
 
     def _take_head(self, adapter: str) -> None:
-        """An adapter that brings a head makes a classifier or a value model of its base."""
+        """If the adapter brings a head, change the settings to those of a classifier or a value model."""
         from safetensors import SafetensorError
 
         try:
@@ -233,31 +233,31 @@ def reads_same_ids(tokenizer: Any, policy_tokenizer: Any) -> bool:
 
 
 def judges_images(reward: ModelFiles, config: Config) -> bool:
-    """Whether a reward model is given a sample's images. Their places are known only among the policy's tokens."""
+    """Whether a reward model is given a sample's images. Their positions are known only among the policy's tokens."""
     if not reward.sees(config) or reward.head_name(config) is None:
         return False
     return reads_same_ids(load_tokenizer(reward.path, config), load_tokenizer(config.actor.model_name_or_path, config))
 
 
-def reward_label(source: ModelFiles, config: Config) -> int | None:
+def reward_label(files: ModelFiles, config: Config) -> int | None:
     """The output whose probability is the reward, or None if the only output itself is."""
-    if not source.is_classifier and source.head_name(config) is None:
-        raise source.refuse(
+    if not files.is_classifier and files.head_name(config) is None:
+        raise files.refuse(
             "has no trained reward head. Name a sequence classifier or a reward model in OpenRLHF's format."
         )
     wanted = config.reward.class_label
-    labels = {str(name): int(index) for index, name in source.settings.id2label.items()} if source.is_classifier else {}
+    labels = {str(name): int(index) for index, name in files.settings.id2label.items()} if files.is_classifier else {}
     if wanted in labels:
         return labels[wanted]
-    if source.outputs == 1:
+    if files.outputs == 1:
         if wanted is None:
             return None
-        raise source.refuse(f"has one output, and no label {wanted!r}. Leave out --reward.class_label.")
-    problem = f"has {source.outputs} labels" if wanted is None else f"has no label {wanted!r}"
-    raise source.refuse(f"{problem}. Set --reward.class_label to one of {', '.join(map(repr, list(labels)[:20]))}.")
+        raise files.refuse(f"has one output, and no label {wanted!r}. Leave out --reward.class_label.")
+    problem = f"has {files.outputs} labels" if wanted is None else f"has no label {wanted!r}"
+    raise files.refuse(f"{problem}. Set --reward.class_label to one of {', '.join(map(repr, list(labels)[:20]))}.")
 
 
-def critic_source(config: Config) -> ModelFiles:
+def critic_files(config: Config) -> ModelFiles:
     """The model that the critic starts from."""
     if config.critic.model_name_or_path:
         return ModelFiles.read(config, "critic")
@@ -276,7 +276,7 @@ def critic_source(config: Config) -> ModelFiles:
     return reward if suits else actor
 
 
-def _mergeable_base(adapter: Adapter) -> str:
+def _mergeable_base(adapter: SavedAdapter) -> str:
     """The adapter's base. Raises unless the adapter can be merged into it here."""
     kind = adapter.settings.get("peft_type", "LORA")
     additions = ("layer_replication", "alora_invocation_tokens")

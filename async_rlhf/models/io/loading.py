@@ -37,52 +37,52 @@ def named_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.
             yield prefix + name, child
 
 
-def load_policy(source: ModelFiles, config: Config, ranks: Ranks, dtype: torch.dtype) -> PreTrainedModel:
-    return _load(policy_class(source, sees=source.sees(config)), source, config, ranks, dtype)
+def load_policy(files: ModelFiles, config: Config, ranks: Ranks, dtype: torch.dtype) -> PreTrainedModel:
+    return _load(policy_class(files, sees=files.sees(config)), files, config, ranks, dtype)
 
 
-def load_towers(source: ModelFiles, config: Config, dtype: torch.dtype) -> PreTrainedModel:
+def load_towers(files: ModelFiles, config: Config, dtype: torch.dtype) -> PreTrainedModel:
     """An image-text model in this process alone. The blocks of its text model are on the meta device."""
     ranks = Ranks(Device(torch.device("cpu"), dtype), config, alone=True)
-    return _load(policy_class(source, sees=True), source, config, ranks, dtype, text_blocks=False)
+    return _load(policy_class(files, sees=True), files, config, ranks, dtype, text_blocks=False)
 
 
-def policy_class(source: ModelFiles, *, sees: bool = False) -> Any:
+def policy_class(files: ModelFiles, *, sees: bool = False) -> Any:
     """transformers' language model for this config. Some image-text models have one without their vision tower."""
-    kind = type(source.settings)
+    kind = type(files.settings)
     if kind in MODEL_FOR_CAUSAL_LM_MAPPING and not sees:
         return MODEL_FOR_CAUSAL_LM_MAPPING[kind]
     return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
 
 
 def load_backbone(
-    source: ModelFiles, config: Config, ranks: Ranks, dtype: torch.dtype, head: str | None
+    files: ModelFiles, config: Config, ranks: Ranks, dtype: torch.dtype, head: str | None
 ) -> PreTrainedModel:
     """The model without its output head, and with the linear `head` that the checkpoint holds beside it."""
-    return _load(backbone_class(source), source, config, ranks, dtype, head)
+    return _load(backbone_class(files), files, config, ranks, dtype, head)
 
 
-def backbone_class(source: ModelFiles) -> Any:
-    kind, text = type(source.settings), type(source.settings.get_text_config())
+def backbone_class(files: ModelFiles) -> Any:
+    kind, text = type(files.settings), type(files.settings.get_text_config())
     backbones: Any = MODEL_MAPPING
     # What transformers lists as Llama 4's base model is the whole image-text model, with its output head.
     if kind not in backbones or backbones[kind].can_generate():
         kind = text
     if kind not in backbones or getattr(kind, "is_encoder_decoder", False):  # as the base model of BART's decoder is
-        raise source.refuse(
-            f"is a {source.settings.model_type} model, whose decoder transformers has only with its output head, so it "
+        raise files.refuse(
+            f"is a {files.settings.model_type} model, whose decoder transformers has only with its output head, so it "
             "cannot carry a value head. Name another --critic.model_name_or_path, or an estimator without a critic."
         )
     return backbones[kind]
 
 
-def load_classifier(source: ModelFiles, config: Config, ranks: Ranks, dtype: torch.dtype) -> PreTrainedModel:
-    return _load(MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(source.settings)], source, config, ranks, dtype)
+def load_classifier(files: ModelFiles, config: Config, ranks: Ranks, dtype: torch.dtype) -> PreTrainedModel:
+    return _load(MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(files.settings)], files, config, ranks, dtype)
 
 
 def _load(
     architecture: Any,
-    source: ModelFiles,
+    files: ModelFiles,
     config: Config,
     ranks: Ranks,
     dtype: torch.dtype,
@@ -91,7 +91,7 @@ def _load(
     text_blocks: bool = True,
 ) -> PreTrainedModel:
     """The model on the CPU. Block i is loaded by rank i % ranks.size, and is on the meta device on the others."""
-    settings = source.settings
+    settings = files.settings
     if architecture.config_class is settings.sub_configs.get("text_config"):  # the text part of a multimodal model
         settings = settings.get_text_config()
     left_out: dict[str, nn.Module] = {}
@@ -102,7 +102,7 @@ def _load(
             # No value reads the pooler of BERT's kin, and their language models have none.
             model.pooler = None  # type: ignore[assignment]
         if head:
-            model.add_module(head, nn.Linear(hidden_width(model), source.outputs, bias=False))
+            model.add_module(head, nn.Linear(hidden_width(model), files.outputs, bias=False))
         unwanted = set() if text_blocks else set(text_model(model).modules())
         for number, (name, block) in enumerate(list(named_blocks(model))):
             if number % ranks.size != ranks.rank or block in unwanted:
@@ -118,51 +118,51 @@ def _load(
         "dtype": dtype,
         "output_loading_info": True,
         "ignore_mismatched_sizes": True,  # to name them below
-        **_kernels(source, config),
+        **_kernels(files, config),
     }
     compute_dtype = ranks.device.compute_dtype
     # A text backbone's own classes do not know the prefixes of a multimodal checkpoint.
-    unwraps = settings is not source.settings and not architecture.can_generate()
+    unwraps = settings is not files.settings and not architecture.can_generate()
     try:
-        tensors = stored_tensors(source, compute_dtype) if unwraps or not source.is_as_stored else None
+        tensors = stored_tensors(files, compute_dtype) if unwraps or not files.is_as_stored else None
         with quietly():
             if tensors is None:
-                model, report = loader.from_pretrained(source.base_path, **options)
+                model, report = loader.from_pretrained(files.base_path, **options)
             else:
                 state = {name.replace("language_model.", "", 1) if unwraps else name: t for name, t in tensors.items()}
                 model, report = loader.from_pretrained(None, state_dict=state, **options)
-                _take_identity(model, source)
-        stored = tensors or stored_tensors(source, compute_dtype)
+                _take_identity(model, files)
+        stored = tensors or stored_tensors(files, compute_dtype)
         model.stored_names, model.stored_float32 = Names(stored), StoredFloat32.of(stored)
     except (OSError, SafetensorError) as error:
-        raise source.refuse(f"cannot be loaded: {first_line(error)} Check that its weight files are whole.") from error
+        raise files.refuse(f"cannot be loaded: {first_line(error)} Check that its weight files are whole.") from error
     except ImportError as error:
-        raise source.refuse(f"needs a package that is not installed: {first_line(error)}") from error
+        raise files.refuse(f"needs a package that is not installed: {first_line(error)}") from error
     model.__class__ = architecture
     for name, block in left_out.items():
         model.set_submodule(name, block)
 
     missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    if source.adapters:
+    if files.adapters:
         from async_rlhf.models.adapters.merging import merge_adapters  # peft takes a while to import
 
-        missing -= merge_adapters(model, source, compute_dtype, remember=config.uses_lora)
+        missing -= merge_adapters(model, files, compute_dtype, remember=config.uses_lora)
     if missing:
         remedy = "--ds.value_head_prefix names the head" if f"{head}.weight" in missing else "Name a trained model"
         names = ", ".join(sorted(missing)[:3])
-        raise source.refuse(f"has no fitting weights for {names}, which would be random. {remedy}.")
-    trains_tower = source.sees(config) and not config.actor.freeze_visual_encoder
+        raise files.refuse(f"has no fitting weights for {names}, which would be random. {remedy}.")
+    trains_tower = files.sees(config) and not config.actor.freeze_visual_encoder
     # Weight decay would wear down the parts that no sample reaches.
     for name, parameter in tower_parameters(model).items():
         parameter.requires_grad_(trains_tower and "audio" not in name)
     return model.eval()
 
 
-def _take_identity(model: PreTrainedModel, source: ModelFiles) -> None:
-    """What `from_pretrained` takes from a path besides the weights."""
-    model.name_or_path = model.config.name_or_path = source.path
+def _take_identity(model: PreTrainedModel, files: ModelFiles) -> None:
+    """Give the model what `from_pretrained` takes from a path besides the weights."""
+    model.name_or_path = model.config.name_or_path = files.path
     if model.can_generate():
-        for path in (source.base_path, *source.adapters):
+        for path in (files.base_path, *files.adapters):
             with suppress(OSError):  # a generation config is optional
                 model.generation_config = GenerationConfig.from_pretrained(path)
 
@@ -172,9 +172,9 @@ def hidden_width(model: PreTrainedModel) -> int:
     return getattr(text, "word_embed_proj_dim", text.hidden_size)
 
 
-def _kernels(source: ModelFiles, config: Config) -> dict[str, str]:
+def _kernels(files: ModelFiles, config: Config) -> dict[str, str]:
     """The kernels of the model's own, unpacked computation."""
-    text = source.settings.get_text_config()
+    text = files.settings.get_text_config()
     attention = "eager" if getattr(text, "attn_logit_softcapping", None) else None  # sdpa drops the cap in silence
     routes = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
     experts = config.ds.experts_implementation if routes else None
@@ -184,7 +184,7 @@ def _kernels(source: ModelFiles, config: Config) -> dict[str, str]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """transformers would draw a progress bar, and list all weights that are left out on purpose."""
+    """Silence transformers, which would draw a progress bar and list all weights that are left out on purpose."""
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
     hook = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))

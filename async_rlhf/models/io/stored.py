@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class _Computed:
-    """Stands in for a slice of safetensors, which transformers reads by indexing it."""
+    """A tensor that is computed when it is indexed, which is how transformers reads a slice of safetensors."""
 
     compute: Callable[[], Tensor]
 
@@ -46,22 +46,22 @@ class StoredFloat32:
         return cls(names, len(plain) == len(tensors) and 2 * sum(map(sizes.__getitem__, names)) > sum(sizes.values()))
 
 
-def stored_tensors(source: ModelFiles, dtype: torch.dtype) -> dict[str, Any]:
+def stored_tensors(files: ModelFiles, dtype: torch.dtype) -> dict[str, Any]:
     """The tensors of the base model, as an unquantised checkpoint would hold them. Quantised ones become `dtype`."""
-    tensors = open_tensors(weight_files(source.base_path))
-    if source.quantization == "fp8":
+    tensors = open_tensors(weight_files(files.base_path))
+    if files.quantization == "fp8":
         for name in list(tensors):
             if name.endswith("activation_scale"):
                 del tensors[name]
             elif (weight := name.removesuffix("_scale_inv")) != name and weight in tensors:
-                tensors[weight] = _Computed(partial(_fp8, tensors[weight], tensors.pop(name), source.fp8_block, dtype))
-    elif source.quantization == "mxfp4":
+                tensors[weight] = _Computed(partial(_fp8, tensors[weight], tensors.pop(name), files.fp8_block, dtype))
+    elif files.quantization == "mxfp4":
         for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
             if f"{name}_scales" in tensors:
                 packed = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
                 tensors[name] = _Computed(partial(_mxfp4, *packed, dtype))
     if unscaled := next((name for name, tensor in tensors.items() if _is_quantised(name, tensor)), None):
-        raise source.refuse(
+        raise files.refuse(
             f"stores {unscaled} in 8 bits, with a scale that is missing or in a layout that is not dequantised here. "
             "Name the model's unquantised release."
         )
@@ -75,7 +75,7 @@ def _is_quantised(name: str, tensor: Any) -> bool:
 
 
 def _fp8(weight: Any, scales: Any, block: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """transformers' own takes the blocks' size from their number, which fails where the last ones are cut short."""
+    """Dequantise an fp8 weight. transformers takes the blocks' size from their number, which fails for short ones."""
     weight, scales = weight[...].float(), scales[...]
     scales = (scales - 127.0).exp2() if scales.dtype == torch.uint8 else scales.float()  # bytes are exponents
     if scales.dim() == weight.dim():

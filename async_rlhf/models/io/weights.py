@@ -1,4 +1,4 @@
-"""A trained model's weights as those of a plain transformers model, for an engine or an export."""
+"""Gives a trained model's weights as those of a plain transformers model, for an engine or an export."""
 
 import re
 from collections.abc import Callable, Container, Iterator
@@ -18,7 +18,7 @@ Part = Literal["all", "text", "tower"]
 _ROUTER = re.compile(r"\.(gate|router)\.")
 
 
-def is_delicate(name: str, tensor: Tensor) -> bool:
+def may_be_float32(name: str, tensor: Tensor) -> bool:
     """Whether vLLM may hold this parameter in float32, as it does routers and the decay rates of recurrent layers.
 
     All vectors count, since they are too small to be worth telling apart.

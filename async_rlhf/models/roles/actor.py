@@ -13,7 +13,7 @@ from async_rlhf.models.device import Device
 from async_rlhf.models.io.export import with_checkpoint_names
 from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.io.loading import load_policy
-from async_rlhf.models.io.weights import Part, in_part, is_delicate, plain_weights
+from async_rlhf.models.io.weights import Part, in_part, may_be_float32, plain_weights
 from async_rlhf.models.parallel.ranks import Ranks, whole
 from async_rlhf.models.roles.trained import TrainedRole, prepare_for_training
 from async_rlhf.models.vision.images import Vision
@@ -48,7 +48,7 @@ class Actor(TrainedRole):
         self.network.restore()
         model = self.network.model
         named = ((name.replace(".base_layer", ""), parameter) for name, parameter in model.named_parameters())
-        exact = {name: p for name, p in named if checkpoint_names and is_delicate(name, p)}
+        exact = {name: p for name, p in named if checkpoint_names and may_be_float32(name, p)}
         exact_ids = set(map(id, exact.values()))
 
         def read(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from async_rlhf.config import Config
 from async_rlhf.models.device import Device
 from async_rlhf.models.io.export import ExportLayout
-from async_rlhf.models.io.formats import critic_source
+from async_rlhf.models.io.formats import critic_files
 from async_rlhf.models.roles.value import ValueLayout, ValueRole
 
 
@@ -13,7 +13,7 @@ class Critic(ValueRole):
     name = "critic"
 
     def __init__(self, config: Config, device: Device, total_updates: int | None) -> None:
-        files = critic_source(config)
+        files = critic_files(config)
         has_head = files.outputs == 1 and files.path != config.actor.model_name_or_path
         super().__init__(config, device, total_updates, config.critic, files, has_head=has_head)
 

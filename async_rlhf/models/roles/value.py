@@ -96,4 +96,4 @@ class ValueLayout(ExportLayout):
         write_settings(self.settings, folder, dtype)
 
     def has_processor(self, config: Config) -> bool:
-        return self.source.sees(config)
+        return self.files.sees(config)

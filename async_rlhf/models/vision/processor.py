@@ -51,30 +51,30 @@ class Expansion(NamedTuple):
 class ImageProcessor:
     """All methods block, and may be called from any thread."""
 
-    def __init__(self, config: Config, source: ModelFiles | None = None) -> None:
-        """The processor of `source`, or else the actor's."""
-        source = source or ModelFiles.read(config, "actor")
-        if not source.has_tower:
-            raise source.refuse("has no vision tower. Name a vision model, or leave out --data.max_images_per_prompt.")
-        self._tokenizer = load_tokenizer(source.path, config)
-        self._processor = _load(source, self._tokenizer)
+    def __init__(self, config: Config, files: ModelFiles | None = None) -> None:
+        """The processor of `files`, or else the actor's."""
+        files = files or ModelFiles.read(config, "actor")
+        if not files.has_tower:
+            raise files.refuse("has no vision tower. Name a vision model, or leave out --data.max_images_per_prompt.")
+        self._tokenizer = load_tokenizer(files.path, config)
+        self._processor = _load(files, self._tokenizer)
         self.image_processor = self._processor.image_processor
         self.arguments = _checked(config.data.processor_kwargs, self._processor)
         self._lock = threading.Lock()  # a processor changes its tokenizer's state
-        self.placeholder: int = source.settings.image_token_id
+        self.placeholder: int = files.settings.image_token_id
         self.mark: str = self._processor.image_token  # stands for an image in a text, as a chat template writes it
         # Qwen's templates put these around the mark. Other processors add theirs when they expand it.
-        around = [getattr(source.settings, f"vision_{end}_token_id", None) for end in ("start", "end")]
+        around = [getattr(files.settings, f"vision_{end}_token_id", None) for end in ("start", "end")]
         self.plain_mark = self.mark if None in around else self.mark.join(self._tokenizer.convert_ids_to_tokens(around))
         self.reserved = [self.placeholder, self._tokenizer.convert_tokens_to_ids(self.mark)]  # no text may hold these
         self.expansion = functools.lru_cache(maxsize=4096)(self._expand)  # by an image's size
         try:
             self.expansion(TRIAL_SIZE)
         except DataError as error:
-            raise source.refuse(f"cannot be given images: {error} Check --data.processor_kwargs.") from error
+            raise files.refuse(f"cannot be given images: {error} Check --data.processor_kwargs.") from error
 
     def encode(self, text: str, images: Sequence[Image]) -> tuple[Ints, Images]:
-        """The tokens of a text that has a `mark` for each image, and the images' places. No BOS is added."""
+        """The tokens of a text that has a `mark` for each image, and where the images lie. No BOS is added."""
         ids = self._tokenizer(self.expand(text, images), add_special_tokens=False, verbose=False)["input_ids"]
         return np.array(ids, np.int32), self.locate(ids, images)
 
@@ -89,8 +89,8 @@ class ImageProcessor:
         ids, placed = np.asarray(ids), list[PlacedImage]()
         for image in images:
             core = self.expansion(image.size).core
-            places = start + np.flatnonzero(ids[start:] == self.placeholder)
-            found = next((int(at) for at in places if np.array_equal(ids[at : at + len(core)], core)), None)
+            indices = start + np.flatnonzero(ids[start:] == self.placeholder)
+            found = next((int(at) for at in indices if np.array_equal(ids[at : at + len(core)], core)), None)
             if found is None:
                 raise DataError(f"The tokens lack those of image {len(placed) + 1}, or hold only a part of them.")
             placed.append(PlacedImage(image, found, start := found + len(core)))
@@ -155,14 +155,14 @@ def trial_image() -> Image:
     return Image(b"trial", TRIAL_SIZE, file.getvalue())
 
 
-def _load(source: ModelFiles, tokenizer: Any) -> Any:
+def _load(files: ModelFiles, tokenizer: Any) -> Any:
     """The processor without its parts for video and sound, which need torchvision."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-    home = processor_home(source.path)
+    home = processor_home(files.path)
     try:
-        kind: Any = PROCESSOR_MAPPING[type(source.settings)]
+        kind: Any = PROCESSOR_MAPPING[type(files.settings)]
         stored, accepted = kind.get_processor_dict(home)[0], inspect.signature(kind.__init__).parameters
         arguments = {name: value for name, value in stored.items() if name in accepted}
         arguments |= dict.fromkeys(kind.get_attributes())
@@ -171,7 +171,7 @@ def _load(source: ModelFiles, tokenizer: Any) -> Any:
     except (ImportError, OSError, KeyError, ValueError, TypeError, AttributeError) as error:
         lacks_package = isinstance(error, ImportError) or "torchvision" in str(error)
         remedy = "Install torchvision." if lacks_package else "Copy the processor's files from the original model."
-        raise source.refuse(f"has no processor for images that loads: {first_line(error)} {remedy}") from error
+        raise files.refuse(f"has no processor for images that loads: {first_line(error)} {remedy}") from error
 
 
 def _checked(arguments: Mapping[str, Any], processor: Any) -> dict[str, Any]:

@@ -13,8 +13,8 @@ import pytest
 
 from async_rlhf.data import check_files, count_prompts, load_prompts
 from async_rlhf.data.columns import Columns
+from async_rlhf.data.data_sets import find_data_sets
 from async_rlhf.data.reading import Notes, Reading
-from async_rlhf.data.sources import find_sources
 from async_rlhf.errors import DataError
 
 CARD = """---
@@ -182,7 +182,7 @@ def test_no_file_of_a_folder_is_passed_over_or_read_twice(first, second, cause, 
 
 @pytest.fixture(params=["folder", "saved", "hub", "json", "workbook"])
 def with_splits(request, write, tmp_path, datasets):
-    """Makes a source of each kind. A split's only prompt is its name."""
+    """Makes a data set of each kind. A split's only prompt is its name."""
 
     def make(names):
         path = tmp_path / "set"
@@ -207,7 +207,7 @@ def with_splits(request, write, tmp_path, datasets):
 
 def evaluated(path, configure, chosen=None):
     reading = Reading(Columns(configure()), None, None, chosen or "test", "--eval.split", Notes(), bool(chosen))
-    return [row["input"] for source in find_sources(str(path), reading) for _, row in source.read(reading)]
+    return [row["input"] for each in find_data_sets(str(path), reading) for _, row in each.read(reading)]
 
 
 @pytest.mark.parametrize("names", ["train validation test", "train validation", "train dev", "train eval", "train"])
@@ -249,7 +249,7 @@ def two(write):
     return f"{a}, {b}"
 
 
-def test_sources_follow_each_other_up_to_max_samples(load, two, configure, caplog):
+def test_data_sets_follow_each_other_up_to_max_samples(load, two, configure, caplog):
     assert texts(load(two, max_samples=901))[-2:] == ["a899", "b0"]
     assert count_prompts(configure(prompt_dataset=two)) == 903
     assert texts(load(two, max_samples=2)) == ["a0", "a1"]
@@ -282,7 +282,7 @@ def test_evaluation_has_its_own_data_and_split(configure, tokenizer, write, two)
     prompts.close()
 
 
-def test_check_files_looks_at_the_first_rows_of_every_source(configure, write):
+def test_check_files_looks_at_the_first_rows_of_every_data_set(configure, write):
     good = str(write("good.jsonl", '{"input": "a", "y": 1}\n' * 200 + "broken"))
     bad = str(write("bad.csv", "input,answer\na,1\n"))
     check_files(configure())

@@ -1,4 +1,4 @@
-"""From a name on the command line to rows: a file, a pattern, a folder or a data set on the hub."""
+"""Finds the data set that a name stands for: a file, a pattern, a folder or a data set on the hub."""
 
 import difflib
 import glob
@@ -28,6 +28,8 @@ _UNREADABLE = (".xls", ".ods", ".zst", ".bz2", ".xz")  # data all the same, whic
 
 @dataclass(frozen=True, slots=True)
 class Files:
+    """A data set that is a list of files on this machine."""
+
     name: str
     paths: Sequence[Path]
 
@@ -80,14 +82,14 @@ class Absent:
         raise DataError(self.problem)
 
 
-Source = Files | HubDataset | Absent
+DataSet = Files | HubDataset | Absent
 
 
 def _in_folder(records: Records, folder: Path, reading: Reading) -> Records:
     return ((InFolder(where, folder), row) for where, row in records) if reading.columns.takes_images else records
 
 
-def find_sources(names: str, reading: Reading) -> list[Source]:
+def find_data_sets(names: str, reading: Reading) -> list[DataSet]:
     """Resolve a comma-separated list of names, without reading any rows."""
     parts = [names] if os.path.exists(names) else [name.strip() for name in names.split(",") if name.strip()]
     try:
@@ -96,7 +98,7 @@ def find_sources(names: str, reading: Reading) -> list[Source]:
         raise DataError(f"{error.filename} cannot be read: {error.strerror}") from None
 
 
-def _find(text: str, reading: Reading) -> Source:
+def _find(text: str, reading: Reading) -> DataSet:
     if "://" in text:  # not quoted, since it may hold a token
         raise DataError("Prompts cannot be read from a URL. Download the file, or give a data set's name on the hub.")
     parts = None if os.path.exists(text) else _PARTS.fullmatch(text)
