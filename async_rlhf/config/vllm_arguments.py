@@ -1,11 +1,8 @@
-"""Which of vLLM's engine arguments --vllm.engine_kwargs may hold. Nothing here imports vLLM, which is slow to."""
+"""Checks which of vLLM's engine arguments --vllm.engine_kwargs holds, without importing vLLM."""
 
-import ast
 import difflib
-import importlib.util
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.tree import Options
@@ -58,25 +55,13 @@ def refused_arguments(options: Options) -> Iterator[str]:
         yield "--vllm.engine_kwargs turns off the cache that --vllm.enable_prefix_caching asks for. Leave one out."
 
 
-def check_against_installed(options: Options) -> None:
-    """Raise for a name that the installed vLLM does not have. Blocking."""
-    if not options.vllm.engine_kwargs:
-        return
-    known = installed_arguments()
+def check_names(options: Options, known: Collection[str]) -> None:
+    """Raise for a name that is not among `known`, the arguments of the installed vLLM."""
     for name in options.vllm.engine_kwargs:
         if name not in known:
             alike = difflib.get_close_matches(name, known, n=1)
             advice = f"Did you mean {alike[0]!r}?" if alike else "It takes the fields of vllm.AsyncEngineArgs."
             raise OptionsError(f"--vllm.engine_kwargs: the installed vLLM has no engine argument {name!r}. {advice}")
-
-
-def installed_arguments() -> list[str]:
-    """The fields of `AsyncEngineArgs`, read from its source."""
-    package = importlib.util.find_spec("vllm")
-    assert package and package.origin
-    source = ast.parse((Path(package.origin).parent / "engine" / "arg_utils.py").read_bytes())
-    classes = [node for node in source.body if isinstance(node, ast.ClassDef) and node.name.endswith("EngineArgs")]
-    return [ast.unparse(line.target) for node in classes for line in node.body if isinstance(line, ast.AnnAssign)]
 
 
 def _reason_to_refuse(name: str) -> str | None:

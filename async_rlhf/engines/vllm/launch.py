@@ -1,9 +1,11 @@
 """Starts vLLM with the run's options, and leaves no mark on the process that does so."""
 
 from copy import deepcopy
+from dataclasses import fields
 from typing import Any
 
 from async_rlhf.config import Config
+from async_rlhf.config.vllm_arguments import check_names
 from async_rlhf.engines.vllm.environment import borrowed_environment, child_environment
 from async_rlhf.engines.vllm.parent_watchdog import ParentWatchdog
 from async_rlhf.engines.vllm.patches import Patches
@@ -30,6 +32,7 @@ def launch(config: Config, gpu: bool, colocated: bool) -> Any:
             raise OptionsError(
                 f"vLLM cannot be imported ({error}). Install the vllm extra, or pass --rollout.engine transformers."
             ) from error
+        check_names(config, [field.name for field in fields(AsyncEngineArgs)])
         if current_platform.is_cpu() == gpu or current_platform.is_unspecified():
             raise OptionsError(
                 f"The installed vLLM cannot run on this machine's {'GPUs' if gpu else 'CPUs'}. "

@@ -1,6 +1,5 @@
 """What vLLM is started with: --vllm.engine_kwargs, and the environment."""
 
-import dataclasses
 import os
 import threading
 
@@ -8,7 +7,6 @@ import pytest
 from packaging.version import Version
 
 from async_rlhf import OptionsError, train
-from async_rlhf.config.vllm_arguments import installed_arguments
 from async_rlhf.engines.vllm.environment import borrowed_environment, child_environment
 from async_rlhf.engines.vllm.launch import engine_arguments
 from testkit import runs
@@ -62,18 +60,11 @@ def test_the_cache_cannot_be_both_on_and_off():
 
 
 @pytest.mark.vllm
-def test_the_names_read_from_vllms_source_are_those_that_it_takes():
-    from vllm.engine.arg_utils import AsyncEngineArgs
-
-    assert set(installed_arguments()) == {field.name for field in dataclasses.fields(AsyncEngineArgs)}
-
-
-@pytest.mark.vllm
-async def test_a_misspelt_argument_stops_a_run_before_it_writes_anything(configure, tmp_path):
+async def test_a_misspelt_argument_stops_a_run_before_its_first_step(configure, tmp_path):
     config = configure({"rollout.engine": "vllm", "vllm.engine_kwargs": {"kv_cache_type": "fp8"}})
     with pytest.raises(OptionsError, match=r"no engine argument 'kv_cache_type'\. Did you mean 'kv_cache_dtype'"):
         await train(config, prompts=runs.prompts(4), reward=runs.letters)
-    assert not (tmp_path / "run").exists()
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
 
 
 @pytest.mark.parametrize("name", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
