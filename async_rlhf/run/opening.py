@@ -16,7 +16,6 @@ from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.cluster.cluster import Cluster, Reservations
 from async_rlhf.cluster.user_code import PackedFunctions
 from async_rlhf.config import Config
-from async_rlhf.config.vllm_arguments import check_against_installed
 from async_rlhf.data.feed import other_prompts
 from async_rlhf.errors import OptionsError, PlacementError
 from async_rlhf.inputs.base import Inputs
@@ -144,4 +143,3 @@ def require_vllm(config: Config) -> None:
             "This run generates with vLLM, which is not installed. Install this package with its vllm extra "
             "(pip install '.[vllm]' in the checkout), or pass --rollout.engine transformers, which is slower on GPUs."
         )
-    check_against_installed(config)

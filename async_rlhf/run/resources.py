@@ -6,19 +6,7 @@ from typing import Generic
 from async_rlhf.checkpoints.manifest import RunState
 from async_rlhf.cluster.cluster import Backend, Devices
 from async_rlhf.config import Config
-<<<<<<< ours
 from async_rlhf.placement.layout import Layout
-=======
-from async_rlhf.data.feed import other_prompts
-from async_rlhf.errors import OptionsError, PlacementError
-from async_rlhf.inputs.base import Inputs
-from async_rlhf.inputs.given import UserInputs
-from async_rlhf.live.inputs import can_gate
-from async_rlhf.live.opening import open_feedback
-from async_rlhf.live.service import LiveService
-from async_rlhf.placement import plan
-from async_rlhf.placement.layout import Layout, check_gpus, plan_layout
->>>>>>> theirs
 from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.run.checkpointer import Checkpointer
@@ -43,16 +31,7 @@ class RunResources(Generic[InputsT]):
     planned_steps: int | None
     status: TrainingStatus
 
-<<<<<<< ours
     @property
     def resumed(self) -> RunState | None:
         """The state from which new workers go on: that of the latest checkpoint."""
         return self.checkpointer.latest.state if self.checkpointer.latest else None
-=======
-def require_vllm(config: Config) -> None:
-    if not importlib.util.find_spec("vllm"):
-        raise OptionsError(
-            "This run generates with vLLM, which is not installed. Install this package with its vllm extra "
-            "(pip install '.[vllm]' in the checkout), or pass --rollout.engine transformers, which is slower on GPUs."
-        )
->>>>>>> theirs
