@@ -80,7 +80,7 @@ def obstacle(folder: Path, ranks: Sequence[RankNeeds], *, exports: bool) -> str 
 
 
 def lack_of_room(folder: Path, size: float) -> str | None:
-    """Says so if the folder, which need not exist yet, has no room for that many bytes. Blocking."""
+    """The cause in words, if the folder, which need not exist yet, has no room for that many bytes. Blocking."""
     folder = folder.absolute()
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     if size + SPARE <= free:

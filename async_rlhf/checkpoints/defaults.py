@@ -1,4 +1,4 @@
-"""A resumed run goes on with the values that it began with, where the user has left an option out. Blocking.
+"""Gives a resumed run the values that it began with, for the options that the user has left out. Blocking.
 
 A checkpoint keeps what its run decided for itself: a length that fits its data, or the template of its first model.
 One without that record is from a release with other defaults, which are listed here.

@@ -91,24 +91,24 @@ def discard_stale(folder: Path) -> None:
 
 
 def _follow_umask(staging: Path) -> None:
-    """safetensors writes files that only their owner can read, and a model server often runs as another user."""
+    """Give the weights the usual mode. safetensors makes them private, and a server often runs as another user."""
     mode = staging.stat().st_mode & 0o666  # reading the umask itself would mean setting it, for every thread
     for path in staging.rglob("*.safetensors"):
         with suppress(OSError):  # not every file system has modes
             path.chmod(mode)
 
 
-def _move(source: Path, target: Path) -> None:
-    if not (source.is_dir() and target.is_dir()):
-        source.replace(target)
+def _move(staged: Path, target: Path) -> None:
+    if not (staged.is_dir() and target.is_dir()):
+        staged.replace(target)
         disk.sync(target.parent)
         return
     # The config is the first to go and the last to come. The origin comes first, and shows whose the rest is.
-    if model_files(source):
+    if model_files(staged):
         for path in model_files(target):
             disk.remove(path)
         if has_weights(target / "adapter"):  # it belongs to the old weights
             disk.remove(target / "adapter")
-    configs = disk.matching(source, _CONFIGS)
-    for path in sorted(source.iterdir(), key=lambda path: (path in configs, path.name != FILE)):
+    configs = disk.matching(staged, _CONFIGS)
+    for path in sorted(staged.iterdir(), key=lambda path: (path in configs, path.name != FILE)):
         _move(path, target / path.name)

@@ -18,6 +18,8 @@ _BLOCKS, _BLOCK_BYTES = 16, 2**16
 
 
 class Origin(NamedTuple):
+    """The run and the step that a model came from, as far as they are known."""
+
     run: str | None = None  # the run's id
     step: int | None = None
 
@@ -32,7 +34,7 @@ def write_origin(folder: Path, origin: Origin) -> None:
 
 
 def read_origin(folder: Path) -> Origin | None:
-    """None without a record. A record that does not fit the weights beside it names no run and no step."""
+    """The folder's record, if any. One that does not fit the weights beside it names no run and no step."""
     try:
         fields = json.loads((folder / FILE).read_bytes())
         fits = fields["format"] == FORMAT and not differ(fields["weights"], weight_digests(folder))
@@ -53,7 +55,7 @@ def with_bases(name: str) -> list[Path]:
 
 
 def model_digests(name: str) -> dict[str, str]:
-    """Of a local model's files, and for an adapter also of its bases', by depth and file."""
+    """The digests of a local model's files, and for an adapter also of its bases', by depth and file."""
     folders = enumerate(with_bases(name))
     return {f"{depth}/{file}": digest for depth, folder in folders for file, digest in weight_digests(folder).items()}
 
@@ -79,7 +81,7 @@ def replaced_base(trained: Path, base: str) -> CheckpointError:
 
 
 def weight_digests(folder: Path) -> dict[str, str]:
-    """Tells models apart in no time, by blocks from all over each file. Training changes nearly every block."""
+    """A digest of each weight file, from a few blocks spread over it. Training changes nearly every block."""
     digests = {}
     for path in disk.matching(folder, WEIGHTS):
         if path.suffix != ".json":
@@ -93,5 +95,5 @@ def weight_digests(folder: Path) -> dict[str, str]:
 
 
 def differ(recorded: Mapping[str, str], present: Mapping[str, str]) -> bool:
-    """An export that was cut short may lack some of its files."""
+    """Whether a present file is not as recorded. Missing ones do not count, since an export may be cut short."""
     return not present.items() <= recorded.items()

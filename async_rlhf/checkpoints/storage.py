@@ -45,12 +45,16 @@ class StoredChunk(BaseModel):
 
 
 class Entry(BaseModel):
+    """A tensor in the index."""
+
     dtype: str
     shape: list[int]
     chunks: list[StoredChunk] = []
 
 
 class Index(BaseModel):
+    """The contents of a role's index.json."""
+
     tensors: dict[str, Entry]
 
 
@@ -79,6 +83,8 @@ class _Folder:
 
 
 class Writer(_Folder, StorageWriter):
+    """Writes a rank's chunks, and on the first rank the index."""
+
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._rank: int = kwargs["rank"]
         # Without parents: a node that cannot see the driver's staging folder must fail, not write to its own disk.
@@ -118,6 +124,8 @@ class Writer(_Folder, StorageWriter):
 
 
 class Reader(_Folder, StorageReader):
+    """Reads chunks, and checks their checksums."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self._tensors = Index.model_validate_json((folder / _INDEX).read_bytes()).tensors

@@ -22,7 +22,7 @@ from async_rlhf.models.parallel.ranks import local
 
 
 class Saver:
-    """Writes in the background, so that training only waits for a copy in memory."""
+    """Writes a role's state in the background, so that training only waits for a copy in memory."""
 
     def __init__(self) -> None:
         self._group: Any = None

@@ -1,4 +1,4 @@
-"""Which of the options given to a run do nothing in it, so that none of OpenRLHF's flags is ignored in silence."""
+"""Finds the given options that do nothing in a run, so that none of OpenRLHF's flags is ignored in silence."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Combinations of options that cannot work. None of these checks looks at the machine or at files."""
+"""The checks for combinations of options that cannot work. None of them looks at the machine or at files."""
 
 import math
 from collections.abc import Iterator
@@ -146,7 +146,7 @@ def _rewards(options: Options) -> Iterator[str]:
         if reward.class_label is not None:
             yield "--reward.class_label names a label of a classifier. Give that with --reward.model_name_or_path."
         if "model" in reward.weights:
-            yield "--reward.weights names the source `model`, which needs --reward.model_name_or_path."
+            yield "--reward.weights names the grader `model`, which needs --reward.model_name_or_path."
     if reward.weights and not any(reward.weights.values()):
         yield "--reward.weights are all 0, so there would be nothing to learn."
     budget = options.rollout.max_new_tokens or options.data.max_len

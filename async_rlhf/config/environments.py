@@ -70,18 +70,18 @@ def name_and_weight(entry: Mapping[str, Any]) -> tuple[str, float]:
 def own_options(entry: Mapping[str, Any]) -> dict[str, Any]:
     """The options that an entry sets, by dotted name."""
     tree = {_SHORT_NAMES.get(key, key): value for key, value in entry.items() if key not in ("name", "weight")}
-    sources = _listed(tree.pop("group_reward", None))
-    if not all(str(source).endswith(".py") for source in sources):
+    graders = _listed(tree.pop("group_reward", None))
+    if not all(str(grader).endswith(".py") for grader in graders):
         raise OptionsError("group_reward must name a .py file that defines group_reward(samples).")
     if not isinstance(tree.get("reward"), Mapping):
-        sources = _listed(tree.pop("reward", None)) + sources
+        graders = _listed(tree.pop("reward", None)) + graders
     options = flatten(tree)
     if shared := [name for name in options if name not in OWN_OPTIONS]:
         raise OptionsError(f"{shared[0]} is the same for all environments. Move it out of the list.")
-    if "math" in sources:
-        options["reward.checker"] = sources.pop(sources.index("math"))
-    if sources:
-        options["reward.remote_url"] = _listed(options.get("reward.remote_url")) + sources
+    if "math" in graders:
+        options["reward.checker"] = graders.pop(graders.index("math"))
+    if graders:
+        options["reward.remote_url"] = _listed(options.get("reward.remote_url")) + graders
     return options
 
 

@@ -21,8 +21,8 @@ def present_folders(file: str | os.PathLike[str], values: Mapping[str, Any]) -> 
     if old == new.resolve():
         return {}
     folders = {"ckpt.output_dir": str(new)}
-    if isinstance(path := values.get("ckpt.path"), str) and (path := Path(path).resolve()).is_relative_to(old):
-        folders["ckpt.path"] = str(new / path.relative_to(old))
+    if isinstance(path := values.get("ckpt.path"), str) and (checkpoints := Path(path).resolve()).is_relative_to(old):
+        folders["ckpt.path"] = str(new / checkpoints.relative_to(old))
     return folders
 
 

@@ -1,4 +1,4 @@
-"""Names that are not in the tree: OpenRLHF's other spellings, and suggestions for the rest."""
+"""Translates OpenRLHF's other spellings of options, and suggests an option for an unknown name."""
 
 import difflib
 import logging

@@ -1,4 +1,4 @@
-"""Config: the options of one run, checked."""
+"""`Config`: the checked options of one run."""
 
 import math
 import os
@@ -84,9 +84,11 @@ class Config(Options):
 
 
 class ListedEnvironment(NamedTuple):
+    """An entry of the `environments` option."""
+
     name: str
     weight: float
-    config: Config  # the run's, with the entry's options in place
+    config: Config  # the run's, with the entry's options applied
     has_own_rewards: bool
 
 
@@ -113,7 +115,7 @@ def listed_environments(config: Config) -> list[ListedEnvironment]:
 
 
 def _entry_config(config: Config, options: dict[str, Any]) -> tuple[Config, bool]:
-    own = any(options.get(source) for source in ("reward.remote_url", "reward.checker", "train.agent_func_path"))
+    own = any(options.get(name) for name in ("reward.remote_url", "reward.checker", "train.agent_func_path"))
     # The reward model is the run's. An entry with other rewards has it too if its weights name it.
     if config.has_reward_model and re.search(r"\bmodel\b", str(options.get("reward.weights"))):
         options["reward.model_name_or_path"] = config.reward.model_name_or_path
@@ -121,7 +123,7 @@ def _entry_config(config: Config, options: dict[str, Any]) -> tuple[Config, bool
     if result.has_reward_model and not config.has_reward_model:
         raise OptionsError("The run's other rewards override the reward model. Add model=1 to its --reward.weights.")
     if options.get("train.agent_func_path") and options.get("reward.remote_url"):
-        # A source with a weight is not overridden by the agent.
+        # A grader with a weight is not overridden by the agent.
         names = result.reward.file_names + ("http",) * bool(result.reward.urls)
         result = result.updated({"reward.weights": dict.fromkeys(names, 1.0) | result.reward.weights})
     return result, own

@@ -1,4 +1,4 @@
-"""Options as plain values: between nested and dotted form, and what is said about a bad one."""
+"""Converts options between nested and dotted form, and explains a bad value."""
 
 import contextlib
 import difflib

@@ -1,4 +1,4 @@
-"""What every section of options is made of."""
+"""The building blocks of options: `Section`, `option`, the types of values, and the hiding of credentials."""
 
 import enum
 import itertools
@@ -153,7 +153,7 @@ def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
 
 
 def _through_json(value: Any) -> Any:
-    """From JSON text or plain values, or None. This also copies it, and proves that run.yaml can hold it."""
+    """A copy of the value as JSON holds it, so that run.yaml can too. Text is parsed. None if that fails."""
     encoder = json.JSONEncoder(allow_nan=False, default=os.fspath)
     try:
         pieces = [value] if isinstance(value, str) else encoder.iterencode(value)

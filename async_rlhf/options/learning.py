@@ -34,6 +34,8 @@ GROUP_ESTIMATORS = ("rloo", "reinforce_baseline", "group_norm", "dr_grpo")  # th
 
 
 class AdvantageOptions(Section):
+    """How rewards become advantages, and the correction for off-policy samples."""
+
     estimator: Estimator = option(
         "gae",
         "How rewards become advantages. gae is PPO and group_norm is GRPO. Your own function sets it to custom. "
@@ -43,13 +45,15 @@ class AdvantageOptions(Section):
     lambd: float = option(1.0, "GAE's lambda.", ge=0, le=1)
     no_std_norm: bool = option(False, "When advantages are whitened, centre them but do not scale them.")
     is_correction_level: Literal["off", "token", "seq"] = option(
-        "off", "Correct for the gap between the sampling policy and the actor, by token or by sequence."
+        "off", "Use importance sampling to correct for the gap between the engines and the actor."
     )
-    is_correction_mode: Literal["mask", "clip"] = option("mask", "Drop what is past the threshold, or clip its weight.")
+    is_correction_mode: Literal["mask", "clip"] = option(
+        "mask", "Drop tokens past the threshold, or clip their weight."
+    )
     is_correction_gating: Literal["ratio", "binary_kl", "tv"] = option(
-        "ratio", "The measure of that gap which is held against the threshold."
+        "ratio", "The measure of the gap that is compared with the threshold."
     )
-    is_correction_threshold: Range = option((0.5, 5.0), "LOW HIGH, or HIGH alone.")
+    is_correction_threshold: Range = option((0.5, 5.0), "The gap that is allowed: LOW HIGH, or HIGH alone.")
 
     @field_validator("is_correction_threshold", mode="before")
     @classmethod
@@ -59,9 +63,11 @@ class AdvantageOptions(Section):
 
 
 class KLOptions(Section):
+    """The penalty that keeps the policy near the reference."""
+
     init_coef: float = option(0.01, "Weight of the KL to the reference model. 0 needs no reference.", ge=0)
     estimator: Literal["k1", "k2", "k3"] = option(
-        "k1", "k1 suits a penalty in the reward, k2 and k3 a loss, whose default is k3."
+        "k1", "How the KL is estimated. k1 suits the reward. With use_loss take k2 or k3, which is then the default."
     )
     use_loss: bool = option(False, "Add the KL to the loss instead of taking it from the reward.")
     unbiased_gradient: bool = option(False, "Give the KL loss the true KL's gradient, whatever the estimator.")
@@ -77,9 +83,9 @@ class AlgoOptions(Section):
     kl: KLOptions = KLOptions()
     plugin: Location | None = option(None, "A Python file that defines advantage(rewards), loss(actions) or both.")
     dynamic_filtering_enable: bool = option(False, "Replace prompts whose mean score is not inside the range.")
-    dynamic_filtering_range: Range = option((0.0, 1.0), "That range, without its ends.")
+    dynamic_filtering_range: Range = option((0.0, 1.0), "Keep a prompt whose mean score is strictly between these.")
     dynamic_filtering_patience: int = option(
-        10, "Give up after this many rollout batches' worth of rejections in a row.", ge=1
+        10, "Stop once this many batches of prompts in a row were all rejected.", ge=1
     )
 
 
@@ -99,13 +105,13 @@ class LossOptions(Section):
 class DataOptions(Section):
     """The prompts, or the rows of sft, rm and dpo."""
 
-    prompt_dataset: Locations | None = option(None, "Files, folders or hub names, between commas.")
-    prompt_probs: CommaList | None = option(None, "Weights that mix those data sets, between commas.")
+    prompt_dataset: Locations | None = option(None, "The training data: files, folders or hub names, between commas.")
+    prompt_probs: CommaList | None = option(None, "A mixing weight for each data set, between commas.")
     prompt_split: str = option("train", "The split to take from a data set that has several.")
     input_key: str = option("input", "The column that holds the prompt, or several between commas.")
     ignore_keys: CommaList | None = option(
         None,
-        "Columns that are no part of the task, whatever their names, between commas. Rewards still get them.",
+        "Columns that the model need not see, between commas. Rewards still get them.",
     )
     label_key: str | None = option(None, "The column that rewards get as the label.")
     output_key: str | None = option(
@@ -113,19 +119,19 @@ class DataOptions(Section):
     )
     multiturn: bool | None = option(
         None,
-        "Train every turn of the assistant, even in a prompt that has its own response. false trains only a chat's "
-        "last. Left out: every turn of a chat, and none of a prompt.",
+        "Which turns of the assistant are trained. true: all, even in a prompt. false: only the last. "
+        "Left out: all in a whole chat, and none in a prompt that has a separate response.",
     )
     prompt_key: str | None = option(
         None, "The column that holds a pair's prompt. Left out: prompt, or else the beginning that both share."
     )
     chosen_key: str = option("chosen", "The column that holds the better text or chat.")
-    rejected_key: str = option("rejected", "The column that holds the worse one.")
+    rejected_key: str = option("rejected", "The column that holds the worse text or chat.")
     input_template: str | None = option(
-        None, "Text around each prompt, with {} where the prompt goes. Left out: what the model was trained with here."
+        None, "Text around each prompt, with {} where the prompt goes. Left out: the one saved with the model, if any."
     )
     apply_chat_template: bool = option(
-        False, "Format prompts with the tokenizer's chat template. Left out: as the model was trained here."
+        False, "Format prompts with the tokenizer's chat template. Left out: the choice saved with the model."
     )
     tokenizer_chat_template: str | None = option(
         None, "The Jinja text of a chat template, to use and export in place of the tokenizer's."
@@ -140,8 +146,8 @@ class DataOptions(Section):
     )
     max_len: int = option(
         2048,
-        "Most tokens in a prompt and its response together. Longer rows are left out. Without it, sft, rm and dpo "
-        "fit their data, as far as the model's context and the memory allow.",
+        "Most tokens in a prompt and its response together. Longer rows are left out. By default sft, rm and dpo "
+        "choose a length that fits their rows, the model's context and the memory.",
         ge=2,
     )
     truncate: bool = option(False, "Cut the rows that do not fit, as OpenRLHF does, instead of leaving them out.")
@@ -150,7 +156,7 @@ class DataOptions(Section):
     encoding: str | None = option(None, "Encoding of text files, such as cp1252. Left out: UTF-8 or its BOM.")
     delimiter: str | None = option(None, "Column separator of CSV files. Left out: detected.")
     flush_timeout: float | None = option(
-        None, "Seconds after which a short batch is trained. Left out: never for a stream, and 600 for ratings.", gt=0
+        None, "Seconds to wait for a full batch. Left out: no limit for a stream, and 600 for ratings.", gt=0
     )
     disable_fast_tokenizer: bool = option(False, "Ask transformers for the slow tokenizer.")
     dataloader_num_workers: int = without_effect(0, "Prompts are read in a thread.")
@@ -187,7 +193,9 @@ class RolloutOptions(Section):
     max_new_tokens: int | None = option(None, "Most tokens in a response. Left out: the rest of data.max_len.", ge=1)
     temperature: float = option(1.0, "Sampling temperature in training. It must be above 0.", ge=0)
     top_p: float = option(1.0, "Sample from the likeliest tokens that add up to this probability.", gt=0, le=1)
-    engine: Literal["auto", "transformers", "vllm"] = option("auto", "auto is vLLM on GPUs and transformers on CPU.")
+    engine: Literal["auto", "transformers", "vllm"] = option(
+        "auto", "What generates. auto is vLLM on GPUs, else transformers."
+    )
     max_sequences: int = option(256, "Sequences that one engine decodes at once.", ge=1)
     micro_batch_size: int | None = option(
         None, "Most samples in a scoring pass, unless train.dynamic_batch_enable is on.", ge=1
@@ -217,7 +225,7 @@ class TrainOptions(Section):
     seed: int = option(42, "Seeds the order of prompts, sampling and new weights.", ge=0, lt=2**32)
     full_determinism_enable: bool = option(False, "Use only deterministic kernels, which are slower.")
     enable_ema: bool = option(False, "Keep a moving average of the actor's weights, and export that.")
-    ema_beta: float = option(0.992, "Decay of that average per update.", ge=0, lt=1)
+    ema_beta: float = option(0.992, "Decay of the moving average per update.", ge=0, lt=1)
     agent_func_path: Location | None = option(None, "A Python file with a multi-turn agent. Overrides other rewards.")
     colocate_actor_ref: bool = option(False, "The actor and the reference share devices.")
     colocate_critic_reward: bool = option(False, "The critic and the reward model share devices.")
@@ -226,7 +234,7 @@ class TrainOptions(Section):
     async_queue_size: int = option(1, "In async mode, the default of train.max_staleness.", ge=1)
     max_staleness: int | None = option(
         None,
-        "In async mode or a live run, how many steps old a token's weights may be. Left out in a live run: any number.",
+        "Steps that a sample may lag behind training, in async mode or a live run. Left out in a live run: any number.",
         ge=0,
     )
     partial_rollout_enable: bool = option(False, "In async mode, send new weights while responses are in flight.")
@@ -241,8 +249,8 @@ class AgentOptions(Section):
     workers: int = option(1, "Processes that run the agent file.", ge=1)
     keep_sampled_turns: bool = option(
         False,
-        "When a history comes back through OpenAI's API, keep its thoughts and tool calls as they were sampled, "
-        "whatever the chat template would make of them. The episode then stays one sequence.",
+        "Keep an agent's earlier thoughts and tool calls as they were sampled, even where the chat template would "
+        "rewrite them. The episode then stays one sequence.",
     )
 
 

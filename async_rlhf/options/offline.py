@@ -48,7 +48,7 @@ def _defaults(name: str, rate: float, max_len: int) -> dict[str, Any]:
     }
 
 
-# Where OpenRLHF's commands have other defaults than its PPO.
+# The defaults in which OpenRLHF's commands differ from its PPO.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "rl": {},
     "sft": _defaults("sft", 5e-6, 2048) | {"train.max_epochs": 2, "data.input_template": "User: {}\nAssistant: "},
@@ -73,7 +73,7 @@ SPELLINGS = {
     **{name: "actor." + name.removeprefix("model.") for name in _OF_THE_ACTOR.split()},
 }
 
-# The starts of the names of options that not every algorithm has. The longest start that matches counts.
+# The options that only some algorithms have, by the prefixes of their names. The longest prefix that matches counts.
 _SCOPES: dict[tuple[str, ...], str] = {
     ("rl",): """reward. rollout. algo. critic. teacher. agent. vllm. environments eval.n_samples eval.temperature
         actor.policy_loss actor.loss_agg actor.eps_clip actor.dual_clip actor.entropy data.label_key data.flush_timeout
@@ -108,5 +108,5 @@ def spelt_for(algorithm: str, name: str) -> str:
 
 
 def respelt(algorithm: str, message: str) -> str:
-    """The same for all flags in a message."""
+    """The message with each of its flags spelt for that algorithm's command."""
     return re.sub(r"(?<=--)\w[\w.]*\w", lambda flag: spelt_for(algorithm, flag[0]), message)

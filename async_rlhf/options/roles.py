@@ -1,4 +1,4 @@
-"""Options of the models: actor, critic, reference, teacher and reward."""
+"""The options of the models: actor, critic, reference, teacher and reward."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,18 +23,25 @@ Scheduler = Literal[
 
 
 class PlacedOptions(Section):
+    """The devices of a role."""
+
     num_nodes: int | None = option(
-        None, "Nodes that the role runs on. Left out: its group's, the actor's, or 1.", ge=1, le=10_000
+        None,
+        "Nodes that the role runs on. Left out: as for a colocated role, or the actor, or else 1.",
+        ge=1,
+        le=10_000,
     )
     num_gpus_per_node: int | None = option(
         None,
-        "GPUs, or CPU workers, on each of them. Left out: its group's, the actor's, or fitted to the machine.",
+        "GPUs, or CPU workers, per node. Left out: as for a colocated role, or the actor, or else as many as fit.",
         ge=1,
         le=10_000,
     )
 
 
 class AdamOptions(Section):
+    """The AdamW optimizer."""
+
     lr: float = option(1e-6, "Peak learning rate of AdamW. With LoRA: 1e-5, or in sft, rm and dpo 1e-4.", ge=0)
     betas: tuple[Beta, Beta] = option((0.9, 0.95), "Decay rates of AdamW's two moments.")
     eps: float = option(1e-8, "Added to AdamW's denominator.", gt=0)
@@ -42,10 +49,14 @@ class AdamOptions(Section):
 
 
 class CriticAdamOptions(AdamOptions):
+    """AdamW with the critic's higher learning rate."""
+
     lr: float = option(9e-6, "Peak learning rate of AdamW. With LoRA: 9e-5.", ge=0)
 
 
 class MuonOptions(Section):
+    """The Muon optimizer."""
+
     lr: float = option(0.02, "Peak learning rate of the matrices that Muon trains.", ge=0)
     momentum: float = option(0.95, "Muon's momentum.", ge=0, lt=1)
     nesterov: bool = option(True, "Use Nesterov momentum.")
@@ -53,6 +64,8 @@ class MuonOptions(Section):
 
 
 class TrainedOptions(PlacedOptions):
+    """The optimizer and the schedule of a trained role."""
+
     optim: Literal["adam", "muon"] = option("adam", "AdamW, or Muon for hidden matrices beside AdamW for the rest.")
     adam: AdamOptions = AdamOptions()
     muon: MuonOptions = MuonOptions()
@@ -73,13 +86,13 @@ class ActorOptions(TrainedOptions):
         "token-mean", "Whether every token or every sample of an update weighs the same."
     )
     eps_clip: float = option(0.2, "The ratio is clipped to 1 plus or minus this.", ge=0)
-    eps_clip_low_high: tuple[Margin, Margin] | None = option(None, "Separate margins below and above 1.")
+    eps_clip_low_high: tuple[Margin, Margin] | None = option(None, "LOW HIGH: clip to 1 - LOW and 1 + HIGH.")
     dual_clip: float | None = option(None, "Largest ratio that counts where the advantage is negative.", gt=1)
     entropy_coef: float | None = option(None, "Weight of the entropy bonus. 0 only logs the entropy.")
     aux_loss_coef: float = option(0.0, "Weight of a mixture of experts' load-balancing loss.", ge=0)
     gradient_checkpointing_enable: bool = option(False, "Recompute activations in the backward pass to save memory.")
     gradient_checkpointing_reentrant: bool = without_effect(False, "Recomputation is always non-reentrant.")
-    freeze_visual_encoder: bool = option(False, "Hold the vision tower and its projector still.")
+    freeze_visual_encoder: bool = option(False, "Do not train the vision tower and its projector.")
 
     @property
     def clip_range(self) -> tuple[float, float]:
@@ -96,7 +109,7 @@ class CriticOptions(TrainedOptions):
     )
     value_clip: float = option(0.5, "How far a value may move in a step before its loss is clipped.", ge=0)
     freezing_steps: int = option(
-        -1, "Hold the actor still for the first N + 1 steps, while the critic warms up.", ge=-1
+        -1, "Do not update the actor in the first N + 1 steps, while the critic warms up.", ge=-1
     )
     save_value_network: bool = option(False, "Export the critic as well as the actor.")
 
@@ -133,7 +146,7 @@ class RewardOptions(PlacedOptions):
     checker: Literal["math"] | None = option(
         None, "A built-in reward: math compares the final answer with the label. Overrides the reward model."
     )
-    weights: dict[str, float] = option({}, "Add up several sources with these weights, as in model=1 math=0.5.")
+    weights: dict[str, float] = option({}, "Add up several graders with these weights, as in model=1 math=0.5.")
     timeout: float = option(180.0, "Seconds that one call of a reward may take.", gt=0)
     retries: int = option(4, "How often a failed request to a reward server is sent again.", ge=0)
     workers: int = option(2, "Processes per reward file.", ge=1)
@@ -145,7 +158,7 @@ class RewardOptions(PlacedOptions):
     overlong_buffer_len: float | None = option(
         None, "Penalise responses that reach into the last N tokens of their budget.", gt=0
     )
-    overlong_penalty_factor: float = option(1.0, "That penalty at the very end of the budget.", ge=0)
+    overlong_penalty_factor: float = option(1.0, "The penalty for a response that uses its whole budget.", ge=0)
     stop_properly_penalty_coef: float | None = option(
         None, "Multiply a cut-off response's reward by this. A negative value replaces the reward.", le=1
     )
@@ -158,7 +171,7 @@ class RewardOptions(PlacedOptions):
         words = value if isinstance(value, list | tuple) else [value]
         pairs = [pair.split("=") for word in words for pair in str(word).replace(",", " ").split()]
         if any(len(pair) != 2 or not pair[0] for pair in pairs) or len(dict(pairs)) < len(pairs):
-            raise ValueError("must be NAME=WEIGHT pairs that name each source once, as in model=1 math=0.5")
+            raise ValueError("must be NAME=WEIGHT pairs that name each grader once, as in model=1 math=0.5")
         return dict(pairs)
 
     @property
@@ -167,7 +180,7 @@ class RewardOptions(PlacedOptions):
 
     @property
     def urls(self) -> tuple[str, ...]:
-        """As they were given, so with any ${NAME} still in them."""
+        """The reward servers' URLs, with any ${NAME} still in them."""
         return tuple(
             entry
             for entry in self.remotes

@@ -19,6 +19,8 @@ from async_rlhf.options.base import (
 
 
 class LoraOptions(Section):
+    """Training adapters instead of all weights."""
+
     rank: int = translated(0, "Train LoRA adapters of this rank, through peft. 0 trains all weights.", ge=0)
     alpha: int = translated(16, "Adapters are scaled by alpha / rank.", ge=1)
     dropout: float = translated(0.0, "Dropout on the adapters' input.", ge=0, lt=1)
@@ -37,7 +39,7 @@ class DsOptions(Section):
 
     zero_stage: int | None = translated(
         None,
-        "State is always sharded. 3, the default, frees gathered parameters after a forward pass. 0 to 2 keep them.",
+        "3, the default, frees gathered weights after a forward pass. 0 to 2 keep them. State is always sharded.",
         ge=0,
         le=3,
     )
@@ -69,7 +71,7 @@ class VllmOptions(Section):
     """The rollout engines."""
 
     num_engines: int | None = option(
-        None, "Engines of either kind. Left out: as many as fill the actor's size.", ge=1, le=100_000
+        None, "Engines, vLLM or transformers. Left out: as many devices as the actor.", ge=1, le=100_000
     )
     tensor_parallel_size: int = option(1, "Devices per vLLM engine.", ge=1)
     gpu_memory_utilization: float | None = option(
@@ -96,10 +98,10 @@ class ClusterOptions(Section):
     placement_timeout: float = option(60.0, "Seconds to wait for the devices.", gt=0)
     call_timeout: float = option(3600.0, "Seconds after which a worker that has not answered counts as hung.", gt=0)
     liveness_timeout: float = option(
-        15.0, "Seconds after which a worker that does not run at all counts as frozen. A busy one never does.", gt=0
+        15.0, "Seconds without a sign of life after which a worker counts as frozen. Busy workers give signs.", gt=0
     )
     max_restarts: int = option(
-        10, "How often dead or hung workers are replaced, within 10 steps of progress, before the run ends.", ge=0
+        10, "The run ends once dead or hung workers need more restarts than this within 10 steps.", ge=0
     )
 
 
@@ -115,16 +117,16 @@ class LiveOptions(Section):
 
     enable: bool = option(False, "Record served replies, and train on the rated ones.")
     max_age_days: float = option(30.0, "Days after which a reply leaves the journal, and cannot be rated.", gt=0)
-    max_gib: float = option(10.0, "Size of the journal in GiB. Past it the oldest replies go.", gt=0)
+    max_gib: float = option(10.0, "Most GiB in the journal. Beyond that the oldest replies are deleted.", gt=0)
     unrated_reward: float | None = option(
         None, "The reward of a reply that nobody rates. Left out: it is not trained.", ge=-1e6, le=1e6
     )
-    unrated_after: float = option(600.0, "Seconds after which a reply gets that reward.", gt=0)
+    unrated_after: float = option(600.0, "Seconds after which a reply counts as unrated.", gt=0)
     prompts_per_step: int | None = option(
         None, "Prompts of the run's own data in each step. Left out: as many samples as there are rated replies.", ge=1
     )
     kept_versions: int = option(3, "Served versions that stay on disk, besides the best and a pinned one.", ge=1)
-    gate_patience: int = option(3, "Failed evaluations in a row after which training returns to the served one.", ge=1)
+    gate_patience: int = option(3, "Failed evaluations in a row before training returns to the served version.", ge=1)
 
 
 class CkptOptions(Section):
@@ -134,23 +136,24 @@ class CkptOptions(Section):
     path: Location | None = option(None, "Folder for checkpoints. Left out: checkpoints/ in the output folder.")
     save_steps: Interval = option(
         -1,
-        "Save a checkpoint every N steps. Left out: a rolling one, by time. "
-        "-1 saves neither, and none when the run fails.",
+        "Save a checkpoint every N steps. Left out: a rolling one, on a timer. -1 saves none, even when the run fails.",
     )
     load_enable: bool = option(False, "Resume from the last checkpoint, or start afresh if there is none.")
     overwrite: bool = option(False, "Allow the run to replace another run, or a model or files that it did not write.")
     max_num: int = option(3, "Checkpoints to keep, besides the best and the rolling one.", ge=1)
     max_mem: Limit = option(math.inf, "Remove old checkpoints once they take more than this many GiB.", gt=0)
-    save_hf: bool = option(False, "Export a model with each checkpoint that you ask for. All are kept.")
+    save_hf: bool = option(False, "Export a model with each checkpoint but the rolling one. All are kept.")
     disable_ds: bool = option(False, "Leave out the training state, so that checkpoints cannot be resumed.")
     best_metric_key: str = option(
         "",
-        "The evaluation metric whose highest value picks the best checkpoint, or for a KL or a loss the lowest. "
-        "Left out: the first pass@1 by name, or else eval_teacher_kl or eval_loss. none keeps no best.",
+        "The metric that picks the best checkpoint: its highest value, or the lowest of a KL or a loss. "
+        "Left out: the first pass@1 by name, or else eval_teacher_kl or eval_loss. none turns this off.",
     )
 
 
 class WandbOptions(Section):
+    """Logging to Weights & Biases."""
+
     key: SecretStr | None = option(
         None, "Log to Weights & Biases with this API key, which is never saved. true uses the saved login."
     )
@@ -163,9 +166,9 @@ class WandbOptions(Section):
 class LoggerOptions(Section):
     """What is recorded."""
 
-    logging_steps: int = option(1, "Report to dashboards, and to a log that is no terminal, every N steps.", ge=1)
+    logging_steps: int = option(1, "Report to dashboards, and to redirected output, every N steps.", ge=1)
     samples_per_step: int | None = option(
-        None, "Samples to write to samples.jsonl, or -1 for all. Left out: 8, or none of a stream.", ge=-1
+        None, "Samples to write to samples.jsonl, or -1 for all. Left out: 8, or 0 for a stream or a live run.", ge=-1
     )
     tensorboard_dir: Location | None = option(None, "Log to TensorBoard in this folder.")
     wandb: WandbOptions = WandbOptions()

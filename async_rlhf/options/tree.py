@@ -100,7 +100,7 @@ class Options(Sections):
 
 @dataclass(frozen=True)
 class Option:
-    """One leaf of the tree."""
+    """One option: a leaf of the tree."""
 
     name: str
     field: FieldInfo
@@ -176,7 +176,7 @@ _DECIDING = ("algo.name", "ds.lora.rank", "live.enable", "algo.kl.use_loss", "al
 
 
 def other_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Where a kind of run has other defaults than the options' own. `given` are the user's plain values."""
+    """The defaults that depend on other options. `given` are the user's values, not yet validated."""
     algorithm, defaults = str(given.get("algo.name", "rl")), dict[str, Any]()
     if is_on(given.get("algo.kl.use_loss")) and not is_on(given.get("algo.kl.unbiased_gradient")):
         defaults["algo.kl.estimator"] = "k3"  # as a loss, k1 does not pull towards the reference

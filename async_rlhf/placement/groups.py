@@ -14,7 +14,7 @@ SIZE_FIELDS = ("num_nodes", "num_gpus_per_node")
 
 @dataclass(frozen=True)
 class GroupLayout:
-    """Roles that take turns on one set of devices."""
+    """A set of devices, and the roles that lease it one at a time."""
 
     name: str
     roles: Roles
@@ -31,7 +31,7 @@ class GroupLayout:
 
 
 def needed_roles(config: Options) -> Roles:
-    """The algorithm's models, and the engines."""
+    """The roles of a run: its algorithm's models, and its engines."""
     algorithm = algorithm_of(config)
     return (*algorithm.roles, *(config.kind.engine_roles if algorithm.generates else ()))
 

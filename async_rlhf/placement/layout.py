@@ -1,4 +1,4 @@
-"""From the placement options and a machine to groups of devices. Nothing after this reads the colocation flags."""
+"""Lays out groups of devices from the placement options and a machine. Nothing later reads the colocation flags."""
 
 import logging
 from collections import defaultdict
@@ -27,6 +27,8 @@ _NO_GPU = "--cluster.device is cuda, but no GPU is visible. Check CUDA_VISIBLE_D
 
 @dataclass(frozen=True)
 class Layout:
+    """A run's groups of devices, and its engines."""
+
     groups: tuple[GroupLayout, ...]
     gpu: bool
     engine: Literal["transformers", "vllm"]
@@ -39,7 +41,7 @@ class Layout:
 
 
 def plan_layout(config: Options, machine: Machine, *, dry_run: bool = False) -> Layout:
-    """Sizes that are left out are fitted to the machine. Whether given ones fit is for placement to find out.
+    """The layout, with the sizes that are left out fitted to the machine. Given sizes are checked on reservation.
 
     A dry run for GPUs on a machine that has none gets the smallest layout.
     """
@@ -67,13 +69,13 @@ def check_gpus(config: Options, machine: Machine) -> None:
     """Refuse a run that needs GPUs which torch cannot use. If other nodes can hold the run, only warn."""
     if not machine.gpu_faults:
         return
-    sound, nodes_by_cause = list(machine.gpus_per_node), defaultdict(list)
+    usable, nodes_by_cause = list(machine.gpus_per_node), defaultdict(list)
     for fault in machine.gpu_faults:
         nodes_by_cause[fault.cause].append(fault.node)
         if fault.gpus:
-            sound.remove(fault.gpus)
+            usable.remove(fault.gpus)
     causes = "\n".join(f"On {', '.join(nodes)}: {cause}" for cause, nodes in nodes_by_cause.items())
-    if not (sound and fits(plan_layout(config, machine).groups, sound)):
+    if not (usable and fits(plan_layout(config, machine).groups, usable)):
         raise PlacementError(f"{causes}\nTo train on CPUs instead, pass --cluster.device cpu.")
     logger.warning("%s\nThe run will stop if Ray puts one of its workers there.", causes)
 
@@ -97,7 +99,7 @@ def _fit(config: Options, nodes: list[int]) -> tuple[GroupLayout, ...]:
         shapes = [shape for shape in shapes if sum(shape) == smallest[0].size]
 
     def worth(shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Without the split that was asked for, a long sample may not fit on any number of devices."""
+        """The split that was asked for comes first, since without it a long sample may fit nowhere."""
         return -Parallelism.of(config, sum(shape)).sequence, -sum(shape), len(shape)
 
     for shape in sorted(filter(None, shapes), key=worth):

@@ -26,6 +26,8 @@ class GpuFault(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
+    """The devices, cores and memory of a machine or a cluster."""
+
     gpus_per_node: tuple[int, ...]
     cores: int
     inline: bool = False

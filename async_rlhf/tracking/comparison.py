@@ -15,11 +15,13 @@ from async_rlhf.tracking.unsolved import LowestRewards
 
 @dataclass
 class Evaluation:
+    """One evaluation of a run, as its files record it."""
+
     step: int
     metrics: dict[str, Any]
     setup: str = ""
     rewards: dict[int, list[float]] = field(default_factory=dict)  # by row; one that failed counts as unsolved
-    sources: dict[int, str] = field(default_factory=dict)  # by row
+    data_sets: dict[int, str] = field(default_factory=dict)  # by row
 
     @property
     def title(self) -> str:
@@ -28,6 +30,8 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Score:
+    """One row of the comparison, such as pass@1 before and after."""
+
     name: str
     prompts: int
     before: Estimate | None
@@ -37,6 +41,8 @@ class Score:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A run's latest evaluation, and the first one that it can be compared with."""
+
     before: Evaluation | None  # the first with the same prompts and sampling, unless that is `after` itself
     after: Evaluation
 
@@ -51,16 +57,18 @@ class Comparison:
 
     def scores(self) -> Iterator[Score]:
         metrics = self.after.metrics
-        for source in dict.fromkeys(self.after.sources.values()):
-            label = "" if set(self.after.sources.values()) == {"default"} else f"{' '.join(source.split())} "
-            for n in (name.removeprefix(f"eval_{source}_pass") for name in metrics):
+        for data_set in dict.fromkeys(self.after.data_sets.values()):
+            label = "" if set(self.after.data_sets.values()) == {"default"} else f"{' '.join(data_set.split())} "
+            for n in (name.removeprefix(f"eval_{data_set}_pass") for name in metrics):
                 if n.isdecimal():
-                    yield self._score(f"{label}pass@{n}", source, fmean if n == "1" else max)
+                    yield self._score(f"{label}pass@{n}", data_set, fmean if n == "1" else max)
 
-    def _score(self, name: str, source: str, reduce: Callable[[list[float]], float]) -> Score:
+    def _score(self, name: str, data_set: str, reduce: Callable[[list[float]], float]) -> Score:
         def groups(evaluation: Evaluation | None) -> dict[int, list[float]]:
             return (
-                {r: g for r, g in evaluation.rewards.items() if evaluation.sources[r] == source} if evaluation else {}
+                {r: g for r, g in evaluation.rewards.items() if evaluation.data_sets[r] == data_set}
+                if evaluation
+                else {}
             )
 
         unit = all(0 <= x <= 1 for each in self.evaluations for group in groups(each).values() for x in group)
@@ -90,7 +98,7 @@ class Comparison:
             yield f"{count} of the prompts lost their beginning. Raise --data.max_len to keep them whole."
 
     def table(self) -> str:
-        """As plain text."""
+        """The comparison as plain text."""
         titles = [self.before.title, self.after.title, "change"] if self.before else ["score"]
         rows = [["Evaluation", "prompts", *titles]]
         for score in self.scores():
@@ -102,7 +110,7 @@ class Comparison:
 
 
 def read_comparison(folder: Path) -> Comparison | None:
-    """None if no evaluation with a reward has been completed. Blocking."""
+    """The run's comparison, or None if no evaluation with a reward has been completed. Blocking."""
     completed = {line["step"]: line for line in files.read_steps(folder / files.EVALS)}
     firsts: dict[str, Evaluation] = {}  # by setup
     lowest: defaultdict[str, LowestRewards] = defaultdict(LowestRewards)  # by setup
@@ -115,9 +123,9 @@ def read_comparison(folder: Path) -> Comparison | None:
                 environment, latest.setup = sample.get("environment", ""), sample["setup"]
                 by_row[sample["row"], environment, sample["source"]].append(sample["reward"])
                 lowest[latest.setup].note(environment, [sample["reward"]])
-            for (row, environment, source), rewards in by_row.items():
+            for (row, environment, data_set), rewards in by_row.items():
                 if counted := lowest[latest.setup].counted(environment, rewards):
-                    latest.rewards[row], latest.sources[row] = counted, source
+                    latest.rewards[row], latest.data_sets[row] = counted, data_set
             if latest.rewards:
                 firsts.setdefault(latest.setup, latest)
     if not (latest and latest.rewards):

@@ -1,4 +1,4 @@
-"""The terminal's view of a run: a live panel, or one line per step where there is no terminal."""
+"""The terminal's view of a run: a panel that updates itself, or one line per step where there is no terminal."""
 
 import math
 import os
@@ -36,7 +36,7 @@ _HEADLINES = {
 
 
 class Display:
-    """Writes to `stream` and nowhere else. `first_step` is the number of the first step that will run."""
+    """Shows a run's progress on `stream`. `first_step` is the number of the first step that will run."""
 
     def __init__(self, total_steps: int | None, first_step: int = 1, stream: TextIO | None = None) -> None:
         self._stream = sys.stdout if stream is None else stream
@@ -48,27 +48,27 @@ class Display:
         self._durations: deque[float] = deque(maxlen=20)
         self._started = self._updated = time.monotonic()
         self._ended = False
-        self._live: Live | None = None
-        self._lock = threading.Lock()  # the live panel is drawn on a thread of its own
+        self._screen: Live | None = None
+        self._lock = threading.Lock()  # the panel is drawn on a thread of its own
 
     def __enter__(self) -> Self:
         if self._stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
-            self._live = Live(
+            self._screen = Live(
                 console=_StreamConsole(file=self._stream, force_terminal=True, force_jupyter=False),
                 get_renderable=self._panel,
                 refresh_per_second=1,
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
-            self._live.start(refresh=True)
+            self._screen.start(refresh=True)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._ended = True
-        if self._live:
+        if self._screen:
             with suppress(OSError):
-                self._live.stop()
-            self._live = None
+                self._screen.stop()
+            self._screen = None
 
     def update(self, step: int, metrics: Mapping[str, float]) -> None:
         now = time.monotonic()
@@ -80,7 +80,7 @@ class Display:
             self._evaluation = evaluation or self._evaluation
             if "reward" in finite:
                 self._rewards.add(step, finite["reward"])
-        if not self._live:
+        if not self._screen:
             parts = [f"step {steps(step, self._total)}", *self._figures({"reward": "reward", **_HEADLINES})]
             parts += [f"{self._name(name)} {number(value)}" for name, value in evaluation.items()]
             parts.append(duration(self._durations[-1]))
@@ -94,8 +94,8 @@ class Display:
         """Print text above the panel. Losing the terminal or the pipe does not end the run."""
         text = self._safe(text)
         with suppress(OSError):
-            if self._live:
-                self._live.console.print(Text(text), soft_wrap=True)
+            if self._screen:
+                self._screen.console.print(Text(text), soft_wrap=True)
             else:
                 self._stream.write(text + "\n")
                 self._stream.flush()
@@ -121,7 +121,7 @@ class Display:
 
     def _panel(self) -> RenderableType:
         now = time.monotonic()
-        console = self._live.console if self._live else None
+        console = self._screen.console if self._screen else None
         width = min(_BAR_WIDTH, max(8, console.width - 48)) if console else _BAR_WIDTH
         unicode = console is None or not console.options.ascii_only
         bars = Table.grid(padding=(0, 2))
@@ -152,7 +152,7 @@ class Display:
 
 
 class _StreamConsole(Console):
-    """rich measures the standard descriptors, and exits on a broken pipe. This keeps to its own stream."""
+    """A console that keeps to its own stream. rich's measures the standard descriptors, and exits on a broken pipe."""
 
     @property
     def size(self) -> ConsoleDimensions:

@@ -22,7 +22,7 @@ _WITHOUT_TEXT = ("step", "row", "sample", "id", "earlier", "reward", "truncated"
 
 
 class Eraser:
-    """`missing` gives those of some replies that the journal does not hold."""
+    """Removes the text of deleted replies from a run's records. `missing` picks the replies that the journal lacks."""
 
     def __init__(self, folder: Path, missing: Callable[[Iterable[Key]], Set[Key]]) -> None:
         self._folder, self._missing = folder, missing
@@ -42,7 +42,7 @@ class Eraser:
         ]
 
     def erase(self) -> None:
-        """Nothing else may write the run's records meanwhile."""
+        """Erase from the samples, thumbnails and report. Nothing else may write the run's records meanwhile."""
         try:
             self._erase_samples()
             self._erase_thumbnails()
@@ -63,7 +63,7 @@ class Eraser:
                     file.writelines(map(files.encode, self.redact(lines)))
 
     def _erase_thumbnails(self) -> None:
-        """Also those of lines that a rollback has removed."""
+        """Remove every thumbnail that no line shows any more."""
         if thumbnails := list((self._folder / files.THUMBNAILS).glob("*.jpg*")):
             logs = (files.read_steps(self._folder / name) for name in (files.SAMPLES, files.EVAL_SAMPLES))
             shown = {f"{digest}.jpg" for line in itertools.chain(*logs) for digest in line.get("images", ())}
@@ -84,7 +84,7 @@ class Eraser:
 
 
 def _key(line: Line) -> Key | None:
-    """Of a served reply that still has its text."""
+    """The key of the line's reply, if it was served and still has its text."""
     is_served = line.get("environment", "served") == "served" and _SERVED_ID.fullmatch(str(line.get("id")))
     return (line["id"], line["sample"]) if is_served and "prompt" in line else None
 

@@ -31,7 +31,7 @@ _AWKWARD = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def open_to_write(path: Path, mode: Literal["ab", "xb"], *, private: bool) -> BinaryIO:
-    """A new private file is its owner's alone from its first byte."""
+    """Open a file. A new `private` one is readable only by its owner from its first byte."""
     return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666))
 
 

@@ -13,6 +13,8 @@ _LEAST_RISE = 0.05  # as a share of the reward
 
 @dataclass
 class _Sign:
+    """One sign of reward hacking: a metric whose rise beside the reward is suspect."""
+
     metric: str
     level: float  # from which it counts
     finding: str
@@ -48,6 +50,8 @@ class _Sign:
 
 
 class HackingWatch:
+    """Follows the signs of reward hacking over a run's steps."""
+
     def __init__(self) -> None:
         self._signs = [
             _Sign(

@@ -15,6 +15,8 @@ _FIRST_PAUSE = 50  # steps of silence after a warning; doubled each time that it
 
 
 class Health:
+    """Finds the warnings in each step's metrics, and repeats a warning ever less often."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._last: dict[str, tuple[int, int]] = {}  # by metric: the step of its last warning, and the pause
@@ -100,14 +102,14 @@ class Health:
 
         if (gap := metrics.get("logprob_gap", 0)) > (explained := self._explained_gap(metrics)):
             text = (
-                f"the generator's and the actor's log-probabilities differ by {gap:.3g} per token (logprob_gap), and "
+                f"the engines' and the actor's log-probabilities differ by {gap:.3g} per token (logprob_gap), and "
                 f"16-bit arithmetic and staleness explain about {explained:.2g}. Try another --rollout.engine, "
                 "or correct for it with --algo.advantage.is_correction_level token."
             )
             yield "logprob_gap", text
 
     def _explained_gap(self, metrics: Mapping[str, float]) -> float:
-        """A generous bound, and a rule of thumb."""
+        """The gap in log-probabilities that rounding and staleness explain, by a generous rule of thumb."""
         rounding = 0.02 if self._config.cluster.device == "cpu" else 0.1
         age = metrics.get("staleness_max", metrics.get("staleness", self._config.staleness))
         return rounding + 0.5 * age

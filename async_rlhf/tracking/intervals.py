@@ -12,6 +12,8 @@ _Z = NormalDist().inv_cdf(0.975)
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean with its confidence interval."""
+
     mean: float
     interval: tuple[float, float] | None  # None if the values cannot tell how much they vary
     signed: bool = False

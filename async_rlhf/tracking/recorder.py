@@ -18,8 +18,9 @@ from async_rlhf.types import Span
 
 
 class Recorder:
-    """Every method blocks, and may be called from any thread. No file stays open between calls.
+    """Writes the records in a run's folder.
 
+    Every method blocks, and may be called from any thread. No file stays open between calls.
     `resume_step` is the last step that counts as done, or 0 for a fresh run. Anything later is removed.
     """
 
@@ -87,7 +88,7 @@ class Recorder:
             self._dashboards.rewind(step)
 
     def between_writes(self, work: Callable[[], None]) -> None:
-        """For another writer of the run's records."""
+        """Run `work`, which changes the records too, while this writes nothing."""
         with self._lock:
             work()
 
@@ -116,7 +117,7 @@ class Recorder:
             raise
 
     def _mend(self) -> None:
-        """A step's evaluation outlasts a failure of its other records, since only those are tried again."""
+        """Remove what a failed write has left. The step's evaluation stays if its other records failed."""
         if self._torn in (files.SAMPLES, files.METRICS):
             for name in (files.SAMPLES, files.METRICS):
                 files.cut_back(self._folder / name, self._step)
@@ -134,7 +135,7 @@ class Recorder:
         files.cut_back(self._folder / files.EVAL_SAMPLES, -1 if self.evaluated is None else self.evaluated)
 
     def _recover_evaluations(self) -> None:
-        """Earlier releases kept their evaluations in metrics.jsonl alone."""
+        """Make evals.jsonl from metrics.jsonl, where earlier releases kept their evaluations."""
         with files.replacing(self._folder / files.EVALS) as file:
             for line in files.read_steps(self._folder / files.METRICS):
                 if "eval_reward_failures" in line:
@@ -156,5 +157,5 @@ class Recorder:
 
 
 def _saved_options(config: Config) -> dict[str, Any]:
-    # Leave to overwrite was given for this run, and not for whichever is started from its run.yaml.
+    # --ckpt.overwrite was meant for this run, and not for one that is started from its run.yaml.
     return config.updated({"ckpt.overwrite": False}).to_dict()

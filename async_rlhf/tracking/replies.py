@@ -19,6 +19,8 @@ _WORD = re.compile(r"\d+|[^\W\d]+|[^\w\s]")
 
 
 class _Reply:
+    """The words of a reply, with its prompt and label."""
+
     def __init__(self, sample: Sample) -> None:
         self.prompt, self.label = sample.prompt, sample.label
         self.words = _words(sample.response)[: -1 if sample.truncated else None]  # the last one may be half a word
@@ -47,7 +49,7 @@ def _should_differ(a: _Reply, b: _Reply) -> bool:
 
 
 def _alike(a: _Reply, b: _Reply) -> bool:
-    """One word may be the whole answer if it is a number, or if the task has labels."""
+    """Whether two replies say the same. One word tells them apart if it is a number, or if the task has labels."""
     different = a.vocabulary ^ b.vocabulary
     if a.label is not None or any(word.isdigit() for word in different):
         return not different

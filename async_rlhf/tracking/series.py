@@ -24,7 +24,7 @@ class Stretch:
 
 
 class Series:
-    """Keeps every value up to `capacity`, an even number. From then on it joins neighbours, but loses no extreme."""
+    """A metric's values by step. Beyond `capacity`, an even number, it joins neighbours and keeps their extremes."""
 
     def __init__(self, capacity: int) -> None:
         self.stretches: list[Stretch] = []

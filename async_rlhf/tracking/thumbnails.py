@@ -31,7 +31,7 @@ def with_digests(folder: Path, record: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def data_urls(folder: Path, sample: Mapping[str, Any]) -> Iterator[str]:
-    """Of those of a line's thumbnails that are still there."""
+    """The data URLs of a sample's thumbnails, as far as they are still there."""
     for digest in sample.get("images", ())[:PER_SAMPLE]:
         if re.fullmatch("[0-9a-f]+", str(digest)):
             with suppress(OSError):

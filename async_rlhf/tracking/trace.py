@@ -1,4 +1,4 @@
-"""trace.json, in Chrome's trace format.
+"""Writes and reads trace.json, in Chrome's trace format.
 
 The file has a header line, one event per line and a footer. Appending replaces the footer, so the file is valid
 JSON between two steps, and after a kill in mid-write all but the last line can still be read one by one.
@@ -21,7 +21,7 @@ _KINDS = ("work", "handover", "wait")  # in the order of their tracks
 
 
 class TraceFile:
-    """Keeps the spans up to `keep_through` that are in the file already, and appends more."""
+    """A run's trace.json. It keeps the spans up to the step `keep_through` that are there already, and appends more."""
 
     def __init__(self, path: Path, *, keep_through: int | None, total_steps: int | None) -> None:
         self._path = path
@@ -53,15 +53,15 @@ class TraceFile:
         merged = merge([*self._ahead, *spans])
         ahead = [span for span in merged if span.step > finished_step]
         tracks = copy.deepcopy(self._tracks)
-        settled = b"".join(tracks.lines(span for span in merged if span.step <= finished_step))
+        final = b"".join(tracks.lines(span for span in merged if span.step <= finished_step))
         provisional = b"".join(copy.deepcopy(tracks).lines(ahead))
         try:
-            self._replace_end(settled + provisional)
+            self._replace_end(final + provisional)
         except OSError:
             with suppress(OSError):
                 self._replace_end(b"")
             raise
-        self._end += len(settled)
+        self._end += len(final)
         self._tracks, self._ahead = tracks, ahead
 
     def _replace_end(self, lines: bytes) -> None:
@@ -72,7 +72,7 @@ class TraceFile:
 
 
 class _Tracks:
-    """A process per group and a thread per rank. Viewers need a thread's events to nest, so overlaps get more."""
+    """The viewer's tracks: a process per group, and a thread per rank. Spans that overlap get further threads."""
 
     def __init__(self) -> None:
         self._pids: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""Simulates a step of the large recipes on fake CUDA, and prints each turn's peak beside the plan's estimate.
+"""Simulates a step of the large recipes on fake CUDA, and prints each lease's peak beside the plan's estimate.
 
 python -m scripts.benchmarks.memory [--only dapo] [--variants]
 
@@ -16,15 +16,19 @@ from testkit.fake_cuda.models import FULL_SIZE, VARIANTS
 
 
 def rows(name: str, case: Case, calls: list[dict], folder: str) -> list[str]:
-    """In GiB. Of the scoring turns, only the largest is shown."""
+    """In GiB. Of the scoring leases, only the largest is shown."""
     plan = checks.plan_of(case, folder)
-    turns = checks.compare(plan, calls)
-    scoring = max((turn for turn in turns if turn.turn.endswith("scoring")), key=lambda turn: turn.simulated)
-    shown = [scoring, *(turn for turn in turns if not turn.turn.endswith("scoring")), checks.compare_host(plan, calls)]
+    leases = checks.compare(plan, calls)
+    scoring = max((lease for lease in leases if lease.lease.endswith("scoring")), key=lambda lease: lease.simulated)
+    shown = [
+        scoring,
+        *(lease for lease in leases if not lease.lease.endswith("scoring")),
+        checks.compare_host(plan, calls),
+    ]
     return [
-        f"| {'' if number else name} | {turn.turn} | {turn.simulated / GIB:.1f} | {turn.planned / GIB:.1f} "
-        f"| {turn.ratio - 1:+.0%} | {turn.allowance / GIB:.1f} |"
-        for number, turn in enumerate(shown)
+        f"| {'' if number else name} | {lease.lease} | {lease.simulated / GIB:.1f} | {lease.planned / GIB:.1f} "
+        f"| {lease.ratio - 1:+.0%} | {lease.allowance / GIB:.1f} |"
+        for number, lease in enumerate(shown)
     ]
 
 
@@ -38,7 +42,7 @@ def main() -> None:
         cases = {arguments.only: FULL_SIZE[arguments.only]}
     with tempfile.TemporaryDirectory() as folder:
         results = simulate(cases, folder)
-        print("| Run | Turn | Simulated | Plan | Over | Allowance in both |\n|---|---|--:|--:|--:|--:|")
+        print("| Run | Lease | Simulated | Plan | Over | Allowance in both |\n|---|---|--:|--:|--:|--:|")
         for name, case in cases.items():
             print(*rows(name, case, results.of(name), folder), sep="\n")
 

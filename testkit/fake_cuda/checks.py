@@ -39,9 +39,9 @@ def leftovers(calls):
 
 
 class Comparison(NamedTuple):
-    """One turn's peak, in bytes. `allowance` is in both, and is for what the simulation cannot see."""
+    """One lease's peak, in bytes. `allowance` is in both, and is for what the simulation cannot see."""
 
-    turn: str
+    lease: str
     simulated: float
     planned: float
     allowance: float
@@ -57,22 +57,22 @@ def plan_of(case, folder):
 
 
 def compare(plan, calls):
-    """The turns of the actor's group."""
+    """The leases of the actor's group."""
     comparisons = []
-    for turn in plan.turns(plan.layout.groups[0]):
-        name = turn.work if turn.work in ("generation", "sync") else f"{turn.role} {turn.work}"
-        work = [call for call in named(calls, *COMPUTING, "generate", "sync.send") if call["turn"] == name]
-        # The cache of an earlier turn that nothing has emptied is reused, unless another process needs the room.
+    for lease in plan.leases(plan.layout.groups[0]):
+        name = lease.work if lease.work in ("generation", "sync") else f"{lease.role} {lease.work}"
+        work = [call for call in named(calls, *COMPUTING, "generate", "sync.send") if call["lease"] == name]
+        # The cache of an earlier lease that nothing has emptied is reused, unless another process needs the room.
         peak = max((call["reserved_peak"] if call["engine"] else call["peak"]) + call["engine"] for call in work)
-        comparisons.append(Comparison(name, peak + turn.allowance, turn.bytes, turn.allowance))
+        comparisons.append(Comparison(name, peak + lease.allowance, lease.bytes, lease.allowance))
     return comparisons
 
 
 def underestimates(plan, calls):
-    """Turns that take more than the plan says, and any other call that takes more than the plan's peak."""
-    turns = [turn.turn for turn in compare(plan, calls) if turn.planned < turn.simulated]
-    most = max(turn.tensors for turn in plan.turns(plan.layout.groups[0]))
-    return turns + [call["call"] for call in calls if call["reserved_peak"] + call["engine"] > most]
+    """Leases that take more than the plan says, and any other call that takes more than the plan's peak."""
+    leases = [lease.lease for lease in compare(plan, calls) if lease.planned < lease.simulated]
+    most = max(lease.tensors for lease in plan.leases(plan.layout.groups[0]))
+    return leases + [call["call"] for call in calls if call["reserved_peak"] + call["engine"] > most]
 
 
 def compare_host(plan, calls):
@@ -83,4 +83,4 @@ def compare_host(plan, calls):
 
 
 def update_of(case, calls, folder):
-    return next(turn for turn in compare(plan_of(case, folder), calls) if turn.turn == "actor update")
+    return next(lease for lease in compare(plan_of(case, folder), calls) if lease.lease == "actor update")

@@ -37,7 +37,7 @@ from async_rlhf.worker.model_worker import ModelWorker
 from testkit import tiny
 from testkit.fake_cuda.gpu import fake_gpu
 
-MICRO_BATCHES = 2  # per turn; from the second on, the gradients lie beside the activations
+MICRO_BATCHES = 2  # per lease; from the second on, the gradients lie beside the activations
 
 
 class Process:
@@ -69,30 +69,30 @@ class Simulation:
         self._colocated = "rollout" in self.layout.groups[0].roles
         self._engine = 0  # the bytes that vLLM holds on this GPU
         self._checksum = None
-        self._turn = "start"
+        self._lease = "start"
 
     async def run(self):
-        """The start, a step and a checkpoint, with the turns in the order in which loop.py asks for them."""
+        """The start, a step and a checkpoint, with the leases in the order in which loop.py asks for them."""
         config, layout = self.config, self.layout
         devices = {g.name: Devices(g, DeviceGroup(g.name), Placement(self, g)) for g in layout.groups}
         roles = RoleSet(WorkerSettings(config, True, 100), layout, self.machine, devices)
         await roles.start(None, 0)
         rollouts, experiences = self._samples()
-        self._turn = "generation"
+        self._lease = "generation"
         async with roles.generator.lease(1, shared=True):
             self.on_first_engine("generate")
         for role in dict.fromkeys([*roles.scoring, roles.actor]):
-            self._turn = f"{role.name} scoring"
+            self._lease = f"{role.name} scoring"
             await role.score(rollouts, 1)
         for role in roles.trained:
-            self._turn = f"{role.name} update"
+            self._lease = f"{role.name} update"
             async with role.training(1, Targets(experiences, len(experiences.value), {})) as updates:
                 for update in updates:
                     await role.forward_backward(update, Loss(0.01))
                     await role.optim_step()
-        self._turn = "sync"
+        self._lease = "sync"
         await roles.generator.sync()
-        self._turn = "checkpoint"
+        self._lease = "checkpoint"
         for role in roles.trained if config.ckpt.save_steps > 0 else ():
             await role.start_saving(Path(config.ckpt.output_dir))
         await roles.stop()
@@ -164,7 +164,7 @@ class Simulation:
 
     def _record(self, call, usage):
         left = {"held": self.gpu.live["cuda"], "reserved": self.gpu.reserved, "engine": self._engine}
-        self.calls.append({"turn": self._turn, "call": call, **left, **vars(usage)})
+        self.calls.append({"lease": self._lease, "call": call, **left, **vars(usage)})
 
 
 class Placement:

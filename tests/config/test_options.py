@@ -236,11 +236,12 @@ def test_a_dry_run_needs_no_heavy_import():
     code = """
 import sys
 from async_rlhf.placement import layout
+from async_rlhf.placement.machine import local_machine
 from async_rlhf.config import Config, arguments
 from async_rlhf.placement.plan import describe
 config = Config(actor={"model_name_or_path": "nobody/nothing"})
 assert not {"httpx", "huggingface_hub"} & set(sys.modules)
-machine = layout.local_machine(config)
+machine = local_machine(config)
 describe(config, layout.plan_layout(config, machine), machine, None)
 assert not {"torch", "transformers", "ray", "datasets", "pyarrow"} & set(sys.modules)
 """

@@ -1,4 +1,4 @@
-"""What a run will do and what it will need, said before it starts."""
+"""The plan: what a run will do and what it will need, worked out before it starts."""
 
 from async_rlhf.placement.plan.advice import memory_advice
 from async_rlhf.placement.plan.finding import models_at_hand

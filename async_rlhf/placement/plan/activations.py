@@ -17,9 +17,11 @@ _SANDWICHED = ("gemma2", "gemma3_text", "gemma4_text", "glm4")
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The largest micro-batch of a role on one device. Its methods give bytes."""
+
     shape: Shape
     tokens: float  # on this device
-    longest: int  # sample
+    longest: int  # tokens in the longest sample
     expansion: float  # copies of keys and values per token: each branch of a pack has its own of its prefix
     width: int  # bytes per number in the compute type
     split: int  # among how many devices the heads and the feed-forward blocks are split

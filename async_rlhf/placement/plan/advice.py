@@ -8,11 +8,13 @@ from async_rlhf.config import Config
 from async_rlhf.placement.budget import token_budget
 from async_rlhf.placement.groups import ENGINE_ROLES, GroupLayout, share_devices
 from async_rlhf.placement.parallelism import Parallelism
-from async_rlhf.placement.plan.memory import GIB, MemoryModel, TurnMemory
+from async_rlhf.placement.plan.memory import GIB, LeaseMemory, MemoryModel
 
 
 @dataclass(frozen=True)
 class Remedy:
+    """An option that saves memory, with the value to propose."""
+
     option: str
     effect: str
     value: bool | int | None = None  # None where only the user can choose
@@ -30,20 +32,20 @@ def memory_advice(role: str, config: Config) -> str:
     return "\n".join([f"These options lower the memory that the {role} needs:", *lines])
 
 
-def make_fit(model: MemoryModel, group: GroupLayout, available: float) -> tuple[list[Remedy], MemoryModel, TurnMemory]:
+def make_fit(model: MemoryModel, group: GroupLayout, available: float) -> tuple[list[Remedy], MemoryModel, LeaseMemory]:
     """Add remedies that change neither the layout nor what is learned until the group fits, or none is left.
 
     Returns those that helped, and the estimate and the group's peak with them. The group's shapes must be known.
     """
 
     def excess(model: MemoryModel) -> float:
-        """Over all turns, since several may be too large and each may need a remedy of its own."""
-        return sum(max(turn.bytes - available, 0) for turn in model.turns(group))
+        """The bytes too many, over all leases, since several may be too large and each may need a remedy of its own."""
+        return sum(max(lease.bytes - available, 0) for lease in model.leases(group))
 
     chosen: dict[str, Remedy] = {}
-    worthwhile = 0.01 * min(max(turn.bytes for turn in model.turns(group)), max(available, GIB))
+    worthwhile = 0.01 * min(max(lease.bytes for lease in model.leases(group)), max(available, GIB))
     while before := excess(model):
-        roles = dict.fromkeys(turn.role for turn in model.turns(group) if turn.bytes > available)
+        roles = dict.fromkeys(lease.role for lease in model.leases(group) if lease.bytes > available)
         for remedy in (r for role in roles for r in _free_remedies(role, model.config, model.layout.gpu, group.size)):
             if remedy.value is None:
                 continue
@@ -53,11 +55,11 @@ def make_fit(model: MemoryModel, group: GroupLayout, available: float) -> tuple[
                 break
         else:
             break
-    return list(chosen.values()), model, max(model.turns(group), key=lambda turn: turn.bytes)
+    return list(chosen.values()), model, max(model.leases(group), key=lambda lease: lease.bytes)
 
 
 def _free_remedies(role: str, config: Config, gpu: bool | None = None, ranks: int = 1) -> Iterator[Remedy]:
-    """These cost some speed at most. A token budget is proposed only for a known device, and a split for its ranks."""
+    """The remedies that cost only speed. A token budget has a value only with `gpu`, and a split with `ranks`."""
     ds = config.ds
     others = [other for roles in share_devices(config) if role in roles for other in roles if other != role]
     may_offload = config.cluster.device != "cpu" and not ds.enable_sleep

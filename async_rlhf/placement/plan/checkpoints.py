@@ -38,7 +38,7 @@ def warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
 
 
 def lack_of_memory(model: MemoryModel, machine: Machine) -> str | None:
-    """Says so if a node cannot hold a checkpoint's copy beside the peak of a step."""
+    """The cause in words, if a node cannot hold a checkpoint's copy beside the peak of a step."""
     needs = beyond_a_node(model, machine, saving=True)
     if not (needs and machine.memory and host.CHECKPOINT in needs):
         return None
@@ -49,7 +49,7 @@ def lack_of_memory(model: MemoryModel, machine: Machine) -> str | None:
 
 
 def _size(model: MemoryModel) -> float | None:
-    """None when the shape of a trained model is unknown."""
+    """The bytes of a checkpoint, or None when the shape of a trained model is unknown."""
     if not model.shapes["actor"] or (model.config.has_critic and not model.shapes["critic"]):
         return None
     return sum(role.checkpoint for group in model.layout.groups for role in model.models(group))

@@ -7,7 +7,7 @@ from async_rlhf.placement.layout import Layout
 from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.parallelism import Parallelism
 from async_rlhf.placement.plan.host import node_needs
-from async_rlhf.placement.plan.memory import MemoryModel, TurnMemory
+from async_rlhf.placement.plan.memory import LeaseMemory, MemoryModel
 from async_rlhf.placement.plan.words import count, gibibytes, listing, paragraph, table
 
 
@@ -21,12 +21,16 @@ def device_lines(model: MemoryModel, machine: Machine) -> Iterator[str]:
     yield f"Devices: {_summary(layout, machine)}"
     yield from table(rows)
 
-    turns = ["Roles in one row take turns."] if any(len(group.roles) > 1 for group in layout.groups) else []
+    notes = (
+        ["Roles in one row share their devices, and work one at a time."]
+        if any(len(group.roles) > 1 for group in layout.groups)
+        else []
+    )
     if len(layout.groups) > 1:
-        turns.append("Different rows work at the same time.")
+        notes.append("Different rows work at the same time.")
     yield ""
-    if turns:
-        yield paragraph(" ".join(turns))
+    if notes:
+        yield paragraph(" ".join(notes))
     for role, what, number in (("rollout", "Rollout", layout.engines), ("serve", "Serving", layout.serving_engines)):
         if number:
             engines = count(number, "vLLM engine" if layout.engine == "vllm" else "transformers engine")
@@ -73,8 +77,8 @@ def _devices(layout: Layout, group: GroupLayout) -> str:
     return f"{devices} on {len(group.bundles)} nodes" if group.spread and len(group.bundles) > 1 else devices
 
 
-def _memory(peak: TurnMemory | None, group: GroupLayout) -> str:
+def _memory(peak: LeaseMemory | None, group: GroupLayout) -> str:
     if peak is None:
         return "unknown"
-    turn = "the weight sync" if peak.work == "sync" else f"the {peak.role.replace('serve', 'server')}'s turn"
-    return f"about {gibibytes(peak.bytes)}" + (f", in {turn}" if len(group.roles) > 1 else "")
+    when = "in the weight sync" if peak.work == "sync" else f"while the {peak.role.replace('serve', 'server')} works"
+    return f"about {gibibytes(peak.bytes)}" + (f", {when}" if len(group.roles) > 1 else "")

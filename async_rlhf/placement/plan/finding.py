@@ -1,6 +1,5 @@
 """Finds the shape of each role's model, from a config.json on this machine. Nothing is downloaded. Blocking."""
 
-import json
 import logging
 from contextlib import suppress
 from dataclasses import replace
@@ -8,6 +7,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from async_rlhf.config import Config
+from async_rlhf.errors import OptionsError
+from async_rlhf.model_files import base_of
 from async_rlhf.placement.groups import needed_roles
 from async_rlhf.placement.plan.shapes import Shape
 from async_rlhf.tasks import IMPORTING
@@ -59,15 +60,15 @@ def _measured(path: Path, content: bytes) -> tuple[Shape, int | None]:
 
 
 def _find_config(model: str) -> Path | None:
-    """An adapter has its base's."""
+    """The config.json of a model, or of an adapter's base."""
     seen = set()
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with suppress(OSError, ValueError, OptionsError):
         while model not in seen:
             seen.add(model)
             if path := _find_file(model, "config.json"):
                 return path
             if adapter := _find_file(model, "adapter_config.json"):
-                model = json.loads(adapter.read_bytes())["base_model_name_or_path"]
+                model = base_of(str(adapter.parent)) or model
     return None
 
 

@@ -14,7 +14,7 @@ from async_rlhf.placement.parallelism import Parallelism
 from async_rlhf.placement.plan import host
 from async_rlhf.placement.plan.advice import make_fit
 from async_rlhf.placement.plan.finding import role_shapes
-from async_rlhf.placement.plan.memory import MemoryModel, TurnMemory
+from async_rlhf.placement.plan.memory import LeaseMemory, MemoryModel
 from async_rlhf.placement.plan.words import count, gibibytes, listing
 
 USABLE = 0.97  # of a device's memory; the rest is lost to fragmentation
@@ -107,7 +107,7 @@ def _gpu_warnings(model: MemoryModel, machine: Machine) -> Iterator[str]:
             what = "weight sync" if peak.work == "sync" else peak.role
             usable = f", of which {gibibytes(available)} can be counted on" if peak.bytes <= memory else ""
             yield (
-                f"The {what} will probably not fit: its turn needs about {gibibytes(peak.bytes)} of each GPU's "
+                f"The {what} will probably not fit: it needs about {gibibytes(peak.bytes)} of each GPU's "
                 f"{gibibytes(memory)}{usable}. {_way_out(model, machine, group, available)}"
             )
 
@@ -152,7 +152,7 @@ def _way_out(model: MemoryModel, machine: Machine, group: GroupLayout, available
     return f"{start}What else helps: {listing([*_costly(model, group, peak), 'a smaller model'])}."
 
 
-def _costly(model: MemoryModel, group: GroupLayout, peak: TurnMemory) -> list[str]:
+def _costly(model: MemoryModel, group: GroupLayout, peak: LeaseMemory) -> list[str]:
     more = f"more GPUs (--{group.roles[0]}.num_nodes)" if model.layout.gpu else "GPUs"
     splitting = ["a higher --vllm.tensor_parallel_size"] if model.layout.engine == "vllm" else []
     if peak.role in group.engine_roles and splitting:

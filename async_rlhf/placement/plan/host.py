@@ -39,7 +39,7 @@ def node_needs(model: MemoryModel, machine: Machine, *, saving: bool = False) ->
 
 
 def device_needs(model: MemoryModel, group: GroupLayout, saving: bool = False) -> Needs:
-    """For one device of a group whose shapes are known."""
+    """The host memory that goes with one device of a group, whose shapes must be known."""
     needs = dict(_beside_gpu(model, group) if model.layout.gpu else _on_cpu(model, group))
     config, models = model.config, model.models(group)
     saves = (saving or config.ckpt.save_steps > 0 or config.eval.interval > 0) and not config.ckpt.disable_ds
@@ -50,16 +50,16 @@ def device_needs(model: MemoryModel, group: GroupLayout, saving: bool = False) -
 
 
 def _on_cpu(model: MemoryModel, group: GroupLayout) -> Iterator[tuple[str, float]]:
-    yield WORKERS, max(turn.bytes for turn in model.turns(group))
+    yield WORKERS, max(lease.bytes for lease in model.leases(group))
 
 
 def _beside_gpu(model: MemoryModel, group: GroupLayout) -> Iterator[tuple[str, float]]:
     models, engines = model.models(group), group.engine_roles
-    vllm, take_turns = model.layout.engine == "vllm", len(models) + len(engines) > 1
+    vllm, shared = model.layout.engine == "vllm", len(models) + len(engines) > 1
     own = [VLLM_PROCESSES if vllm else MODEL_PROCESS for role in engines if vllm or role == "serve" or not models]
     yield WORKERS, MODEL_PROCESS * bool(models) + sum(own)
     yield OPTIMIZER, MARGIN * sum(role.optimizer - role.optimizer_on_device for role in models)
-    if take_turns:
+    if shared:
         yield WAITING, MARGIN * sum(role.weights + role.optimizer_on_device for role in models if role.offloads)
         yield ENGINES, sum(model.engine_weights(group, role) for role in engines if not model.idle_engine(group, role))
 

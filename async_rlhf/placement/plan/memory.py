@@ -1,6 +1,6 @@
 """An estimate of the memory that each device needs, when every sample is as long as it may be.
 
-A group's peak is that of its hungriest turn: one role at work, beside what the others leave on the device.
+A group's peak is that of its largest lease: one role at work, beside what the others leave on the device.
 """
 
 import math
@@ -24,7 +24,7 @@ MARGIN = 1.02  # on a model's tensors, for the small ones that are not counted
 
 
 @dataclass(frozen=True)
-class TurnMemory:
+class LeaseMemory:
     """The bytes on one device while `role` does `work`: scoring, update, generation or sync."""
 
     role: str
@@ -39,16 +39,18 @@ class TurnMemory:
 
 @dataclass(frozen=True)
 class MemoryModel:
+    """The memory estimate for one run on one layout."""
+
     config: Config
     layout: Layout
     shapes: Mapping[str, Shape | None]
     gpu_memory: int | None
 
-    def peak(self, group: GroupLayout) -> TurnMemory | None:
-        """None when the shape of one of the group's models is unknown."""
-        return max(self.turns(group), key=lambda turn: turn.bytes, default=None)
+    def peak(self, group: GroupLayout) -> LeaseMemory | None:
+        """The largest lease, or None when the shape of one of the group's models is unknown."""
+        return max(self.leases(group), key=lambda lease: lease.bytes, default=None)
 
-    def turns(self, group: GroupLayout) -> Iterator[TurnMemory]:
+    def leases(self, group: GroupLayout) -> Iterator[LeaseMemory]:
         if not all(self.shapes[role] for role in group.roles):
             return
         models, engines = self.models(group), group.engine_roles
@@ -61,17 +63,17 @@ class MemoryModel:
         idle = idle_models + sum(self.idle_engine(group, role) for role in engines)
 
         def optimizer(model: RoleMemory) -> float:
-            """Between updates. Only an engine on the same devices is sure to have sent it to the host."""
+            """Its state on the device between updates. Only a colocated engine is sure to have offloaded it."""
             return 0 if model.offloads and generates else model.optimizer_on_device
 
         for model in models:
             others = idle - MARGIN * model.idle
-            yield TurnMemory(model.role, "scoring", others + MARGIN * (model.scoring() + optimizer(model)), base)
+            yield LeaseMemory(model.role, "scoring", others + MARGIN * (model.scoring() + optimizer(model)), base)
             if model.trains:
-                yield TurnMemory(model.role, "update", others + MARGIN * model.update(), base)
+                yield LeaseMemory(model.role, "update", others + MARGIN * model.update(), base)
         for role in engines:
             others = idle - self.idle_engine(group, role)
-            yield TurnMemory(role, "generation", others + self._working_engine(group, role), base)
+            yield LeaseMemory(role, "generation", others + self._working_engine(group, role), base)
 
         if not self.layout.serving_engines and (self._shares_model(group) or not self.layout.engines):
             return
@@ -81,9 +83,9 @@ class MemoryModel:
             sending = MARGIN * (actor.sending() + optimizer(actor) - actor.idle)
             # An engine that sleeps wakes with its weights, and without its cache.
             woken = sum(max(self.engine_weights(group, role), self.idle_engine(group, role)) for role in engines)
-            yield TurnMemory("actor", "sync", idle_models + sending + woken, base + loading)
+            yield LeaseMemory("actor", "sync", idle_models + sending + woken, base + loading)
         elif generates:
-            yield TurnMemory(engines[0], "sync", self._working_engine(group, engines[0]), base + loading)
+            yield LeaseMemory(engines[0], "sync", self._working_engine(group, engines[0]), base + loading)
 
     def models(self, group: GroupLayout) -> list[RoleMemory]:
         """The group's roles that have a model of their own, the actor first."""
@@ -115,7 +117,7 @@ class MemoryModel:
         return self._width * self._policy.parameters
 
     def idle_engine(self, group: GroupLayout, role: str = "rollout") -> float:
-        """What the engine keeps on its device during another role's turn."""
+        """What the engine keeps on its device during another role's lease."""
         if self.layout.engine == "vllm":
             return 0 if self.layout.gpu else self._working_engine(group, role)
         return 0 if self.layout.gpu and self.config.ds.enable_sleep else self.engine_weights(group, role)

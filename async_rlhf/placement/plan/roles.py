@@ -32,6 +32,8 @@ def _has_agent(config: Config) -> bool:
 
 @dataclass(frozen=True)
 class RoleMemory:
+    """The memory of one model role on one of its devices, in bytes."""
+
     config: Config
     role: str
     shape: Shape
@@ -50,7 +52,7 @@ class RoleMemory:
 
     @cached_property
     def trained_weights(self) -> float:
-        """In float32. Their gradients are as large."""
+        """The trained weights in float32. Their gradients are as large."""
         if not self.trains:
             return 0
         if self.config.uses_lora:
@@ -68,7 +70,7 @@ class RoleMemory:
 
     @property
     def optimizer(self) -> float:
-        """Its moments, and the moving average."""
+        """The optimizer's moments, and the moving average."""
         if not self.trains:
             return 0
         states = 2 * self.trained_weights
@@ -78,7 +80,7 @@ class RoleMemory:
 
     @property
     def checkpoint(self) -> float:
-        """On disk, for all of its devices together."""
+        """The size of its checkpoint on disk, for all of its devices together."""
         whole = replace(self, devices=1)
         return whole.trained_weights + whole.optimizer
 
@@ -93,7 +95,7 @@ class RoleMemory:
 
     @property
     def idle(self) -> float:
-        """What stays on the device during another role's turn."""
+        """What stays on the device during another role's lease."""
         return 0 if self.offloads else self.weights + self.optimizer_on_device
 
     @property
@@ -102,16 +104,16 @@ class RoleMemory:
         blocks = math.ceil(len(self.shape.blocks) / self.devices) * self._largest(lambda block: block.parameters)
         return (self.width if self._frozen else FLOAT32) * (self._tables + self.shape.tower_parameters + blocks)
 
-    # The peak of each of its turns
+    # The peak of each of its leases
 
     def scoring(self) -> float:
-        """Without the optimizer's state."""
+        """The peak while it scores, without the optimizer's state."""
         batch = self._micro_batch(training=False)
         work = max(self._largest(batch.forward), 3 * batch.stream + max(self._logits(batch, 4), self._gathering))
         return self.weights + self._compute_weights + max(work, self._encoding(batch))
 
     def update(self) -> float:
-        """The backward pass goes from the head through the blocks to the embedding. Any of them may be the worst."""
+        """The peak of an update, which may come at the head, in a block, at the embedding or in the optimizer."""
         batch, shape, sharded = self._micro_batch(training=True), self.shape, self.devices > 1
         recomputes = self.config.actor.gradient_checkpointing_enable
         kept = len(shape.blocks) * batch.stream if recomputes else sum(map(batch.kept, shape.blocks))
@@ -176,12 +178,12 @@ class RoleMemory:
         return self.shape.vision.parameters if trains else 0
 
     def _image_tokens(self, batch: MicroBatch) -> float:
-        """Only the data knows. At worst all tokens that the policy does not sample are of images."""
+        """The most tokens that can belong to images: all that the policy does not sample."""
         sampled = 0 if _has_agent(self.config) else self.config.rollout.max_new_tokens or 0
         return batch.tokens * max(1 - sampled / batch.longest, 0)
 
     def _encoding(self, batch: MicroBatch) -> float:
-        """The tower takes one image at a time."""
+        """The peak in the vision tower, which takes one image at a time."""
         tokens = min(self._image_tokens(batch), batch.longest)
         return 2 * batch.stream + self.shape.vision.layer(tokens, self.width) if self._sees else 0
 
@@ -223,27 +225,27 @@ class RoleMemory:
 
     @property
     def _gathering(self) -> float:
-        """A gather fills a buffer, and copies out of it while the buffer before it is still alive."""
+        """The peak of a gather, which copies out of its buffer while the one before is still alive."""
         gathered = max(self._tables, self._largest(self._whole)) if self.devices > 1 else 0
         return self.width * gathered * (1 + 1 / self._shards)
 
     @property
     def _stepping(self) -> float:
-        """The optimizer updates one tensor at a time. Muon needs it whole, and offloaded state visits the device."""
+        """The peak of the optimizer, for one tensor. Muon needs it whole, and offloaded state visits the device."""
         tensor = FLOAT32 * (self._largest(self._adapter) if self.config.uses_lora else self.shape.largest_tensor)
         muon = getattr(self.config, self.role).optim == "muon"
         matrix = FLOAT32 * self._largest(lambda block: block.largest_tensor) if muon else 0
         return 4 * matrix + (3 * tensor / self._shards if self.optimizer_on_device == 0 else 0)
 
     def _logits(self, batch: MicroBatch, slices: int) -> float:
-        """The head works on a slice of the vocabulary at a time, and so many slices are alive at once."""
+        """The head's logits. It works on slices of the vocabulary, of which `slices` are alive at once."""
         if self._spec.output != "log_probs":
             return 0
         most = slices * GPU_LOGIT_SLICE if self.gpu else KEPT_LOGITS + slices * CPU_LOGIT_SLICE
         return FLOAT32 * min(most, slices * batch.tokens * self.shape.vocabulary)
 
     def _micro_batch(self, *, training: bool) -> MicroBatch:
-        """The largest that can occur."""
+        """The largest micro-batch that can occur."""
         config, shape = self.config, self.shape
         options = config.train if training else config.rollout
         group, unit = config.kind.samples_per_row, 2 if config.paired and training else 1

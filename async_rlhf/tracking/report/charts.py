@@ -14,6 +14,8 @@ _MOST_DOTS = 40
 
 @dataclass(frozen=True)
 class Line:
+    """The drawing of one metric in a chart."""
+
     name: str
     last: str
     points: str
@@ -33,6 +35,8 @@ class Probe:
 
 @dataclass(frozen=True)
 class Chart:
+    """A line chart, ready for its template."""
+
     title: str
     lines: list[Line]
     x_ticks: list[tuple[float, str]]

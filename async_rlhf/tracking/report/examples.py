@@ -14,12 +14,14 @@ _DROPS = 3
 
 @dataclass(frozen=True)
 class ShownPrompt:
+    """An evaluated prompt, with its replies before and after training."""
+
     row: int
     replies: list[tuple[str, Excerpt, list[float]]]  # for each evaluation: its title, one reply, and all rewards
 
 
 def pick_examples(folder: Path, comparison: Comparison) -> dict[str, list[ShownPrompt]]:
-    """By heading. The first are picked by position alone, so that they flatter nobody."""
+    """The prompts to show, by heading. The first are picked by position alone, which is unbiased."""
     changes = comparison.changes()
     rows = list(changes or comparison.after.rewards)
     spread = list(dict.fromkeys(rows[i * len(rows) // _SPREAD] for i in range(_SPREAD)))

@@ -11,6 +11,8 @@ _DECISIONS_SHOWN = 30
 
 
 class LiveSummary(NamedTuple):
+    """A live run's ratings, and its gate's decisions."""
+
     whole: VersionTotals
     versions: list[VersionTotals]
     decisions: list[dict[str, Any]]  # the lines of metrics.jsonl that hold one
@@ -24,5 +26,5 @@ def read_live(folder: Path) -> LiveSummary | None:
 
 
 def _is_decision(line: dict[str, Any]) -> bool:
-    """Every step that has not collapsed passes without an evaluation, and those would hide the others."""
+    """Whether the gate evaluated or refused this step. Steps that pass unevaluated would crowd those out."""
     return bool("gate/change" in line or line.get("gate/collapsed") or line.get("gate/returned"))

@@ -37,7 +37,7 @@ _FIGURES = {
 # These are told in words instead.
 _EVAL_COUNTS = ("eval_reward_failures", "eval_prompts_in_training", "eval_prompts_too_long", "eval_prompts_cut")
 # Metrics that share a chart, by prefix. Each chart has at most as many lines as the page has colours.
-_FAMILIES = {"busy/": "busy share", "wait/": "seconds waiting for a turn", "timing/": "seconds per phase"}
+_FAMILIES = {"busy/": "busy share", "wait/": "seconds waiting for devices", "timing/": "seconds per phase"}
 _MAX_LINES = 8
 _MAX_MAIN_CHARTS = 12
 _MAX_OTHER_CHARTS = 48
@@ -119,7 +119,7 @@ def _warnings(run: RecordedRun) -> list[str]:
 
 
 def _config(run: RecordedRun) -> Config | None:
-    """None for options that this version cannot read; the rest of the page does not depend on them."""
+    """The run's options, or None if this version cannot read them. The rest of the page does without."""
     try:
         # Config refuses the *** that stands for a URL's credentials, and here any stand-in will do.
         return Config(**yaml.safe_load((run.folder / files.OPTIONS).read_bytes().replace(b"***", b"x")))

@@ -1,4 +1,4 @@
-"""All markup lives in templates/, and every value that enters it is escaped."""
+"""Renders the report's templates. All markup lives in templates/, and every value that enters it is escaped."""
 
 from typing import Any
 

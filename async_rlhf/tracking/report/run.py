@@ -36,6 +36,8 @@ class Excerpt:
 
 @dataclass
 class RecordedRun:
+    """A bounded summary of a run's files."""
+
     folder: Path
     total_steps: int | None
     options: dict[str, Any]  # by dotted name
@@ -103,7 +105,7 @@ def flatten(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _pick_samples(folder: Path) -> dict[str, list[Excerpt]]:
-    """Among equal rewards the later sample wins, since it says more about the policy as it is now."""
+    """The samples to show, by heading. Among equal rewards the later one wins, since it is nearer to the end."""
     best: list[tuple[float, int, dict[str, Any]]] = []
     worst: list[tuple[float, int, dict[str, Any]]] = []
     latest: deque[dict[str, Any]] = deque(maxlen=_SAMPLES_SHOWN)

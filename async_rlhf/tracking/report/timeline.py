@@ -29,12 +29,14 @@ _LEGEND = {
     "weight sync": "sync",
     "other work": "other",
     "hand-over": "handover",
-    "waiting for a turn": "wait",
+    "waiting for devices": "wait",
 }
 
 
 @dataclass(frozen=True)
 class Bar:
+    """One piece of work in the picture."""
+
     x: float
     width: float
     style: str
@@ -44,6 +46,8 @@ class Bar:
 
 @dataclass(frozen=True)
 class TimelineRow:
+    """A device group's row in the picture."""
+
     group: str
     busy: float  # share of the picture
     idle: float  # seconds

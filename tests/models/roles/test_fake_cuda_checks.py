@@ -44,6 +44,6 @@ def test_leftovers_are_found(calls, fault):
     assert checks.leftovers(calls(fault))
 
 
-@pytest.mark.parametrize(("fault", "turn"), OVERRUNS.items())
-def test_a_turn_that_takes_more_is_found(calls, fault, turn, tmp_path):
-    assert turn in checks.underestimates(checks.plan_of(SMALL, tmp_path), calls(fault))
+@pytest.mark.parametrize(("fault", "lease"), OVERRUNS.items())
+def test_a_lease_that_takes_more_is_found(calls, fault, lease, tmp_path):
+    assert lease in checks.underestimates(checks.plan_of(SMALL, tmp_path), calls(fault))

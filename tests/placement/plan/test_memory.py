@@ -39,9 +39,9 @@ def estimate(flags, machine=NODE):
     return MemoryModel(config, plan_layout(config, machine), role_shapes(config), machine.gpu_memory)
 
 
-def turn(flags, work, machine=NODE):
+def lease(flags, work, machine=NODE):
     model = estimate(flags, machine)
-    return next(turn for turn in model.turns(model.layout.groups[0]) if turn.work == work).bytes
+    return next(lease for lease in model.leases(model.layout.groups[0]) if lease.work == work).bytes
 
 
 def plan(flags, machine=NODE):
@@ -140,8 +140,8 @@ def test_the_constants_are_those_of_the_models():
 def test_the_sync_holds_the_actor_and_the_engines_weights(using):
     flags = f"{using('Qwen3-30B-A3B')} --algo.kl.init_coef 0 --train.max_tokens_per_gpu 2048"
     weights = 30.5e9
-    assert turn(flags, "sync") > 12 * weights / 8 + 2 * weights
-    assert turn(flags, "sync") - turn(f"{flags} --ds.enable_sleep", "sync") == pytest.approx(weights, rel=0.03)
+    assert lease(flags, "sync") > 12 * weights / 8 + 2 * weights
+    assert lease(flags, "sync") - lease(f"{flags} --ds.enable_sleep", "sync") == pytest.approx(weights, rel=0.03)
     text = plan(f"{flags} --vllm.gpu_memory_utilization 0.8 --ds.enable_sleep")
     assert "in the weight sync" in text
     assert re.search(r"The weight sync will probably not fit.* a higher --vllm.tensor_parallel_size", text)
@@ -201,15 +201,15 @@ def test_a_trained_tower_takes_more_than_a_frozen_one_and_that_more_than_text(tm
     )
     text = f"{GRPO} --actor.model_name_or_path {folder}"
     images = f"{text} --data.max_images_per_prompt 1"
-    assert turn(images, "update") - 5 * GIB > turn(f"{images} --actor.freeze_visual_encoder", "update")
-    assert turn(f"{images} --actor.freeze_visual_encoder", "update") > turn(text, "update")
+    assert lease(images, "update") - 5 * GIB > lease(f"{images} --actor.freeze_visual_encoder", "update")
+    assert lease(f"{images} --actor.freeze_visual_encoder", "update") > lease(text, "update")
     assert "with a trained tower" in plan(images)
 
 
 def test_attention_is_quadratic_only_without_a_fused_kernel(using):
     def growth(name):
         flags = f"{using(name)} --train.micro_batch_size 1 --data.max_len"
-        short, long, longer = (turn(f"{flags} {length}", "update") for length in (8192, 12288, 16384))
+        short, long, longer = (lease(f"{flags} {length}", "update") for length in (8192, 12288, 16384))
         return (longer - long) / (long - short)
 
     assert growth("gpt-oss-20b") == pytest.approx(1, abs=0.01)
@@ -219,8 +219,8 @@ def test_attention_is_quadratic_only_without_a_fused_kernel(using):
 
 def test_an_agents_episode_may_fill_the_token_budget_with_its_sequences(using):
     flags = f"{using('Llama-3-8B')} --data.max_len 1024"
-    one, full = f"{flags} --train.micro_batch_size 1", turn(flags, "update")
-    assert turn(one, "update") < turn(f"{one} --train.agent_func_path agent.py", "update") == full
+    one, full = f"{flags} --train.micro_batch_size 1", lease(flags, "update")
+    assert lease(one, "update") < lease(f"{one} --train.agent_func_path agent.py", "update") == full
 
 
 def test_latent_and_recurrent_layers_need_little_cache(shape_of):

@@ -24,10 +24,12 @@ def test_the_plan_is_never_under_the_simulation(calls, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", FULL_SIZE)
-def test_no_turn_is_overestimated_by_a_fifth(calls, name, tmp_path):
+def test_no_lease_is_overestimated_by_a_fifth(calls, name, tmp_path):
     """Without the allowance, which would flatter the ratio."""
-    turns = checks.compare(checks.plan_of(FULL_SIZE[name], tmp_path), calls(name))
-    assert not [turn for turn in turns if turn.planned - turn.allowance > 1.2 * (turn.simulated - turn.allowance)]
+    leases = checks.compare(checks.plan_of(FULL_SIZE[name], tmp_path), calls(name))
+    assert not [
+        lease for lease in leases if lease.planned - lease.allowance > 1.2 * (lease.simulated - lease.allowance)
+    ]
 
 
 @pytest.mark.parametrize("name", VARIANTS)
