@@ -10,6 +10,9 @@ from async_rlhf.live.evaluation import GateEvaluator
 from async_rlhf.live.gate import Gate
 from async_rlhf.live.service import LiveService
 from async_rlhf.live.source import RatingSource
+from async_rlhf.options.kind import Kind
+from async_rlhf.options.live import LiveKind
+from async_rlhf.options.offline import OfflineKind
 from async_rlhf.run.evaluation.loss import LossEvaluator
 from async_rlhf.run.evaluation.rewards import RewardEvaluator
 from async_rlhf.run.kinds import RunKind
@@ -49,8 +52,8 @@ RATINGS = RunKind(
     evaluator=GateEvaluator,
     hooks=lambda attempt, service: [Gate(attempt, service)],
 )
-_KINDS: dict[str, RunKind[Any]] = {"rollouts": ROLLOUTS, "offline": DATA_SET, "live": RATINGS}
+_KINDS: dict[type[Kind], RunKind[Any]] = {Kind: ROLLOUTS, OfflineKind: DATA_SET, LiveKind: RATINGS}
 
 
 def kind_of(config: Config) -> RunKind[Any]:
-    return _KINDS[config.kind.name]
+    return _KINDS[type(config.kind)]

@@ -38,6 +38,7 @@ class Loop:
 
     def __init__(self, config: Config, policy: Policy, roles: RoleSet, source: BatchSource, progress: Progress) -> None:
         self._config, self._policy, self._roles, self._source, self._progress = config, policy, roles, source, progress
+        self._critics = [role for role in roles.trained if role is not policy.actor]
         self._version = progress.step  # of the weights that new samples come from
         self._next: tuple[Batch, asyncio.Task[Targets | None]] | None = None
         self._sync_failure: Exception | None = None
@@ -58,11 +59,9 @@ class Loop:
 
         # Train, and publish: each role awaits only its own device group, so the engines do not wait for the critic.
         async with progress.updating():
-            others = [
-                self._train(role, step, targets) for role in self._roles.trained if role is not self._policy.actor
-            ]
+            critics = [self._train(role, step, targets) for role in self._critics]
             metrics = targets.metrics | {"kl_coef": progress.kl_coef}
-            for own in await gather(*others, self._train_and_publish(step, targets)):
+            for own in await gather(*critics, self._train_and_publish(step, targets)):
                 metrics |= own
             if "kl" in metrics:
                 progress.kl_coef = next_kl_coef(self._config.algo.kl, progress.kl_coef, metrics["kl"], targets.size)

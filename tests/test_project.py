@@ -1,6 +1,7 @@
 """The shape of the package."""
 
 import ast
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -59,3 +60,10 @@ def test_no_two_modules_import_each_other():
         for name in imports(path)
     }
     assert [(a, b) for a, b in edges if a < b and (b, a) in edges] == []
+
+
+def test_only_the_files_of_a_kind_of_run_ask_which_kind_it_is():
+    question = re.compile(r"(config|options|self)\.(offline|live\.enable)\b|\b(LiveKind|OfflineKind|RatingSource)\b")
+    askers = {str(path.relative_to(ROOT / "async_rlhf")) for path in SOURCES if question.search(path.read_text())}
+    own = {"kinds.py", "options/tree.py", "options/live.py", "options/offline.py"}
+    assert {name for name in askers if not name.startswith("live/")} == own

@@ -10,7 +10,7 @@ from async_rlhf.options.sections import Sections
 class Kind:
     """A kind of run. This class is RL on the run's own rollouts, and each other kind overrides what differs."""
 
-    name = "rollouts"  # its key in the tables of the layers above: run/kinds.py and placement/plan/text.py
+    name = "rollouts"  # by which placement/plan/text.py picks the lines of its plan
     ends_with_its_rows = True  # or else only --train.max_steps gives it a length
     left_open: tuple[str, ...] = ()  # options that it decides as it starts, besides those that every run does
     logged_samples = 8  # in each step, unless --logger.samples_per_step is given
