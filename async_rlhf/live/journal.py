@@ -166,7 +166,7 @@ class Journal:
             WITH RECURSIVE chat (row, turn) AS (
                 SELECT ?, 1 UNION ALL SELECT parent, turn + 1 FROM chat JOIN replies USING (row) WHERE turn < ?
             )
-            SELECT sum(length(prompt_ids) + length(response_ids) + length(arrays) + (
+            SELECT sum(size + (
                 SELECT coalesce(sum(length(file)), 0) FROM placed_images JOIN images USING (digest) WHERE reply = row
             )) FROM chat JOIN replies USING (row)"""
         with self._transaction("DEFERRED"):
@@ -263,10 +263,11 @@ class Journal:
         prompt, response = (ids.astype("<i4").tobytes() for ids in (reply.prompt_ids, reply.response_ids))
         blobs = prompt, response, safetensors.numpy.save({name: a.copy() for name, a in reply.arrays.items()})
         fields = reply.id, reply.choice, reply.temperature, reply.top_p, reply.truncated, *blobs
+        size = len(prompt) + len(response) + sum(array.nbytes for array in reply.arrays.values())
         row = db.execute(
-            f"INSERT INTO replies (created, version, parent, user, padding, {_REPLY}) "
-            f"VALUES (?, ?, ?, ?, ?{', ?' * len(fields)})",
-            (time.time(), reply.version, ties.parent, ties.user, self._padding, *fields),
+            f"INSERT INTO replies (created, version, parent, user, size, padding, {_REPLY}) "
+            f"VALUES (?, ?, ?, ?, ?, ?{', ?' * len(fields)})",
+            (time.time(), reply.version, ties.parent, ties.user, size, self._padding, *fields),
         ).lastrowid
         assert row
         self.lineage.add(row, links, ties)

@@ -157,7 +157,7 @@ async def test_a_multi_turn_executor_keeps_its_reward_when_it_runs_out(agent_fil
         turns = await play(Script(tokenizer, "z"))
         tokens = await play(Script(tokenizer, "c" * 15 + "z"))
     assert (turns.sample.response, turns.sample.truncated, turns.outcome.reward) == ("zxyzxyz", True, 1.5)
-    assert (len(tokens.trajectory), tokens.sample.truncated, tokens.outcome.reward) == (19, True, 0.5)
+    assert (len(tokens.trajectory.last), tokens.sample.truncated, tokens.outcome.reward) == (19, True, 0.5)
 
 
 async def test_a_custom_executor_is_checked_against_what_was_sampled(agent_file, tokenizer):
