@@ -8,8 +8,8 @@ import numpy as np
 
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.tasks import Changes
-from async_rlhf.types import Chat, Outcome, Prompt, Reward, Sample, Trajectory
-from async_rlhf.worker.messages import Key, Selection, TrajectoryRef, TrajectoryStats
+from async_rlhf.types import Chat, Prompt, Response, Trajectory, TrajectoryStats
+from async_rlhf.worker.messages import Key, Selection, TrajectoryRef
 
 
 @dataclass(slots=True, eq=False)
@@ -32,19 +32,6 @@ class Group:
     def size(self) -> int:
         """The tokens of all its samples."""
         return sum(each.prompt_length + each.response_length for each in self.stats)
-
-
-@dataclass(slots=True, eq=False)
-class Response:
-    """One of the policy's answers: its text, and how it has been judged."""
-
-    sample: Sample
-    stats: TrajectoryStats
-    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by grader
-    reward: Reward | None = None  # what it is trained with; None before that is known, and if a grader has failed
-    cut: bool = False  # the reward model saw only the end of its text
-    chat: Chat | None = None  # what an agent's last sequence was rendered from
-    greedy_turns: int = 0  # replies that an agent asked for at temperature 0, which are not trained
 
 
 @dataclass(slots=True, eq=False)

@@ -1,8 +1,8 @@
 """The vocabulary that all packages share. It needs numpy alone, so it is cheap to import and to ship.
 
 A row of the data becomes a `Prompt`, and the policy answers it with a group of samples. Each sample has two halves.
-Its text is a `Sample`, which stays with the driver and earns a `Reward`. Its tokens are a `Trajectory`, which stays
-with the workers. With its advantages, a trajectory becomes an `Experience`, and a loss is computed from that.
+The driver keeps a `Response`: the text as a `Sample`, and the `Reward` that it earns. The tokens are a `Trajectory`,
+which stays with the workers. With its advantages that becomes an `Experience`, from which a loss is computed.
 
 An *action* is a response token that the policy sampled, as opposed to one that an environment added. An array that is
 "per action" has one entry for each, in order.
@@ -223,6 +223,55 @@ class Failure:
 
 
 Outcome = Reward | Failure
+
+
+class TrajectoryStats(NamedTuple):
+    """The sizes and the age of a trajectory, which is all that the driver needs to know about it."""
+
+    prompt_length: int  # with several sequences: the distinct tokens that are not in `response_length`
+    response_length: int  # of all its sequences
+    actions: int
+    version: int | None  # of its oldest action, if it has any
+    sequences: int = 1
+
+    @classmethod
+    def of(cls, trajectory: Trajectory) -> Self:
+        sequences = trajectory.sequences
+        prompt = min(len(sequence.prompt_ids) for sequence in sequences)
+        response = sum(len(sequence.response_ids) for sequence in sequences)
+        if len(sequences) > 1:
+            prompt = max(prompt, _distinct_tokens(sequences) - response)
+        oldest = [int(np.min(versions)) for each in sequences if len(versions := each.arrays.get("versions", ()))]
+        return cls(prompt, response, trajectory.actions, min(oldest, default=None), len(sequences))
+
+
+def _distinct_tokens(sequences: Sequence[TokenSequence]) -> int:
+    """A prefix that sequences share counts once, as it is computed once."""
+    ordered = sorted(map(_content, sequences), key=np.ndarray.tobytes)
+    shared = (np.cumprod(a[: len(b)] == b[: len(a)]).sum() for a, b in pairwise(ordered))
+    return int(sum(map(len, ordered)) - sum(shared))
+
+
+def _content(sequence: TokenSequence) -> np.ndarray:
+    """Its tokens, with a number for each image at that image's positions."""
+    content = np.concatenate([sequence.prompt_ids, sequence.response_ids], dtype=np.int64)
+    for image, start, end in sequence.images:
+        content[start:end] = -1 - int.from_bytes(image.digest[:7])
+    return content
+
+
+@dataclass(slots=True, eq=False)
+class Response:
+    """One of the policy's answers: its text, and how it has been judged."""
+
+    sample: Sample
+    stats: TrajectoryStats
+    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by grader
+    reward: Reward | None = None  # what it is trained with; None before that is known, and if a grader has failed
+    cut: bool = False  # the reward model saw only the end of its text
+    chat: Chat | None = None  # what an agent's last sequence was rendered from
+    greedy_turns: int = 0  # replies that an agent asked for at temperature 0, which are not trained
+    trajectory: Trajectory | None = None  # an agent's, until the workers hold it
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,10 +28,10 @@ from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.data.rows import BadRow
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.environments.agents.assembly import assemble
-from async_rlhf.environments.agents.turns import EpisodeOver, Played, PlayedSequence, Turns, as_ids
+from async_rlhf.environments.agents.turns import EpisodeOver, PlayedSequence, Turns, as_ids
 from async_rlhf.environments.rewards.outcomes import UnusableError, from_openrlhf
 from async_rlhf.errors import RewardError
-from async_rlhf.types import Image, Images, Ints
+from async_rlhf.types import Image, Images, Ints, Response
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class ExecutorAdapter:
         self._id_limit = len(tokenizer)  # a model with a padded vocabulary may sample beyond the tokenizer's
         self._warned = False
 
-    async def play(self, turns: Turns, generate: Callable[[Request, bool], Awaitable[list[Completion]]]) -> Played:
+    async def play(self, turns: Turns, generate: Callable[[Request, bool], Awaitable[list[Completion]]]) -> Response:
         with self._lock:
             episode = _Episode(turns, generate, self._token_log.size)
             self._running[episode] = None
@@ -223,7 +223,7 @@ class ExecutorAdapter:
         except EpisodeOver:
             return {"observation_tokens": episode.tokens, "action_ranges": episode.ranges, "truncated": True}
 
-    def _read(self, episode: _Episode, result: Any) -> Played:
+    def _read(self, episode: _Episode, result: Any) -> Response:
         if not isinstance(result, Mapping) or not {"observation_tokens", "action_ranges"} <= result.keys():
             raise UnusableError("The agent's execute() must return a dict with observation_tokens and action_ranges.")
         turns = episode.turns

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-from async_rlhf.batch import PromptGroup, Response
+from async_rlhf.batch import PromptGroup
 from async_rlhf.data import PromptSet, load_prompts
 from async_rlhf.data.lengths import longest_prompt
 from async_rlhf.engines.engine import Sampling
@@ -23,7 +23,7 @@ from async_rlhf.errors import OptionsError
 from async_rlhf.policy import Policy
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.tasks import acquire, gather, in_thread
-from async_rlhf.types import Failure, Outcome, Reward
+from async_rlhf.types import Failure, Outcome, Response, Reward
 from async_rlhf.worker.messages import TrajectoryRef
 
 

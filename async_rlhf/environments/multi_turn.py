@@ -3,14 +3,13 @@
 import contextlib
 from dataclasses import replace
 
-from async_rlhf.batch import PromptGroup, Response
-from async_rlhf.environments.agents import AgentRunner, Played, open_agent
+from async_rlhf.batch import PromptGroup
+from async_rlhf.environments.agents import AgentRunner, open_agent
 from async_rlhf.environments.base import BaseEnvironment
 from async_rlhf.environments.spec import EnvironmentSpec
 from async_rlhf.policy import Policy
 from async_rlhf.tasks import gather
-from async_rlhf.types import Failure
-from async_rlhf.worker.messages import TrajectoryStats
+from async_rlhf.types import Failure, Response
 
 
 class AgentEnvironment(BaseEnvironment):
@@ -33,17 +32,12 @@ class AgentEnvironment(BaseEnvironment):
         await super().open(stack, trains=trains)
 
     async def rollout(self, group: PromptGroup, policy: Policy, step: int, *, evaluating: bool) -> list[Failure]:
-        async def play(index: int) -> Played | Failure:
+        async def play(index: int) -> Response | Failure:
             with policy.episode(step) as generate:
                 return await self._agent.run(group.prompt, index, self.sampling(evaluating), generate, evaluating)
 
         episodes = await gather(*map(play, range(self.group_size(evaluating))))
         played = [episode for episode in episodes if not isinstance(episode, Failure)]
-        responses = []
-        for episode in played:
-            sample = replace(episode.sample, evaluating=True) if evaluating else episode.sample
-            outcomes = {"agent": episode.outcome} if episode.outcome else {}
-            stats = TrajectoryStats.of(episode.trajectory)
-            responses.append(Response(sample, stats, outcomes, chat=episode.chat, greedy_turns=episode.greedy_turns))
-        self._fill(group, responses, await policy.store([episode.trajectory for episode in played]))
+        tokens = await policy.store([episode.trajectory for episode in played if episode.trajectory])
+        self._fill(group, [replace(episode, trajectory=None) for episode in played], tokens)
         return [episode for episode in episodes if isinstance(episode, Failure)]

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from async_rlhf.batch import PromptGroup, Response
+from async_rlhf.batch import PromptGroup
 from async_rlhf.engines.engine import Request
 from async_rlhf.environments.base import BaseEnvironment
 from async_rlhf.environments.spec import EnvironmentSpec
 from async_rlhf.policy import Policy
 from async_rlhf.text.chat_template import plain_messages
-from async_rlhf.types import Failure, Sample
+from async_rlhf.types import Failure, Response, Sample
 
 
 class SingleTurnEnvironment(BaseEnvironment):

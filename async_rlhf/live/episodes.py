@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from async_rlhf.batch import Group, Response
+from async_rlhf.batch import Group
 from async_rlhf.engines.engine import sampling_arrays
 from async_rlhf.live.journal import RatedEpisode, ServedReply
 from async_rlhf.options.learning import RolloutOptions
 from async_rlhf.sources.summary import lines_of, text_fields
-from async_rlhf.types import Reward, Sample, TokenSequence, Trajectory
-from async_rlhf.worker.messages import TrajectoryStats
+from async_rlhf.types import Response, Reward, Sample, TokenSequence, Trajectory, TrajectoryStats
 
 
 @dataclass(slots=True, eq=False)

@@ -14,7 +14,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from async_rlhf.algorithms.running_baseline import RunningBaseline
-from async_rlhf.batch import Batch, Group, Response, SampleRef, select
+from async_rlhf.batch import Batch, Group, SampleRef, select
 from async_rlhf.checkpoints.manifest import RunState
 from async_rlhf.inputs.prompts import PromptInputs
 from async_rlhf.live.episodes import RatingGroup
@@ -29,6 +29,7 @@ from async_rlhf.sources.rollouts import RolloutSource, reward_columns, rewarded
 from async_rlhf.sources.source import BatchSource, Summary
 from async_rlhf.sources.summary import logged_positions, records_of, response_metrics
 from async_rlhf.tasks import Changes, gather, in_thread
+from async_rlhf.types import Response
 from async_rlhf.worker.messages import Selection
 
 SERVED = "served"  # the environment of rated replies, in a run that has others

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from async_rlhf.batch import Batch, PromptGroup, Response, SampleRef, responses_of, select
+from async_rlhf.batch import Batch, PromptGroup, SampleRef, responses_of, select
 from async_rlhf.checkpoints.manifest import RunState
 from async_rlhf.config import Config
 from async_rlhf.environments.failures import FailureCounter
@@ -16,7 +16,7 @@ from async_rlhf.sources.filtering import DynamicFilter
 from async_rlhf.sources.source import BatchSource, Summary
 from async_rlhf.sources.summary import logged_positions, records_of, response_metrics
 from async_rlhf.tasks import in_thread
-from async_rlhf.types import Failure, Prompt, Reward
+from async_rlhf.types import Failure, Prompt, Response, Reward
 from async_rlhf.worker.messages import Selection
 
 

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from async_rlhf.batch import Response, SampleRef, select
+from async_rlhf.batch import SampleRef, select
 from async_rlhf.config import Config
 from async_rlhf.inputs.prompts import PromptInputs
 from async_rlhf.text.decoding import decode, decode_after, readable_ids
 from async_rlhf.tracking.replies import reply_metrics
-from async_rlhf.types import TokenSequence, Trajectory
-from async_rlhf.worker.messages import TrajectoryStats
+from async_rlhf.types import Response, TokenSequence, Trajectory, TrajectoryStats
 
 
 def response_metrics(

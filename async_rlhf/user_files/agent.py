@@ -28,12 +28,12 @@ from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.engines.engine import Completion, Listener, Request
 from async_rlhf.environments.agents.endpoint import Endpoint
 from async_rlhf.environments.agents.episode import play
-from async_rlhf.environments.agents.turns import Played, Turns
+from async_rlhf.environments.agents.turns import Turns
 from async_rlhf.environments.rewards.checks import check_defined
 from async_rlhf.environments.rewards.outcomes import from_error
 from async_rlhf.errors import RewardError
 from async_rlhf.processes.child import HungUp, ParentPipe, load_file
-from async_rlhf.types import Failure
+from async_rlhf.types import Failure, Response
 
 _EPISODE = contextvars.ContextVar("episode", default=0)
 
@@ -60,7 +60,7 @@ class _Loop(asyncio.SelectorEventLoop):
 class _Worker:
     """Plays the episodes that the driver sends, and passes their requests for generation on to the driver."""
 
-    def __init__(self, channel: ParentPipe, player: Callable[..., Awaitable[Played]]) -> None:
+    def __init__(self, channel: ParentPipe, player: Callable[..., Awaitable[Response]]) -> None:
         self._channel = channel
         self._player = player
         self._loop = asyncio.get_running_loop()
@@ -111,7 +111,7 @@ class _Worker:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             self._end(number, from_error(error, label))
 
-    def _end(self, number: int, result: Played | Failure) -> None:
+    def _end(self, number: int, result: Response | Failure) -> None:
         if self._episodes.pop(number, None):
             self._channel.send(("done", number, result))
 
@@ -144,7 +144,7 @@ async def _serve(channel: ParentPipe, path: str, setup: bytes) -> None:
     await worker.run()
 
 
-def _load(path: str, setup: bytes) -> Callable[..., Awaitable[Played]]:
+def _load(path: str, setup: bytes) -> Callable[..., Awaitable[Response]]:
     provide_openrlhf()
     module = load_file(path)
     config, tokenizer, max_len = pickle.loads(setup)

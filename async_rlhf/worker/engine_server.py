@@ -19,9 +19,9 @@ from async_rlhf.engines.engine import Completion, Engine
 from async_rlhf.errors import WorkerLostError
 from async_rlhf.tasks import Changes, cancel
 from async_rlhf.token_arrays import SampledTokens
-from async_rlhf.types import TokenSequence, Trajectory
+from async_rlhf.types import TokenSequence, Trajectory, TrajectoryStats
 from async_rlhf.worker.images import HeldImages
-from async_rlhf.worker.messages import EngineNews, EngineRequest, EngineResult, SampledReply, TrajectoryStats
+from async_rlhf.worker.messages import EngineNews, EngineRequest, EngineResult, SampledReply
 
 LINGER = 0.005  # a result waits for company for this share of the time that it took, unless it is the last
 STREAM_INTERVAL = 0.025  # seconds; a fast engine's streamed tokens go out several at a time

@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any, NamedTuple, Self
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.engines.engine import Request
 from async_rlhf.errors import AsyncRLHFError
 from async_rlhf.token_arrays import SampledTokens
-from async_rlhf.types import Experience, Floats, Ints, TokenSequence, Trajectory
+from async_rlhf.types import Experience, Floats, Ints, Trajectory, TrajectoryStats
 
 Key = tuple[int, int]  # a sample: its prompt's group_id, and its index in that prompt's group
 Scores = RemoteValue[dict[Key, Floats]]  # per action, from one rank
@@ -47,41 +44,6 @@ class EngineNews(NamedTuple):
 
     results: dict[int, EngineResult]
     streamed: dict[int, SampledTokens]
-
-
-class TrajectoryStats(NamedTuple):
-    """The sizes and the age of a trajectory, which is all that the driver needs to know about it."""
-
-    prompt_length: int  # with several sequences: the distinct tokens that are not in `response_length`
-    response_length: int  # of all its sequences
-    actions: int
-    version: int | None  # of its oldest action, if it has any
-    sequences: int = 1
-
-    @classmethod
-    def of(cls, trajectory: Trajectory) -> Self:
-        sequences = trajectory.sequences
-        prompt = min(len(sequence.prompt_ids) for sequence in sequences)
-        response = sum(len(sequence.response_ids) for sequence in sequences)
-        if len(sequences) > 1:
-            prompt = max(prompt, _distinct_tokens(sequences) - response)
-        oldest = [int(np.min(versions)) for each in sequences if len(versions := each.arrays.get("versions", ()))]
-        return cls(prompt, response, trajectory.actions, min(oldest, default=None), len(sequences))
-
-
-def _distinct_tokens(sequences: Sequence[TokenSequence]) -> int:
-    """A prefix that sequences share counts once, as it is computed once."""
-    ordered = sorted(map(_content, sequences), key=np.ndarray.tobytes)
-    shared = (np.cumprod(a[: len(b)] == b[: len(a)]).sum() for a, b in pairwise(ordered))
-    return int(sum(map(len, ordered)) - sum(shared))
-
-
-def _content(sequence: TokenSequence) -> np.ndarray:
-    """Its tokens, with a number for each image at that image's positions."""
-    content = np.concatenate([sequence.prompt_ids, sequence.response_ids], dtype=np.int64)
-    for image, start, end in sequence.images:
-        content[start:end] = -1 - int.from_bytes(image.digest[:7])
-    return content
 
 
 class SampledReply(NamedTuple):

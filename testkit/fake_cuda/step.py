@@ -15,7 +15,7 @@ import numpy as np
 import torch.distributed as dist
 
 from async_rlhf.algorithms.updates import Loss
-from async_rlhf.batch import PromptGroup, Response
+from async_rlhf.batch import PromptGroup
 from async_rlhf.checkpoints.tensors import Saver
 from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.device_group import DeviceGroup
@@ -31,8 +31,8 @@ from async_rlhf.placement.parallelism import Parallelism
 from async_rlhf.roles.model_role import Targets
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
-from async_rlhf.types import Experience, Prompt, Sample
-from async_rlhf.worker.messages import TrajectoryRef, TrajectoryStats
+from async_rlhf.types import Experience, Prompt, Response, Sample, TrajectoryStats
+from async_rlhf.worker.messages import TrajectoryRef
 from async_rlhf.worker.model_worker import ModelWorker
 from testkit import tiny
 from testkit.fake_cuda.gpu import fake_gpu

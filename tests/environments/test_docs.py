@@ -27,4 +27,4 @@ async def test_the_agent_example(tmp_path):
     config = configure(train={"agent_func_path": write(tmp_path / "guessing.py", EXAMPLES["guessing.py"])})
     async with open_agent(config, BareTokenizer(tokenizer), 64) as runner:
         played = await runner.run(make_prompt(tokenizer, "q:", label=7), 0, SAMPLING, Script(tokenizer, "3", "7"))
-    assert (played.sample.response, played.outcome.reward) == ("3wrong. try again:\n7", 1.0)
+    assert (played.sample.response, played.outcomes["agent"].reward) == ("3wrong. try again:\n7", 1.0)

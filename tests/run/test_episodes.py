@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from async_rlhf import Sample, train
-from async_rlhf.batch import PromptGroup, Response, responses_of, select
+from async_rlhf.batch import PromptGroup, responses_of, select
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.environments.multi_turn import AgentEnvironment
 from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.report.run import read_run
-from async_rlhf.types import Chat, Prompt
-from async_rlhf.worker.messages import TrajectoryRef, TrajectoryStats
+from async_rlhf.types import Chat, Prompt, Response, TrajectoryStats
+from async_rlhf.worker.messages import TrajectoryRef
 from testkit import runs, tiny
 
 

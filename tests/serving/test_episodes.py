@@ -221,7 +221,11 @@ async def test_tokens_keep_their_temperature_and_greedy_ones_are_only_counted(pl
 @pytest.mark.parametrize("limit", [{"agent.max_turns": 2}, {"data.max_len": 70}], ids=str)
 async def test_the_limit_is_the_context_length_error_and_the_episode_is_kept(limit, play, tokenizer):
     played = await play(chatting(9), Speaker(tokenizer, f"hello{END}"), limit)
-    assert (trained(played, tokenizer), played.sample.truncated, played.outcome) == ([f"hello{END}" * 2], True, None)
+    assert (trained(played, tokenizer), played.sample.truncated, played.outcomes.get("agent")) == (
+        [f"hello{END}" * 2],
+        True,
+        None,
+    )
 
 
 @pytest.mark.parametrize("then", ["goes on", "returns", "raises"])
@@ -347,4 +351,4 @@ async def test_an_agent_file_may_block_stream_and_start_a_subprocess(play, token
     speaker = Speaker(tokenizer, f"one two{END}", lambda _: f"far{END}" if speaker.cancelled else "still running")
     speaker.gates[0] = asyncio.Event()
     played = await play(None, speaker, {"train.agent_func_path": str(tmp_path / "blocking.py")})
-    assert (trained(played, tokenizer), played.outcome.reward) == (["one", f"far{END}"], 1)
+    assert (trained(played, tokenizer), played.outcomes["agent"].reward) == (["one", f"far{END}"], 1)

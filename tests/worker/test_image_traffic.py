@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from async_rlhf import train
-from async_rlhf.types import PlacedImage, Trajectory
+from async_rlhf.types import PlacedImage, Trajectory, TrajectoryStats
 from async_rlhf.worker import images
 from async_rlhf.worker.engine_server import EngineServer
-from async_rlhf.worker.messages import EngineRequest, TrajectoryStats
+from async_rlhf.worker.messages import EngineRequest
 from testkit import runs, tiny
 from tests.engines.images import BLUE, RED, SIGHTED, TALL, request
 

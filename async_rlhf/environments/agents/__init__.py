@@ -2,6 +2,6 @@
 
 from async_rlhf.environments.agents.episode import Agent, Episode
 from async_rlhf.environments.agents.runner import AgentRunner, open_agent
-from async_rlhf.environments.agents.turns import EpisodeOver, Generate, Played
+from async_rlhf.environments.agents.turns import EpisodeOver, Generate
 
-__all__ = ["Agent", "AgentRunner", "Episode", "EpisodeOver", "Generate", "Played", "open_agent"]
+__all__ = ["Agent", "AgentRunner", "Episode", "EpisodeOver", "Generate", "open_agent"]

@@ -1,4 +1,4 @@
-"""The sample and the trajectory that an episode's sequences add up to."""
+"""The response and the trajectory that an episode's sequences add up to."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from async_rlhf.engines.engine import Sampling, sampling_arrays
-from async_rlhf.environments.agents.turns import Action, Played, PlayedSequence, Turns
+from async_rlhf.environments.agents.turns import Action, PlayedSequence, Turns
 from async_rlhf.environments.rewards.outcomes import UnusableError
 from async_rlhf.text.chat_template import plain_messages
 from async_rlhf.text.decoding import decode, decode_after, readable_ids
 from async_rlhf.token_arrays import cut, join
-from async_rlhf.types import Outcome, Sample, TokenSequence, Trajectory
+from async_rlhf.types import Outcome, Response, Sample, TokenSequence, Trajectory, TrajectoryStats
 
 
-def assemble(turns: Turns, sequences: Sequence[PlayedSequence], outcome: Outcome | None, tokenizer: Any) -> Played:
-    """The episode as one sample. Rewards see its last sequence. Blocking."""
+def assemble(turns: Turns, sequences: Sequence[PlayedSequence], outcome: Outcome | None, tokenizer: Any) -> Response:
+    """The episode as one response, with its trajectory. Graders see its last sequence. Blocking."""
     if not (sequences := [sequence for sequence in sequences if sequence.actions]):
         raise UnusableError(
             "The episode ended before anything was generated. If the first observation left no room, "
@@ -42,9 +42,11 @@ def assemble(turns: Turns, sequences: Sequence[PlayedSequence], outcome: Outcome
         messages=plain_messages(chat or prompt.chat),
         prompt_ids=last.prompt_ids,
         response_ids=last.response_ids,
+        evaluating=turns.evaluating,
         environment=prompt.environment or None,
     )
-    return Played(sample, trajectory, outcome, chat, greedy_turns)
+    stats, outcomes = TrajectoryStats.of(trajectory), {"agent": outcome} if outcome else {}
+    return Response(sample, stats, outcomes, chat=chat, greedy_turns=greedy_turns, trajectory=trajectory)
 
 
 def _token_sequence(turns: Turns, sequence: PlayedSequence) -> TokenSequence:

@@ -17,12 +17,12 @@ from async_rlhf.data.rows import BadRow
 from async_rlhf.engines.engine import Completion
 from async_rlhf.environments.agents.assembly import assemble
 from async_rlhf.environments.agents.endpoint import Endpoint, Session
-from async_rlhf.environments.agents.turns import Action, EpisodeOver, Generate, Played, PlayedSequence, Turns, as_ids
+from async_rlhf.environments.agents.turns import Action, EpisodeOver, Generate, PlayedSequence, Turns, as_ids
 from async_rlhf.environments.rewards.outcomes import UnusableError, as_outcome
 from async_rlhf.serving.query import CONTEXT_LENGTH_EXCEEDED
 from async_rlhf.text.chat_template import RefusedChat, images_in, is_image, plain_messages
 from async_rlhf.text.decoding import decode_after, encode_after, special_text
-from async_rlhf.types import Chat, Image, Ints, Messages
+from async_rlhf.types import Chat, Image, Ints, Messages, Response
 
 Agent = Callable[["Episode"], Awaitable[Any]]
 
@@ -182,7 +182,7 @@ class Episode:
 
 async def play(
     agent: Agent, turns: Turns, generate: Generate, tokenizer: Any, endpoint: Endpoint, from_endpoint: Generate
-) -> Played:
+) -> Response:
     """`from_endpoint` is `generate` for a call on another thread's loop."""
     arguments, value, gave_up = (turns, generate, tokenizer, endpoint.images), None, False
     episode = await asyncio.to_thread(Episode, *arguments) if turns.prompt.images else Episode(*arguments)

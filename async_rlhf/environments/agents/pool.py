@@ -17,12 +17,12 @@ from typing import IO
 
 from async_rlhf.engines.engine import Completion, Sampling
 from async_rlhf.environments.agents.supervision import GRACE, Supervisor
-from async_rlhf.environments.agents.turns import Generate, Played, Rules, Turns
+from async_rlhf.environments.agents.turns import Generate, Rules, Turns
 from async_rlhf.processes.parent import EXIT_GRACE, Child, ChildLostError
 from async_rlhf.stopwatch import Stopwatch
 from async_rlhf.tasks import cancel, gather, in_thread
 from async_rlhf.token_arrays import SampledTokens
-from async_rlhf.types import Failure, Prompt
+from async_rlhf.types import Failure, Prompt, Response
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class _Lost:
     explained: bool  # another episode was at fault
 
 
-_Ending = Played | Failure | _Lost
+_Ending = Response | Failure | _Lost
 
 
 class _Process:
@@ -138,7 +138,7 @@ class FileRunner:
 
     async def run(
         self, prompt: Prompt, sample_index: int, sampling: Sampling, generate: Generate, evaluating: bool = False
-    ) -> Played | Failure:
+    ) -> Response | Failure:
         try:
             turns = pickle.dumps(Turns(self._rules, prompt, sample_index, sampling, evaluating))
         except Exception as error:  # an object's own __reduce__ may raise anything

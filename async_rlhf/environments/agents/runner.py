@@ -15,13 +15,13 @@ from async_rlhf.environments.agents.endpoint import Endpoint
 from async_rlhf.environments.agents.episode import Agent, play
 from async_rlhf.environments.agents.pool import FileRunner
 from async_rlhf.environments.agents.supervision import Supervisor
-from async_rlhf.environments.agents.turns import Generate, Played, Rules, Turns
+from async_rlhf.environments.agents.turns import Generate, Rules, Turns
 from async_rlhf.environments.rewards.checks import check_callable, find_file
 from async_rlhf.environments.rewards.outcomes import from_error
 from async_rlhf.errors import OptionsError
 from async_rlhf.serving.query import Refusal
 from async_rlhf.tasks import UserTask, cancel, finish, gather, in_thread, on_loop
-from async_rlhf.types import Failure, Prompt
+from async_rlhf.types import Failure, Prompt, Response
 
 LONGEST_BLOCK = 30.0  # seconds; a synchronous client on the loop would wait for itself
 
@@ -31,7 +31,7 @@ class AgentRunner(Protocol):
 
     async def run(
         self, prompt: Prompt, sample_index: int, sampling: Sampling, generate: Generate, evaluating: bool = False
-    ) -> Played | Failure:
+    ) -> Response | Failure:
         """Play one episode. An error of `generate` is raised, and no call to it outlives this one."""
 
 
@@ -86,7 +86,7 @@ class NativeRunner:
 
     async def run(
         self, prompt: Prompt, sample_index: int, sampling: Sampling, generate: Generate, evaluating: bool = False
-    ) -> Played | Failure:
+    ) -> Response | Failure:
         supervisor = Supervisor(generate, self._timeout)
         turns = Turns(self._rules, prompt, sample_index, sampling, evaluating)
         episode = UserTask(self._play(turns, supervisor), "An agent")
@@ -95,7 +95,7 @@ class NativeRunner:
         finally:
             await finish(gather(episode.end(), supervisor.close()))
 
-    async def _play(self, turns: Turns, supervisor: Supervisor) -> Played | Failure:
+    async def _play(self, turns: Turns, supervisor: Supervisor) -> Response | Failure:
         from_endpoint = functools.partial(_generate_on, asyncio.get_running_loop(), supervisor)
         try:
             return await play(self._agent, turns, supervisor.generate, self._tokenizer, self._endpoint, from_endpoint)

@@ -9,7 +9,7 @@ import numpy as np
 from async_rlhf.engines.engine import Completion, Request, Sampling
 from async_rlhf.environments.rewards.outcomes import UnusableError
 from async_rlhf.token_arrays import TokenArrays
-from async_rlhf.types import Chat, Images, Ints, Outcome, Prompt, Sample, Trajectory
+from async_rlhf.types import Chat, Images, Ints, Prompt
 
 Generate = Callable[[Request], Awaitable[list[Completion]]]
 
@@ -19,17 +19,6 @@ class EpisodeOver(Exception):
 
     If the agent lets it pass, the sample is kept and marked truncated.
     """
-
-
-@dataclass(frozen=True, slots=True)
-class Played:
-    """A finished episode: its text, its tokens, and what the agent has said about it."""
-
-    sample: Sample
-    trajectory: Trajectory
-    outcome: Outcome | None  # None: the agent gave no reward of its own
-    chat: Chat | None = None  # the messages of the sample's prompt, if the agent sent them itself
-    greedy_turns: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -144,7 +144,7 @@ async def test_a_multi_turn_executor(agent_file, tokenizer):
     assert played.trajectory.last.action_mask.tolist() == [True] * 3 + [False] * 2 + [True] * 4
     assert played.trajectory.log_probs.tolist() == [-3, -4, -5, -8, -9, -10, -11]
     assert played.trajectory.array("versions").tolist() == [0] * 3 + [1] * 4
-    assert played.outcome == Reward(1.0, 20.0, {"seen": len("q:abxy"), "step2": 1.0})
+    assert played.outcomes.get("agent") == Reward(1.0, 20.0, {"seen": len("q:abxy"), "step2": 1.0})
     assert not played.sample.truncated
     assert [(r.sampling.max_new_tokens, r.sampling.stop) for r in script.requests] == [(61, ()), (56, ("z",))]
     assert reworded.trajectory.last.prompt_ids.tolist() == tokenizer.encode("q:cd")
@@ -156,8 +156,8 @@ async def test_a_multi_turn_executor_keeps_its_reward_when_it_runs_out(agent_fil
     async with agent_file(MULTI_TURN, max_turns=3, max_len=20) as play:
         turns = await play(Script(tokenizer, "z"))
         tokens = await play(Script(tokenizer, "c" * 15 + "z"))
-    assert (turns.sample.response, turns.sample.truncated, turns.outcome.reward) == ("zxyzxyz", True, 1.5)
-    assert (len(tokens.trajectory.last), tokens.sample.truncated, tokens.outcome.reward) == (19, True, 0.5)
+    assert (turns.sample.response, turns.sample.truncated, turns.outcomes["agent"].reward) == ("zxyzxyz", True, 1.5)
+    assert (len(tokens.trajectory.last), tokens.sample.truncated, tokens.outcomes["agent"].reward) == (19, True, 0.5)
 
 
 async def test_a_custom_executor_is_checked_against_what_was_sampled(agent_file, tokenizer):
@@ -189,11 +189,11 @@ async def test_a_custom_executor_is_checked_against_what_was_sampled(agent_file,
         assert "picklable" in (await play(Script(tokenizer, "ab"), multiprocessing.Lock())).cause
     assert lying.trajectory.log_probs.tolist() == [-3, -4, -6, -7]
     assert lying.trajectory.array("versions").tolist() == [0, 0, 1, 1]
-    assert lying.outcome == evaluated.outcome == Reward(1.0, 1.0)
+    assert lying.outcomes.get("agent") == evaluated.outcomes.get("agent") == Reward(1.0, 1.0)
     assert partial.trajectory.log_probs.tolist() == [-3, -4, -6]
-    assert unjudged.outcome is None
-    assert "nan" in nan.outcome.cause
-    assert (ran_out.sample.response, ran_out.sample.truncated, ran_out.outcome) == ("c" * 61, True, None)
+    assert unjudged.outcomes.get("agent") is None
+    assert "nan" in nan.outcomes["agent"].cause
+    assert (ran_out.sample.response, ran_out.sample.truncated, ran_out.outcomes.get("agent")) == ("c" * 61, True, None)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ async def test_an_executor_may_call_its_first_engine_from_another_thread(agent_f
     async with agent_file(SERVER, max_turns=1, timeout=0.6) as play:
         played = await asyncio.gather(*(play(script, text=text, index=i) for i, text in enumerate(texts)))
         blocking = await play(Script(tokenizer, "c</s>"), "block")
-    assert [(each.sample.prompt, each.outcome.reward) for each in played] == [(text, 2.0) for text in texts]
+    assert [(each.sample.prompt, each.outcomes["agent"].reward) for each in played] == [(text, 2.0) for text in texts]
     assert [each.trajectory.log_probs[0] for each in played] == [-2, -3, -4, -5, -6, -7]
     assert len({request.seeds for request in script.requests}) == len(script.requests) == 6
     assert blocking.sample.raw_response == "c</s>"
@@ -248,19 +248,21 @@ async def test_one_episode_that_crashes_or_hangs_fails_alone(
         *others, culprit = await asyncio.gather(*bystanders, play(Script(tokenizer, "a"), label))
         after = await play(Script(tokenizer, "a"))
     assert cause in culprit.cause
-    assert [(each.sample.response, each.outcome) for each in others] == [("axa", after.outcome)] * 3
-    assert (after.outcome != before.outcome) == replaced
+    assert [(each.sample.response, each.outcomes.get("agent")) for each in others] == [
+        ("axa", after.outcomes.get("agent"))
+    ] * 3
+    assert (after.outcomes.get("agent") != before.outcomes.get("agent")) == replaced
 
 
 async def test_episodes_start_again_when_their_process_is_killed(agent_file, tokenizer):
     async with agent_file(NATIVE) as play:
-        pid = int((await play(Script(tokenizer, "a"))).outcome.reward)
+        pid = int((await play(Script(tokenizer, "a"))).outcomes["agent"].reward)
         script = Script(tokenizer, "a", delay=60)
         playing = asyncio.create_task(play(script))
         await until(lambda: script.in_flight and psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
         script.delay = 0
         os.kill(pid, signal.SIGKILL)
-        assert (await playing).outcome.reward != pid
+        assert (await playing).outcomes["agent"].reward != pid
     assert script.requests[0].seeds == script.requests[1].seeds
 
 
@@ -302,9 +304,9 @@ async def test_the_calculator_example(agent_file, tokenizer):
             played = await play(script, label)
             observed = played.trajectory.last.response_ids[~played.trajectory.last.action_mask]
             assert tokenizer.decode(observed.tolist()) == f"<result>{result}</result>"
-            assert played.outcome == Reward(1.0, 1.0, {"tool_calls": 1.0})
+            assert played.outcomes.get("agent") == Reward(1.0, 1.0, {"tool_calls": 1.0})
             assert script.requests[0].sampling.stop == ("</calc>", "</answer>")
-        assert (await play(Script(tokenizer, "<answer>0</answer>"), label)).outcome.reward == 0
+        assert (await play(Script(tokenizer, "<answer>0</answer>"), label)).outcomes["agent"].reward == 0
         assert "--data.label_key" in (await play(script)).cause
 
 

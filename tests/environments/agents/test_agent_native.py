@@ -57,7 +57,7 @@ async def test_sampled_ids_are_kept_and_tool_tokens_are_masked(play, tokenizer):
     assert trajectory.array("versions").tolist() == [0, 0, 1, 1]
     assert (sample.prompt, sample.response, sample.raw_response) == ("q:", "abxy7", "abxy7</s>")
     assert (sample.label, sample.truncated) == ("7", False)
-    assert played.outcome == Reward(2.0, 2.0, {"reward/right": 1.0, "reward/bonus": 1.0})
+    assert played.outcomes.get("agent") == Reward(2.0, 2.0, {"reward/right": 1.0, "reward/bonus": 1.0})
     first, second = script.requests
     assert (first.sampling.stop, first.sampling.max_new_tokens) == (("b",), 5)
     assert (second.sampling.stop, second.sampling.max_new_tokens) == ((), 64 - 7)
@@ -80,7 +80,7 @@ async def test_early_observations_join_the_prompt_and_late_ones_are_left_out(pla
 
     played = await play(agent, Script(tokenizer, "c</s>"))
     assert played.trajectory.last.prompt_ids.tolist() == tokenizer.encode("q:x")
-    assert (played.sample.prompt, played.sample.response, played.outcome) == ("<s>q:x", "c", None)
+    assert (played.sample.prompt, played.sample.response, played.outcomes.get("agent")) == ("<s>q:x", "c", None)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,11 @@ async def test_running_out_truncates_and_is_no_failure(play, tokenizer, limits, 
     for agent, outcome in [(endless, None), (careful, Reward(-1.0, -1.0))]:
         script = Script(tokenizer, "ccc")
         played = await play(agent, script, sampling=replace(SAMPLING, min_new_tokens=3), **limits)
-        assert (played.sample.raw_response, played.sample.truncated, played.outcome) == (response, True, outcome)
+        assert (played.sample.raw_response, played.sample.truncated, played.outcomes.get("agent")) == (
+            response,
+            True,
+            outcome,
+        )
         assert all(r.sampling.min_new_tokens <= r.sampling.max_new_tokens for r in script.requests)
 
 
@@ -116,7 +120,7 @@ async def test_the_deadline_counts_the_agents_time_and_not_the_generators(play, 
             with contextlib.suppress(EpisodeOver):
                 await episode.generate()
 
-    assert (await play(two_turns, Script(tokenizer, "a", delay=0.4), timeout=0.5)).outcome.reward == 1
+    assert (await play(two_turns, Script(tokenizer, "a", delay=0.4), timeout=0.5)).outcomes["agent"].reward == 1
     for agent in (stuck, stubborn):
         assert "--agent.timeout" in (await play(agent, Script(tokenizer, "a"), timeout=0.1)).cause
 
