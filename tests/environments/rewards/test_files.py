@@ -224,4 +224,5 @@ async def test_a_file_outlives_stop_signals_and_can_still_terminate_its_own_proc
     """
     async with grader(remote_url=write(tmp_path / "reward.py", code), workers=1) as file:
         assert rewards(await file.compute_rewards(samples("a"))) == [-30]
-        assert all(process.poll() is None for process in file._children[0]._processes)
+        process = file._children[0]._process
+        assert process._guard.poll() is None and process._child.poll() is None
