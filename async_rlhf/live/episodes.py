@@ -44,7 +44,7 @@ class RatingGroup(Group):
         """A rating's lines for samples.jsonl. They name their replies, so that forgetting one can erase them."""
         episode = self.episodes[index]
         lines = lines_of(self.responses[index], episode.reward, self.trajectories[index], version, tokenizer)
-        identity = {"row": episode.place, "sample": episode.replies[0].choice}
+        identity = {"row": episode.position, "sample": episode.replies[0].choice}
         return [identity | {"id": reply.id} | line for reply, line in zip(episode.replies[::-1], lines, strict=True)]
 
 

@@ -85,12 +85,12 @@ class Feedback:
         self._failure: str | None = None  # why the last reply was not recorded
         self._journal: Journal
 
-    async def open(self, stack: contextlib.AsyncExitStack, path: Path, options: LiveOptions, place: int) -> None:
-        """`place` is how far the checkpoint has trained."""
+    async def open(self, stack: contextlib.AsyncExitStack, path: Path, options: LiveOptions, position: int) -> None:
+        """`position` is how far the checkpoint has trained."""
 
         def connect() -> None:
             try:
-                self._journal = Journal(path, options, self._tokenizer.get_vocab(), place)
+                self._journal = Journal(path, options, self._tokenizer.get_vocab(), position)
             except (OSError, sqlite3.Error) as error:
                 raise CheckpointError(f"Cannot open the journal {path}: {_cause(error)}.") from error
 

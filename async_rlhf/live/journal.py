@@ -1,10 +1,10 @@
 """The journal: served replies and their ratings, in SQLite. Every method blocks, and belongs to one thread.
 
 Invariants:
-- A reply's first rating gets the next *place*, for good. Places count from 1 and are never used twice. So one number
-  says how far a checkpoint has trained, and a missing place is a rating that has expired or been forgotten.
-- Once a batch has taken a rating, only deletion changes it. The batch's places are kept, so a run that goes back to an
-  earlier checkpoint trains the same steps again.
+- A reply's first rating gets the next *position*, for good. Positions count from 1 and are never used twice. So one
+  number says how far a checkpoint has trained, and a missing position is a rating that has expired or been forgotten.
+- Once a batch has taken a rating, only deletion changes it. The batch's positions are kept, so a run that goes back to
+  an earlier checkpoint trains the same steps again.
 - A reply is deleted together with the later ones whose prompts hold its text, as `lineage` finds them.
 - Every write is flushed to the disk before its method returns.
 """
@@ -64,7 +64,7 @@ class ServedReply:
 class Rating(NamedTuple):
     """A rating that waits, with what decides whether it can be trained on, and when."""
 
-    place: int
+    position: int
     rated: float  # seconds since the epoch
     stale: bool  # when it arrived
     temperature: float
@@ -83,7 +83,7 @@ class Receipt(NamedTuple):
 class RatedEpisode(NamedTuple):
     """A rating that a batch has taken, with the replies that it covers."""
 
-    place: int
+    position: int
     reward: float
     replies: list[ServedReply]  # the rated one, and then its conversation's earlier ones, backwards
 
@@ -101,7 +101,7 @@ class Journal:
             self._use_vocabulary(path, vocabulary)
             # If the journal was lost, or is an older copy, new ratings must not pass for trained ones.
             db.execute(
-                "UPDATE positions SET last_place = max(last_place, ?1), last_taken = ?1 WHERE last_taken < ?1",
+                "UPDATE positions SET last_position = max(last_position, ?1), last_taken = ?1 WHERE last_taken < ?1",
                 [trained_up_to],
             )
             db.execute(f"PRAGMA busy_timeout = {LOCK_MILLISECONDS}")
@@ -122,24 +122,25 @@ class Journal:
         """None if there is no such reply. A later rating replaces an earlier one, until a batch has taken that."""
         with self._transaction():
             found = self._db.execute(
-                "SELECT row, place, reward, conversation, coalesce(revised, reward), by_default, stale "
+                "SELECT row, position, reward, conversation, coalesce(revised, reward), by_default, stale "
                 "FROM replies LEFT JOIN ratings ON reply = row WHERE id = ? AND choice = ? AND created >= ?",
                 (reply_id, choice, self._oldest_time()),
             ).fetchone()
             if not found:
                 return None
-            row, place, kept_reward, kept_conversation, earlier, by_default, stale = found
+            row, position, kept_reward, kept_conversation, earlier, by_default, stale = found
             reply = self._reply(row, self._image)
-            is_first = place is None or by_default
+            is_first = position is None or by_default
             self._add_to_totals(reply.version, 0, is_first, reward if is_first else reward - earlier)
-            if place is None:
+            if position is None:
                 self._add_rating(row, reward, conversation, stale := is_stale(reply.version), by_default=False)
-            elif place <= self._value("SELECT last_taken FROM positions"):
-                self._db.execute("UPDATE ratings SET revised = ?, by_default = 0 WHERE place = ?", (reward, place))
+            elif position <= self._value("SELECT last_taken FROM positions"):
+                change = "UPDATE ratings SET revised = ?, by_default = 0 WHERE position = ?"
+                self._db.execute(change, (reward, position))
                 return Receipt(reply, not stale and (reward, conversation) == (kept_reward, kept_conversation), True)
             else:
-                change = "UPDATE ratings SET reward = ?, conversation = ?, by_default = 0 WHERE place = ?"
-                self._db.execute(change, (reward, conversation, place))
+                change = "UPDATE ratings SET reward = ?, conversation = ?, by_default = 0 WHERE position = ?"
+                self._db.execute(change, (reward, conversation, position))
             return Receipt(reply, not stale, False)
 
     def forget(self, reply_id: str) -> bool:
@@ -158,10 +159,10 @@ class Journal:
         with self._transaction("DEFERRED"):
             return {reply for reply in replies if not self._db.execute(query, reply).fetchone()}
 
-    def ratings_after(self, place: int, limit: int, most_turns: int) -> list[Rating]:
+    def ratings_after(self, position: int, limit: int, most_turns: int) -> list[Rating]:
         query = """
-            SELECT place, rated, stale, temperature, (length(prompt_ids) + length(response_ids)) / 4, row
-            FROM ratings JOIN replies ON row = reply WHERE place > ? ORDER BY place LIMIT ?"""
+            SELECT position, rated, stale, temperature, (length(prompt_ids) + length(response_ids)) / 4, row
+            FROM ratings JOIN replies ON row = reply WHERE position > ? ORDER BY position LIMIT ?"""
         size = """
             WITH RECURSIVE chat (row, turn) AS (
                 SELECT ?, 1 UNION ALL SELECT parent, turn + 1 FROM chat JOIN replies USING (row) WHERE turn < ?
@@ -170,37 +171,38 @@ class Journal:
                 SELECT coalesce(sum(length(file)), 0) FROM placed_images JOIN images USING (digest) WHERE reply = row
             )) FROM chat JOIN replies USING (row)"""
         with self._transaction("DEFERRED"):
-            found = self._db.execute(query, (place, limit)).fetchall()
+            found = self._db.execute(query, (position, limit)).fetchall()
             return [Rating._make([*fields, self._value(size, row, most_turns)]) for *fields, row in found]
 
     def end_of_batch(self, after: int) -> int | None:
-        """The last place of the batch that has followed this place before, if one has."""
-        found = self._db.execute("SELECT last_place FROM batches WHERE after_place = ?", [after]).fetchone()
+        """The last position of the batch that has followed this position before, if one has."""
+        found = self._db.execute("SELECT last_position FROM batches WHERE after_position = ?", [after]).fetchone()
         return found[0] if found else None
 
-    def take(self, after: int, last: int, places: Sequence[int], most_turns: int) -> list[RatedEpisode]:
-        """Make a batch of the ratings from after one place up to another, and read those at `places` that are left.
+    def take(self, after: int, last: int, positions: Sequence[int], most_turns: int) -> list[RatedEpisode]:
+        """Make a batch of the ratings past `after` and up to `last`, and read those at `positions` that are left.
 
         A conversation goes back to a reply that has a rating of its own, in this batch or an earlier one.
         """
         rated = (
-            "SELECT reward, conversation, row FROM ratings JOIN replies ON row = reply WHERE place = ? AND created >= ?"
+            "SELECT reward, conversation, row FROM ratings JOIN replies ON row = reply "
+            "WHERE position = ? AND created >= ?"
         )
         unrated_parent = (
             "SELECT row FROM replies LEFT JOIN ratings ON reply = row "
-            "WHERE row = (SELECT parent FROM replies WHERE row = ?) AND (place IS NULL OR place > ?)"
+            "WHERE row = (SELECT parent FROM replies WHERE row = ?) AND (position IS NULL OR position > ?)"
         )
         episodes, image = [], functools.cache(self._image)
         with self._transaction():
             self._db.execute("INSERT OR IGNORE INTO batches VALUES (?, ?)", (after, last))
             self._db.execute("UPDATE positions SET last_taken = ?1 WHERE last_taken < ?1", [last])
-            for place in places:
-                for reward, conversation, *rows in self._db.execute(rated, (place, self._oldest_time())).fetchall():
+            for position in positions:
+                for reward, conversation, *rows in self._db.execute(rated, (position, self._oldest_time())).fetchall():
                     while conversation and len(rows) < most_turns:
                         if not (earlier := self._db.execute(unrated_parent, (rows[-1], last)).fetchone()):
                             break
                         rows += earlier
-                    episodes.append(RatedEpisode(place, reward, [self._reply(row, image) for row in rows]))
+                    episodes.append(RatedEpisode(position, reward, [self._reply(row, image) for row in rows]))
         return episodes
 
     def totals(self, versions: int) -> tuple[VersionTotals, list[VersionTotals]]:
@@ -300,9 +302,9 @@ class Journal:
         return Image(digest, (width, height), file)
 
     def _add_rating(self, row: int, reward: float, conversation: bool, stale: bool, *, by_default: bool) -> None:
-        self._db.execute("UPDATE positions SET last_place = last_place + 1")
+        self._db.execute("UPDATE positions SET last_position = last_position + 1")
         fields = row, time.time(), reward, conversation, by_default, stale
-        self._db.execute("INSERT INTO ratings SELECT last_place, ?, ?, ?, ?, ?, ?, NULL FROM positions", fields)
+        self._db.execute("INSERT INTO ratings SELECT last_position, ?, ?, ?, ?, ?, ?, NULL FROM positions", fields)
 
     def _add_to_totals(self, version: int, replies: int, ratings: int, rewards: float) -> None:
         self._db.execute(

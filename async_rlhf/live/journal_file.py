@@ -52,15 +52,15 @@ CREATE INDEX by_later ON quotes (later);
 
 -- `revised` is a value that came after a batch had taken the rating. Only the totals use it.
 CREATE TABLE ratings (
-    place INTEGER PRIMARY KEY, reply INTEGER NOT NULL UNIQUE REFERENCES replies ON DELETE CASCADE,
+    position INTEGER PRIMARY KEY, reply INTEGER NOT NULL UNIQUE REFERENCES replies ON DELETE CASCADE,
     rated REAL NOT NULL, reward REAL NOT NULL, conversation INTEGER NOT NULL, by_default INTEGER NOT NULL,
     stale INTEGER NOT NULL, revised REAL
 );
-CREATE TABLE batches (after_place INTEGER PRIMARY KEY, last_place INTEGER NOT NULL);
+CREATE TABLE batches (after_position INTEGER PRIMARY KEY, last_position INTEGER NOT NULL);
 CREATE TABLE totals (
     version INTEGER PRIMARY KEY, replies INTEGER NOT NULL, ratings INTEGER NOT NULL, rewards REAL NOT NULL
 );
-CREATE TABLE positions (last_place INTEGER NOT NULL, last_swept_row INTEGER NOT NULL, last_taken INTEGER NOT NULL);
+CREATE TABLE positions (last_position INTEGER NOT NULL, last_swept_row INTEGER NOT NULL, last_taken INTEGER NOT NULL);
 INSERT INTO positions VALUES (0, 0, 0);
 CREATE TABLE vocabulary (size INTEGER NOT NULL, digest TEXT NOT NULL);
 
@@ -88,7 +88,7 @@ INSERT INTO marks SELECT row, mark_of(digest) FROM old.replies WHERE digest IS N
 INSERT INTO quotes SELECT parent, row, {SURE} FROM old.replies WHERE parent IN (SELECT row FROM old.replies);
 INSERT INTO ratings SELECT *, 0, NULL FROM old.ratings;
 INSERT INTO totals SELECT * FROM old.totals;
-UPDATE positions SET (last_place, last_swept_row) = (SELECT * FROM old.positions);
+UPDATE positions SET (last_position, last_swept_row) = (SELECT * FROM old.positions);
 """
 _FROM_FORMAT_2 = f"""{_FROM_FORMAT_1}
 INSERT INTO images SELECT digest, width, height, zeroblob({PAGE}), file FROM old.images;

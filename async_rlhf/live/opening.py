@@ -21,6 +21,6 @@ async def open_feedback(
     # Both run under the recorder's lock, so a reply that goes during its step is either not written, or erased after.
     recorder.redact = eraser.redact
     feedback.erase_copies = lambda: recorder.between_writes(eraser.erase)
-    place = resumed.state.data.get("live", {}).get("place", 0) if resumed else 0
-    await feedback.open(stack, output / JOURNAL, config.live, place)
+    position = resumed.state.data.get("live", {}).get("place", 0) if resumed else 0
+    await feedback.open(stack, output / JOURNAL, config.live, position)
     return feedback

@@ -56,21 +56,21 @@ class RatingReader:
         has_ended = self._step >= (self._config.train.max_steps or self._step + 1)
         return receipt.counts and not self._fault(receipt.reply) and (receipt.taken or not has_ended)
 
-    async def batch_after(self, place: int, step: int) -> tuple[list[RatedEpisode], int, Counter[str]]:
-        """Wait for a step's episodes. They come with the place that they reach, and the ratings dropped on the way."""
+    async def batch_after(self, position: int, step: int) -> tuple[list[RatedEpisode], int, Counter[str]]:
+        """Wait for a step's episodes. They come with the position that they reach, and the ratings dropped so far."""
         dropped: Counter[str] = Counter()
         while True:
-            episodes, place = await self._take(place, dropped)
+            episodes, position = await self._take(position, dropped)
             if episodes:
                 self._step = step
-                return episodes, place, dropped
+                return episodes, position, dropped
 
     async def _take(self, after: int, dropped: Counter[str]) -> tuple[list[RatedEpisode], int]:
         ratings, last = await self._choose(after, dropped)
-        places, turns = [rating.place for rating in ratings], self._config.agent.max_turns
-        episodes = await self._ask(lambda journal: journal.take(after, last, places, turns))
+        positions, turns = [rating.position for rating in ratings], self._config.agent.max_turns
+        episodes = await self._ask(lambda journal: journal.take(after, last, positions, turns))
         usable = await in_thread(lambda: [self._usable(each) for each in episodes if not self._fault(each.replies[0])])
-        self._drop(dropped, "expired", len(places) - len(episodes))
+        self._drop(dropped, "expired", len(positions) - len(episodes))
         self._drop(dropped, "images", len(episodes) - len(usable))
         return usable, last
 
@@ -80,34 +80,34 @@ class RatingReader:
         timeout = self._config.data.flush_timeout or FLUSH_SECONDS
         end = await self._ask(lambda journal: journal.end_of_batch(after))
         chosen: list[Rating] = []
-        place, size = after, 0
+        position, size = after, 0
 
         def takes(rating: Rating) -> bool:
             if end:
-                return rating.place <= end
+                return rating.position <= end
             return len(chosen) < least or (len(chosen) < self._most and size + rating.size <= MOST_BYTES)
 
         while True:
             heard = feedback.ratings
-            found = await self._ask(lambda journal: journal.ratings_after(place, RATINGS_AT_ONCE, turns))  # noqa: B023
+            found = await self._ask(lambda journal: journal.ratings_after(position, RATINGS_AT_ONCE, turns))  # noqa: B023
             for rating in found:
                 if not takes(rating):
                     break
-                self._drop(dropped, "expired", rating.place - place - 1)
-                place = rating.place
+                self._drop(dropped, "expired", rating.position - position - 1)
+                position = rating.position
                 if fault := self._fault(rating):
                     self._drop(dropped, fault, 1)
                 else:
                     chosen.append(rating)
                     size += rating.size
-            if len(found) == RATINGS_AT_ONCE and place == found[-1].place:
+            if len(found) == RATINGS_AT_ONCE and position == found[-1].position:
                 continue
             if end:
-                self._drop(dropped, "expired", end - place)
+                self._drop(dropped, "expired", end - position)
                 return chosen, end
             left = min(chosen[0].rated + timeout - time.time(), timeout) if chosen else None
             if len(chosen) >= least or (left is not None and left <= 0):
-                return chosen, place
+                return chosen, position
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(feedback.changes.until(lambda: feedback.ratings != heard), left)  # noqa: B023
 

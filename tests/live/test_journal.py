@@ -32,7 +32,7 @@ def stored(config):
     return b"".join(path.read_bytes() for path in Path(config.ckpt.output_dir).glob("journal.sqlite*"))
 
 
-def test_replies_expire_by_age_and_by_size_and_their_places_are_never_used_again(tmp_path, monkeypatch):
+def test_replies_expire_by_age_and_by_size_and_their_positions_are_never_used_again(tmp_path, monkeypatch):
     with opened(tmp_path, max_age_days=1, max_gib=2**-10) as journal:
         record(journal, reply("old"))
         assert rate(journal, "old") and not journal.expire()
@@ -46,7 +46,7 @@ def test_replies_expire_by_age_and_by_size_and_their_places_are_never_used_again
             while journal.expire():
                 pass
         assert not rate(journal, "1000") and rate(journal, "1800")
-        assert [rating.place for rating in journal.ratings_after(0, 9, 1)] == [2]
+        assert [rating.position for rating in journal.ratings_after(0, 9, 1)] == [2]
     assert (tmp_path / "journal").stat().st_size < 1.1 * 2**20
 
 

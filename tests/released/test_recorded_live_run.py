@@ -42,7 +42,7 @@ def test_a_released_journal_keeps_all_that_it_held(number, tmp_path):
         assert second.truncated and images == [((3, 2), b"a file", 1, 3)] * (number - 1)
 
         journal.record([(replace(first, id="new"), Links())])  # in a row that the sweep has not passed
-        assert journal.rate_unrated(bool) and [rating.place for rating in journal.ratings_after(3, 9, 1)] == [4]
+        assert journal.rate_unrated(bool) and [rating.position for rating in journal.ratings_after(3, 9, 1)] == [4]
         assert journal.forget("first") and not journal.forget("second")
 
 

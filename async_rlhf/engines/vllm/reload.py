@@ -28,8 +28,8 @@ class Reload:
     def started(self) -> None:
         """The model is in a checkpoint's layout now. Give the loader real memory to write to, full of NaN."""
         for layer in self._model.modules():
-            if live := get_layerwise_info(layer).kernel_tensors:
-                _replace_placeholders(layer, live[0] | live[1])
+            if current := get_layerwise_info(layer).kernel_tensors:
+                _replace_placeholders(layer, current[0] | current[1])
         for parameter in self._model.parameters():
             if getattr(parameter, "weight_loader_numel", parameter.numel()) < parameter.numel():
                 # The loader leaves a kernel's padding alone, so only the first element of each expert is marked.
@@ -104,26 +104,26 @@ def _weights(model: nn.Module) -> list[tuple[str, Tensor]]:
     return [(name, p.data) for name, p in model.named_parameters() if p.is_floating_point() and p.numel()]
 
 
-def _replace_placeholders(layer: nn.Module, live: dict[str, Tensor]) -> None:
+def _replace_placeholders(layer: nn.Module, current: dict[str, Tensor]) -> None:
     """vLLM's layerwise mode swaps a layer's tensors for meta tensors, and replays the calls of their `weight_loader`.
 
     A model that copies into a parameter itself, as gpt-oss does, would write to nowhere. So each placeholder gets the
-    live tensor's memory, which is also how the direct mode of newer releases works.
+    current tensor's memory, which is also how the direct mode of newer releases works.
     """
     for name, placeholder in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
-        if placeholder.is_meta and (real := _memory_for(placeholder, live.get(name))) is not None:
+        if placeholder.is_meta and (real := _memory_for(placeholder, current.get(name))) is not None:
             real.__class__ = type(placeholder)
             real.__dict__ = dict(vars(placeholder))  # how to shard and load it
             setattr(layer, name, real)
 
 
-def _memory_for(placeholder: Tensor, live: Tensor | None) -> Tensor | None:
-    if live is None:
+def _memory_for(placeholder: Tensor, current: Tensor | None) -> Tensor | None:
+    if current is None:
         return None
-    if (live.shape, live.dtype) == (placeholder.shape, placeholder.dtype):
-        return live.data
+    if (current.shape, current.dtype) == (placeholder.shape, placeholder.dtype):
+        return current.data
     if not isinstance(placeholder, nn.Parameter):
         return None  # a table that vLLM computes, and keeps
-    if live.dtype == placeholder.dtype and live.is_contiguous() and live.numel() >= placeholder.numel():
-        return live.data.view(-1)[: placeholder.numel()].view(placeholder.shape)
-    return torch.empty(placeholder.shape, dtype=placeholder.dtype, device=live.device)
+    if current.dtype == placeholder.dtype and current.is_contiguous() and current.numel() >= placeholder.numel():
+        return current.data.view(-1)[: placeholder.numel()].view(placeholder.shape)
+    return torch.empty(placeholder.shape, dtype=placeholder.dtype, device=current.device)

@@ -49,7 +49,7 @@ class Expansion(NamedTuple):
 
 
 class ImageProcessor:
-    """All methods block, and may be called from any thread."""
+    """A vision model's processor. All methods block, and may be called from any thread."""
 
     def __init__(self, config: Config, files: ModelFiles | None = None) -> None:
         """The processor of `files`, or else the actor's."""
@@ -156,7 +156,7 @@ def trial_image() -> Image:
 
 
 def _load(files: ModelFiles, tokenizer: Any) -> Any:
-    """The processor without its parts for video and sound, which need torchvision."""
+    """The processor without its parts for video and audio, which need torchvision."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
