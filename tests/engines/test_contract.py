@@ -277,7 +277,7 @@ async def test_lora_arrives_merged(rig):
     await rig.sync()
 
 
-async def test_a_live_reply_that_is_paused_goes_on_under_new_weights(rig):
+async def test_an_interactive_reply_that_is_paused_goes_on_under_new_weights(rig):
     pause = threading.Event()
     pause.set()
     asked = replace(request(seeds=(1,), max_new_tokens=6, min_new_tokens=6), interactive=True)
