@@ -1,6 +1,7 @@
 """Records a small journal with the `Journal` class of formats 1 and 2, from a checkout of such a release.
 
-`python record_journal.py PATH` writes it. Never change an earlier recording.
+`PYTHONPATH=CHECKOUT python record_journal.py PATH` writes it. The imports are those of that release. Never change an
+earlier recording.
 """
 
 import sys
@@ -8,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from async_rlhf.serving.journal import FORMAT, Journal, ServedReply
 
 from async_rlhf import types
-from async_rlhf.live.journal import FORMAT, Journal, ServedReply
-from async_rlhf.options.running import LiveOptions
+from async_rlhf.options.live import LiveOptions
 
 
 def reply(name, version):

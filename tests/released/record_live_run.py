@@ -1,7 +1,8 @@
 """Records a small live run as a kill leaves it, which every later release must open whole.
 
-`python -m tests.released.record_live_run COMMIT` makes live-COMMIT/. In there, `run` is the output folder after two
-steps, with ratings that wait, and expected.json has what its clients know. Never change an earlier recording.
+`PYTHONPATH=CHECKOUT python record_live_run.py COMMIT` makes live-COMMIT/ with the release in CHECKOUT. In there, `run`
+is the output folder after two steps, with ratings that wait, and expected.json has what its clients know. Never change
+an earlier recording.
 """
 
 import asyncio
@@ -13,9 +14,9 @@ import sys
 from pathlib import Path
 
 from async_rlhf import Config, Trainer
-from testkit import runs, tiny
-from tests.released.record_run import SIZES
 
+# The model and the prompts are those of the first recording, so that only the public names of a release are needed.
+FIRST = Path(__file__).resolve().with_name("run-8165c21")
 OPTIONS = {
     "actor.model_name_or_path": "model",
     "actor.adam.lr": 1e-2,
@@ -35,11 +36,12 @@ OPTIONS = {
 
 
 async def record():
-    tiny.save_model("model", num_hidden_layers=1, **SIZES)
+    shutil.copytree(FIRST / "model", "model")
+    prompts = [json.loads(line)["input"] for line in (FIRST / "prompts.jsonl").read_text().splitlines()]
     async with Trainer(Config(**OPTIONS)) as trainer:
         late, unrated, forgotten = await trainer.generate(["late", "unrated", "forgotten"])
         for _ in range(2):
-            for reward, reply in enumerate(await trainer.generate(runs.prompts(3))):
+            for reward, reply in enumerate(await trainer.generate(prompts[:3])):
                 await trainer.feedback(reply.id, reward)
             await anext(trainer.steps())
         await trainer.checkpoint()

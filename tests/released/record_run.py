@@ -1,23 +1,20 @@
 """Records a whole small run, which every later release must resume.
 
-`python -m tests.released.record_run COMMIT` makes run-COMMIT/. In there, `run` is the output folder after two of four
-steps, and `finished` has what the same run wrote when it was left to end. Never change an earlier recording.
+`PYTHONPATH=CHECKOUT python record_run.py COMMIT` makes run-COMMIT/ with the release in CHECKOUT. In there, `run` is the
+output folder after two of four steps, and `finished` has what the same run wrote when it was left to end. Never change
+an earlier recording.
 """
 
 import asyncio
-import json
 import os
 import shutil
 import sys
 from pathlib import Path
 
 from async_rlhf import Config, Trainer, train
-from testkit import runs, tiny
 
-SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
-REWARD = """def reward(sample):
-    return sum(map(str.isalpha, sample.response)) / max(1, len(sample.response))
-"""
+# The model and the prompts are those of the first recording, so that only the public names of a release are needed.
+FIRST = Path(__file__).resolve().with_name("run-8165c21")
 OPTIONS = {
     "actor.model_name_or_path": "model",
     "actor.adam.lr": 1e-3,
@@ -46,9 +43,9 @@ OPTIONS = {
 
 
 async def record():
-    tiny.save_model("model", num_hidden_layers=1, **SIZES)
-    Path("reward.py").write_text(REWARD)
-    Path("prompts.jsonl").write_text("".join(json.dumps({"input": text}) + "\n" for text in runs.prompts(6)))
+    shutil.copytree(FIRST / "model", "model")
+    for name in ("reward.py", "prompts.jsonl"):
+        shutil.copy(FIRST / name, name)
     config = Config(**OPTIONS)
     async with Trainer(config) as trainer:
         async for step in trainer.steps():

@@ -1,30 +1,37 @@
-"""Describes what a program can rely on: public names and signatures, flags, files under scripts/, and routes.
+"""Describes what a release's docs show: public names and signatures, flags, commands, recipes, routes and scripts.
 
-`python -m tests.released.surface COMMIT` writes the description of this checkout to surface-COMMIT.json. Do that at
-each release, and never change an earlier file.
+`PYTHONPATH=CHECKOUT python surface.py COMMIT` writes surface-COMMIT.json for the release in CHECKOUT. Do that at each
+release, and never change an earlier file.
 """
 
+import contextlib
 import dataclasses
 import inspect
+import io
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import async_rlhf
+from async_rlhf import cli
 from async_rlhf.config.names import ALIASES
 from async_rlhf.options.tree import OPTIONS
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
+ROOT = Path(async_rlhf.__file__).parents[1]
 PROTOCOLS = ("__init__", "__aenter__", "__aexit__")
+
+
+def describe_default(value):
+    if value is inspect.Parameter.empty:
+        return None
+    return "<function>" if inspect.isfunction(value) else repr(value)
 
 
 def describe_call(function):
     parameters = [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-        for p in inspect.signature(function).parameters.values()
+        [p.name, p.kind.name, describe_default(p.default)] for p in inspect.signature(function).parameters.values()
     ]
     awaited = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
     return {"parameters": parameters, "async": awaited}
@@ -63,18 +70,45 @@ def flags():
     }
 
 
-def routes():
-    source = (ROOT / "scripts/examples/service.py").read_text()
-    return [" ".join(route) for route in re.findall(r'@app\.(\w+)\("([^"]+)"', source)]
+def own_flags(command):
+    """Those that the command's help lists, and that are no options of a run."""
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+        cli.main([command, "--help"])
+    if not text.getvalue().startswith(f"usage: async-rlhf {command}"):  # It has listed all commands instead.
+        return set()
+    return set(re.findall(r"(?m)(?:^ +|\[)--([\w.-]+)", text.getvalue())) - {*OPTIONS, *ALIASES, "help"}
+
+
+def is_shown(name, docs):
+    owner, _, member = name.partition(".")
+    if member in PROTOCOLS:  # Users make a `Trainer`, but are only handed a `Reply`.
+        return f"{owner}(" in docs
+    if owner == "Config" and member:  # Its many derived values have the names of common words and of options.
+        return bool(re.search(rf"[Cc]onfig\.{member}\(", docs))
+    return bool(re.search(rf"[`.]{member}\b|\b{member}=" if member else rf"\b{owner}\b", docs))
+
+
+def released_surface():
+    docs = "\n".join(path.read_text("utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))))
+    scripts = {*re.findall(r"scripts/[\w/-]+\.(?:py|sh)", docs)}
+    scripts |= {module.replace(".", "/") + ".py" for module in re.findall(r"-m (scripts(?:\.\w+)+)", docs)}
+    shown = {name: shape for name, shape in names().items() if is_shown(name, docs)}
+    return {
+        "names": {name: {} if name.endswith("__aexit__") else shape for name, shape in shown.items()},
+        "flags": flags(),
+        "aliases": sorted(ALIASES),
+        "commands": {name: sorted(flag for flag in own_flags(name) if f"--{flag}" in docs) for name in cli.COMMANDS},
+        "recipes": sorted(path.stem for path in ROOT.glob("async_rlhf/recipes/*.yaml") if path.stem in docs),
+        "routes": sorted({*re.findall(r"`((?:GET|POST|DELETE) /[\w/]+)", docs)}),
+        "scripts": sorted(name for name in scripts if (ROOT / name).is_file()),
+    }
 
 
 if __name__ == "__main__":
-    paths = subprocess.check_output(["git", "ls-files", "scripts"], cwd=ROOT, text=True).split()
-    surface = {"names": names(), "flags": flags(), "aliases": sorted(ALIASES), "paths": paths, "routes": routes()}
     lines = [
         f' "{part}": {{\n' + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items()) + "\n }"
         if isinstance(entries, dict)
         else f' "{part}": {json.dumps(entries)}'
-        for part, entries in surface.items()
+        for part, entries in released_surface().items()
     ]
     (HERE / f"surface-{sys.argv[1]}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

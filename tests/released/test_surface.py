@@ -1,14 +1,20 @@
-"""A program written against any release still works. Things may be added, and nothing may go or change."""
+"""A program that follows a release's docs still works. What they show goes only with an upgrade step."""
 
 import json
+import re
+from types import SimpleNamespace
 
 import pytest
 
+from async_rlhf import cli
 from async_rlhf.config.names import ALIASES
+from async_rlhf.serving.public import public_app
+from async_rlhf.serving.rewards.app import reward_app
 from tests.released import surface
 
 pytestmark = pytest.mark.parametrize("path", sorted(surface.HERE.glob("surface-*.json")), ids=lambda path: path.stem)
 CHANGELOG = (surface.ROOT / "CHANGELOG.md").read_text()
+REMOVED_SCRIPTS = {"scripts/examples/calculator_agent.py"}
 
 
 def breaks(old, new):
@@ -47,7 +53,26 @@ def test_flags_keep_their_choices_and_the_changelog_names_each_new_default(path)
     assert set(released["aliases"]) <= set(ALIASES)
 
 
-def test_scripts_and_routes_are_still_there(path):
-    released = json.loads(path.read_text())
-    assert [name for name in released["paths"] if not (surface.ROOT / name).is_file()] == []
-    assert set(released["routes"]) <= set(surface.routes())
+def test_commands_keep_their_own_flags(path):
+    for command, flags in json.loads(path.read_text())["commands"].items():
+        assert command in cli.COMMANDS
+        assert set(flags) <= surface.own_flags(command), command
+
+
+def test_recipes_keep_their_names(path, capsys):
+    assert cli.main(["recipes"]) == 0
+    listed = re.findall(r"(?m)^\s*(\S+)", capsys.readouterr().out)
+    assert set(json.loads(path.read_text())["recipes"]) <= set(listed)
+
+
+def test_routes_are_still_there(path):
+    apps = public_app("a-key", lambda: None), reward_app(SimpleNamespace(score=None), 1)
+    routes = [(method, route.path) for app in apps for route in app.routes for method in route.methods]
+    routes += re.findall(r'@app\.(\w+)\("([^"]+)"', (surface.ROOT / "scripts/examples/service.py").read_text())
+    now = {f"{method.upper()} {re.sub('{.*?}', 'ID', route)}" for method, route in routes}
+    assert set(json.loads(path.read_text())["routes"]) <= now
+
+
+def test_scripts_are_still_there_or_the_changelog_says_where_they_went(path):
+    gone = {name for name in json.loads(path.read_text())["scripts"] if not (surface.ROOT / name).is_file()}
+    assert gone <= REMOVED_SCRIPTS
