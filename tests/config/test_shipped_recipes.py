@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import tarfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,9 @@ def test_a_recipe_trains_from_a_wheel_outside_the_checkout(tiny_model, tmp_path)
         for path in ("sentiment.yaml", "data/review-openings.jsonl", "calculator_agent.py"):
             packed = archive.extractfile(f"async_rlhf-{VERSION}/async_rlhf/recipes/{path}").read()
             assert packed == (recipes.FOLDER / path).read_bytes()
+        assert f"async_rlhf-{VERSION}/testkit/fake_cuda/guard.cpp" in archive.getnames(), "its tests need testkit"
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name.split("/")[0] for name in archive.namelist()} == {"async_rlhf", f"async_rlhf-{VERSION}.dist-info"}
 
     # A path in a .pth file lends this environment's dependencies, without its editable install of the checkout.
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
