@@ -162,7 +162,7 @@ class ModelRole(Role):
         await self._run("checkpoint", every, self.version)
 
     async def finish_saving(self) -> None:
-        """Writing needs no device, so it takes no turn."""
+        """Wait for the checkpoint's files. Writing needs no device, so it takes no lease."""
         every = self.workers.each(Call.of(worker.checkpoints.finish_saving, self.name))
         await self.workers.call(every, label=f"Saving the {self.name}")
 

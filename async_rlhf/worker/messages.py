@@ -107,6 +107,6 @@ class FirstReplies(NamedTuple):
 
 
 def gather_scores(parts: Sequence[Scores], keys: Sequence[Key]) -> list[Floats]:
-    """One role's scores of these samples, from whichever ranks and turns made them. Blocking."""
+    """One role's scores of these samples, from whichever ranks and calls made them. Blocking."""
     found = {key: values for part in fetch(parts) for key, values in part.items()}
     return [found[key] for key in keys]
