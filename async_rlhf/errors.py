@@ -37,5 +37,9 @@ class CheckpointError(AsyncRLHFError):
     """A checkpoint or an output folder cannot be written, read or used for this run."""
 
 
+class FolderError(CheckpointError):
+    """A folder is refused as it is: it holds what must not be replaced, or not what was asked for."""
+
+
 class JournalError(CheckpointError):
     """A live run's journal cannot be used just now. Clients see the message, so it holds no path."""

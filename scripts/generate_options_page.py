@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from async_rlhf.config.arguments import default_text, placeholder, sections
+from async_rlhf.cli.help import default_text, placeholder, section_summary, sections
 from async_rlhf.options.base import Support
 from async_rlhf.options.offline import DEFAULTS, OFFLINE
 from async_rlhf.options.tree import OPTIONS, Option
@@ -111,9 +111,9 @@ def meaning(option: Option) -> str:
 
 def render() -> str:
     parts = [INTRODUCTION]
-    for name, (summary, options) in sections().items():
+    for name, options in sections(list(OPTIONS.values())).items():
         rows = [row(f"`--{option.name}`", takes(option), default(option), meaning(option)) for option in options]
-        parts += [f"## {name}", summary, table(("Option", "Takes", "Default", "Meaning"), rows)]
+        parts += [f"## {name}", section_summary(name), table(("Option", "Takes", "Default", "Meaning"), rows)]
     for support, summary, column in (
         (Support.WITHOUT_EFFECT, "These are accepted for OpenRLHF's scripts. The plan names those given.", "Why"),
         (Support.NOT_BUILT, "These are refused when they are switched on.", "Feature"),

@@ -9,7 +9,7 @@ from async_rlhf.algorithms import algorithm_of
 from async_rlhf.checkpoints.manifest import Checkpoint, Meaning, read_manifest
 from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.config import Config
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import FolderError
 
 _ESTIMATOR = "algo.advantage.estimator"
 _BEST_METRIC = "ckpt.best_metric_key"
@@ -61,7 +61,7 @@ def check_resumable(checkpoint: Checkpoint, config: Config, meaning: Meaning | N
     """Raise a CheckpointError that names everything which contradicts the checkpoint."""
     manifest = read_manifest(checkpoint.path)
     if not manifest.files:
-        raise CheckpointError(
+        raise FolderError(
             f"Cannot resume from {checkpoint.path}: it was saved with --ckpt.disable_ds, so it holds no training "
             "state. Start a new run from an exported model, or use --ckpt.overwrite in place of --ckpt.load_enable."
         )
@@ -89,7 +89,7 @@ def check_resumable(checkpoint: Checkpoint, config: Config, meaning: Meaning | N
         conflicts += _changes(manifest.meaning or _recalled(config, meaning), meaning)
     if conflicts:
         remedy = "Restore these, or start a new run with another --ckpt.output_dir and --ckpt.path."
-        raise CheckpointError("\n".join([f"Cannot resume from {checkpoint.path}:", *conflicts, remedy]))
+        raise FolderError("\n".join([f"Cannot resume from {checkpoint.path}:", *conflicts, remedy]))
 
 
 def _recalled(config: Config, now: Meaning) -> Meaning:

@@ -17,7 +17,7 @@ from async_rlhf.checkpoints.run_folder import CHECKPOINTS, LOCK, RECORDS, SIDE_F
 from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
 from async_rlhf.config import Config
 from async_rlhf.config.root import listed_environments
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import FolderError
 from async_rlhf.options.base import without_credentials
 from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
 from async_rlhf.tracking import files
@@ -61,12 +61,12 @@ def claim(config: Config, loaded: Config | None = None) -> Claim:
 
 
 def check(config: Config) -> None:
-    """Raise a CheckpointError if the run may not use its folders as they are. This changes nothing."""
+    """Raise a FolderError if the run may not use its folders as they are. This changes nothing."""
     output = Path(config.ckpt.output_dir)
     with disk.writing(output):
         for flag, folder in (("ckpt.output_dir", output), ("ckpt.path", config.checkpoint_dir)):
             if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
-                raise CheckpointError(f"--{flag} must be a folder, but {blocker} is a file.")
+                raise FolderError(f"--{flag} must be a folder, but {blocker} is a file.")
         _protect_inputs(config)
         if not CheckpointStore(config).checkpoints():
             refuse_deepspeed(config.checkpoint_dir)
@@ -77,19 +77,19 @@ def check(config: Config) -> None:
 
 
 def check_export(config: Config, loaded: Config, target: Path) -> None:
-    """Raise a CheckpointError if the run may not write its model to this folder. `loaded` is as for `claim`."""
+    """Raise a FolderError if the run may not write its model to this folder. `loaded` is as for `claim`."""
     own = RunFolder(config.ckpt.output_dir)
     if target.resolve() == own.path.resolve():  # `claim` has seen to that
         return
     for options, flag in product([config, loaded], MODEL_OPTIONS):
         if (name := OPTIONS[flag].value(options)) and target.resolve() in with_bases(name):
-            raise CheckpointError(f"{target} holds the model that --{flag} reads. Save to another folder.")
+            raise FolderError(f"{target} holds the model that --{flag} reads. Save to another folder.")
     with disk.writing(target):
         other, remedy = RunFolder(target), "Save to another folder, or set --ckpt.overwrite to replace it."
         if not config.ckpt.overwrite and (found := other.foreign_model_files(own.run_id or "")):
-            raise CheckpointError(f"{target} holds a model that this run did not write ({found[0].name}). {remedy}")
+            raise FolderError(f"{target} holds a model that this run did not write ({found[0].name}). {remedy}")
         if (other.has_run and not config.ckpt.overwrite) or has_tensors(target):
-            raise CheckpointError(f"{target} is another run's folder, or a checkpoint. Save to another folder.")
+            raise FolderError(f"{target} is another run's folder, or a checkpoint. Save to another folder.")
 
 
 def unused(output: Path) -> Path:
@@ -123,7 +123,7 @@ def _lock(folder: Path) -> FileLock:
         try:
             lock.acquire()
         except Timeout:
-            raise CheckpointError(
+            raise FolderError(
                 f"Another run is writing to {folder}. Stop it, or choose another --ckpt.output_dir and --ckpt.path."
             ) from None
     return lock
@@ -144,7 +144,7 @@ def _protect_inputs(config: Config) -> None:
             sources = [source for source in with_bases(name.strip()) if source.exists()]
             is_output = flag in MODEL_OPTIONS and output in sources
             if is_output or any(source.is_relative_to(path) for source in sources for path in own):
-                raise CheckpointError(
+                raise FolderError(
                     f"--{flag} reads {name}, which this run's own output would replace. "
                     "Copy it elsewhere, or choose another --ckpt.output_dir and --ckpt.path."
                 )
@@ -155,32 +155,32 @@ def _protect_earlier_work(config: Config) -> None:
     output, replace = run.path, "Choose another --ckpt.output_dir, or add --ckpt.overwrite to replace it."
     if found := run.foreign_model_files(run.run_id):
         name = found[0].relative_to(output)
-        raise CheckpointError(f"{output} holds a model that is not from a run here ({name}). {replace}")
+        raise FolderError(f"{output} holds a model that is not from a run here ({name}). {replace}")
     if found := run.foreign_records(*config.kind.own_records):
-        raise CheckpointError(
+        raise FolderError(
             f"{found[0]} is not from a run, and this run would write a file of that name. Rename it. Or: {replace}"
         )
     place = config.checkpoint_dir.resolve()
     for other in (path for path in (place, *place.parents) if not output.resolve().is_relative_to(path)):
         if RunFolder(other).run_id and store.checkpoints():
-            raise CheckpointError(
+            raise FolderError(
                 f"--ckpt.path names the checkpoints of the run in {other}, which this run would prune. "
                 "Copy them, and name the copy."
             )
     if run.is_evaluation:
-        raise CheckpointError(f"{output} holds the results of an evaluation. {replace}")
+        raise FolderError(f"{output} holds the results of an evaluation. {replace}")
     if not config.ckpt.load_enable:
         remedies = "Add --ckpt.load_enable to resume it or --ckpt.overwrite to replace it"
         # A run that died before its first step left nothing worth keeping.
         if run.model() or run.has_steps or run.is_live:
-            raise CheckpointError(f"{output} holds another run. {remedies}, or choose another --ckpt.output_dir.")
+            raise FolderError(f"{output} holds another run. {remedies}, or choose another --ckpt.output_dir.")
         if store.checkpoints() or store.exports():
             flag = "ckpt.output_dir" if config.ckpt.path is None else "ckpt.path"
-            raise CheckpointError(f"{config.checkpoint_dir} holds another run. {remedies}, or choose another --{flag}.")
+            raise FolderError(f"{config.checkpoint_dir} holds another run. {remedies}, or choose another --{flag}.")
     elif not store.checkpoints():
         _protect_from_a_fresh_start(config, run, store)
     elif origin.read_origin(output) and store.is_of_another_run(run.run_id):
-        raise CheckpointError(
+        raise FolderError(
             f"{output} holds a run's model, and {config.checkpoint_dir} the checkpoints of another. "
             "Correct --ckpt.output_dir or --ckpt.path."
         )
@@ -191,21 +191,21 @@ def _protect_from_a_fresh_start(config: Config, run: RunFolder, store: Checkpoin
     lacking = f"{config.checkpoint_dir} has no checkpoint to resume from"
     replace = "Choose another --ckpt.output_dir, or add --ckpt.overwrite to start afresh and replace it."
     if versions.exist(run.path):
-        raise CheckpointError(
+        raise FolderError(
             f"{run.path} holds the versions of a live run, and {lacking}. Restore it or correct --ckpt.path. Or remove "
             f"{run.path / versions.FOLDER}, to start from the first model and train on the journal's ratings again."
         )
     if run.model() or store.exports():
-        raise CheckpointError(f"{run.path} holds the model of a finished run, and {lacking}. {replace}")
+        raise FolderError(f"{run.path} holds the model of a finished run, and {lacking}. {replace}")
     if run.has_steps and not run.present(*config.kind.own_inputs):
         saved = run.options()
         place = Path(saved.get("ckpt.path") or run.path / CHECKPOINTS)
         if any(place.glob(f"global_step*/{MANIFEST}")):
-            raise CheckpointError(f"{run.path} holds a run whose checkpoints are in {place}. Name that as --ckpt.path.")
+            raise FolderError(f"{run.path} holds a run whose checkpoints are in {place}. Name that as --ckpt.path.")
         for flag in _IDENTITY:
             was, now = saved.get(flag), without_credentials(flag, OPTIONS[flag].value(config))
             if flag in saved and Path(str(was)).resolve() != Path(str(now)).resolve():
-                raise CheckpointError(f"{run.path} holds a run with another --{flag}, and {lacking}. {replace}")
+                raise FolderError(f"{run.path} holds a run with another --{flag}, and {lacking}. {replace}")
 
 
 def _remove_earlier_run(config: Config, loaded: Config) -> None:

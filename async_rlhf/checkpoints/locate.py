@@ -12,7 +12,7 @@ from async_rlhf.checkpoints.origin import WEIGHTS, Origin, check_base, has_chang
 from async_rlhf.checkpoints.run_folder import CHECKPOINTS, STARTING_MODELS, RunFolder, ServedFiles
 from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
 from async_rlhf.config import Config
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import CheckpointError, FolderError
 
 _MODEL = "actor.model_name_or_path"
 _SHAPING = (
@@ -70,7 +70,7 @@ def served_policy(run: RunFolder, served: ServedFiles, base: str | None = None) 
     """From the version's checkpoint if it has one, since that has unrounded weights and the adapter."""
     step = served.version.number
     if not ((store := _store(run)) and (newest := store.latest())):
-        raise CheckpointError(f"{run.path} serves version {step}, but its checkpoints are gone. Restore them.")
+        raise FolderError(f"{run.path} serves version {step}, but its checkpoints are gone. Restore them.")
     with suppress(DamagedCheckpointError):
         return replace(_policy(store.path_of(step), base, run.run_id), averaged=False, served=served)
     policy = _policy(newest.path, base, run.run_id)
@@ -87,7 +87,7 @@ def _in_checkpoint(path: Path, base: str | None, run_id: str | None) -> SavedPol
 def _policy(path: Path, base: str | None, run_id: str | None) -> SavedPolicy:
     manifest = read_manifest(path)
     if not manifest.files:
-        raise CheckpointError(f"{path} was saved with --ckpt.disable_ds and no --ckpt.save_hf, so it holds no weights.")
+        raise FolderError(f"{path} was saved with --ckpt.disable_ds and no --ckpt.save_hf, so it holds no weights.")
     saved, state = manifest.options, manifest.state
     if not base:
         base = _find_base(path, saved[_MODEL], manifest.model_folders.get(_MODEL))
@@ -126,7 +126,7 @@ def _find_base(checkpoint: Path, name: str, folder: str | None) -> str:
     for candidate in (Path(folder), *(parent / within for parent in checkpoint.absolute().parents), Path(name)):
         if has_weights(candidate):
             return str(candidate)
-    raise CheckpointError(
+    raise FolderError(
         f"{checkpoint} was trained from the model in {folder}, which is gone, and needs its config and tokenizer. "
         f"Say where it is now, with async-rlhf export {checkpoint} OUT --base MODEL."
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import CheckpointError, FolderError
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -73,7 +73,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
         if fields["format"] > FORMAT:
-            raise CheckpointError(
+            raise FolderError(
                 f"The checkpoint {folder} has format {fields['format']}, and this version of async_rlhf reads "
                 f"format {FORMAT}. Upgrade async_rlhf, or choose another --ckpt.path."
             )

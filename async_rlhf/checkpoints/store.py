@@ -25,7 +25,7 @@ from async_rlhf.checkpoints.manifest import (
 )
 from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.config import Config
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import CheckpointError, FolderError
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class CheckpointStore:
                     logger.warning("%s Using %s instead.", " ".join(faults), path.name)
                 return checkpoint
         if faults:
-            raise CheckpointError(
+            raise FolderError(
                 f"{' '.join(faults)} No whole checkpoint is left. Restore one from a copy, "
                 "or start afresh with --ckpt.overwrite in place of --ckpt.load_enable."
             )
@@ -188,7 +188,7 @@ def refuse_deepspeed(folder: Path) -> None:
     """Raise if OpenRLHF or DeepSpeed saved a checkpoint in this folder."""
     patterns = ("*_model_states.pt", "*/*_model_states.pt", "_actor/latest", "_actor/*/*_model_states.pt")
     if any(any(folder.glob(pattern)) for pattern in patterns):
-        raise CheckpointError(
+        raise FolderError(
             f"{folder} holds a DeepSpeed checkpoint, which async_rlhf cannot resume. Give a model exported from it "
             "as --actor.model_name_or_path, and choose another --ckpt.path."
         )

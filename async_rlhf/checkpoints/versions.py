@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from async_rlhf.checkpoints import disk
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import CheckpointError, FolderError
 from async_rlhf.weight_sync.checksum import WeightChecksum
 
 FORMAT = 1
@@ -35,9 +35,7 @@ class VersionStore:
         self.kept = {version.number: version for version in sorted(found, key=lambda version: version.number)}
         pinned = _read(self._folder / _PIN)["version"] if (self._folder / _PIN).exists() else None
         if pinned is not None and pinned not in self.kept:
-            raise CheckpointError(
-                f"The pinned version {pinned} is gone. Remove {self._folder / _PIN} to serve another."
-            )
+            raise FolderError(f"The pinned version {pinned} is gone. Remove {self._folder / _PIN} to serve another.")
         self.pinned: int | None = pinned
 
     @property
@@ -92,7 +90,7 @@ class VersionStore:
     def _read_version(self, folder: Path) -> Version:
         fields = _read(folder / _MANIFEST)
         if fields["engine"] != self._engine:
-            raise CheckpointError(
+            raise FolderError(
                 f"The versions in {self._folder} are for the {fields['engine']} engine. Pass --rollout.engine "
                 f"{fields['engine']}, or remove that folder to have the served version written again."
             )
@@ -118,7 +116,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_bytes())
         if fields["format"] > FORMAT:
-            raise CheckpointError(f"{path} has format {fields['format']}, which is too new. Upgrade async_rlhf.")
+            raise FolderError(f"{path} has format {fields['format']}, which is too new. Upgrade async_rlhf.")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}. Restore it, or remove {path.parent}.") from error
     return fields

@@ -1,65 +1,75 @@
 """The command line. Each command is a module here with a `main(argv)`, and is imported only when it is run."""
 
+import difflib
 import importlib
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from async_rlhf.errors import AsyncRLHFError, DataError, OptionsError
+from async_rlhf.cli.commands import COMMANDS
+from async_rlhf.cli.help import help_text, overview
+from async_rlhf.errors import AsyncRLHFError, DataError, FolderError, OptionsError
 from async_rlhf.options.offline import OFFLINE, respelt
 from async_rlhf.tracking.text import printable
 
-
-class Command(NamedTuple):
-    arguments: str
-    summary: str
-
-
-COMMANDS = {
-    "train": Command("[--recipe NAME] [--config FILE] [OPTIONS]", "train a model with RL; --help lists the options"),
-    "sft": Command("OPTIONS", "fine-tune a model on responses, chats or text"),
-    "rm": Command("OPTIONS", "train a reward model on pairs"),
-    "dpo": Command("OPTIONS", "train a model on pairs, with DPO"),
-    "preview": Command("COMMAND OPTIONS", "show the first rows as train, sft, rm or dpo would see them"),
-    "serve": Command("OPTIONS", "serve a model with OpenAI's API, alone or while it trains"),
-    "serve-rm": Command("OPTIONS", "serve a reward model over HTTP"),
-    "eval": Command("OPTIONS", "evaluate a model, an adapter or a checkpoint"),
-    "export": Command("FOLDER OUT", "turn a checkpoint or an adapter into a model"),
-    "report": Command("DIR", "write DIR/report.html, also during a run"),
-    "recipes": Command("", "list the recipes that --recipe takes"),
-    "doctor": Command("[OPTIONS]", "check this machine or cluster"),
-}
+_HELP = ("--help", "-h")
+_REFUSALS = (OptionsError, DataError, FolderError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 0, with 2 for bad options or data, with 1 for any other failure, and with 128 + N after signal N."""
-    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    try:
-        if command in COMMANDS:
-            return importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(rest)
-        if command == "--version":
-            from importlib.metadata import version
+    """Run a command, and give its exit code.
 
-            print(f"async-rlhf {version('async-rlhf')}")
-            return 0
-        return show_usage([command, *rest])
+    That is 0 for success, 2 if the arguments, the data or a folder were refused, 1 if the work failed, and 128 + N
+    after signal N.
+    """
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        return _dispatch(name, rest)
     except AsyncRLHFError as error:
-        message = respelt(command, str(error)) if command in OFFLINE else str(error)
+        message = respelt(name, str(error)) if name in OFFLINE else str(error)
         print(f"error: {printable(message)}", file=sys.stderr)
-        return 2 if isinstance(error, OptionsError | DataError) else 1
+        return 2 if isinstance(error, _REFUSALS) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 
 
 def wants_help(argv: Sequence[str]) -> bool:
-    return bool({"-h", "--help"} & set(argv))
+    return bool({*_HELP} & set(argv))
 
 
-def show_usage(argv: Sequence[str]) -> int:
-    """List the commands, as help if that was asked for and as an error otherwise. Returns the exit code."""
-    forms = {f"{name} {command.arguments}": command.summary for name, command in COMMANDS.items()}
-    forms["--version"] = "print the version"
-    lines = [f"async-rlhf {form:{max(map(len, forms))}}  {summary}" for form, summary in forms.items()]
-    print("usage: " + "\n       ".join(lines), file=sys.stdout if wants_help(argv) else sys.stderr)
-    return 0 if wants_help(argv) else 2
+def _dispatch(name: str, argv: list[str]) -> int:
+    if name == "--version":
+        from importlib.metadata import version
+
+        print(f"async-rlhf {version('async-rlhf')}")
+    elif name in (*_HELP, "help"):
+        print(help_text(argv[0]) if argv and argv[0] in COMMANDS else overview())
+    elif name not in COMMANDS:
+        raise OptionsError(_unknown_command(name))
+    elif asked := [index for index, word in enumerate(argv) if word in _HELP]:
+        topic = "".join(argv[asked[0] + 1 :][:1])
+        print(help_text(name, "" if topic.startswith("-") else topic))
+    else:
+        _check_flags(name, argv)
+        return importlib.import_module(f"{__name__}.{name.replace('-', '_')}").main(argv)
+    return 0
+
+
+def _unknown_command(name: str) -> str:
+    if name.startswith("-"):  # the flag may hold a secret, so it is not repeated
+        return "The command comes before its options, as in `async-rlhf train OPTIONS`. --help lists the commands."
+    guess = "".join(f" Did you mean `async-rlhf {each}`?" for each in difflib.get_close_matches(name, COMMANDS, n=1))
+    return f"There is no command {name[:40]!r}.{guess} The commands are: {', '.join(COMMANDS)}."
+
+
+def _check_flags(name: str, argv: list[str]) -> None:
+    """Refuse a flag that belongs to other commands. The options of a run are checked as they are read."""
+    previewed = [each for each in argv[:1] if name == "preview" and each in COMMANDS]
+    commands = [COMMANDS[each] for each in (name, *previewed)]
+    for flag in (word.partition("=")[0] for word in argv if word.startswith("--")):
+        owners = [other for other, command in COMMANDS.items() if command.has_flag(flag)]
+        if owners and not any(command.has_flag(flag) for command in commands):
+            endings = (f".{flag[2:]}", f"_{flag[2:]}")
+            alike = [f"--{each.name}" for each in commands[-1].options if each.name.endswith(endings)][:2]
+            advice = f"Did you mean {' or '.join(alike)}?" if alike else f"See `async-rlhf {name} --help`."
+            raise OptionsError(f"{flag} is an option of {', '.join(owners)}, and not of {name}. {advice}")

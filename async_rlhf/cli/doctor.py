@@ -1,4 +1,4 @@
-"""`async-rlhf doctor`: the options, and the report."""
+"""`async-rlhf doctor`: check a machine or a cluster, and print a line for each check."""
 
 import contextlib
 import signal
@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from async_rlhf.cli import wants_help
 from async_rlhf.config import Config
 from async_rlhf.config.command_line import read_arguments
 from async_rlhf.doctor import system
@@ -18,22 +17,9 @@ from async_rlhf.tracking.text import duration, printable
 
 MODEL = "actor.model_name_or_path"
 WIDTH = 22
-HELP = """usage: async-rlhf doctor [--recipe NAME] [--config FILE] [OPTIONS]
-
-Tries each path that a run would take on this machine or cluster, on a tiny model, against a plain result.
-It prints a line per check, and exits with 1 if one fails. It downloads nothing, and leaves nothing behind.
-
-It needs no options. Given those of `async-rlhf train`, it checks that run's layout, engine, precision and storage.
-  --cluster.address HOST:PORT   check a Ray cluster; `inline` checks one device, without Ray
-  --cluster.device cuda         fail if there is no GPU
-  --ckpt.output_dir DIR         check the storage that holds DIR
-  --cluster.call_timeout N      give each check N seconds"""
 
 
 def main(argv: Sequence[str]) -> int:
-    if wants_help(argv):
-        print(HELP)
-        return 0
     options = read_arguments(argv)
     config = Config(**{MODEL: "tiny"} | options)
     secrets = system.secrets_of(config)
@@ -64,7 +50,7 @@ def main(argv: Sequence[str]) -> int:
 
 @contextlib.contextmanager
 def _exit_on_signals() -> Iterator[None]:
-    """By default these would end the process without its clean-up."""
+    """Turn SIGTERM and SIGHUP into `SystemExit`. By default they would end the process without its clean-up."""
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.signal(number, lambda number, _: sys.exit(128 + number)))

@@ -1,6 +1,5 @@
 """`async-rlhf export`: turn a run, a checkpoint or an adapter into a model that `from_pretrained` loads."""
 
-import argparse
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from async_rlhf.checkpoints.locate import SavedPolicy, find_weights
 from async_rlhf.checkpoints.manifest import has_tensors
 from async_rlhf.checkpoints.origin import with_bases
 from async_rlhf.checkpoints.run_folder import RunFolder
+from async_rlhf.cli.parser import Parser
 from async_rlhf.errors import OptionsError
 from async_rlhf.tracking.text import printable
 
@@ -19,10 +19,7 @@ _ADAPTER = "adapter_config.json"
 
 
 def main(argv: Sequence[str]) -> int:
-    try:
-        arguments = _parser().parse_args(argv)
-    except SystemExit as done:  # argparse has printed the help, or the usage
-        return int(done.code or 0)
+    arguments = _parser().read(argv)
     folder, out = arguments.folder.expanduser(), arguments.out.expanduser()
     found = find_weights(folder, arguments.base)
     saved, folder = (found, folder) if isinstance(found, SavedPolicy) else (None, found)
@@ -33,8 +30,8 @@ def main(argv: Sequence[str]) -> int:
         )
     if arguments.base and not (saved or (folder / _ADAPTER).is_file()):
         raise OptionsError(f"--base is for checkpoints and adapters, and {folder} holds a whole model. Leave it out.")
-    sources = [saved.base] if saved else filter(None, (str(folder), arguments.base))
-    if any(out.resolve() in with_bases(source) for source in sources):
+    originals = [saved.base] if saved else filter(None, (str(folder), arguments.base))
+    if any(out.resolve() in with_bases(original) for original in originals):
         raise OptionsError(f"{out} holds the model that this export is made from. Choose another folder.")
     if has_tensors(out):
         raise OptionsError(f"{out} is a checkpoint. Choose another folder.")
@@ -56,7 +53,7 @@ def main(argv: Sequence[str]) -> int:
 
 @contextmanager
 def _rebased(adapter: Path, base: str) -> Iterator[str]:
-    """Links to the adapter's files, with a config that names another base."""
+    """Give a temporary folder with links to the adapter's files, and a config that names another base."""
     try:
         settings = json.loads((adapter / _ADAPTER).read_bytes()) | {"base_model_name_or_path": base, "revision": None}
     except (ValueError, TypeError) as error:
@@ -69,11 +66,11 @@ def _rebased(adapter: Path, base: str) -> Iterator[str]:
         yield folder
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("async-rlhf export", description="Write a model that from_pretrained loads.")
-    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a checkpoint, a run's output folder or an adapter")
-    parser.add_argument("out", type=Path, metavar="OUT", help="the folder to write the model to")
-    parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="left out: nothing is rounded")
-    parser.add_argument("--base", metavar="MODEL", help="the model that it was trained from, if that has moved")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model that is in OUT")
+def _parser() -> Parser:
+    parser = Parser("export")
+    parser.add_argument("folder", type=Path, metavar="FOLDER")
+    parser.add_argument("out", type=Path, metavar="OUT")
+    parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"))
+    parser.add_argument("--base")
+    parser.add_argument("--overwrite", action="store_true")
     return parser

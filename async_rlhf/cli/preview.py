@@ -1,4 +1,4 @@
-"""`async-rlhf preview`: the first rows as a run would see them, without any weights."""
+"""`async-rlhf preview`: show the first rows as a run would see them, without loading any weights."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from contextlib import closing
 from itertools import groupby
 from typing import Any
 
-from async_rlhf.cli import wants_help
+from async_rlhf.cli.parser import Parser
 from async_rlhf.config import Config
 from async_rlhf.data import PromptSet
 from async_rlhf.data.rows import Form
@@ -24,47 +24,25 @@ from async_rlhf.tracking.text import printable
 from async_rlhf.types import Example, Images, Prompt
 
 _COMMANDS = ("train", *OFFLINE)
-_ROWS = 3
-_HELP = f"""\
-usage: async-rlhf preview {"|".join(_COMMANDS)} [--rows N] OPTIONS
-
-Shows the first {_ROWS} rows, or N, as that command would see them with these options: the rendering, which
-tokens are trained, the lengths, and what each column is used for. All rows are read and checked, as in
-a run. It loads the model's tokenizer and no weights, needs no reward, and writes nothing.
-
-  async-rlhf preview sft --model.model_name_or_path MODEL --data.dataset rows.jsonl"""
 
 
 def main(argv: Sequence[str]) -> int:
-    if wants_help(argv) or not argv:
-        print(_HELP)
-        return 0 if argv else 2
-    command, *options = argv
-    if command not in _COMMANDS:
+    if not argv or (command := argv[0]) not in _COMMANDS:
         raise OptionsError(f"Name the command to preview first: async-rlhf preview {'|'.join(_COMMANDS)} OPTIONS.")
-    rows = _take_rows(options)
+    parser = Parser("preview")
+    parser.add_argument("--rows", default="3", nargs="?", const="")
+    arguments, options = parser.parse_known_args(argv[1:])
+    if not arguments.rows.isdecimal():
+        raise OptionsError("--rows takes a whole number.")
     config = Config.from_args([command] * (command in OFFLINE) + options)
     try:
         with Messages(sys.stdout, sys.stderr):
-            for line in _preview(config, rows):
+            for line in _preview(config, int(arguments.rows)):
                 print(printable(line))
     except AsyncRLHFError as error:
         error.args = (respelt(config.algo.name, str(error)),)
         raise
     return 0
-
-
-def _take_rows(options: list[str]) -> int:
-    """Removes --rows from the options."""
-    options[:] = [part for word in options for part in (word.split("=", 1) if word.startswith("--rows=") else [word])]
-    if "--rows" not in options:
-        return _ROWS
-    place = options.index("--rows")
-    number = "".join(options[place + 1 : place + 2])
-    if not number.isdecimal():
-        raise OptionsError("--rows takes a whole number.")
-    del options[place : place + 2]
-    return int(number)
 
 
 def _preview(config: Config, rows: int) -> Iterator[str]:
@@ -124,7 +102,7 @@ def _row_lines(row: Prompt, config: Config, tokenizer: Any) -> Iterator[str]:
 
 
 def _token_lines(tokenizer: Any, ids: list[int], uses: list[str], images: Images) -> Iterator[str]:
-    """Each stretch of tokens with one use, as its text. A line break shows as \\n, and an image as one token."""
+    """Give the text of each stretch of tokens with one use. A line break shows as \\n, and an image as one token."""
     for _, start, end in reversed(images):
         del ids[start + 1 : end], uses[start + 1 : end]
     start = 0

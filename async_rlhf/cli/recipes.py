@@ -2,22 +2,15 @@
 
 from collections.abc import Sequence
 
-from async_rlhf.cli import wants_help
+from async_rlhf.cli.parser import Parser
 from async_rlhf.config import recipes
-from async_rlhf.errors import OptionsError
-
-_HELP = """\
-usage: async-rlhf recipes         list the recipes
-       async-rlhf recipes NAME    print one as YAML, to save, edit and give to --config"""
 
 
 def main(argv: Sequence[str]) -> int:
-    if wants_help(argv):
-        print(_HELP)
-    elif len(argv) > 1:
-        raise OptionsError("`async-rlhf recipes` takes one name at most. To run one: async-rlhf train --recipe NAME")
-    elif argv:
-        print(recipes.recipe_text(argv[0]), end="")
+    parser = Parser("recipes")
+    parser.add_argument("name", nargs="?")
+    if name := parser.read(argv).name:
+        print(recipes.recipe_text(name), end="")
     else:
         names = recipes.names()
         for name in names:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from async_rlhf.cli import show_usage
+from async_rlhf.cli.parser import Parser
 from async_rlhf.tracking.report import write_report
 from async_rlhf.tracking.text import printable
 
 
 def main(argv: Sequence[str]) -> int:
-    if len(argv) != 1 or argv[0].startswith("-"):
-        return show_usage(argv)
-    print(printable(str(write_report(argv[0]))))
+    parser = Parser("report")
+    parser.add_argument("run", metavar="RUN")
+    print(printable(str(write_report(parser.read(argv).run))))
     return 0

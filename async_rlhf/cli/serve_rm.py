@@ -1,6 +1,5 @@
 """`async-rlhf serve-rm`: serve a reward model over HTTP, from this process and on one device."""
 
-import argparse
 import asyncio
 import functools
 import ipaddress
@@ -14,6 +13,8 @@ from collections.abc import Sequence
 import anyio
 from starlette.types import ASGIApp
 
+from async_rlhf.cli.commands import COMMANDS
+from async_rlhf.cli.parser import Parser
 from async_rlhf.config import Config
 from async_rlhf.config.command_line import read_arguments
 from async_rlhf.errors import OptionsError
@@ -26,18 +27,10 @@ from async_rlhf.tracking.terminal import Messages
 GRACE = 60  # seconds that open requests get after a signal
 
 _MODEL = "reward.model_name_or_path"
-_OPTIONS = (
-    *(_MODEL, "reward.normalize_enable", "reward.class_label", "data.max_len", "data.disable_fast_tokenizer"),
-    *("ds.param_dtype", "ds.value_head_prefix", "ds.experts_implementation", "rollout.max_tokens_per_gpu"),
-    *("cluster.device", "cluster.cpu_dtype", "data.truncate"),
-)
 
 
 def main(argv: Sequence[str]) -> int:
-    try:
-        arguments, flags = _parser().parse_known_args(argv)
-    except SystemExit as done:  # argparse has printed the help, or the usage
-        return int(done.code or 0)
+    arguments, flags = _parser().parse_known_args(argv)
     if not (0 <= arguments.port < 2**16 and arguments.batch_size > 0):
         raise OptionsError("--port must be between 0 and 65535, and --batch_size at least 1.")
     with Messages(sys.stdout, sys.stderr):
@@ -49,25 +42,19 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "async-rlhf serve-rm",
-        usage=f"%(prog)s --{_MODEL} MODEL [OPTIONS]",
-        description='Answer POST /get_reward with {"query": [TEXT, ...]}, as --reward.remote_url expects.',
-        epilog="These are as in `async-rlhf train --help`: " + ", ".join(f"--{name}" for name in _OPTIONS),
-        allow_abbrev=False,
-    )
-    parser.add_argument("--host", default="127.0.0.1", help=f"any but loopback needs a key in {KEY_VARIABLE}")
-    parser.add_argument("--port", type=int, default=5000, help="5000 if left out; 0 picks a free one")
-    parser.add_argument("--batch_size", type=int, default=256, metavar="N", help="most texts that are scored together")
+def _parser() -> Parser:
+    parser = Parser("serve-rm")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=5000)
+    parser.add_argument("--batch_size", type=int, default=256)
     return parser
 
 
 def _config(flags: Sequence[str]) -> Config:
     values = read_arguments(flags)
-    for name in values.keys() - _OPTIONS:
+    for name in values.keys() - {option.name for option in COMMANDS["serve-rm"].options}:
         if OPTIONS[name].has_effect:
-            raise OptionsError(f"--{name} is not an option of serve-rm. `async-rlhf serve-rm --help` lists those.")
+            raise OptionsError(f"--{name} is not an option of serve-rm. `async-rlhf serve-rm --help all` lists those.")
         if OPTIONS[name].support is Support.WITHOUT_EFFECT:
             print(f"--{name} has no effect. {OPTIONS[name].doc}", file=sys.stderr)
     if not values.get(_MODEL):
@@ -76,7 +63,7 @@ def _config(flags: Sequence[str]) -> Config:
 
 
 def _key(address: str) -> str | None:
-    """`address` is the one that is listened on."""
+    """Read the key from the environment. A server that listens on `address` needs one unless that is loopback."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key or ipaddress.ip_address(address).is_loopback):
         raise OptionsError(
@@ -106,7 +93,7 @@ def _load(config: Config) -> TextScorer:
 
 
 async def _serve(app: ASGIApp, listener: socket.socket) -> None:
-    """The first SIGTERM or Ctrl-C ends it, once the requests in flight have been answered."""
+    """Serve until the first SIGTERM or Ctrl-C, and then answer the requests that are in flight."""
     server = EmbeddedServer(app, grace=GRACE)
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with asyncio.TaskGroup() as tasks:

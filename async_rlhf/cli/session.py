@@ -15,12 +15,12 @@ from async_rlhf.tasks import cancel
 from async_rlhf.tracking.files import LOG
 from async_rlhf.tracking.terminal import Messages, noise_to
 
-# It gets the real standard output, the handler of messages, and a future that the first signal completes.
+# A command's work. It gets the real standard output, the handler of messages, and a future for the first signal.
 Work = Callable[[TextIO, Messages, asyncio.Future[int]], Awaitable[None]]
 
 
 def run_session(config: Config, work: Work) -> int:
-    """Returns the exit code."""
+    """Do the work with the libraries' output sent to run.log and with signals handled. Returns the exit code."""
     # pdb needs the real terminal.
     log = None if config.cluster.address == "inline" else Path(config.ckpt.output_dir) / LOG
     with noise_to(log) as (out, err), Messages(out, err) as messages:
@@ -28,7 +28,7 @@ def run_session(config: Config, work: Work) -> int:
 
 
 async def _until_signal(work: Work, out: TextIO, messages: Messages) -> int:
-    """The first signal asks the work to stop. A second SIGTERM or Ctrl-C exits at once."""
+    """Do the work. The first signal asks it to stop, and a second SIGTERM or Ctrl-C exits at once."""
     stop: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     async def listen() -> None:
@@ -54,7 +54,7 @@ async def _until_signal(work: Work, out: TextIO, messages: Messages) -> int:
 
 
 async def unless(stop: asyncio.Future[int], task: asyncio.Task[object]) -> bool:
-    """Whether the task finished. It is cancelled if `stop` comes first."""
+    """Wait for the task, and cancel it if `stop` comes first. Returns whether it finished."""
     either: list[asyncio.Future[Any]] = [stop, task]
     await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     if not task.done():

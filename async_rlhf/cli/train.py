@@ -1,4 +1,4 @@
-"""`async-rlhf train`: a run with its live display, or a dry run."""
+"""`async-rlhf train`: train with the terminal's display, or only print the plan."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from async_rlhf.cli import wants_help
 from async_rlhf.cli.session import run_session, unless
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.cluster.connection import is_joined
-from async_rlhf.config import Config, arguments
+from async_rlhf.config import Config
 from async_rlhf.environments.spec import EnvironmentSpec
-from async_rlhf.errors import AsyncRLHFError
+from async_rlhf.errors import AsyncRLHFError, OptionsError
 from async_rlhf.inputs.given import UserInputs, environments_of
 from async_rlhf.kinds import kind_of
 from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
@@ -39,14 +38,13 @@ JOINED_RAY = (
 
 
 def main(argv: Sequence[str], algorithm: str = "rl") -> int:
-    if wants_help(argv):
-        print(arguments.help_text(algorithm))
-        return 0
     config = Config.from_args([algorithm] * (algorithm != "rl") + [word for word in argv if word != "--dry-run"])
     if "--dry-run" in argv:
         _dry_run(config)
         return 0
     config.kind.check_without_server()
+    if flags := [word.partition("=")[0] for word in argv if word.startswith("--serve.")]:
+        raise OptionsError(f"{flags[0]} is an option of serve, which takes these options and answers while it trains.")
     check_quickly(kind_of(config), config, UserInputs())
     return run_session(config, functools.partial(_run, config))
 
@@ -70,7 +68,7 @@ def _dry_run(config: Config) -> None:
 
 
 def _local_paths(config: Config, environments: Sequence[EnvironmentSpec]) -> list[str]:
-    """The models and code that can only be paths, as opposed to names on a hub."""
+    """List the models and files whose names can only be paths, as opposed to names on a hub."""
     models = [OPTIONS[name].value(config) for name in MODEL_OPTIONS]
     paths = [name for name in models if name and (name.startswith(("/", ".", "~")) or name.count("/") > 1)]
     for each in environments:
@@ -89,7 +87,7 @@ async def _run(config: Config, out: TextIO, messages: Messages, stop: asyncio.Fu
 
 
 async def train_until(stop: asyncio.Future[int], trainer: Trainer, out: TextIO, messages: Messages) -> str:
-    """Train to the end, or until `stop` and then save a checkpoint. Gives the line that says which."""
+    """Train to the end, or until `stop` and then save a checkpoint. Returns a line that says how it ended."""
     config = trainer.config
     with Display(trainer.planned_steps, trainer.completed_steps + 1, out) as display, messages.through(display):
 

@@ -13,7 +13,7 @@ from async_rlhf.config import Config
 from async_rlhf.data.feed import READING, START_AFRESH, check_same
 from async_rlhf.data.ordering import Order, shuffled
 from async_rlhf.data.prompt_set import PromptSet
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import FolderError
 from async_rlhf.tasks import in_thread
 from async_rlhf.types import Prompt
 
@@ -98,14 +98,14 @@ class MixedFeed:
         """Environments may have been added, removed or given other weights. Each goes on from its own position."""
         check_same(state, "environments", self._seed, self._shuffle)
         if state["version"] > STATE_VERSION:
-            raise CheckpointError("The checkpoint's environments are in a newer format. Upgrade async_rlhf.")
+            raise FolderError("The checkpoint's environments are in a newer format. Upgrade async_rlhf.")
         saved = state["environments"]
         changed = {
             name for name in saved.keys() & self._sets if saved[name]["fingerprint"] != self._sets[name].fingerprint
         }
         for name in sorted(changed):
             if saved[name].get("reading") == READING:
-                raise CheckpointError(
+                raise FolderError(
                     f"The checkpoint was trained with other prompts in the environment {name!r}. Under a new name it "
                     f"starts from its first prompt. Or: {START_AFRESH}"
                 )

@@ -21,7 +21,7 @@ import numpy as np
 import safetensors.numpy
 
 from async_rlhf.checkpoints.manifest import json_digest
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import FolderError
 from async_rlhf.live import journal_file
 from async_rlhf.live.lineage import Lineage
 from async_rlhf.live.links import Links
@@ -249,7 +249,7 @@ class Journal:
         if known == own:
             return
         if known and digest(known[0]) != known[1] and self._value("SELECT EXISTS (SELECT 1 FROM replies)"):
-            raise CheckpointError(
+            raise FolderError(
                 f"The journal {path} holds the token ids of another tokenizer, which would be other text to this "
                 "model. Go back to the model and the tokenizer that served those replies, or choose another "
                 "--ckpt.output_dir. Or move the journal away, to go on without its replies and ratings."

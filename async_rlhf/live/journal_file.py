@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import FolderError
 from async_rlhf.live.lineage import SURE
 from async_rlhf.live.links import mark_of
 
@@ -103,9 +103,9 @@ def connect(path: Path) -> sqlite3.Connection:
     with contextlib.closing(_connect(path)) as db:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")  # an older format's log is then read without shared memory
         if (found := db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-            raise CheckpointError(f"The journal {path} has format {found}, which is too new. Upgrade async_rlhf.")
+            raise FolderError(f"The journal {path} has format {found}, which is too new. Upgrade async_rlhf.")
         if not found and db.execute("SELECT 1 FROM sqlite_master").fetchone():
-            raise CheckpointError(
+            raise FolderError(
                 f"{path} has tables but no format number, as after a restore from an SQL dump. Set its "
                 f"`PRAGMA user_version` to that of the original, which is {FORMAT} in this release, or move it away."
             )

@@ -14,7 +14,7 @@ from async_rlhf.checkpoints.run_folder import ServedFiles
 from async_rlhf.checkpoints.storage import Reader
 from async_rlhf.checkpoints.tensors import load
 from async_rlhf.config import Config
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import FolderError
 from async_rlhf.models.device import Device
 from async_rlhf.models.io.checks import check_models
 from async_rlhf.models.io.export import stored_names, with_checkpoint_names
@@ -87,7 +87,7 @@ def _match_served(staging: Path, actor: TrainedRole, served: ServedFiles, *, may
             }
             save_file(own, shard, {"format": "pt"})
     if left := wanted.keys() - {stored_names(model).spell(name) for name in model.all_tied_weights_keys}:
-        raise CheckpointError(
+        raise FolderError(
             f"{served.version.folder} has {min(left)}, which does not fit the model that its run started from."
         )
 
@@ -107,8 +107,8 @@ def _load_weights(actor: TrainedRole, saved: SavedPolicy) -> None:
     shapes = {name: getattr(entry, "size", None) for name, entry in stored.items() if name.startswith("model.")}
     needed = {name: tensor for name, tensor in weights.items() if TOKEN_ROW not in name or f"model.{name}" in shapes}
     if shapes != {f"model.{name}": tensor.shape for name, tensor in needed.items()}:
-        raise CheckpointError(f"{saved.path} does not fit {saved.base}. Name the model that its run started from.")
+        raise FolderError(f"{saved.path} does not fit {saved.base}. Name the model that its run started from.")
     averages = {"optimizer": {"state": {name: {"average": tensor} for name, tensor in weights.items()}}}
     load(averages if saved.averaged else {"model": weights}, folder)
     if not all(tensor.isfinite().all() for tensor in weights.values()):
-        raise CheckpointError(f"{saved.path} has weights that are not finite: its run diverged. Name an earlier one.")
+        raise FolderError(f"{saved.path} has weights that are not finite: its run diverged. Name an earlier one.")

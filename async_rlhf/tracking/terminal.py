@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self, TextIO
 
-from async_rlhf.errors import CheckpointError
+from async_rlhf.errors import FolderError
 from async_rlhf.tracking.display import Display
 from async_rlhf.tracking.files import open_to_write
 from async_rlhf.tracking.text import printable
@@ -25,7 +25,7 @@ def noise_to(log: Path | None) -> Iterator[tuple[TextIO, TextIO]]:
             log.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(open_to_write(log, "ab", private=True))
         except OSError as error:
-            raise CheckpointError(f"Cannot write {log}: {error.strerror}. Check --ckpt.output_dir.") from error
+            raise FolderError(f"Cannot write {log}: {error.strerror}. Check --ckpt.output_dir.") from error
         real = []
         for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
             stream.flush()

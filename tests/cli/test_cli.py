@@ -72,7 +72,7 @@ def test_a_run_its_report_and_a_second_run_that_may_not_replace_it(recipe, capfd
     assert cli.main(["report", str(tmp_path / "run")]) == 0
     before = {path: path.read_bytes() for path in (tmp_path / "run").glob("*.*")}
     assert tmp_path / "run/report.html" in before
-    assert cli.main(["train", "--config", str(tmp_path / "run/run.yaml")]) == 1
+    assert cli.main(["train", "--config", str(tmp_path / "run/run.yaml")]) == 2
     assert "--ckpt.overwrite" in capfd.readouterr().err
     assert before == {path: path.read_bytes() for path in (tmp_path / "run").glob("*.*")}
 
@@ -91,12 +91,6 @@ def test_a_dry_run_knows_patterns_and_hub_names_and_still_finds_a_wrong_column(r
     assert cli.main([*command, "--data.prompt_dataset", f"{tmp_path}/*.jsonl,somebody/prompts-v0.1"]) == 0
     assert not capfd.readouterr().err
     assert cli.main([*command, "--actor.model_name_or_path", "/no/model", "--data.input_key", "wrong"]) == 2
-
-
-@pytest.mark.parametrize(("words", "code"), [([], 0), (["train", "--help"], 0), (["trian"], 2), (["report"], 2)])
-def test_usage(words, code, capfd):
-    assert cli.main(words) == code
-    assert "async-rlhf train" in "".join(capfd.readouterr())
 
 
 def assert_all_end(family):

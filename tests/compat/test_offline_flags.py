@@ -30,7 +30,7 @@ def parse(name, *words):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_flag_has_its_default_and_is_in_the_help(name, capsys):
-    assert cli.main([name, "--help"]) == 0
+    assert cli.main([name, "--help", "all"]) == 0
     text, config = capsys.readouterr().out, parse(name)
     assert "--rollout.batch_size" not in text
     for flag, row in flags(name).items():

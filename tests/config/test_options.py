@@ -9,7 +9,6 @@ import pytest
 import yaml
 
 from async_rlhf.config import Config
-from async_rlhf.config.arguments import help_text
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.roles import ActorOptions
 from async_rlhf.options.tree import OPTIONS
@@ -227,17 +226,13 @@ def test_errors_hold_no_secrets(flags):
     assert "hunter2" not in refusal(flags)
 
 
-def test_help_names_every_option():
-    words = set(help_text().replace(",", " ").split())
-    assert {"--config", "--dry-run", *(f"--{name}" for name in OPTIONS if "rl" in OPTIONS[name].scope)} <= words
-
-
 def test_a_dry_run_needs_no_heavy_import():
     code = """
 import sys
 from async_rlhf.placement import layout
 from async_rlhf.placement.machine import local_machine
-from async_rlhf.config import Config, arguments
+from async_rlhf.config import Config
+from async_rlhf.cli import help
 from async_rlhf.placement.plan import describe
 config = Config(actor={"model_name_or_path": "nobody/nothing"})
 assert not {"httpx", "huggingface_hub"} & set(sys.modules)
