@@ -21,6 +21,8 @@ STATE_VERSION = 1
 
 
 class Pick(NamedTuple):
+    """One prompt of a mixed feed, named by its environment and its row there."""
+
     epoch: int
     environment: str
     repeat: int
@@ -29,7 +31,7 @@ class Pick(NamedTuple):
 
 @dataclass
 class Cursor:
-    """Where one environment stands."""
+    """One environment's position in its prompts."""
 
     position: int = 0  # prompts taken in the whole run
     taken: int = 0  # in this epoch
@@ -56,7 +58,7 @@ class MixedFeed:
         self._epochs = config.train.num_episodes
         self._epoch = 0
         self._cursors = {name: Cursor() for name in sets}
-        self._absent: dict[str, dict[str, Any]] = {}  # the saved places of those that a resumed run leaves out
+        self._absent: dict[str, dict[str, Any]] = {}  # the saved positions of those that a resumed run leaves out
         self._again: list[Pick] = []  # restored prompts, which come first
         self._orders: dict[str, tuple[int, Order]] = {}  # of each environment's latest repeat
         self._taking = asyncio.Lock()
@@ -135,17 +137,17 @@ class MixedFeed:
             cursor = cursors[name]
             if cursor.taken >= self._quotas[name]:
                 break
-            repeat, place = divmod(cursor.position, len(self._sets[name]))
-            picks.append(Pick(epoch, name, repeat, self._row(name, repeat, place)))
+            repeat, index = divmod(cursor.position, len(self._sets[name]))
+            picks.append(Pick(epoch, name, repeat, self._row(name, repeat, index)))
             cursor.position, cursor.taken = cursor.position + 1, cursor.taken + 1
         return self._read(picks), epoch, cursors
 
-    def _row(self, name: str, repeat: int, place: int) -> int:
+    def _row(self, name: str, repeat: int, index: int) -> int:
         if not self._shuffle:
-            return place
+            return index
         if name not in self._orders or self._orders[name][0] != repeat:
             self._orders[name] = repeat, shuffled(len(self._sets[name]), self._seed, repeat)
-        return int(self._orders[name][1][place])
+        return int(self._orders[name][1][index])
 
     def _read(self, picks: Sequence[Pick]) -> list[Prompt]:
         return [

@@ -39,11 +39,11 @@ def convert(model: SavedPolicy | str, folder: Path, dtype: Dtype | None = None, 
     saved = model if isinstance(model, SavedPolicy) else None
     options = saved.options if saved else {"actor.model_name_or_path": model, "data.max_images_per_prompt": images}
     config = Config(**options)
-    source = ModelFiles.read(config, "actor")
-    if not saved and source.has_reward_head:
+    files = ModelFiles.read(config, "actor")
+    if not saved and files.has_reward_head:
         config = config.updated({"algo.name": "rm"})
     check_models(config.updated({"data.max_len": 2}))  # it reads no text, so the context is worth no warning
-    own = source.settings.dtype if source.is_as_stored and not saved else None
+    own = files.settings.dtype if files.is_as_stored and not saved else None
     role = TrainedRewardModel if config.algo.name == "rm" else Actor
     actor = role(config, Device(torch.device("cpu"), _DTYPES[dtype] if dtype else own or torch.float32), 0)
     has_checkpoint = saved and not (saved.served and saved.served.version.folder == saved.path)
@@ -56,7 +56,7 @@ def convert(model: SavedPolicy | str, folder: Path, dtype: Dtype | None = None, 
             _match_served(staging, actor, saved.served, may_agree=bool(has_checkpoint))
         export.add_template(staging, saved.template if saved else {})
         if role is TrainedRewardModel:
-            export.add_settings(staging, _scale(saved, source))
+            export.add_settings(staging, _scale(saved, files))
         export.publish(staging, folder, saved.origin if saved else read_origin(Path(str(model))) or Origin())
     finally:
         export.discard(staging)
@@ -92,9 +92,9 @@ def _match_served(staging: Path, actor: TrainedRole, served: ServedFiles, *, may
         )
 
 
-def _scale(saved: SavedPolicy | None, source: ModelFiles) -> dict[str, float]:
+def _scale(saved: SavedPolicy | None, files: ModelFiles) -> dict[str, float]:
     """A reward model's mean and std. Those of the model that a checkpoint started from are not the checkpoint's."""
-    own = {name: value for name in ("mean", "std") if (value := getattr(source.settings, name, None)) is not None}
+    own = {name: value for name in ("mean", "std") if (value := getattr(files.settings, name, None)) is not None}
     if not (scale := saved.scale if saved else own):
         logger.warning("This reward model has no mean and std, so --reward.normalize_enable will refuse it.")
     return scale
