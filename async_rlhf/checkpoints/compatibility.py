@@ -1,13 +1,13 @@
 """What a resumed run must share with its checkpoint. All other options may change."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.checkpoints.manifest import Checkpoint, Meaning, read_manifest
-from async_rlhf.checkpoints.run_folder import RunFolder
+from async_rlhf.checkpoints.origin import has_changed
 from async_rlhf.config import Config
 from async_rlhf.errors import FolderError
 
@@ -41,14 +41,18 @@ def binding_options(config: Config) -> dict[str, Any]:
     options = {flag: attrgetter(flag)(config) for flag in flags}
     if config.has_critic and config.critic.model_name_or_path is None:  # it starts from the reward model, if any
         options["reward.model_name_or_path"] = config.reward.model_name_or_path if config.has_reward_model else None
+    if config.has_reference:  # left out, it is the actor as it starts
+        reference = config.ref.model_name_or_path
+        options["ref.model_name_or_path"] = None if reference == config.actor.model_name_or_path else reference
     if (targets := options.get(_LORA_TARGETS)) is not None:
         options[_LORA_TARGETS] = [targets] if isinstance(targets, str) else sorted(targets)
     return options
 
 
-def reading_options(config: Config) -> dict[str, Any]:
-    """The options that turn a row into tokens and a label, by flag."""
-    return {flag: attrgetter(flag)(config) for flag in _READING}
+def reading_options(config: Config, max_len: int) -> dict[str, Any]:
+    """The options that turn a row into tokens and a label, by flag. `max_len` is the length that the run uses."""
+    cut = {"data.max_len": max_len} if config.data.truncate else {}  # or else a row is whole, or left out
+    return {flag: attrgetter(flag)(config) for flag in _READING} | cut
 
 
 def model_folders(options: dict[str, Any]) -> dict[str, str]:
@@ -57,8 +61,13 @@ def model_folders(options: dict[str, Any]) -> dict[str, str]:
     return {flag: str(Path(name).resolve()) for flag, name in names.items() if Path(name).is_dir()}
 
 
-def check_resumable(checkpoint: Checkpoint, config: Config, meaning: Meaning | None = None) -> None:
-    """Raise a CheckpointError that names everything which contradicts the checkpoint."""
+def check_resumable(
+    checkpoint: Checkpoint, config: Config, meaning: Meaning | None = None, earlier: Mapping[str, Any] | None = None
+) -> None:
+    """Raise a CheckpointError that names everything which contradicts the checkpoint.
+
+    `earlier` are the options in the run's run.yaml, which stand in for what an earlier release did not record.
+    """
     manifest = read_manifest(checkpoint.path)
     if not manifest.files:
         raise FolderError(
@@ -86,22 +95,21 @@ def check_resumable(checkpoint: Checkpoint, config: Config, meaning: Meaning | N
         if flag in saved and flag not in free and value != saved[flag]
     ]
     if meaning and not conflicts:  # another model would differ in all of this too
-        conflicts += _changes(manifest.meaning or _recalled(config, meaning), meaning)
+        conflicts += _changes(manifest.meaning or _recalled(config, meaning, earlier or {}), meaning)
     if conflicts:
         remedy = "Restore these, or start a new run with another --ckpt.output_dir and --ckpt.path."
         raise FolderError("\n".join([f"Cannot resume from {checkpoint.path}:", *conflicts, remedy]))
 
 
-def _recalled(config: Config, now: Meaning) -> Meaning:
-    """For a checkpoint of an earlier release, what its run.yaml still tells."""
-    saved = RunFolder(config.ckpt.output_dir).options()
+def _recalled(config: Config, now: Meaning, saved: Mapping[str, Any]) -> Meaning:
+    """The meaning of a checkpoint from an earlier release, as far as its run.yaml tells it."""
     exact = _NONE_AS_IT_WAS.get(config.algo.name, ())
     options = {flag: was for flag, was in saved.items() if flag in _READING and (was is not None or flag in exact)}
     return now.model_copy(update={"options": {"": options}})
 
 
 def _changes(saved: Meaning, now: Meaning) -> Iterator[str]:
-    """Environments may be added and removed."""
+    """A line for each difference. Environments may be added and removed."""
     for name, options in now.options.items():
         where = f" in the environment {name!r}" if name else ""
         for flag, was in saved.options.get(name, {}).items():
@@ -112,5 +120,5 @@ def _changes(saved: Meaning, now: Meaning) -> Iterator[str]:
     if saved.chat_template != now.chat_template:
         yield "  the model's tokenizer has another chat template"
     for flag, files in now.weights.items():
-        if any(saved.weights.get(flag, {}).get(name, digest) != digest for name, digest in files.items()):
+        if has_changed(saved.weights.get(flag, {}), files):
             yield f"  the folder that --{flag} names has other weights than when the run began"

@@ -4,11 +4,9 @@ A checkpoint keeps what its run decided for itself: a length that fits its data,
 One without that record is from a release with other defaults, which are listed here.
 """
 
-from pathlib import Path
 from typing import Any
 
 from async_rlhf.checkpoints.manifest import Checkpoint, read_manifest
-from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.config import Config
 from async_rlhf.options.tree import OPTIONS
 
@@ -55,9 +53,3 @@ def decided(asked: Config, used: Config, earlier: dict[str, Any]) -> dict[str, A
     """What a checkpoint keeps of a run that was `asked` for one set of options, and has `used` another."""
     values = {name: OPTIONS[name].value(used) for name in (*_KEPT, *earlier) if OPTIONS[name].is_given(used)}
     return {name: value for name, value in values.items() if name in earlier or not OPTIONS[name].is_given(asked)}
-
-
-def names_other_data(config: Config) -> bool:
-    """Whether the run's folder was last used with another --data.prompt_dataset."""
-    saved = RunFolder(config.ckpt.output_dir).options().get("data.prompt_dataset")
-    return bool(saved) and Path(str(saved)).resolve() != Path(config.data.prompt_dataset or "").resolve()

@@ -11,6 +11,7 @@ from async_rlhf.checkpoints.origin import FILE, WEIGHTS, Origin, write_origin
 from async_rlhf.models.io.formats import ADAPTER_SETTINGS, TRAINED_ENDS
 from async_rlhf.text.trained_template import Template, write_template
 
+MODEL_PARTS = ("adapter", "critic")  # the folders beside an exported model that belong to it
 _STAGING = "export"
 _CONFIGS = r"(adapter_)?config\.json"  # without one of these, nothing loads the folder as a model
 _COMPANIONS = (
@@ -30,7 +31,7 @@ def model_files(folder: Path) -> list[Path]:
 def export_entries(folder: Path) -> list[Path]:
     """What an export to this folder might replace."""
     pattern = f"{_CONFIGS}|{WEIGHTS}|{_COMPANIONS}"
-    parts = [path for part in ("adapter", "critic") for path in disk.matching(folder / part, rf"{pattern}|README\.md")]
+    parts = [path for part in MODEL_PARTS for path in disk.matching(folder / part, rf"{pattern}|README\.md")]
     return disk.matching(folder, pattern) + parts
 
 

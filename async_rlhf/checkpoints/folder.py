@@ -1,4 +1,4 @@
-"""A run's right to its folders: no two runs write to one, and no earlier work is lost unasked. All of it blocks."""
+"""Claims a run's folders, so that no two runs write to one and no earlier work is lost unasked. Blocking."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from async_rlhf.checkpoints import disk, origin, versions
-from async_rlhf.checkpoints.export import discard_stale, export_entries
+from async_rlhf.checkpoints.export import MODEL_PARTS, discard_stale
 from async_rlhf.checkpoints.manifest import MANIFEST, has_tensors
 from async_rlhf.checkpoints.origin import with_bases
 from async_rlhf.checkpoints.run_folder import CHECKPOINTS, LOCK, RECORDS, SIDE_FOLDERS, STARTING_MODELS, RunFolder
@@ -18,7 +18,6 @@ from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
 from async_rlhf.config import Config
 from async_rlhf.config.root import listed_environments
 from async_rlhf.errors import FolderError
-from async_rlhf.options.base import without_credentials
 from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
 from async_rlhf.tracking import files
 
@@ -27,13 +26,13 @@ _IDENTITY = ("actor.model_name_or_path", "data.prompt_dataset", "live.enable")  
 
 
 class Claim:
-    """Locks that the operating system holds, and so gives up by itself when the process dies."""
+    """The locks on a run's folders. The operating system releases them when the process dies."""
 
     def __init__(self, locks: ExitStack) -> None:
         self._locks = locks
 
     def release(self) -> None:
-        """Any thread may call this, also more than once."""
+        """Unlock the folders. Any thread may call this, also more than once."""
         self._locks.close()
 
 
@@ -46,7 +45,7 @@ def claim(config: Config, loaded: Config | None = None) -> Claim:
     folders = dict.fromkeys([output.resolve(), config.checkpoint_dir.resolve()])
     with ExitStack() as locks, disk.writing(output):
         if not any((folder / LOCK).exists() for folder in folders):
-            check(config)  # no run is live here, and a refusal should leave no lock file in somebody's folder
+            check(config)  # nothing is running here, and a refusal should leave no lock file in somebody's folder
         for folder in folders:
             locks.callback(_lock(folder).release)
         check(config)
@@ -94,8 +93,7 @@ def check_export(config: Config, loaded: Config, target: Path) -> None:
 
 def unused(output: Path) -> Path:
     """A folder for an evaluation: `output`, or a new one in it if it holds a run, a model or records."""
-    taken = (*RECORDS, files.OPTIONS, CHECKPOINTS, MANIFEST, LOCK)
-    if not any((output / name).exists() for name in taken) and not export_entries(output):
+    if not RunFolder(output).is_taken:
         return output
     return next(path for number in count(1) if not (path := output / f"eval-{number}").exists())
 
@@ -134,16 +132,16 @@ def _resumes(config: Config) -> bool:
 
 
 def _protect_inputs(config: Config) -> None:
-    """The run reads its models again after a restart and on resume, so it may never replace them."""
+    """Refuse a run whose output would replace its models or data, which it reads again after a restart."""
     output, store = Path(config.ckpt.output_dir).resolve(), CheckpointStore(config)
-    own = [output / name for name in (*RECORDS, "adapter", "critic")] + store.checkpoints() + store.exports()
+    own = [output / name for name in (*RECORDS, *MODEL_PARTS)] + store.checkpoints() + store.exports()
     own = [path.resolve() for path in own]
     environments = [each.config for each in listed_environments(config)] if config.environments else [config]
     for options, flag in (*product([config], MODEL_OPTIONS), *product(environments, _DATA)):
         for name in filter(None, (attrgetter(flag)(options) or "").split(",")):
-            sources = [source for source in with_bases(name.strip()) if source.exists()]
-            is_output = flag in MODEL_OPTIONS and output in sources
-            if is_output or any(source.is_relative_to(path) for source in sources for path in own):
+            inputs = [each for each in with_bases(name.strip()) if each.exists()]
+            is_output = flag in MODEL_OPTIONS and output in inputs
+            if is_output or any(each.is_relative_to(path) for each in inputs for path in own):
                 raise FolderError(
                     f"--{flag} reads {name}, which this run's own output would replace. "
                     "Copy it elsewhere, or choose another --ckpt.output_dir and --ckpt.path."
@@ -160,8 +158,8 @@ def _protect_earlier_work(config: Config) -> None:
         raise FolderError(
             f"{found[0]} is not from a run, and this run would write a file of that name. Rename it. Or: {replace}"
         )
-    place = config.checkpoint_dir.resolve()
-    for other in (path for path in (place, *place.parents) if not output.resolve().is_relative_to(path)):
+    checkpoints = config.checkpoint_dir.resolve()
+    for other in (path for path in (checkpoints, *checkpoints.parents) if not output.resolve().is_relative_to(path)):
         if RunFolder(other).run_id and store.checkpoints():
             raise FolderError(
                 f"--ckpt.path names the checkpoints of the run in {other}, which this run would prune. "
@@ -187,7 +185,7 @@ def _protect_earlier_work(config: Config) -> None:
 
 
 def _protect_from_a_fresh_start(config: Config, run: RunFolder, store: CheckpointStore) -> None:
-    """--ckpt.load_enable has found no checkpoint. It may replace only an unfinished attempt at the same run."""
+    """Let a resume that has found no checkpoint replace only an unfinished attempt at the same run."""
     lacking = f"{config.checkpoint_dir} has no checkpoint to resume from"
     replace = "Choose another --ckpt.output_dir, or add --ckpt.overwrite to start afresh and replace it."
     if versions.exist(run.path):
@@ -198,13 +196,13 @@ def _protect_from_a_fresh_start(config: Config, run: RunFolder, store: Checkpoin
     if run.model() or store.exports():
         raise FolderError(f"{run.path} holds the model of a finished run, and {lacking}. {replace}")
     if run.has_steps and not run.present(*config.kind.own_inputs):
-        saved = run.options()
-        place = Path(saved.get("ckpt.path") or run.path / CHECKPOINTS)
-        if any(place.glob(f"global_step*/{MANIFEST}")):
-            raise FolderError(f"{run.path} holds a run whose checkpoints are in {place}. Name that as --ckpt.path.")
+        checkpoints = Path(run.options().get("ckpt.path") or run.path / CHECKPOINTS)
+        if any(checkpoints.glob(f"global_step*/{MANIFEST}")):
+            raise FolderError(
+                f"{run.path} holds a run whose checkpoints are in {checkpoints}. Name that as --ckpt.path."
+            )
         for flag in _IDENTITY:
-            was, now = saved.get(flag), without_credentials(flag, OPTIONS[flag].value(config))
-            if flag in saved and Path(str(was)).resolve() != Path(str(now)).resolve():
+            if run.had_another(flag, config):
                 raise FolderError(f"{run.path} holds a run with another --{flag}, and {lacking}. {replace}")
 
 

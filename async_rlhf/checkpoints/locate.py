@@ -8,10 +8,17 @@ from typing import Any
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.export import has_weights
 from async_rlhf.checkpoints.manifest import MANIFEST, Checkpoint, DamagedCheckpointError, has_tensors, read_manifest
-from async_rlhf.checkpoints.origin import WEIGHTS, Origin, check_base, has_changed, read_origin, replaced_base
-from async_rlhf.checkpoints.run_folder import CHECKPOINTS, STARTING_MODELS, RunFolder, ServedFiles
-from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
-from async_rlhf.config import Config
+from async_rlhf.checkpoints.origin import (
+    WEIGHTS,
+    Origin,
+    check_base,
+    has_changed,
+    model_digests,
+    read_origin,
+    replaced_base,
+)
+from async_rlhf.checkpoints.run_folder import STARTING_MODELS, RunFolder, ServedFiles
+from async_rlhf.checkpoints.store import export_of, refuse_deepspeed
 from async_rlhf.errors import CheckpointError, FolderError
 
 _MODEL = "actor.model_name_or_path"
@@ -40,7 +47,7 @@ class SavedPolicy:
 
 
 def find_weights(folder: Path, base: str | None = None) -> SavedPolicy | Path:
-    """What has to be converted, or else the folder to load. One that holds no run is given back as it is."""
+    """A folder that loads as it is, or else the saved policy that has to be converted first."""
     run = RunFolder(folder)
     if not folder.is_dir() or (has_weights(folder) and not run.has_run):
         if not base:
@@ -53,7 +60,7 @@ def find_weights(folder: Path, base: str | None = None) -> SavedPolicy | Path:
         return folder if is_exported and (folder / "config.json").exists() else served_policy(run, served, base)
     if not has_weights(folder):
         refuse_deepspeed(folder)
-    store = _store(run)
+    store = run.checkpoints()
     if store and has_weights(folder):
         try:
             newest = store.latest()
@@ -61,15 +68,15 @@ def find_weights(folder: Path, base: str | None = None) -> SavedPolicy | Path:
             return folder
         if not (newest and _is_newer(newest, run)):
             return folder
-        holds_weights = read_manifest(newest.path).files or has_weights(newest.path.with_name(f"{newest.path.name}_hf"))
+        holds_weights = read_manifest(newest.path).files or has_weights(export_of(newest.path))
         return _in_checkpoint(newest.path, base, run.run_id) if holds_weights else folder
     return _in_checkpoint(newest.path, base, run.run_id) if store and (newest := store.latest()) else folder
 
 
 def served_policy(run: RunFolder, served: ServedFiles, base: str | None = None) -> SavedPolicy:
-    """From the version's checkpoint if it has one, since that has unrounded weights and the adapter."""
+    """The served version, from its checkpoint if it has one, since that has unrounded weights and the adapter."""
     step = served.version.number
-    if not ((store := _store(run)) and (newest := store.latest())):
+    if not ((store := run.checkpoints()) and (newest := store.latest())):
         raise FolderError(f"{run.path} serves version {step}, but its checkpoints are gone. Restore them.")
     with suppress(DamagedCheckpointError):
         return replace(_policy(store.path_of(step), base, run.run_id), averaged=False, served=served)
@@ -80,7 +87,7 @@ def served_policy(run: RunFolder, served: ServedFiles, base: str | None = None) 
 
 
 def _in_checkpoint(path: Path, base: str | None, run_id: str | None) -> SavedPolicy | Path:
-    exported = path.with_name(f"{path.name}_hf")
+    exported = export_of(path)
     return exported if not read_manifest(path).files and has_weights(exported) else _policy(path, base, run_id)
 
 
@@ -92,7 +99,8 @@ def _policy(path: Path, base: str | None, run_id: str | None) -> SavedPolicy:
     if not base:
         base = _find_base(path, saved[_MODEL], manifest.model_folders.get(_MODEL))
         has_frozen_weights = saved["ds.lora.rank"] or saved.get("actor.freeze_visual_encoder")
-        if has_frozen_weights and manifest.meaning and has_changed(manifest.meaning.weights.get(_MODEL, {}), base):
+        recorded = manifest.meaning.weights.get(_MODEL) if manifest.meaning else None
+        if has_frozen_weights and recorded and has_changed(recorded, model_digests(base)):
             raise replaced_base(path, base)
     options = {_MODEL: base} | {flag: saved[flag] for flag in _SHAPING if flag in saved}
     origin, scale = Origin(run_id or manifest.run, state.step), state.data.get("reward_scale", {})
@@ -100,7 +108,7 @@ def _policy(path: Path, base: str | None, run_id: str | None) -> SavedPolicy:
 
 
 def _is_newer(checkpoint: Checkpoint, run: RunFolder) -> bool:
-    """Than the model in the run's folder. One from an earlier release does not say its step."""
+    """Whether it is newer than the model in the run's folder. A model of an earlier release does not say its step."""
     if exported := read_origin(run.path):
         if exported.run not in (None, run.run_id):  # --ckpt.overwrite leaves it until the run has its own
             return True
@@ -109,17 +117,8 @@ def _is_newer(checkpoint: Checkpoint, run: RunFolder) -> bool:
     return not run.is_finished and (checkpoint.path / MANIFEST).stat().st_mtime > written
 
 
-def _store(run: RunFolder) -> CheckpointStore | None:
-    """`run` may also be the folder that --ckpt.path named. Outside the run's own, a later run may have used that."""
-    for place in filter(None, (run.path, run.path / CHECKPOINTS, run.options().get("ckpt.path"))):
-        store = CheckpointStore(Config(**{_MODEL: "none", "ckpt.path": str(place)}))
-        if store.checkpoints() and (isinstance(place, Path) or not store.is_of_another_run(run.run_id)):
-            return store
-    return None
-
-
 def _find_base(checkpoint: Path, name: str, folder: str | None) -> str:
-    """A local model is where it was, or has moved together with the run."""
+    """The model that a checkpoint was trained from. A local one is where it was, or has moved with the run."""
     if folder is None:
         return name
     within = Path(STARTING_MODELS, Path(folder).name) if Path(folder).parent.name == STARTING_MODELS else name

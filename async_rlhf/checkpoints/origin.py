@@ -60,16 +60,16 @@ def model_digests(name: str) -> dict[str, str]:
     return {f"{depth}/{file}": digest for depth, folder in folders for file, digest in weight_digests(folder).items()}
 
 
-def has_changed(recorded: Mapping[str, str], name: str) -> bool:
-    """Whether a model has other weights than `model_digests` gave. Files with other names prove nothing."""
-    return any(recorded.get(file, digest) != digest for file, digest in model_digests(name).items())
+def has_changed(recorded: Mapping[str, str], present: Mapping[str, str]) -> bool:
+    """Whether two results of `model_digests` show other weights. Files with other names prove nothing."""
+    return any(recorded.get(file, digest) != digest for file, digest in present.items())
 
 
 def check_base(adapter: Path) -> None:
     """Raise if this is an adapter of ours whose local base has been replaced since it was exported."""
     with suppress(OSError, ValueError, KeyError, TypeError, IndexError):  # it has no such record
         recorded, base = json.loads((adapter / FILE).read_bytes())["base"], with_bases(str(adapter))[1]
-        if has_changed(recorded, str(base)):
+        if has_changed(recorded, model_digests(str(base))):
             raise replaced_base(adapter, str(base))
 
 

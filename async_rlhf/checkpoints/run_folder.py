@@ -12,8 +12,12 @@ from typing import Any, NamedTuple
 import yaml
 
 from async_rlhf.checkpoints import disk, origin, versions
-from async_rlhf.checkpoints.export import export_entries, has_weights, model_files
-from async_rlhf.options.live import JOURNAL, RATINGS
+from async_rlhf.checkpoints.export import MODEL_PARTS, export_entries, has_weights, model_files
+from async_rlhf.checkpoints.manifest import MANIFEST
+from async_rlhf.checkpoints.store import CheckpointStore
+from async_rlhf.config import Config
+from async_rlhf.options.base import without_credentials
+from async_rlhf.options.live import JOURNAL, JOURNAL_DRAFT, JOURNAL_SIDE_FILES, RATINGS
 from async_rlhf.options.tree import OPTIONS
 from async_rlhf.tracking import files, trace
 
@@ -39,18 +43,25 @@ class ServedFiles(NamedTuple):
 
 
 class RunFolder:
+    """An output folder, which need not exist or hold a run."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
 
     @property
     def run_id(self) -> str | None:
-        """It stays the same when the run is resumed."""
+        """The id of the run here, which stays the same when it is resumed."""
         return self._header().get("run_id")
 
     @property
     def has_run(self) -> bool:
         """Whether `train`, `eval` or `serve` has started here. Without that, nothing in the folder is ours."""
         return bool(self.run_id) or all((self.path / name).exists() for name in (LOCK, files.OPTIONS))
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether it holds a run, a checkpoint, a model, or a file with the name of a record."""
+        return bool(self.present(*RECORDS, files.OPTIONS, CHECKPOINTS, MANIFEST, LOCK) or export_entries(self.path))
 
     @property
     def is_evaluation(self) -> bool:
@@ -70,7 +81,7 @@ class RunFolder:
         return bool(last) and last[0]["step"] == self._header().get("total_steps")
 
     def options(self) -> dict[str, Any]:
-        """Those that the run was last started with, by flag."""
+        """The options that the run was last started with, by flag."""
         options = {}
         with suppress(OSError, yaml.YAMLError):
             saved = yaml.safe_load((self.path / files.OPTIONS).read_bytes())
@@ -79,15 +90,28 @@ class RunFolder:
                     options[flag] = reduce(operator.getitem, flag.split("."), saved)
         return options
 
+    def had_another(self, flag: str, config: Config) -> bool:
+        """Whether the run was last started with another value of this option. A path may be spelt in another way."""
+        saved, now = self.options(), without_credentials(flag, OPTIONS[flag].value(config))
+        return flag in saved and Path(str(saved[flag])).resolve() != Path(str(now)).resolve()
+
+    def checkpoints(self) -> CheckpointStore | None:
+        """The run's checkpoints, if it has any. This folder may also be the one that --ckpt.path named."""
+        for folder in filter(None, (self.path, self.path / CHECKPOINTS, self.options().get("ckpt.path"))):
+            store = CheckpointStore(Config(actor={"model_name_or_path": "none"}, ckpt={"path": str(folder)}))
+            # A later run may have used a folder outside this one.
+            if store.checkpoints() and (isinstance(folder, Path) or not store.is_of_another_run(self.run_id)):
+                return store
+        return None
+
     def served(self) -> ServedFiles | None:
-        """The pinned version, or else the newest. None unless a live run has served here."""
-        if not (engine := versions.engine_of(self.path)):
-            return None
-        store = versions.VersionStore(self.path, engine)
-        return ServedFiles(store.kept[max(store.kept) if store.pinned is None else store.pinned], engine)
+        """The version to serve, if a live run has served here."""
+        engine = versions.engine_of(self.path)
+        version = versions.VersionStore(self.path, engine).chosen if engine else None
+        return ServedFiles(version, engine) if version and engine else None
 
     def records(self) -> list[Path]:
-        """The run's own. Not run.log, which may be open, nor run.yaml, which may be the next run's --config."""
+        """The records that a run wrote, without run.log, which may be open, and run.yaml, which may be a --config."""
         return [path for path in self.present(*RECORDS) if self.has_run and _is_record(path)]
 
     def foreign_records(self, *more_names: str) -> list[Path]:
@@ -96,12 +120,13 @@ class RunFolder:
         return [path for path in self.present(files.OPTIONS, *RECORDS, *more_names) if path not in own]
 
     def live_state(self) -> list[Path]:
-        journal = [JOURNAL + ending for ending in ("-wal", "-shm", "-journal", "-upgrade", "")]  # itself last
+        """A live run's versions, ratings and journal, in the order in which to remove them."""
+        journal = [JOURNAL + ending for ending in (*JOURNAL_SIDE_FILES, JOURNAL_DRAFT, "")]
         return self.present(versions.FOLDER, RATINGS, *journal) if self.is_live else []
 
     def model(self) -> list[Path]:
         """The files and folders of an exported model, whoever wrote it."""
-        parts = [path for path in self.present("adapter", "critic") if has_weights(path)]
+        parts = [path for path in self.present(*MODEL_PARTS) if has_weights(path)]
         return model_files(self.path) + parts
 
     def foreign_model_files(self, run_id: str | None) -> list[Path]:
@@ -117,8 +142,8 @@ class RunFolder:
         for path in self.present(*files.PRIVATE):
             files.make_private(path)
         inside = checkpoints.resolve().is_relative_to(self.path.resolve())
-        place = checkpoints.resolve().relative_to(self.path.resolve()).as_posix() if inside else CHECKPOINTS
-        pattern = "global_step*" if place == "." else re.sub(r"([\[*?\\])", r"\\\1", place)
+        relative = checkpoints.resolve().relative_to(self.path.resolve()).as_posix() if inside else CHECKPOINTS
+        pattern = "global_step*" if relative == "." else re.sub(r"([\[*?\\])", r"\\\1", relative)
         self.ignore([*files.PRIVATE, f"{JOURNAL}*", *_UNSHARED, pattern])
 
     def ignore(self, patterns: Iterable[str]) -> None:

@@ -23,9 +23,10 @@ from async_rlhf.checkpoints.manifest import (
     RunState,
     read_manifest,
 )
-from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError, FolderError
+from async_rlhf.tracking.files import TRACE
+from async_rlhf.tracking.trace import read_header
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +57,7 @@ class CheckpointStore:
         return self._folder / f"global_step{step}"
 
     def export_path(self, step: int) -> Path:
-        """Where `--ckpt.save_hf` puts a step's model."""
-        return self._folder / f"global_step{step}_hf"
+        return export_of(self.path_of(step))
 
     def latest(self, *, quiet: bool = False) -> Checkpoint | None:
         """The newest whole checkpoint, or None if there is none at all. It is an error if all are damaged."""
@@ -103,7 +103,7 @@ class CheckpointStore:
             with self._lock, disk.writing(self._folder):
                 files = disk.file_sizes(staging)
                 fields: dict[str, Any] = self._choices | {"model_folders": model_folders(options), "rolling": rolling}
-                fields["run"] = RunFolder(self._config.ckpt.output_dir).run_id
+                fields["run"] = read_header(Path(self._config.ckpt.output_dir, TRACE)).get("run_id")
                 Manifest(state=state, options=options, files=files, **fields).write(staging)
                 disk.sync_tree(staging)
                 if path.exists():
@@ -182,6 +182,11 @@ class CheckpointStore:
         for path in disk.scratch_paths(self._folder, rf"{_STAGING}\d*"):
             if path not in self._open:
                 shutil.rmtree(path, ignore_errors=True)
+
+
+def export_of(checkpoint: Path) -> Path:
+    """Where `--ckpt.save_hf` puts a checkpoint's model."""
+    return checkpoint.with_name(f"{checkpoint.name}_hf")
 
 
 def refuse_deepspeed(folder: Path) -> None:

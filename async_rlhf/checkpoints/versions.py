@@ -42,6 +42,12 @@ class VersionStore:
     def newest(self) -> int | None:
         return max(self.kept, default=None)
 
+    @property
+    def chosen(self) -> Version | None:
+        """The version to serve: the pinned one, or else the newest."""
+        number = self.newest if self.pinned is None else self.pinned
+        return None if number is None else self.kept[number]
+
     def begin(self) -> Path:
         """An empty folder for the actor to write to."""
         with disk.writing(self._folder):

@@ -18,12 +18,11 @@ import safetensors.numpy
 from async_rlhf.errors import FolderError
 from async_rlhf.live.lineage import SURE
 from async_rlhf.live.links import mark_of
+from async_rlhf.options.live import JOURNAL_DRAFT, JOURNAL_SIDE_FILES
 
 FORMAT = 3
 PAGE = 1024  # bytes; small, since each reply has a page of padding
 OPENING_SECONDS = 60  # that it waits for another process's lock
-_SIDE_FILES = ("-journal", "-wal", "-shm")
-_DRAFT = "-upgrade"
 
 _TABLES = """
 CREATE TABLE replies (
@@ -122,7 +121,7 @@ def connect(path: Path) -> sqlite3.Connection:
 
 def _upgrade(path: Path, found: int) -> None:
     """Into a new file, so that a kill or a full disk leaves the old one whole."""
-    draft = _beside(path, _DRAFT)
+    draft = _beside(path, JOURNAL_DRAFT)
     draft.unlink(missing_ok=True)
     _keep_private(draft)
     try:
@@ -133,7 +132,7 @@ def _upgrade(path: Path, found: int) -> None:
             db.create_function("arrays_of", 2, _arrays_of)
             db.execute("ATTACH ? AS old", [str(path)])
             db.executescript(f"BEGIN; {_TABLES} {_COPY_FROM[found]} PRAGMA main.user_version = {FORMAT}; COMMIT;")
-        for suffix in _SIDE_FILES:
+        for suffix in JOURNAL_SIDE_FILES:
             _beside(path, suffix).unlink(missing_ok=True)
         draft.replace(path.resolve())  # SQLite flushes the folder when it makes its side file, before the next write
     finally:
@@ -149,7 +148,7 @@ def _arrays_of(log_probs: bytes, versions: bytes) -> bytes:
 def _keep_private(path: Path) -> None:
     """Also a restored copy. SQLite gives new side files the mode of the main one."""
     os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-    for file in (path, *(_beside(path, suffix) for suffix in _SIDE_FILES)):
+    for file in (path, *(_beside(path, suffix) for suffix in JOURNAL_SIDE_FILES)):
         with contextlib.suppress(OSError):  # it is missing, or its file system has no modes
             file.chmod(0o600)
 

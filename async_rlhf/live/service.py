@@ -57,7 +57,7 @@ class LiveService(Service):
         self.decisions = Counter({"passed": 0, "failed": 0, "returned": 0})  # of the gate
         self.dropped = Counter({"stale": 0, "greedy": 0, "expired": 0})  # ratings
         self.best_scores: tuple[int, dict[int, Rewards]] | None = None  # the best served version, and its rewards
-        self.served = self._chosen()
+        self.served = self.versions.chosen
         self._config = run.config
         self._policy = Policy(run.backend, self.engines)
         self._changing = asyncio.Lock()
@@ -143,7 +143,7 @@ class LiveService(Service):
 
     async def serve_chosen(self) -> None:
         async with self._changing:
-            if version := self._chosen():
+            if version := self.versions.chosen:
                 self.engines.weights.want(version)
                 await self.engines.sync()
                 self.served = version
@@ -191,10 +191,6 @@ class LiveService(Service):
     def _generate(self, request: Request) -> asyncio.Task[Completion]:
         """It answers whatever becomes of training."""
         return self._training.spawn(self._policy.generate(request, self._run.settings.timeline.step))
-
-    def _chosen(self) -> Version | None:
-        number = self.versions.newest if self.versions.pinned is None else self.versions.pinned
-        return None if number is None else self.versions.kept[number]
 
     async def _write_totals(self) -> VersionTotals:
         whole, listed = await self.feedback.run(lambda journal: journal.totals(LISTED_VERSIONS))

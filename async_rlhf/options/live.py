@@ -12,6 +12,8 @@ FLUSH_SECONDS = 600.0  # how long a short batch of ratings waits, unless data.fl
 MOST_BATCHES = 32  # how many batches of ratings one step may take under a backlog
 GATE_STEPS = 10  # the steps between a gate's evaluations
 JOURNAL, RATINGS = "journal.sqlite", "ratings.json"  # files in the run's folder
+JOURNAL_SIDE_FILES = ("-journal", "-wal", "-shm")  # the suffixes of SQLite's own files beside the journal
+JOURNAL_DRAFT = "-upgrade"  # the suffix of its copy in a newer format, until that is whole
 
 
 class LiveKind(Kind):

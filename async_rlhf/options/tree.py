@@ -32,11 +32,6 @@ class Options(Sections):
         return choose_kind(self.algo.name, self.live.enable)(self)
 
     @property
-    def offline(self) -> bool:
-        """Whether the run learns from a fixed data set."""
-        return self.algo.name != "rl"
-
-    @property
     def paired(self) -> bool:
         """Whether its rows are pairs of a chosen and a rejected sample."""
         return self.algo.name in PAIRED

@@ -10,8 +10,8 @@ from typing import Any
 from async_rlhf.algorithms.schedules import length_left, planned_steps, planned_updates
 from async_rlhf.checkpoints import folder
 from async_rlhf.checkpoints.compatibility import check_resumable
-from async_rlhf.checkpoints.defaults import names_other_data
 from async_rlhf.checkpoints.manifest import Checkpoint, Meaning
+from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.cluster.cluster import Cluster, Reservations
 from async_rlhf.cluster.user_code import PackedFunctions
@@ -129,10 +129,11 @@ def _checkpoint_to_resume(
     kind: RunKind[Any], config: Config, store: CheckpointStore, inputs: Inputs, meaning: Meaning
 ) -> Checkpoint | None:
     if checkpoint := store.latest() if config.ckpt.load_enable else None:
-        check_resumable(checkpoint, config, meaning)
+        run = RunFolder(config.ckpt.output_dir)
+        check_resumable(checkpoint, config, meaning, run.options())
         if kind.resumes_feed(config, checkpoint.state.data):
             inputs.feed.restore(checkpoint.state.data)
-            if inputs.feed.rereads and names_other_data(config):
+            if inputs.feed.rereads and run.had_another("data.prompt_dataset", config):
                 raise other_prompts()
     return checkpoint
 

@@ -229,6 +229,23 @@ async def test_a_resume_refuses_whatever_changes_the_meaning_of_its_data(configu
     assert (await train(config.updated(moved), **GIVEN)).steps == 2
 
 
+async def test_a_resume_refuses_another_reference_and_another_cut(configure, tiny_model, tmp_path):
+    reference = shutil.copytree(tiny_model(), tmp_path / "reference")
+    options = {"ref.model_name_or_path": str(reference), "algo.kl.init_coef": 0.1, "data.truncate": True}
+    config = configure(options | {"train.max_steps": 1, "ckpt.save_steps": 1} | RESUME)
+    run = (await train(config, **GIVEN)).output_dir
+    other = shutil.copytree(reference, tmp_path / "other")
+    with_other_weights(other, run)
+    for flag, value in (("ref.model_name_or_path", str(other)), ("data.max_len", config.data.max_len - 1)):
+        with pytest.raises(CheckpointError, match=f"--{flag} is"):
+            await train(config.updated({flag: value}), **GIVEN)
+    moved = {"ref.model_name_or_path": str(shutil.copytree(reference, tmp_path / "moved")), "train.max_steps": 2}
+    with_other_weights(reference, run)
+    with pytest.raises(CheckpointError, match=r"--ref\.model_name_or_path names has other weights"):
+        await train(config, **GIVEN)
+    assert (await train(config.updated(moved), **GIVEN)).steps == 2
+
+
 async def test_a_resume_refuses_another_template_in_one_environment(configure, tmp_path):
     (rows := tmp_path / "rows.txt").write_text("a\nb\n")
 

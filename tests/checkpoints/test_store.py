@@ -177,6 +177,7 @@ LORA = {"ds.lora.rank": 4, "ds.lora.target_modules": ["q_proj", "v_proj"]}
     [
         {"actor.model_name_or_path": "org/other"},
         {"critic.model_name_or_path": "org/other"},
+        {"ref.model_name_or_path": "org/other"},
         {"reward.model_name_or_path": "org/other"},
         {"algo.advantage.estimator": "reinforce"},
         {"actor.optim": "muon", "critic.optim": "muon"},
@@ -206,6 +207,7 @@ def test_other_options_may_change(tmp_path):
         "actor.adam.lr": 0.1,
         "actor.num_gpus_per_node": 2,
         "train.num_episodes": 9,
+        "ref.model_name_or_path": "org/model",
         "algo.advantage.estimator": "flash_reinforce",
         "critic.optim": "muon",
         "reward.model_name_or_path": "org/other",

@@ -146,7 +146,7 @@ def markers(text):
 
 def fates_of(config, tokenizer, row):
     """What became of each marker that is in the row's tokens."""
-    if not config.offline:
+    if config.algo.name == "rl":
         prompts = load_prompts(config, tokenizer, 9999, [row])
         text = tokenizer.decode(prompts[0].token_ids)
         prompts.close()
