@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from async_rlhf.algorithms import UserFunctions, algorithm_of
 from async_rlhf.algorithms.plugin import UserFunction
-from async_rlhf.checkpoints.folder import check_export
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
 from async_rlhf.environments.agents import Agent
@@ -23,6 +22,7 @@ from async_rlhf.errors import (
 from async_rlhf.inputs.given import UserInputs
 from async_rlhf.kinds import kind_of
 from async_rlhf.run.attempt import Attempt
+from async_rlhf.run.folder.claim import check_export
 from async_rlhf.run.opening import open_run
 from async_rlhf.run.resources import RunResources
 from async_rlhf.run.service import Service

@@ -1,1 +1,1 @@
-"""Saving a run so that it survives a crash, resuming it, and guarding its folders."""
+"""Saving a run so that it survives a crash, and checking what a resume must agree with."""

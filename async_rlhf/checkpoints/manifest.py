@@ -30,12 +30,14 @@ class RunState:
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
+    """A checkpoint's folder, and the driver's state in it."""
+
     path: Path
     state: RunState
 
 
 class DamagedCheckpointError(CheckpointError):
-    """This checkpoint is incomplete. An earlier one may still be whole."""
+    """The error for an incomplete checkpoint. An earlier one may still be whole."""
 
 
 class Meaning(BaseModel):
@@ -48,6 +50,8 @@ class Meaning(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The contents of a checkpoint's manifest.json."""
+
     format: int = FORMAT
     state: RunState
     options: dict[str, Any]  # only those that a resumed run must agree with, so never a secret

@@ -36,6 +36,8 @@ _STAGING = "staging"
 
 
 class CheckpointStore:
+    """The folder of a run's checkpoints: it commits, finds and prunes them."""
+
     def __init__(self, config: Config, **choices: Any) -> None:
         """`choices` are fields that go into each manifest."""
         self._config = config
@@ -82,7 +84,7 @@ class CheckpointStore:
         return None
 
     def is_of_another_run(self, run_id: str | None) -> bool:
-        """As far as the newest checkpoint says which run wrote it."""
+        """Whether the newest checkpoint says that another run wrote it."""
         newest = self.latest(quiet=True)
         return bool(run_id and newest and read_manifest(newest.path).run not in (None, run_id))
 
@@ -144,7 +146,7 @@ class CheckpointStore:
                     self._discard(path)
 
     def _whole(self) -> dict[int, tuple[Path, Manifest]]:
-        """By step, newest first."""
+        """The undamaged checkpoints by step, newest first."""
         whole: dict[int, tuple[Path, Manifest]] = {}
         for path in self.checkpoints():
             try:
@@ -174,7 +176,7 @@ class CheckpointStore:
         return kept
 
     def _discard(self, path: Path) -> None:
-        """Renamed first, so that a crash cannot leave half of it under a name that promises the whole."""
+        """Remove a folder. It is renamed first, so that a crash cannot leave half of it under its name."""
         if path.exists():
             disk.remove(path.rename(disk.scratch_path(self._folder, _STAGING)))
 
@@ -200,7 +202,7 @@ def refuse_deepspeed(folder: Path) -> None:
 
 
 def _is_ours(checkpoint: Path) -> bool:
-    """Also if it is damaged. Another trainer may give its folders the same names."""
+    """Whether we wrote it, even if it is damaged. Another trainer may give its folders the same names."""
     return any(any(checkpoint.glob(name)) for name in (MANIFEST, "*/index.json", "*/rank*.bin"))
 
 

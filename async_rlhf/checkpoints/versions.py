@@ -21,12 +21,16 @@ _MANIFEST, _PIN, _STAGING = "version.json", "pinned.json", "staging"
 
 @dataclass(frozen=True, slots=True)
 class Version:
+    """The weights that a live run serves, or has served, after some step."""
+
     number: int  # the steps that its weights had been trained for
     folder: Path
     checksum: WeightChecksum
 
 
 class VersionStore:
+    """The folder of a live run's versions: it commits, pins and prunes them."""
+
     def __init__(self, output: Path, engine: str) -> None:
         """Each kind of `engine` has its own names for the tensors."""
         self._folder = (output / FOLDER).absolute()  # workers have working directories of their own

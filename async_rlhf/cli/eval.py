@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from async_rlhf.checkpoints import folder
 from async_rlhf.checkpoints.export import has_weights
 from async_rlhf.cli import wants_help
 from async_rlhf.cli.session import run_session, unless
@@ -17,6 +16,7 @@ from async_rlhf.config.command_line import read_arguments
 from async_rlhf.errors import OptionsError, RewardError
 from async_rlhf.inputs.given import UserInputs, environments_of
 from async_rlhf.kinds import kind_of
+from async_rlhf.run.folder.claim import evaluation_folder
 from async_rlhf.run.resolution import check_quickly
 from async_rlhf.run.standalone import evaluate_model, without_training
 from async_rlhf.tasks import in_thread
@@ -55,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
     if not any(environment.has_eval_prompts for environment in environments_of(config, UserInputs())):
         raise OptionsError("There is nothing to evaluate on. Give --eval.dataset.")
     output = Path(config.ckpt.output_dir)
-    unused = str(folder.unused(output))
+    unused = str(evaluation_folder(output))
     config = config.updated({"ckpt.output_dir": unused, "ckpt.path": unused})
     config, _ = check_quickly(kind_of(config), config, UserInputs(trains=False))
     if has_weights(output) and not Path(config.actor.model_name_or_path).resolve().is_relative_to(output.resolve()):

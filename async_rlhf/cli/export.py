@@ -7,12 +7,12 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from async_rlhf.checkpoints.export import export_entries, has_weights
-from async_rlhf.checkpoints.locate import SavedPolicy, find_weights
 from async_rlhf.checkpoints.manifest import has_tensors
 from async_rlhf.checkpoints.origin import with_bases
-from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.cli.parser import Parser
 from async_rlhf.errors import OptionsError
+from async_rlhf.run.folder.contents import RunFolder
+from async_rlhf.run.folder.weights import SavedPolicy, find_weights
 from async_rlhf.tracking.text import printable
 
 _ADAPTER = "adapter_config.json"

@@ -11,7 +11,6 @@ from typing import TextIO
 
 from starlette.types import ASGIApp
 
-from async_rlhf.checkpoints import folder
 from async_rlhf.cli import wants_help
 from async_rlhf.cli.session import run_session, unless
 from async_rlhf.cli.train import train_until
@@ -23,6 +22,7 @@ from async_rlhf.errors import AsyncRLHFError, OptionsError, WorkerError
 from async_rlhf.inputs.given import UserInputs
 from async_rlhf.kinds import kind_of
 from async_rlhf.options.base import is_on
+from async_rlhf.run.folder.claim import serving_folder
 from async_rlhf.run.resolution import check_quickly
 from async_rlhf.run.standalone import serve_model, without_training
 from async_rlhf.serving.public import KEY_VARIABLE, public_app, read_key
@@ -65,7 +65,7 @@ def main(argv: Sequence[str]) -> int:
     with listen(config.serve.host, config.serve.port, "--serve.host or --serve.port") as listener:
         if trains:
             return run_session(config, functools.partial(_beside_training, config, key, listener))
-        with folder.serving_folder(Path(config.ckpt.output_dir)) as own:
+        with serving_folder(Path(config.ckpt.output_dir)) as own:
             config = config.updated({"ckpt.output_dir": str(own)})
             run_session(config, functools.partial(_serve, config, key, listener))
     return 0  # a signal is how a server ends

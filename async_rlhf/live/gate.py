@@ -15,8 +15,6 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from async_rlhf.checkpoints.locate import served_policy
-from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.errors import CheckpointError
 from async_rlhf.live.evaluation import GateEvaluator
@@ -28,6 +26,8 @@ from async_rlhf.live.verdict import judge
 from async_rlhf.loop import TrainedStep
 from async_rlhf.options.live import GATE_STEPS
 from async_rlhf.run.attempt import Attempt
+from async_rlhf.run.folder.contents import RunFolder
+from async_rlhf.run.folder.weights import served_policy
 from async_rlhf.run.hooks import StepHook
 from async_rlhf.tasks import IMPORTING, gather, in_thread
 from async_rlhf.tracking.text import number

@@ -8,9 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from async_rlhf.checkpoints import disk, export
-from async_rlhf.checkpoints.locate import SavedPolicy
 from async_rlhf.checkpoints.origin import Origin, read_origin
-from async_rlhf.checkpoints.run_folder import ServedFiles
 from async_rlhf.checkpoints.storage import Reader
 from async_rlhf.checkpoints.tensors import load
 from async_rlhf.config import Config
@@ -23,6 +21,8 @@ from async_rlhf.models.io.names import TOKEN_ROW
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.trained import TrainedRole
 from async_rlhf.models.roles.trained_reward import TrainedRewardModel
+from async_rlhf.run.folder.contents import ServedFiles
+from async_rlhf.run.folder.weights import SavedPolicy
 from async_rlhf.weight_sync.files import check_weights, read_weights
 
 logger = logging.getLogger(__name__)

@@ -8,10 +8,8 @@ from functools import partial
 from typing import Any
 
 from async_rlhf.algorithms.schedules import length_left, planned_steps, planned_updates
-from async_rlhf.checkpoints import folder
 from async_rlhf.checkpoints.compatibility import check_resumable
 from async_rlhf.checkpoints.manifest import Checkpoint, Meaning
-from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.cluster.cluster import Cluster, Reservations
 from async_rlhf.cluster.user_code import PackedFunctions
@@ -25,6 +23,8 @@ from async_rlhf.placement.layout import check_gpus, plan_layout
 from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.run.checkpointer import Checkpointer
+from async_rlhf.run.folder.claim import Claim, claim
+from async_rlhf.run.folder.contents import RunFolder
 from async_rlhf.run.kinds import RunKind
 from async_rlhf.run.meaning import meaning_of
 from async_rlhf.run.resolution import check_quickly, resolve_options
@@ -75,7 +75,7 @@ async def open_run(
             logger.warning("%s", caution)
     devices = await stack.enter_async_context(reservations.reserve(layout, config.cluster.placement_timeout))
 
-    await acquire(stack, lambda: folder.claim(recorded, config), folder.Claim.release)
+    await acquire(stack, lambda: claim(recorded, config), Claim.release)
     resumed = await in_thread(_checkpoint_to_resume, kind, config, store, inputs, meaning)  # now nobody else writes
     steps = planned_steps(config, inputs.feed.size)
     if resumed:

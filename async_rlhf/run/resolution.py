@@ -10,12 +10,12 @@ An option that the user has left out is filled in from these, in this order:
 from dataclasses import dataclass
 from typing import Any
 
-from async_rlhf.checkpoints import folder
 from async_rlhf.checkpoints.defaults import as_it_began, began_with, decided
 from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.config import Config
 from async_rlhf.inputs.base import Inputs, fits_length
 from async_rlhf.inputs.given import UserInputs, with_plugin
+from async_rlhf.run.folder.claim import check_folders
 from async_rlhf.run.kinds import RunKind
 from async_rlhf.run.starting_models import with_models_of
 from async_rlhf.tracking import check_dashboards
@@ -35,7 +35,7 @@ def check_quickly(kind: RunKind[Any], config: Config, given: UserInputs) -> tupl
     config, given = derive_and_check(kind, as_it_began(config, _earlier_values(config)), given)
     check_dashboards(config)
     kind.check_files(config, given, None)
-    folder.check(config)
+    check_folders(config)
     return config, given
 
 

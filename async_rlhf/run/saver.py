@@ -12,13 +12,13 @@ from async_rlhf.checkpoints import automatic
 from async_rlhf.checkpoints.export import add_settings, add_template, discard, publish, stage
 from async_rlhf.checkpoints.manifest import RunState
 from async_rlhf.checkpoints.origin import Origin
-from async_rlhf.checkpoints.run_folder import RunFolder
 from async_rlhf.errors import AsyncRLHFError, CheckpointError, WorkerError
 from async_rlhf.loop import TrainedStep
 from async_rlhf.policy import Policy
 from async_rlhf.progress import Progress
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.run.evaluation.evaluator import Evaluator
+from async_rlhf.run.folder.contents import RunFolder
 from async_rlhf.run.hooks import StepHook
 from async_rlhf.run.resources import RunResources
 from async_rlhf.sources.source import BatchSource

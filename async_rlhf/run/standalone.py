@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from async_rlhf.algorithms import RoleSpec, algorithm_of
-from async_rlhf.checkpoints import disk, folder
-from async_rlhf.checkpoints.locate import SavedPolicy, find_weights
+from async_rlhf.checkpoints import disk
 from async_rlhf.cluster.cluster import Cluster, Reservations
 from async_rlhf.config import Config
 from async_rlhf.inputs.given import UserInputs
@@ -25,6 +24,8 @@ from async_rlhf.policy import Policy
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.run.evaluation.rewards import RewardEvaluator
+from async_rlhf.run.folder.claim import Claim, claim
+from async_rlhf.run.folder.weights import SavedPolicy, find_weights
 from async_rlhf.run.opening import require_vllm
 from async_rlhf.run.starting_models import reading_as, with_models_of, with_starting_models
 from async_rlhf.serving.responder import PolicyResponder
@@ -53,7 +54,7 @@ async def evaluate_model(config: Config, cluster: Cluster) -> dict[str, float]:
     stack = contextlib.AsyncExitStack()
     try:
         model = await _CheckedModel.open(stack, config, cluster, "Evaluating")
-        await acquire(stack, lambda: folder.claim(model.named), folder.Claim.release)
+        await acquire(stack, lambda: claim(model.named), Claim.release)
         policy, roles = await model.reserve(stack)
         config, timeline = roles.settings.config, roles.settings.timeline
         recorder = await acquire(

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.export import discard, has_weights
-from async_rlhf.checkpoints.locate import SavedPolicy, find_weights
-from async_rlhf.checkpoints.run_folder import STARTING_MODELS, RunFolder
 from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.config import Config
 from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
+from async_rlhf.run.folder.contents import STARTING_MODELS, RunFolder
+from async_rlhf.run.folder.weights import SavedPolicy, find_weights
 from async_rlhf.tasks import IMPORTING
 from async_rlhf.text.trained_template import with_template
 

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from async_rlhf import CheckpointError, Trainer, cli
-from async_rlhf.checkpoints.locate import find_weights
 from async_rlhf.run.conversion import convert
+from async_rlhf.run.folder.weights import find_weights
 from testkit import runs
 from tests.live.support import train_on
 

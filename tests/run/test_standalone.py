@@ -7,11 +7,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from async_rlhf import Config, Trainer, WorkerError, train
-from async_rlhf.checkpoints import disk, folder
+from async_rlhf.checkpoints import disk
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.engine_client import EngineClient
 from async_rlhf.run import standalone
+from async_rlhf.run.folder.claim import serving_folder
 from async_rlhf.worker.models import WorkerModels
 from testkit import runs, vision_models
 
@@ -115,10 +116,10 @@ def test_no_gpu_is_kept_for_an_actor(options, bundles):
 
 async def test_servers_leave_the_output_folder_to_a_run_and_use_their_own_folders_again(configure, tmp_path):
     output = tmp_path / "run"
-    with folder.serving_folder(output) as first, folder.serving_folder(output) as second:
+    with serving_folder(output) as first, serving_folder(output) as second:
         (converted := disk.scratch_path(first, "model")).mkdir()
         await train(configure({"train.max_steps": 1}), prompts=runs.prompts(4), reward=runs.letters)
         assert first != second and converted.exists()
-    with folder.serving_folder(output) as third:
+    with serving_folder(output) as third:
         assert third == first and not converted.exists()
     assert sorted(output.glob("serve-*")) == [first, second]

@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 
 from async_rlhf import Trainer
-from async_rlhf.checkpoints import folder
+from async_rlhf.run.folder.claim import claim
 from async_rlhf.tracking import Recorder, files
 from async_rlhf.tracking.report import write_report
 from testkit import runs
@@ -51,5 +51,5 @@ async def test_a_runs_samples_and_evaluations_have_thumbnails(configure, vision_
     assert step.metrics["reward_failures"] == 0 and step.metrics["logprob_gap"] < 1e-5
     output = Path(config.ckpt.output_dir)
     assert {each.size for each in thumbnails(output)} == {(96, 64), (64, 64)}
-    folder.claim(config).release()
+    claim(config).release()
     assert not (output / files.THUMBNAILS).exists()

@@ -5,7 +5,6 @@ import torch
 from peft import PeftModel
 
 from async_rlhf.checkpoints import tensors
-from async_rlhf.checkpoints.locate import SavedPolicy
 from async_rlhf.config import Config
 from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.engines.local.engine import TransformersEngine
@@ -15,6 +14,7 @@ from async_rlhf.models.device import Device
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.reference import AdapterOffReference, Reference
 from async_rlhf.run.conversion import convert
+from async_rlhf.run.folder.weights import SavedPolicy
 from testkit import tiny
 from testkit.training import train_step
 from tests.models.adapters.support import CHATS, END, OPEN, change, save, save_adapter, scores_of

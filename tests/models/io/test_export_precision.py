@@ -7,10 +7,10 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from async_rlhf.checkpoints.locate import SavedPolicy
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
 from async_rlhf.run.conversion import convert
+from async_rlhf.run.folder.weights import SavedPolicy
 from testkit import tiny
 from testkit.training import train_step
 from tests.models.adapters.support import save

@@ -17,9 +17,9 @@ from async_rlhf.checkpoints.origin import (
     read_origin,
     replaced_base,
 )
-from async_rlhf.checkpoints.run_folder import STARTING_MODELS, RunFolder, ServedFiles
 from async_rlhf.checkpoints.store import export_of, refuse_deepspeed
 from async_rlhf.errors import CheckpointError, FolderError
+from async_rlhf.run.folder.contents import STARTING_MODELS, RunFolder, ServedFiles
 
 _MODEL = "actor.model_name_or_path"
 _SHAPING = (

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from async_rlhf.checkpoints.export import publish, stage
-from async_rlhf.checkpoints.folder import check, claim
 from async_rlhf.checkpoints.origin import Origin
 from async_rlhf.errors import CheckpointError
+from async_rlhf.run.folder.claim import check_folders, claim
 from tests.checkpoints.helpers import crash_points, make_config, no_space, read, save, write
 
 OVERWRITE, RESUME = {"ckpt.overwrite": True}, {"ckpt.load_enable": True}
@@ -33,7 +33,7 @@ USERS = {"notes.txt": "mine", "model_backup.safetensors": "mine", "base/config.j
 
 def assert_refused(config, folder, message):
     before = sorted(folder.rglob("*")), read(folder)
-    for function in (check, claim):
+    for function in (check_folders, claim):
         with pytest.raises(CheckpointError, match=message):
             function(config)
     assert (sorted(folder.rglob("*")), read(folder)) == before
@@ -66,9 +66,10 @@ def test_a_killed_run_leaves_no_lock_and_the_driver_needs_no_torch(tmp_path):
     script = """
 import sys
 from async_rlhf.algorithms import kl_control, schedules
-from async_rlhf.checkpoints import compatibility, folder, store
+from async_rlhf.run.folder.claim import claim
+from async_rlhf.checkpoints import compatibility, store
 from async_rlhf.config import Config
-held = folder.claim(Config(actor={"model_name_or_path": "model"}, ckpt={"output_dir": sys.argv[1]}))
+held = claim(Config(actor={"model_name_or_path": "model"}, ckpt={"output_dir": sys.argv[1]}))
 print("torch" in sys.modules, flush=True)
 input()
 """
@@ -130,7 +131,7 @@ def test_a_resume_does_not_replace_a_model_that_was_put_into_its_folder(tmp_path
         write(staging := stage(tmp_path), NEW_MODEL)
         publish(staging, tmp_path, origin)
         if origin.run == "a":
-            check(config)
+            check_folders(config)
             write(tmp_path, {"model.safetensors": "mine"})
         assert_refused(config, tmp_path, "not from a run here")
 

@@ -13,12 +13,12 @@ from async_rlhf.checkpoints import disk, origin, versions
 from async_rlhf.checkpoints.export import MODEL_PARTS, discard_stale
 from async_rlhf.checkpoints.manifest import MANIFEST, has_tensors
 from async_rlhf.checkpoints.origin import with_bases
-from async_rlhf.checkpoints.run_folder import CHECKPOINTS, LOCK, RECORDS, SIDE_FOLDERS, STARTING_MODELS, RunFolder
 from async_rlhf.checkpoints.store import CheckpointStore, refuse_deepspeed
 from async_rlhf.config import Config
 from async_rlhf.config.root import listed_environments
 from async_rlhf.errors import FolderError
 from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
+from async_rlhf.run.folder.contents import CHECKPOINTS, LOCK, RECORDS, SIDE_FOLDERS, STARTING_MODELS, RunFolder
 from async_rlhf.tracking import files
 
 _DATA = ("data.prompt_dataset", "eval.dataset")
@@ -45,10 +45,10 @@ def claim(config: Config, loaded: Config | None = None) -> Claim:
     folders = dict.fromkeys([output.resolve(), config.checkpoint_dir.resolve()])
     with ExitStack() as locks, disk.writing(output):
         if not any((folder / LOCK).exists() for folder in folders):
-            check(config)  # nothing is running here, and a refusal should leave no lock file in somebody's folder
+            check_folders(config)  # nothing runs here, and a refusal should leave no lock file behind
         for folder in folders:
             locks.callback(_lock(folder).release)
-        check(config)
+        check_folders(config)
         for folder in (*folders, output / STARTING_MODELS):
             discard_stale(folder)
         if not _resumes(config):
@@ -59,7 +59,7 @@ def claim(config: Config, loaded: Config | None = None) -> Claim:
         return Claim(locks.pop_all())
 
 
-def check(config: Config) -> None:
+def check_folders(config: Config) -> None:
     """Raise a FolderError if the run may not use its folders as they are. This changes nothing."""
     output = Path(config.ckpt.output_dir)
     with disk.writing(output):
@@ -91,7 +91,7 @@ def check_export(config: Config, loaded: Config, target: Path) -> None:
             raise FolderError(f"{target} is another run's folder, or a checkpoint. Save to another folder.")
 
 
-def unused(output: Path) -> Path:
+def evaluation_folder(output: Path) -> Path:
     """A folder for an evaluation: `output`, or a new one in it if it holds a run, a model or records."""
     if not RunFolder(output).is_taken:
         return output

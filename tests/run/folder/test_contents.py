@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 from async_rlhf import CheckpointError, Config, RewardError, Trainer, cli, train
 from async_rlhf.checkpoints import origin
-from async_rlhf.checkpoints.locate import find_weights
 from async_rlhf.options.base import conceal_all
+from async_rlhf.run.folder.weights import find_weights
 from testkit import runs
 
 GIVEN = {"prompts": runs.prompts(16), "reward": runs.letters}
