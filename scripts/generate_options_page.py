@@ -4,7 +4,7 @@ from pathlib import Path
 
 from async_rlhf.cli.help import default_text, placeholder, section_summary, sections
 from async_rlhf.options.base import Support
-from async_rlhf.options.offline import DEFAULTS, OFFLINE
+from async_rlhf.options.commands import DEFAULTS, OFFLINE
 from async_rlhf.options.tree import OPTIONS, Option
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference" / "options.md"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from async_rlhf.cli.commands import COMMANDS
 from async_rlhf.cli.help import help_text, overview
 from async_rlhf.errors import AsyncRLHFError, DataError, FolderError, OptionsError
-from async_rlhf.options.offline import OFFLINE, respelt
+from async_rlhf.options.commands import OFFLINE, respelt
 from async_rlhf.tracking.text import printable
 
 _HELP = ("--help", "-h")

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from async_rlhf.cli.commands import COMMANDS, Command
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import Support
-from async_rlhf.options.offline import spelt_for
+from async_rlhf.options.commands import spelt_for
 from async_rlhf.options.tree import OPTIONS, Option, Options, bare
 
 WIDTH = 110

@@ -14,7 +14,7 @@ from async_rlhf.errors import AsyncRLHFError, OptionsError
 from async_rlhf.inputs.base import open_prompter, read_models
 from async_rlhf.inputs.given import UserInputs, environments_of
 from async_rlhf.kinds import kind_of
-from async_rlhf.options.offline import OFFLINE, respelt
+from async_rlhf.options.commands import OFFLINE, respelt
 from async_rlhf.placement.machine import local_machine
 from async_rlhf.placement.plan.words import count
 from async_rlhf.run.starting_models import without_converting

@@ -35,7 +35,7 @@ from async_rlhf.trainer import Trainer
 GRACE = 30  # seconds that open requests get after a signal
 WATCH_SECONDS = 0.5
 
-_TRAINING_FAILED = "Training has stopped. {}\nServing {} on. Restart this command to train again."
+_TRAINING_FAILED = "Training has stopped. {}\nEvery route still answers. Restart this command to train again."
 _HELP = f"""\
 usage: async-rlhf serve [--recipe NAME] [--config FILE] [OPTIONS]
 
@@ -91,7 +91,7 @@ async def _beside_training(
             if not (end.done() or trainer._service.failure):
                 known = isinstance(error, AsyncRLHFError)
                 cause = error if known else "".join(traceback.format_exception(error)).rstrip()
-                messages.show(_TRAINING_FAILED.format(cause, "and feedback go" if config.live.enable else "goes"))
+                messages.show(_TRAINING_FAILED.format(cause))
                 await asyncio.wait([end])
             raise
         await asyncio.wait([end])

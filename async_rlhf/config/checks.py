@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 from async_rlhf.config.vllm_arguments import refused_arguments
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import HIDDEN, URL_OPTIONS, VARIABLE, Support
+from async_rlhf.options.commands import command_of
 from async_rlhf.options.learning import GROUP_ESTIMATORS
-from async_rlhf.options.offline import command_of
 from async_rlhf.options.tree import OPTIONS, Options
 from async_rlhf.placement.groups import arrange, check_inline, smallest_actor
 

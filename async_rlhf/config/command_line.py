@@ -13,7 +13,7 @@ from async_rlhf.config.names import ALIAS_SWITCHES, ALIASES, resolve_aliases, un
 from async_rlhf.config.recipes import read_recipe
 from async_rlhf.config.yaml_file import read_options
 from async_rlhf.errors import OptionsError
-from async_rlhf.options.offline import OFFLINE, SPELLINGS, command_of
+from async_rlhf.options.commands import OFFLINE, SPELLINGS, command_of
 from async_rlhf.options.tree import OPTIONS
 
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from async_rlhf.errors import OptionsError
-from async_rlhf.options.offline import OFFLINE, SPELLINGS, command_of, spelt_for
+from async_rlhf.options.commands import OFFLINE, SPELLINGS, command_of, spelt_for
 from async_rlhf.options.tree import OPTIONS, SECTIONS
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from async_rlhf.config.values import explain, flatten, nest, tidy
 from async_rlhf.config.yaml_file import read_options
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import without_credentials
-from async_rlhf.options.offline import respelt
+from async_rlhf.options.commands import respelt
 from async_rlhf.options.tree import OPTIONS, Options, other_defaults
 
 

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from async_rlhf.config.names import ALIASES, KNOWN_SECTIONS, resolve_aliases, unknown_option
 from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import Section, conceal
-from async_rlhf.options.offline import spelt_for
+from async_rlhf.options.commands import spelt_for
 from async_rlhf.options.tree import OPTIONS, Option
 
 _REQUIREMENTS = {

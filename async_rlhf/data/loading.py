@@ -23,7 +23,7 @@ from async_rlhf.data.reading import Notes, Reading, Records
 from async_rlhf.data.rows import BadRow, Dropped, Row, is_blank
 from async_rlhf.data.template import split_template
 from async_rlhf.errors import DataError, OptionsError
-from async_rlhf.options.offline import spelt_for
+from async_rlhf.options.commands import spelt_for
 from async_rlhf.options.tree import OPTIONS
 
 if TYPE_CHECKING:

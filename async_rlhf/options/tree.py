@@ -12,9 +12,10 @@ from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from async_rlhf.options.base import Section, Support, is_on
+from async_rlhf.options.commands import DEFAULTS, LORA_RATES, OFFLINE, PAIRED, scope_of
 from async_rlhf.options.kind import Kind
 from async_rlhf.options.live import LiveKind
-from async_rlhf.options.offline import DEFAULTS, LORA_RATES, OFFLINE, PAIRED, OfflineKind, scope_of
+from async_rlhf.options.offline import OfflineKind
 from async_rlhf.options.sections import Sections
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from async_rlhf import Config, OptionsError, cli
 from async_rlhf.options.base import Support
-from async_rlhf.options.offline import SPELLINGS
+from async_rlhf.options.commands import SPELLINGS
 from async_rlhf.options.tree import OPTIONS
 from tests.algorithms import plain
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from async_rlhf.algorithms.schedules import planned_steps
 from async_rlhf.compat.flags import unused_options
 from async_rlhf.config import Config
-from async_rlhf.options.offline import respelt
+from async_rlhf.options.commands import respelt
 from async_rlhf.placement.layout import Layout
 from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan import checkpoints, live, offline, rollouts

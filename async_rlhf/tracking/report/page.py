@@ -11,7 +11,7 @@ import yaml
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError, OptionsError
 from async_rlhf.options.base import conceal_all
-from async_rlhf.options.offline import OFFLINE
+from async_rlhf.options.commands import OFFLINE
 from async_rlhf.tracking import files
 from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.health import Health
