@@ -198,6 +198,7 @@ def loopback_environment(folder: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_enable_worker_prestart": "0",
+        "RAY_num_workers_soft_limit": "0",  # or the process that waited for a placement stays, idle
         "GLOO_SOCKET_IFNAME": LOOPBACK,
         "NCCL_SOCKET_IFNAME": LOOPBACK,
         "VLLM_HOST_IP": "127.0.0.1",

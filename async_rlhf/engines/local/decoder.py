@@ -40,7 +40,7 @@ class BatchDecoder:
 
     It is *awake* while it has jobs. The model is back in its own state before the last job is answered.
 
-    After an episode's turn it holds on to the kept turns and the packed weights, also while idle. Both come from the
+    While idle it holds on to the packed weights, and after an episode's turn also to the kept turns. Both come from the
     weights as they were, so `load` and `vacate` free them.
     """
 
@@ -217,10 +217,9 @@ class BatchDecoder:
             self._awake = None
         if not self._expects_turns:
             self._scheduler.suspend()
-            self._packed = None
 
     def _release(self) -> None:
-        self._expects_turns = False
+        self._expects_turns, self._packed = False, None
         self._rest()
 
 

@@ -46,12 +46,13 @@ def decoding(model: PreTrainedModel, attention: str, packed: Packed | None = Non
 def pack_weights(model: PreTrainedModel) -> Packed:
     """The forwards of linear layers on prepared copies of their weights, where that is faster: not in a tower."""
     towers = {model.get_submodule(name.rpartition(".")[0]) for name in tower_parameters(model)}
-    return {layer: forward for layer in model.modules() if layer not in towers and (forward := _packed_forward(layer))}
+    layers = [layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D) and layer not in towers]
+    # The largest first, so that the others can use the memory that its packing has needed.
+    layers.sort(key=lambda layer: -layer.get_parameter("weight").numel())
+    return {layer: forward for layer in layers if (forward := _packed_forward(layer))}
 
 
 def _packed_forward(layer: nn.Module) -> Product | None:
-    if type(layer) not in (nn.Linear, Conv1D):
-        return None
     weight = layer.get_parameter("weight").detach()
     weight = weight.T if isinstance(layer, Conv1D) else weight
     return prepacked(weight, dict(layer.named_parameters()).get("bias"))

@@ -137,6 +137,17 @@ def test_new_weights_and_vacating_free_what_is_kept(start, monkeypatch, how):
     assert bench.turn(history)[1] == len(history)
 
 
+def test_an_idle_engine_keeps_its_packed_weights_until_they_change(start, monkeypatch):
+    bench, packings, pack = start(intermediate_size=1024), [], switch.pack_weights
+    monkeypatch.setattr(decoder, "pack_weights", lambda model: packings.append(1) or pack(model))
+    for _ in range(2):
+        bench.turn(text(20), episode=None)
+    assert len(packings) == 1
+    bench.engine.load(None, 1, None)
+    bench.turn(text(20), episode=None)
+    assert len(packings) == 2
+
+
 def test_a_turn_that_spans_a_sync_is_kept_as_the_new_weights_see_it(start):
     bench = start()
     job = bench.ask(bench.turn(text(20))[0])
