@@ -106,15 +106,15 @@ class _TokenList:
 class Sample:
     """The text of one response to a prompt, as a reward function is given it."""
 
-    prompt: str
+    prompt: str  # after the input and chat templates
     response: str  # without special tokens
-    label: Any = None
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    raw_response: str = ""  # with special tokens
+    label: Any = None  # the column that `data.label_key` names, as it was written
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row
+    raw_response: str = ""  # with special tokens; `prompt + raw_response` is the text of the whole sequence
     truncated: bool = False  # it ran into a limit instead of ending by itself
     messages: Messages | None = None  # the prompt as a chat, if it went through a chat template
-    response_ids: _TokenList = _TokenList()
-    prompt_ids: _TokenList = _TokenList()
+    response_ids: _TokenList = _TokenList()  # the response's tokens, as a list
+    prompt_ids: _TokenList = _TokenList()  # the prompt's
     evaluating: bool = False  # it is from an evaluation, and is not trained on
     environment: str | None = None  # its name, in a run that lists environments
 
@@ -125,9 +125,9 @@ class Reply:
 
     text: str  # up to a stop string, and without the calls of `tools`
     token_ids: list[int]  # all that were sampled
-    finish_reason: FinishReason
+    finish_reason: FinishReason  # "stop" or "length"
     policy_version: int  # how many steps the weights had been trained for when the reply began
-    id: str  # by which a live run's reply is rated
+    id: str  # names the reply to a live run's `feedback` and `forget`
     log_probs: list[float]  # per token
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form
 

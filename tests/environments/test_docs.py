@@ -5,7 +5,7 @@ from async_rlhf.environments.agents import open_agent
 from async_rlhf.types import Reward
 from testkit import tiny
 from tests.environments.agents.support import SAMPLING, BareTokenizer, Script, make_prompt
-from tests.environments.rewards.support import configure, rewards, samples, source, write
+from tests.environments.rewards.support import configure, grader, rewards, samples, write
 
 PAGES = "".join(
     (Path(__file__).parents[2] / "docs" / "guides" / name).read_text() for name in ("rewards.md", "agents.md")
@@ -15,9 +15,9 @@ EXAMPLES = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", PAGES, re.DOTALL))
 
 async def test_the_reward_examples(tmp_path):
     native, boxed = (write(tmp_path / name, EXAMPLES[name]) for name in ("reward.py", "boxed.py"))
-    async with source(remote_url=native, workers=1) as file:
+    async with grader(remote_url=native, workers=1) as file:
         assert rewards(await file.compute_rewards(samples("7", "no", label=7))) == [0.999, -0.002]
-    async with source(remote_url=boxed, workers=1) as file:
+    async with grader(remote_url=boxed, workers=1) as file:
         outcomes = await file.compute_rewards(samples(r"\boxed{2/4}", "no", label="1/2"))
     assert outcomes == [Reward(1.0, 1.0, {"answered": 1.0}), Reward(0.0, 0.0, {"answered": 0.0})]
 

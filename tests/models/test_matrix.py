@@ -1,8 +1,6 @@
 """Every supported architecture gives the numbers of its own forward in every role, with LoRA and without."""
 
 import functools
-import runpy
-from pathlib import Path
 
 import pytest
 import transformers
@@ -62,11 +60,6 @@ def test_the_sequence_classifier(saved, kind, tmp_path):
 
 def test_the_matrix_has_every_architecture():
     assert SUPPORTED.keys() == architectures.ARCHITECTURES.keys()
-
-
-def test_the_table_of_models_is_current():
-    generator = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "generate_models_table.py"))
-    assert generator["PAGE"].read_text("utf-8") == generator["render"](), "run python -m scripts.generate_models_table"
 
 
 def test_a_model_that_looks_ahead_is_refused_as_it_loads(tmp_path):

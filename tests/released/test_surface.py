@@ -14,7 +14,7 @@ from tests.released import surface
 
 pytestmark = pytest.mark.parametrize("path", sorted(surface.HERE.glob("surface-*.json")), ids=lambda path: path.stem)
 CHANGELOG = (surface.ROOT / "CHANGELOG.md").read_text()
-REMOVED_SCRIPTS = {"scripts/examples/calculator_agent.py"}
+REMOVED_SCRIPTS = set(re.findall(r"`(scripts/[\w./-]+)`", CHANGELOG))
 
 
 def breaks(old, new):

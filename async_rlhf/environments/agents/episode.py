@@ -48,6 +48,9 @@ class Episode:
                     return float(episode.label in reply.text)
                 await episode.observe(await search(reply.text))
             return 0.0
+
+    `prompt`, `label` and `columns` are those of the row, and `tokenizer` is the policy's. `messages` and `tools` are
+    the prompt as a chat and its tools, or None.
     """
 
     _session: Session  # `play` gives it
@@ -83,10 +86,12 @@ class Episode:
 
     @property
     def turns_left(self) -> int:
+        """How many more replies `agent.max_turns` allows."""
         return self._turns.left
 
     @property
     def tokens_left(self) -> int:
+        """How many more tokens `data.max_len` allows in the sequence that `generate` continues."""
         return max(self._turns.rules.max_len - len(self._tokens), 0)
 
     @property
@@ -97,7 +102,10 @@ class Episode:
     async def generate(
         self, *, max_new_tokens: int | None = None, stop: str | Sequence[str] = (), stop_token_ids: Sequence[int] = ()
     ) -> Completion:
-        """Let the policy continue. Its tokens are trained on exactly as sampled, with the one that stopped them."""
+        """Let the policy continue. Its tokens are trained on exactly as sampled, with the one that stopped them.
+
+        The result has `text`, which includes a stop string, `raw_text`, `token_ids` and `finish_reason`.
+        """
         await asyncio.sleep(0)  # an agent that retries on every error must not hold the loop when we refuse
         base = self._turns.sampling
         sampling = replace(

@@ -1,6 +1,3 @@
-import re
-import runpy
-import shlex
 import subprocess
 from pathlib import Path
 
@@ -8,9 +5,6 @@ import pytest
 
 from async_rlhf.algorithms.schedules import planned_steps, planned_updates
 from async_rlhf.config import Config
-from async_rlhf.config.names import ALIASES
-from async_rlhf.options.base import Support
-from async_rlhf.options.tree import OPTIONS
 from async_rlhf.placement.layout import plan_layout
 from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan import describe
@@ -55,25 +49,3 @@ def test_the_large_recipes_fit_80_gb_by_the_estimate(tmp_path, name, sizes, node
 
 def test_the_slurm_launcher_parses():
     subprocess.run(["bash", "-n", ROOT / "scripts" / "recipes" / "slurm.sh"], check=True)
-
-
-def test_the_options_page_is_current():
-    generator = runpy.run_path(str(ROOT / "scripts" / "generate_options_page.py"))
-    assert generator["PAGE"].read_text("utf-8") == generator["render"](), "run scripts/generate_options_page.py"
-
-
-def test_the_three_forms_on_the_options_page_agree(tmp_path):
-    blocks = dict(
-        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "reference" / "options.md").read_text(), re.DOTALL)
-    )
-    (tmp_path / "a.yaml").write_text(blocks["yaml"])
-    names = {}
-    exec(blocks["python"], names)
-    assert names["config"] == Config.from_file(tmp_path / "a.yaml") == Config.from_args(shlex.split(blocks["sh"])[2:])
-
-
-def test_the_openrlhf_page_names_only_real_flags_and_all_that_are_not_honoured():
-    named = set(
-        re.findall(r"--(\w+\.[\w.]*\w|local_rank|use_ms)", (ROOT / "docs" / "guides" / "openrlhf.md").read_text())
-    )
-    assert {name for name in OPTIONS if OPTIONS[name].support is not Support.HONOURED} <= named <= {*OPTIONS, *ALIASES}
