@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from async_rlhf.engines.engine import Completion, Listener, Request, Sampling
+from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import DataError, DivergedError
 from async_rlhf.models.vision.processor import ImageProcessor
 from async_rlhf.text.decoding import decode_after, may_contain
 from async_rlhf.token_arrays import SampledTokens, TokenArrays
-from async_rlhf.types import FinishReason, Images
+from async_rlhf.types import FinishReason
 
 _NO_TOKENS: TokenArrays = {"log_probs": np.zeros(0, np.float32), "versions": np.zeros(0, np.int32)}
 
@@ -24,25 +23,25 @@ _NO_TOKENS: TokenArrays = {"log_probs": np.zeros(0, np.float32), "versions": np.
 class PartialCompletion:
     """One completion in the making. Its tokens and images are all that is needed to rebuild its cache."""
 
+    request: Request
     seed: int
-    sampling: Sampling
     stop_ids: frozenset[int]
     tokens: list[int]  # the prompt, then the response so far
     limit: int  # the most tokens that it may reach
     arrival: int
     response: SampledTokens = field(default_factory=SampledTokens)
     finish_reason: FinishReason | None = None
-    interactive: bool = False
-    pause: threading.Event | None = None
     paused: bool = False
-    listener: Listener | None = None
-    images: Images = ()
-    origin: str = ""
     position_shift: int = 0  # a new token's position less its index, since an image may take fewer than its tokens
 
     @property
     def generated(self) -> int:
         return len(self.response.ids)
+
+    @property
+    def is_turn(self) -> bool:
+        """Whether it is a turn of an episode, whose next turn is likely to continue its tokens."""
+        return self.request.episode is not None
 
     def append(self, token: int, entries: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> None:
         """Add a sampled token, with its entry in each per-token array."""
@@ -52,10 +51,10 @@ class PartialCompletion:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.limit:
             self.finish_reason = "length"
-        elif self.pause and self.pause.is_set():
+        elif self.request.pause and self.request.pause.is_set():
             self.finish_reason, self.paused = "length", True
-        if self.listener and (self.paused or not self.finish_reason):
-            self.listener(self.response[-1:])
+        if self.request.listener and (self.paused or not self.finish_reason):
+            self.request.listener(self.response[-1:])
 
     def completion(self, tokenizer: PreTrainedTokenizerBase) -> Completion:
         assert self.finish_reason is not None
@@ -71,8 +70,8 @@ class PartialCompletion:
         )
 
     def _completes_stop_string(self, tokenizer: PreTrainedTokenizerBase) -> bool:
-        stops = self.sampling.stop
-        if not stops or self.generated <= self.sampling.min_new_tokens:
+        stops = self.request.sampling.stop
+        if not stops or self.generated <= self.request.sampling.min_new_tokens:
             return False
         # A token holds at least a byte. The margin keeps a cut character or a stripped space away from the match.
         window = max(len(stop.encode()) for stop in stops) + 4
@@ -93,8 +92,8 @@ class CompletionFactory:
         stop_ids: frozenset[int],
         vocabulary: int,
         context: int | None,
-        processor: ImageProcessor | None = None,
-        max_images: int = 0,
+        processor: ImageProcessor | None,
+        max_images: int,
     ) -> None:
         self._processor, self._max_images = processor, max_images
         self._stop_ids = stop_ids
@@ -111,24 +110,10 @@ class CompletionFactory:
         limit = len(prompt) + sampling.max_new_tokens
         limit = min(limit, self._context or limit)
         stop_ids = frozenset(i for i in (*self._stop_ids, *sampling.stop_token_ids) if 0 <= i < self._vocabulary)
-        finished: FinishReason | None = None if limit > len(prompt) else "length"
+        ended: FinishReason | None = None if limit > len(prompt) else "length"
         begun = request.begun or SampledTokens()
         return [
-            PartialCompletion(
-                seed,
-                sampling,
-                stop_ids,
-                prompt + begun.ids,
-                limit,
-                next(self._arrivals),
-                begun[:],
-                finished,
-                request.interactive,
-                request.pause,
-                listener=request.listener,
-                images=request.images,
-                origin=request.origin,
-            )
+            PartialCompletion(request, seed, stop_ids, prompt + begun.ids, limit, next(self._arrivals), begun[:], ended)
             for seed in request.seeds
         ]
 

@@ -34,7 +34,7 @@ def pieces():
 def sample(tokenizer, prompt_ids, reply_ids, **sampling):
     """What an engine gives if the policy samples these tokens."""
     request = Request(np.array(prompt_ids, np.int32), (0,), Sampling(len(reply_ids), **sampling))
-    [row] = CompletionFactory(frozenset({tiny.EOS}), 99, None).rows(request)
+    [row] = CompletionFactory(frozenset({tiny.EOS}), 99, None, None, 0).rows(request)
     for token in reply_ids:
         if not row.finish_reason:
             row.append(token, -1.0, 0, tokenizer)

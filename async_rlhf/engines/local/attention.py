@@ -130,7 +130,7 @@ class Prefill:
 class DecodeStep:
     """The layout of one forward pass."""
 
-    def __init__(self, parts: list[Decode | Prefill], two_way: frozenset[str] = frozenset()) -> None:
+    def __init__(self, parts: list[Decode | Prefill], two_way: frozenset[str]) -> None:
         self.two_way = two_way  # types of layer
         self._parts = parts
         self._layers = 0  # counting calls also serves models that run a layer twice

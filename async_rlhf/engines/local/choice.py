@@ -2,11 +2,12 @@
 
 import logging
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from async_rlhf.engines.engine import Sampling
+from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.engines.local.runners import PackedRunner, PlainRunner, Runner
 from async_rlhf.engines.local.switch import decoding
 from async_rlhf.engines.partial_completion import PartialCompletion
@@ -61,15 +62,14 @@ def _allow_slices(runner: PlainRunner, model: PreTrainedModel, device: Device) -
     Some recurrent layers forget their state when they get several tokens, which may show only faintly. So the tolerance
     is float32's for every dtype. A model that misses it by rounding has its prompts computed whole.
     """
-    tokens = [vocabulary_size(model) * tenth // 10 for tenth in (3, 1, 4, 5, 9, 2, 6, 8)]
-    whole, sliced = (PartialCompletion(0, Sampling(1), frozenset(), tokens, limit=9, arrival=0) for _ in range(2))
+    whole, sliced = (_trial_row(model, (3, 1, 4, 5, 9, 2, 6, 8), limit=9) for _ in range(2))
     runner.continues = True
     try:
         with decoding(model, runner.attention), torch.inference_mode(), device.autocast():
-            cache = runner.prompt_cache(len(tokens), ())
+            cache = runner.prompt_cache(len(sliced.tokens), ())
             assert cache
             for start in (0, 3):
-                runner.extend(tokens, (), cache, start, start + 3)
+                runner.extend(sliced.tokens, (), cache, start, start + 3)
             expected, logits = runner.step([[whole], [sliced]], cache_tokens=0, prefixes={sliced: cache}).float()
         runner.continues = bool((logits - expected).norm() <= 1e-4 * (expected - expected.mean()).norm())
     except torch.OutOfMemoryError:
@@ -98,13 +98,7 @@ def _trial(runner: Runner, model: PreTrainedModel, device: Device) -> Tensor:
 
     A last step admits nothing, as most steps do.
     """
-    vocabulary = vocabulary_size(model)
-    *pair, late = rows = [
-        PartialCompletion(
-            0, Sampling(1), frozenset(), [vocabulary * tenth // 10 for tenth in tenths], limit=8, arrival=0
-        )
-        for tenths in ((3, 1, 4, 5), (3, 1, 4, 5), (2, 7, 6))
-    ]
+    *pair, late = rows = [_trial_row(model, tenths, limit=8) for tenths in ((3, 1, 4, 5), (3, 1, 4, 5), (2, 7, 6))]
     with decoding(model, runner.attention), torch.inference_mode(), device.autocast():
         runner.step([pair], cache_tokens=0, prefixes={})
         for row, token in zip(pair, late.tokens, strict=False):
@@ -115,6 +109,12 @@ def _trial(runner: Runner, model: PreTrainedModel, device: Device) -> Tensor:
         logits = torch.cat([joined, runner.step([], cache_tokens=0, prefixes={})]).float()
         runner.drop(set(rows))
     return logits - logits.mean(dim=1, keepdim=True)
+
+
+def _trial_row(model: PreTrainedModel, tenths: tuple[int, ...], limit: int) -> PartialCompletion:
+    """A row whose tokens lie so many tenths of the way through the vocabulary."""
+    tokens = [vocabulary_size(model) * tenth // 10 for tenth in tenths]
+    return PartialCompletion(Request(np.array(tokens), (0,), Sampling(1)), 0, frozenset(), tokens, limit, arrival=0)
 
 
 def vocabulary_size(model: PreTrainedModel) -> int:

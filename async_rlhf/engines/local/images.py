@@ -17,7 +17,7 @@ Blocks = Sequence[tuple[int, int]]  # stretches of a prompt whose tokens see eac
 def position_ids(vision: Vision, group: Sequence[PartialCompletion]) -> np.ndarray:
     """The position ids of the group's tokens, as [axis, token]. Each row notes where its next positions go on."""
     length = len(group[0].tokens)
-    positions = np.atleast_2d(vision.positions(length + 1, group[0].images))
+    positions = np.atleast_2d(vision.positions(length + 1, group[0].request.images))
     for row in group:
         row.position_shift = int(positions[0, length]) - length
     return positions[:, :length]
@@ -25,7 +25,7 @@ def position_ids(vision: Vision, group: Sequence[PartialCompletion]) -> np.ndarr
 
 def slots_from(vision: Vision, row: PartialCompletion, start: int, index: int) -> list[Slots]:
     """The row's placeholders in a forward that has its tokens from `start` on, with the first of them at `index`."""
-    return [vision.slots(each).within(start, len(row.tokens), index) for each in row.images if each.end > start]
+    return [vision.slots(each).within(start, len(row.tokens), index) for each in row.request.images if each.end > start]
 
 
 @contextmanager

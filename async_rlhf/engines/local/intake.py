@@ -86,15 +86,15 @@ class Intake:
 
         A rollout is not, nor is a program's own short prompt: it may send thousands, and wants them all soon.
         """
-        if not (row.interactive and (row.origin or row.images or len(row.tokens) > self._max_prefill)):
+        request = row.request
+        if not (request.interactive and (request.origin or request.images or len(row.tokens) > self._max_prefill)):
             return False
         self.remove([row])
         tokens = tuple(row.tokens[: len(row.tokens) - row.generated * (row.generated < SHORT_REPLY)])
-        key = (origin := row.origin or row, tokens, row.images)
+        key = (origin := request.origin or row, tokens, images := request.images)
         if not (prompt := self._prompts.get(key)):
-            blocks = self._runner.blocks(row.images)
-            unseen = self._pixels.missing(row.images)
-            prompt = self._prompts[key] = _InteractivePrompt(key, origin, tokens, row.images, blocks, unseen)
+            blocks, unseen = self._runner.blocks(images), self._pixels.missing(images)
+            prompt = self._prompts[key] = _InteractivePrompt(key, origin, tokens, images, blocks, unseen)
             self._reset(prompt)
         self._of[row] = prompt
         prompt.waiting.append(row)

@@ -13,7 +13,6 @@ from operator import attrgetter
 
 import numpy as np
 
-from async_rlhf.engines.engine import Request
 from async_rlhf.engines.local.cache import Cache
 from async_rlhf.engines.partial_completion import PartialCompletion
 
@@ -44,18 +43,18 @@ class KeptTurns:
         self._numbers = itertools.count()
         self._image_ids: dict[bytes, int] = {}  # by digest; negative, so that they equal no token
 
-    def match(self, row: PartialCompletion, request: Request) -> tuple[Cache, int]:
+    def match(self, row: PartialCompletion) -> tuple[Cache, int]:
         """A cache that starts with as many of the row's tokens as any does, and how many those are."""
-        turn, shared = self._nearest(self._key(row, request))
+        turn, shared = self._nearest(self._key(row))
         # An image's first tokens may depend on its last, so it is computed whole.
-        shared = next((each.start for each in row.images if each.start < shared < each.end), shared)
+        shared = next((each.start for each in row.request.images if each.start < shared < each.end), shared)
         return turn.cache if turn else Cache(), shared
 
-    def add(self, finished: Iterable[tuple[PartialCompletion, Request, Cache]], room: int, due: Episodes) -> None:
+    def add(self, finished: Iterable[tuple[PartialCompletion, Cache]], room: int, due: Episodes) -> None:
         """Copy the rows' caches, which are views of their slots. Room is made first, as by `trim`."""
         turns = [
-            _KeptTurn(self._key(row, request), len(request.prompt_ids), request.episode, next(self._numbers), cache)
-            for row, request, cache in finished
+            _KeptTurn(self._key(row), len(row.request.prompt_ids), row.request.episode, next(self._numbers), cache)
+            for row, cache in finished
             if cache.positions <= room
         ]
         for turn in turns:
@@ -78,11 +77,11 @@ class KeptTurns:
     def clear(self) -> None:
         self.tokens, self._turns, self._image_ids = 0, [], {}
 
-    def _key(self, row: PartialCompletion, request: Request) -> bytes:
+    def _key(self, row: PartialCompletion) -> bytes:
         """All but the row's last token. A finished row has no cache for that one, and a new row needs its logits."""
-        sampled = np.array(row.tokens[len(request.prompt_ids) :], dtype=np.int32)
-        tokens = np.concatenate([request.prompt_ids, sampled], dtype=np.int32)
-        for image, start, end in row.images:
+        sampled = np.array(row.tokens[len(row.request.prompt_ids) :], dtype=np.int32)
+        tokens = np.concatenate([row.request.prompt_ids, sampled], dtype=np.int32)
+        for image, start, end in row.request.images:
             tokens[start:end] = self._image_ids.setdefault(image.digest, -1 - len(self._image_ids))
         return tokens[:-1].tobytes()
 

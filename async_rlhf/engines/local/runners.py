@@ -89,7 +89,7 @@ class PackedRunner:
             start = prefix.positions if (prefix := prefixes.get(group[0])) else 0
             span = slice(len(tokens), len(tokens) + len(prompt) - start)
             own = slice(len(slots.rows), len(slots.rows) + len(group))
-            prefills.append(Prefill(span, slots.cache, own, prefix, self.blocks(group[0].images)))
+            prefills.append(Prefill(span, slots.cache, own, prefix, self.blocks(group[0].request.images)))
             tokens += prompt[start:]
             positions += range(start, len(prompt))
             logit_rows |= dict.fromkeys(group, len(last))
@@ -162,7 +162,7 @@ class PackedRunner:
         positions, slots = cache_indices.clone(), []
         positions[0, : len(running)] += cache_indices.new_tensor([row.position_shift for row in running])
         for group, prefill in zip(admitted, prefills, strict=True):
-            if group[0].images:
+            if group[0].request.images:
                 start = prefill.prefix.positions if prefill.prefix else 0
                 own = position_ids(vision, group)[:, start:]
                 positions = positions.expand(len(own), -1).contiguous()
@@ -290,7 +290,7 @@ class PlainRunner:
         self.rows = [row for cohort in self._cohorts for row in cohort.rows]
 
     def _forward(self, cohort: _Cohort, rows: Group) -> Tensor:
-        if self._vision and rows[0].images and not cohort.caches:
+        if self._vision and rows[0].request.images and not cohort.caches:
             return torch.cat([self._forward_images(self._vision, cohort, row) for row in rows])
         start = len(rows[0].tokens) - 1 if cohort.caches else 0
         inputs = {"input_ids": torch.tensor([row.tokens[start:] for row in rows], device=self._device)}
@@ -312,7 +312,7 @@ class PlainRunner:
             inputs["position_ids"] = torch.tensor(positions[:, None], device=self._device)
         with (
             vision.showing(slots_from(vision, row, 0, 0)),
-            opening_masks(self._model, vision.two_way, vision.blocks(row.images)),
+            opening_masks(self._model, vision.two_way, vision.blocks(row.request.images)),
         ):
             return self._call(cohort, inputs)
 

@@ -7,7 +7,7 @@ from itertools import islice
 
 from transformers import PreTrainedTokenizerBase
 
-from async_rlhf.engines.engine import Completion, Request
+from async_rlhf.engines.engine import Completion
 from async_rlhf.engines.local.cache import Footprint, room
 from async_rlhf.engines.local.intake import Intake
 from async_rlhf.engines.local.jobs import Job
@@ -49,7 +49,6 @@ class Scheduler:
         self._pixels = pixels
         self._intake = Intake(runner, pixels, max_rows=max_rows, max_prefill=max_prefill)
         self._kept = KeptTurns()
-        self._turns: dict[PartialCompletion, Request] = {}  # the rows of the jobs that belong to episodes
 
     @property
     def kept_bytes(self) -> int:
@@ -83,7 +82,7 @@ class Scheduler:
             if self._pixels.ready(images := self._unseen(group)):  # or else it has just lost its kept turn
                 self._pixels.encode(images)
         # The runner takes what its rows need, and spare slots only from what no turn will be kept in.
-        for_turns = self._kept.tokens + sum(map(room, self._turns))
+        for_turns = self._kept.tokens + sum(room(row) for rows in self.jobs.values() for row in rows if row.is_turn)
         logits = self._runner.step(admitted, cache_tokens - for_turns, self._prefixes(admitted))
         rows = self._runner.rows
         tokens, entries = sample(logits, rows)
@@ -145,12 +144,12 @@ class Scheduler:
 
     def _same_turn(self, rows: list[PartialCompletion]) -> Group | None:
         """The waiting group that these rows can join. Each of the replies that an agent asks for at once is a job."""
-        if not (rows and (request := self._turns.get(row := rows[0]))):
+        if not (rows and (row := rows[0]).is_turn):
             return None
         for group in islice(reversed(self._waiting), self._max_rows):
             first = group[0]
-            alike = first in self._turns and self._turns[first].episode == request.episode and not first.generated
-            if alike and (first.limit, first.images, first.tokens) == (row.limit, row.images, row.tokens):
+            alike = first.request.episode == row.request.episode and first.request.images == row.request.images
+            if alike and not first.generated and (first.limit, first.tokens) == (row.limit, row.tokens):
                 return group if len(group) + len(rows) <= self._max_rows and not row.generated else None
         return None
 
@@ -161,9 +160,9 @@ class Scheduler:
     def _unseen(self, group: Group) -> list[Image]:
         """The images that the group needs prepared. The intake has seen to those of callers."""
         row = group[0]
-        if row.interactive or not row.images:
+        if row.request.interactive or not row.request.images:
             return []
-        return self._pixels.missing(row.images, len(row.tokens) - self._new_tokens(group))
+        return self._pixels.missing(row.request.images, len(row.tokens) - self._new_tokens(group))
 
     def _next_images(self) -> Iterable[Image]:
         images: dict[Image, None] = {}
@@ -176,19 +175,14 @@ class Scheduler:
     def _enter(self, job: Job, rows: list[PartialCompletion]) -> list[PartialCompletion]:
         """Register a job, and return those of its rows that have yet to finish."""
         self.jobs[job] = rows
-        if job.request.episode is not None:
-            self._turns |= dict.fromkeys(rows, job.request)
         return [row for row in rows if not row.finish_reason]
 
     def _leave(self, job: Job) -> list[PartialCompletion]:
-        for row in self.jobs[job]:
-            self._turns.pop(row, None)
         self._intake.remove(self.jobs[job])
         return self.jobs.pop(job)
 
     def _keep(self, finished: list[PartialCompletion], cache_tokens: int) -> None:
-        rows = [row for row in finished if row in self._turns]
-        if turns := [(row, self._turns[row], cache) for row in rows if (cache := self._runner.cache_of(row))]:
+        if turns := [(row, cache) for row in finished if row.is_turn and (cache := self._runner.cache_of(row))]:
             self._kept.add(turns, cache_tokens - self._runner.allocated, self._episodes(self._waiting))
 
     def _evict_for(self, admitted: list[Group], cache_tokens: int) -> None:
@@ -204,17 +198,17 @@ class Scheduler:
                 self._waiting.appendleft(admitted.pop())
 
     def _episodes(self, groups: Iterable[Group]) -> Episodes:
-        return (self._turns[row].episode for row, *_ in groups if row in self._turns)
+        return (row.request.episode for row, *_ in groups if row.is_turn)
 
     def _prefixes(self, groups: list[Group]) -> Prefixes:
-        matches = {row: self._kept.match(row, self._turns[row]) for row, *_ in groups if row in self._turns}
+        matches = {row: self._kept.match(row) for row, *_ in groups if row.is_turn}
         kept = {row: cache.view(0, length) for row, (cache, length) in matches.items() if length}
         return kept | {row: cache for row, *_ in groups if (cache := self._intake.prefix(row))}
 
     def _new_tokens(self, group: Group) -> int:
         """How many of the group's tokens are not kept, and must be computed."""
         row = group[0]
-        kept = self._kept.match(row, self._turns[row])[1] if row in self._turns else self._intake.computed(row)
+        kept = self._kept.match(row)[1] if row.is_turn else self._intake.computed(row)
         return len(row.tokens) - kept
 
     def _make_room(self, cache_tokens: int) -> None:
@@ -232,7 +226,7 @@ class Scheduler:
 
     def _goes_first(self, row: PartialCompletion, interactive: Footprint, cache_tokens: int) -> bool:
         """Whether the row is interactive and fits the share of such rows. If so, it is added to `interactive`."""
-        if first := row.interactive and interactive.free_rows(row, self._max_rows // 2, cache_tokens // 2) > 0:
+        if first := row.request.interactive and interactive.free_rows(row, self._max_rows // 2, cache_tokens // 2) > 0:
             interactive.add([row])
         return first
 
@@ -264,9 +258,9 @@ class Scheduler:
         return admitted
 
     def _admit_interactive(self, cache_tokens: int) -> list[Group]:
-        if not (candidates := [group for group in self._waiting if group[0].interactive]):
+        if not (candidates := [group for group in self._waiting if group[0].request.interactive]):
             return []
-        interactive = Footprint(row for row in self._runner.rows if row.interactive)
+        interactive = Footprint(row for row in self._runner.rows if row.request.interactive)
         admitted: list[Group] = []
         prefill = 0
         for group in candidates:
@@ -277,7 +271,7 @@ class Scheduler:
                 self._waiting.remove(group)
                 admitted.append(group)
                 prefill += self._new_tokens(group)
-        others = sorted((row for row in self._runner.rows if not row.interactive), key=lambda row: row.arrival)
+        others = sorted((row for row in self._runner.rows if not row.request.interactive), key=lambda row: row.arrival)
         while admitted and others and interactive.free_rows(others[0], self._max_rows, cache_tokens):
             interactive.add([others.pop(0)])
         if admitted and others:

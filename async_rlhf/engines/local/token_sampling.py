@@ -24,7 +24,7 @@ def sample(logits: Tensor, rows: Sequence[PartialCompletion]) -> tuple[list[int]
     """Each row's next token, and for each per-token array a list of the rows' entries. `logits` is overwritten."""
     probs = _distributions(logits.float(), rows)
     tokens = _draw(probs, rows)
-    if greedy := [index for index, row in enumerate(rows) if row.sampling.temperature == 0]:
+    if greedy := [index for index, row in enumerate(rows) if row.request.sampling.temperature == 0]:
         tokens[greedy] = probs[greedy].argmax(dim=1)
     log_probs = probs.gather(1, tokens[:, None]).squeeze(1).log().tolist()
     check_finite(log_probs)
@@ -35,13 +35,13 @@ def _distributions(logits: Tensor, rows: Sequence[PartialCompletion]) -> Tensor:
     vocabulary = logits.shape[1]
     cuts: dict[tuple[int, float], list[int]] = {}
     for index, row in enumerate(rows):
-        sampling = row.sampling
+        sampling = row.request.sampling
         if row.generated < sampling.min_new_tokens:
             logits[index, list(row.stop_ids)] = -math.inf
         if sampling.temperature > 0 and (0 < sampling.top_k < vocabulary or sampling.top_p < 1):
             cuts.setdefault((sampling.top_k, sampling.top_p), []).append(index)
 
-    temperatures = [row.sampling.temperature or 1.0 for row in rows]
+    temperatures = [row.request.sampling.temperature or 1.0 for row in rows]
     if any(temperature != 1 for temperature in temperatures):
         logits /= logits.new_tensor(temperatures)[:, None]
     probs = logits.softmax(dim=1)

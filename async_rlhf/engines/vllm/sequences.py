@@ -53,9 +53,9 @@ class Sequences:
     async def complete(self, llm: Any, name: str, row: PartialCompletion, prompts: RequestPrompts) -> Completion:
         if row.finish_reason:
             return row.completion(self._tokenizer)
-        earlier = row.generated
+        earlier, priority = row.generated, -int(row.request.interactive)
         for prompt in prompts.attempts(row.tokens):
-            async for output in llm.generate(prompt, sampling_params(row), name, priority=-int(row.interactive)):
+            async for output in llm.generate(prompt, sampling_params(row), name, priority=priority):
                 reply = output.outputs[0]
                 if row.finish_reason is None:
                     self._extend(row, reply)
@@ -82,8 +82,8 @@ class Sequences:
 def sampling_params(row: PartialCompletion) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-    sampling, room = row.sampling, row.limit - len(row.tokens)
-    by_token = sampling.stop or row.pause or row.listener
+    sampling, room = row.request.sampling, row.limit - len(row.tokens)
+    by_token = sampling.stop or row.request.pause or row.request.listener
     params = SamplingParams(
         seed=(row.seed + row.generated) % 2**63,  # after a pause, the same seed would repeat its random numbers
         temperature=1.0 if sampling.temperature else 0.0,

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from async_rlhf.engines.engine import Sampling
+from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.engines.local import token_sampling
 from async_rlhf.engines.partial_completion import PartialCompletion
 from async_rlhf.errors import WorkerError
@@ -15,9 +15,8 @@ from async_rlhf.token_arrays import SampledTokens
 
 
 def row(seed, position=0, stop_ids=(), **sampling):
-    return PartialCompletion(
-        seed, Sampling(99, **sampling), frozenset(stop_ids), [1], 99, 0, SampledTokens([0] * position)
-    )
+    request = Request(np.array([1]), (seed,), Sampling(99, **sampling))
+    return PartialCompletion(request, seed, frozenset(stop_ids), [1], 99, 0, SampledTokens([0] * position))
 
 
 def sample(logits, rows):
