@@ -36,7 +36,7 @@ class RolloutSource(BatchSource):
         self._failures.counts.update(resumed.counters if resumed else {})
         self._reported = self._left_out() if resumed else Counter()
         self._failed_in_a_row = 0
-        self._unrewarded: list[Prompt] = []  # dropped since the last step, because all of their rewards failed
+        self._unrewarded: dict[int, Prompt] = {}  # by id: later than any trained one, and all of their rewards failed
         self._all_have_failed = False
         self._filter = DynamicFilter(config, shares)
         self.pipeline = Pipeline(config, self._feed, self, resumed.step if resumed else 0)
@@ -89,7 +89,8 @@ class RolloutSource(BatchSource):
     def release(self, batch: Batch) -> dict[str, float]:
         """Count the batch as trained. Returns the figures of what has failed or been dropped since the last one."""
         self.pipeline.retire(batch)
-        self._unrewarded.clear()
+        last = max(batch.groups, default=0)
+        self._unrewarded = {id: prompt for id, prompt in self._unrewarded.items() if id > last}
         figures: dict[str, float] = {**self._take_counts()}
         if self._config.algo.dynamic_filtering_enable and (kept := len(batch.groups)):
             figures["dynamic_filtering_pass_rate"] = 100 * kept / (kept + figures.get("dropped/filtered", 0))
@@ -107,7 +108,8 @@ class RolloutSource(BatchSource):
 
     def state(self) -> tuple[dict[str, Any], dict[str, int]]:
         """If the rewards have ended the run, the prompts that they dropped on the way get another try."""
-        again = self._unrewarded if self._all_have_failed or isinstance(self.pipeline.failure, RewardError) else []
+        are_down = self._all_have_failed or isinstance(self.pipeline.failure, RewardError)
+        again = list(self._unrewarded.values()) if are_down else []
         counts = {
             name: count for name, count in self._failures.counts.items() if not (again and "dropped/failed" in name)
         }
@@ -146,7 +148,7 @@ class RolloutSource(BatchSource):
         if not scores:
             self._failures.count(group, "dropped/failed")
             self._failed_in_a_row += 1
-            self._unrewarded.append(group.prompt)
+            self._unrewarded[group.id] = group.prompt
             return False
         self._failed_in_a_row = 0
         return not self._config.algo.dynamic_filtering_enable or self._passes(group, sum(scores) / len(scores))
