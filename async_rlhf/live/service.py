@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -174,7 +175,8 @@ class LiveService(Service):
             ),
         ]
 
-    def _new_responder(self) -> PolicyResponder:
+    @cached_property
+    def responder(self) -> PolicyResponder:
         run = self._run
         return PolicyResponder(
             run.inputs.prompter,

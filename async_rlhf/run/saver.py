@@ -45,6 +45,7 @@ class RunSaver(StepHook):
         resumed = run.resumed
         self._best = _Best(resumed.best_score, resumed.best_step, resumed.best_metric) if resumed else _Best()
         self._kept = progress.step  # the last step that a failure has tried to save
+        self._saved: int | None = None  # the last step whose checkpoint these workers have begun
         self.restored = False  # the workers have been started, and hold the state of the last step
 
     async def start(self) -> None:
@@ -56,7 +57,7 @@ class RunSaver(StepHook):
 
     async def after_record(self, step: TrainedStep) -> None:
         number, status = self._progress.step, self._run.status
-        if not self._progress.finite or self._checkpointer.has(number):
+        if not self._progress.finite or self._saved == number:  # an earlier hook has saved it
             return
         scheduled = self._evaluator.scheduled(number)
         is_best = scheduled and self._best.improves(self._config.ckpt.best_metric_key, number, step.evaluation)
@@ -148,7 +149,9 @@ class RunSaver(StepHook):
         await self._checkpointer.wait()
         if exports and self._config.ckpt.save_hf:
             await self.export(self._checkpointer.export_path(step))
-        return await self._checkpointer.start(self._roles, state)
+        writing = await self._checkpointer.start(self._roles, state)
+        self._saved = step
+        return writing
 
     async def _state(self, *, failed: bool = False) -> RunState:
         """The driver's part of a checkpoint. A run that has `failed` computes nothing more, which could lose it."""

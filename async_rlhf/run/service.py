@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from async_rlhf.cluster.cluster import Devices
@@ -32,7 +33,6 @@ class Service:
 
     def __init__(self, run: RunResources[Any]) -> None:
         self._run = run
-        self.responder = self._new_responder()
 
     @classmethod
     async def open(cls, stack: contextlib.AsyncExitStack, run: RunResources[Any]) -> Self:
@@ -58,7 +58,8 @@ class Service:
     @property
     def version(self) -> int:
         """The steps that the weights which answer had been trained for."""
-        return self._training.attempt.policy.version
+        attempt = self._training.attempt
+        return attempt.policy.version if attempt.saver.restored else attempt.progress.step
 
     @property
     def failure(self) -> Exception | None:
@@ -76,7 +77,9 @@ class Service:
     async def pin(self, number: int | None) -> None:
         raise OptionsError(_NO_RATINGS)
 
-    def _new_responder(self) -> PolicyResponder:
+    @cached_property
+    def responder(self) -> PolicyResponder:
+        """It has a task of its own, so it is made only once the `Trainer` is there to close it."""
         run = self._run
         room = run.config.rollout.max_sequences * run.layout.engines // 2  # the other half is kept for the rollouts
         return PolicyResponder(

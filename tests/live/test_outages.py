@@ -183,3 +183,14 @@ async def test_the_command_outlasts_any_error_of_training_and_exits_when_it_cann
             await workers.stop("It was killed.")
         with pytest.raises(WorkerError, match=r"can no longer answer.*It was killed"):
             await asyncio.wait_for(command, 60)
+
+
+async def test_a_run_that_cannot_read_its_journal_at_the_start_leaves_no_task_behind(configure, monkeypatch):
+    def unreadable(*_):
+        raise sqlite3.OperationalError("disk I/O error")
+
+    monkeypatch.setattr(Journal, "totals", unreadable)
+    before = asyncio.all_tasks()
+    with pytest.raises(CheckpointError, match="disk I/O error"):
+        await Trainer(configure()).__aenter__()
+    await runs.eventually(lambda: asyncio.all_tasks() <= before, 5)

@@ -74,6 +74,59 @@ async def test_a_failed_stream_comes_out_as_itself_after_a_checkpoint(error, sta
     assert [path.name for path in config.checkpoint_dir.glob("global*")] == [f"global_step{trainer.completed_steps}"]
 
 
+async def test_prompts_that_were_dropped_ahead_of_training_come_again_if_the_rewards_end_the_run(simulate):
+    rows, evaluating = runs.prompts(10), asyncio.Event()
+
+    async def goes_down_during_an_evaluation(sample):
+        if sample.evaluating and trainer._attempt.progress.trained:
+            evaluating.set()
+            await runs.eventually(lambda: trainer._attempt.source.pipeline.failure)
+        elif not sample.evaluating and sample.prompt not in rows[:2]:
+            await evaluating.wait()
+            raise ConnectionError("the grader is down")
+        return 1
+
+    options = {"train.async_enable": True, "eval.steps": 1, "ckpt.load_enable": True, "data.no_shuffle": True}
+    config = simulate(World(), ONE_BY_ONE | options | {"reward.max_failure_rate": 0.2})
+    given = {"prompts": rows, "eval_prompts": ["x"]}
+    with pytest.raises(RewardError, match="the grader is down"):
+        async with trainer_of(config, reward=goes_down_during_an_evaluation, **given) as trainer:
+            await trainer.run()
+    async with trainer_of(config, reward=lambda sample: 1, **given) as trainer:
+        assert trainer.completed_steps
+        await trainer.run()
+    assert sorted(line["prompt"] for line in runs.lines(config, "samples")[::2]) == sorted(rows)
+
+
+async def test_the_served_version_is_the_checkpoints_while_a_rollback_loads_it(simulate, monkeypatch):
+    async def resume(*_):
+        seen.append(trainer.served_version)
+
+    seen = []
+    monkeypatch.setattr(SimulatedCheckpoints, "resume", resume)
+    async with trainer_of(simulate(World(), ONE_BY_ONE), prompts=["x"] * 2) as trainer:
+        await anext(trainer.steps())
+        await trainer.checkpoint()
+        await trainer._attempt.roles.actor.workers.stop("It died.")
+        await anext(trainer.steps())
+    assert set(seen) == {1}
+
+
+async def test_a_step_that_comes_again_replaces_the_model_that_was_exported_for_it(simulate):
+    config = simulate(World(), ONE_BY_ONE | {"ckpt.load_enable": True})
+    async with trainer_of(config, prompts=["x"] * 3) as trainer:
+        await anext(trainer.steps())
+        await trainer.checkpoint()
+    models_only = config.updated({"ckpt.disable_ds": True, "ckpt.save_hf": True, "ckpt.save_steps": 2})
+    exported = config.checkpoint_dir / "global_step2_hf/config.json"
+    async with trainer_of(models_only, prompts=["x"] * 3) as trainer:
+        await anext(trainer.steps())
+        exported.write_text("of the weights that are about to be lost")
+        await trainer._attempt.roles.actor.workers.stop("It died.")
+        assert (await anext(trainer.steps())).number == 2
+    assert "lost" not in exported.read_text()
+
+
 async def fail(*_):
     raise ValueError("on purpose")
 
