@@ -59,7 +59,7 @@ class Trainer:
     With `live.enable` it learns from `feedback` on the replies that it serves, and needs no prompts and no reward.
 
     `advantage` turns one group's rewards into relative ones, and `loss` gives a loss for each sampled token. Both
-    replace the built-in ones, and run in the workers. Runs that are given the same `cluster` take turns on its devices.
+    replace the built-in ones, and run in the workers. Runs that are given the same `cluster` share its devices.
     """
 
     def __init__(
@@ -142,7 +142,7 @@ class Trainer:
 
     @property
     def served_version(self) -> int:
-        """The steps that the weights which answer now had been trained for."""
+        """How many steps the weights that answer requests have been trained for."""
         self._responder()
         return self._service.version
 
@@ -167,7 +167,7 @@ class Trainer:
         tools: Sequence[Any] | None = None,
         store: bool = True,
     ) -> list[Reply]:
-        """A reply to each text or chat, at the generator's next turn. What is left out is as in training.
+        """Sample a `Reply` to each text, chat or row. Settings that are left out are those of training.
 
         A reply's text ends before the first `stop` string. The chat template shows the `tools`, which are JSON schemas
         or functions, and their calls are in the reply's `tool_calls`. Without `store`, a live run records nothing.
@@ -215,7 +215,7 @@ class Trainer:
         await join(self._training.spawn(service.pin(version)))
 
     def asgi(self, *, api_key: str | None = None) -> "ASGIApp":
-        """OpenAI's API for the live policy, as an app to mount. The key defaults to ASYNC_RLHF_API_KEY.
+        """Give OpenAI's API for the policy, as an ASGI app to mount. The key defaults to ASYNC_RLHF_API_KEY.
 
         It may be made before the Trainer is entered, and answers with 503 while that is not running.
         """

@@ -33,10 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
-def wants_help(argv: Sequence[str]) -> bool:
-    return bool({*_HELP} & set(argv))
-
-
 def _dispatch(name: str, argv: list[str]) -> int:
     if name == "--version":
         from importlib.metadata import version

@@ -111,6 +111,7 @@ COMMANDS = {
         "reward.model_name_or_path eval.n_samples_per_prompt eval.temperature ckpt.output_dir",
         takes="actor.model_name_or_path data.* !data.prompt_* !data.no_shuffle !data.flush_timeout reward.* "
         "!reward.clip_range !reward.overlong_* !reward.stop_* rollout.* !rollout.n_samples_per_prompt teacher.* "
+        "!rollout.temperature !rollout.sync_bucket_mb "
         "!teacher.coef agent.* train.agent_func_path train.seed eval.* !eval.steps ckpt.output_dir cluster.* "
         "ds.param_dtype vllm.* environments",
     ),

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TextIO
 
 from async_rlhf.checkpoints.export import has_weights
-from async_rlhf.cli import wants_help
 from async_rlhf.cli.session import run_session, unless
 from async_rlhf.cluster.cluster import Cluster
 from async_rlhf.config import Config
@@ -24,26 +23,8 @@ from async_rlhf.tracking.comparison import read_comparison
 from async_rlhf.tracking.terminal import Messages
 from async_rlhf.tracking.text import printable
 
-_HELP = """\
-usage: async-rlhf eval [--recipe NAME] [--config FILE] [OPTIONS]
-
-Scores --actor.model_name_or_path on --eval.dataset, without training. The model may be a model's
-folder or hub name, an adapter, a checkpoint, or a run's output folder.
-
-The options are those of `async-rlhf train --help`, and those that concern only training are ignored.
-So a run's own options score its result as the run would:
-
-  async-rlhf eval --config RUN/run.yaml --actor.model_name_or_path RUN
-
-evals.jsonl and eval_samples.jsonl go to --ckpt.output_dir, or to a new folder in it if it is in use."""
-
 
 def main(argv: Sequence[str]) -> int:
-    if wants_help(argv) or not argv:
-        print(_HELP)
-        return 0 if argv else 2
-    if "--dry-run" in argv:
-        raise OptionsError("--dry-run is for async-rlhf train.")
     options = read_arguments(argv)
     if (name := options.get("algo.name", "rl")) != "rl":
         raise OptionsError(

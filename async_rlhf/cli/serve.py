@@ -1,4 +1,4 @@
-"""`async-rlhf serve`: the policy behind OpenAI's API, beside a training run or alone."""
+"""`async-rlhf serve`: answer OpenAI's API with a model, alone or while it trains."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,6 @@ from typing import TextIO
 
 from starlette.types import ASGIApp
 
-from async_rlhf.cli import wants_help
 from async_rlhf.cli.session import run_session, unless
 from async_rlhf.cli.train import train_until
 from async_rlhf.cluster.cluster import Cluster
@@ -25,7 +24,7 @@ from async_rlhf.options.base import is_on
 from async_rlhf.run.folder.claim import serving_folder
 from async_rlhf.run.resolution import check_quickly
 from async_rlhf.run.standalone import serve_model, without_training
-from async_rlhf.serving.public import KEY_VARIABLE, public_app, read_key
+from async_rlhf.serving.public import public_app, read_key
 from async_rlhf.serving.responder import PolicyResponder
 from async_rlhf.serving.server import EmbeddedServer, address_of, listen
 from async_rlhf.tasks import cancel, finish
@@ -36,24 +35,9 @@ GRACE = 30  # seconds that open requests get after a signal
 WATCH_SECONDS = 0.5
 
 _TRAINING_FAILED = "Training has stopped. {}\nEvery route still answers. Restart this command to train again."
-_HELP = f"""\
-usage: async-rlhf serve [--recipe NAME] [--config FILE] [OPTIONS]
-
-Answers OpenAI's Chat Completions and Completions with --actor.model_name_or_path, on --serve.host
-(127.0.0.1) and --serve.port (8000). Clients need the key in {KEY_VARIABLE}.
-
-With prompts to train on, it also trains as `async-rlhf train` does, and answers with the latest
-weights. With --live.enable it learns from the ratings that clients send to POST /v1/feedback.
-With neither it only serves, and the model may also be an adapter, a checkpoint or a run's output
-folder. The options are those of `async-rlhf train --help`."""
 
 
 def main(argv: Sequence[str]) -> int:
-    if wants_help(argv) or not argv:
-        print(_HELP)
-        return 0 if argv else 2
-    if "--dry-run" in argv:
-        raise OptionsError("--dry-run is for async-rlhf train.")
     options = read_arguments(argv)
     if (name := options.get("algo.name", "rl")) != "rl":
         raise OptionsError(f"These options are for {name}. To serve its result, give --actor.model_name_or_path alone.")
@@ -120,7 +104,7 @@ async def _serve(
 async def _answering(
     app: ASGIApp, listener: socket.socket, stop: asyncio.Future[int]
 ) -> AsyncIterator[asyncio.Future[int]]:
-    """Yields the server's end: a signal, or a failure to answer. From then on no connection is taken.
+    """Run the server, and yield a future that a signal or a failure to answer completes. It then takes no connection.
 
     Leaving waits for the open requests, and raises any such failure.
     """

@@ -113,7 +113,7 @@ def unknown_option(name: str, *, flag: bool, algorithm: str = "rl") -> str:
     guesses = _suggest(name, options, ["config", "dry-run", "help"] if flag else [])
     listing = " or ".join(dict.fromkeys(dashes + spelt_for(algorithm, guess) for guess in guesses))
     advice = (
-        f"Did you mean {listing}?" if guesses else f"`async-rlhf {command_of(algorithm)} --help` lists the options."
+        f"Did you mean {listing}?" if guesses else f"`async-rlhf {command_of(algorithm)} --help all` lists the options."
     )
     shown = name if name.isprintable() else ascii(name)
     return f"Unknown option {dashes}{shown}. {advice}"

@@ -78,7 +78,7 @@ class TrainedOptions(PlacedOptions):
 class ActorOptions(TrainedOptions):
     """The policy that is trained."""
 
-    model_name_or_path: Location = option(..., "The model to train: a folder or a hub name.")
+    model_name_or_path: Location = option(..., "The policy's model: a folder or a hub name.")
     policy_loss_type: Literal["ppo", "gspo", "custom"] = option(
         "ppo", "Clip the ratio per token (ppo) or per sequence (gspo). Your own loss sets it to custom."
     )

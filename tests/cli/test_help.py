@@ -63,6 +63,8 @@ def test_the_long_help_names_every_option_that_applies(call):
         ("train --overwrite", "is an option of export, and not of train. Did you mean --ckpt.overwrite?"),
         ("train --actor.model_name_or_path m --serve.port 1", "--serve.port is an option of serve"),
         ("train --help nothing", "train has no section 'nothing'. Its sections are: actor, "),
+        ("serve", "--actor.model_name_or_path is required"),
+        ("eval", "--actor.model_name_or_path is required"),
         ("serve --port 1", "Did you mean --serve.port?"),
         ("eval --dry-run", "--dry-run is an option of train, sft, rm, dpo, and not of eval."),
         ("serve-rm --port x", "--port: invalid int value"),
