@@ -37,7 +37,7 @@ def sample(tokenizer, prompt_ids, reply_ids, **sampling):
     [row] = CompletionFactory(frozenset({tiny.EOS}), 99, None, None, 0).rows(request)
     for token in reply_ids:
         if not row.finish_reason:
-            row.append(token, -1.0, 0, tokenizer)
+            row.append(token, {"log_probs": -1.0, "versions": 0}, tokenizer)
     return row.completion(tokenizer)
 
 
