@@ -195,7 +195,7 @@ async def test_runs_that_share_devices_survive_each_others_restarts(seed, simula
 
 async def test_a_prompt_that_the_reward_model_cannot_judge_is_counted(simulate, monkeypatch):
     async def compute_rewards(self, role, share):
-        return {key: (1.0 if key[0] else float("nan"), False) for key in share.keys}
+        return {key: (1.0 if key[0] > 1 else float("nan"), False) for key in share.keys}
 
     monkeypatch.setattr(SimulatedModels, "compute_rewards", compute_rewards)
     async with trainer_of(simulate(World(), {}), prompts=runs.prompts(3)) as trainer:
