@@ -53,7 +53,7 @@ def _pace(config: Config, role: ModelRole, roles: RoleSet, batch: Batch) -> Call
     """Whether `role` should score now, given how many of the batch's groups it has scored."""
     if config.train.no_streaming:
         return lambda done: batch.closed
-    if roles.generator and role.group is roles.generator.group:  # scoring now would only hold up generation
+    if roles.pool and role.group is roles.pool.group:  # scoring now would only hold up generation
         return lambda done: batch.generated
     if sum(other.group is role.group for other in roles.scoring) > 1:
         marks = [math.ceil(share * config.kind.rows_per_step) for share in LONG_TURNS]

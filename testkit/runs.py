@@ -70,7 +70,7 @@ def worker_processes(trainer, role):
     if role in roles.models:
         groups = {roles.models[role].workers}
     else:
-        engines = trainer._service.engines.ready if role == "serve" else roles.generator.engines
+        engines = trainer._service.engines.ready if role == "serve" else roles.pool.engines
         groups = {engine.workers for engine in engines}
     return [psutil.Process(process._identity.result()[0]) for group in groups for process in group._processes]
 

@@ -49,16 +49,16 @@ class TinyRun:
         return self.trainer._attempt.roles
 
     @property
-    def generator(self) -> EnginePool:
-        assert self.roles.generator
-        return self.roles.generator
+    def pool(self) -> EnginePool:
+        assert self.roles.pool
+        return self.roles.pool
 
     async def sampling_error(self, *others: str | Path) -> list[float]:
         """The worst gap between an engine's log-probs and the plain ones, for the actor's weights and for `others`."""
-        generator = self.generator
-        prompts = plain.prompts(max(len(generator.engines), 2))  # at once, so that each engine gets one
+        pool = self.pool
+        prompts = plain.prompts(max(len(pool.engines), 2))  # at once, so that each engine gets one
         requests = [Request(prompt, (1, 2, 3, 4), Sampling(16)) for prompt in prompts]
-        groups = await gather(*(generator.complete(request, self.trainer.completed_steps) for request in requests))
+        groups = await gather(*(pool.complete(request, self.trainer.completed_steps) for request in requests))
 
         def worst_gap(folder: str | Path) -> float:
             model, gaps = plain.load(folder), []
@@ -133,7 +133,7 @@ async def _samples_rightly(bench: Bench) -> str:
         raise SkippedError("it started, but cannot sample until the sync below works") from None
     [error] = await run.sampling_error()
     plain.require(error, run.tolerance, "The engine's log-probs are")
-    return f"{len(run.generator.engines)} engine(s), with log-probs within {error:.2g} of plain ones"
+    return f"{len(run.pool.engines)} engine(s), with log-probs within {error:.2g} of plain ones"
 
 
 async def _syncs(run: TinyRun) -> str:
@@ -145,7 +145,7 @@ async def _syncs(run: TinyRun) -> str:
     plain.require(error, run.tolerance, f"After {STEPS} steps, the engine's log-probs are")
     if moved < 2 * run.tolerance:
         raise MismatchError(f"{STEPS} steps moved the log-probs by only {moved:.2g}, so the model does not learn.")
-    transport = TRANSPORTS[run.generator.weights.transport]
+    transport = TRANSPORTS[run.pool.weights.transport]
     return f"{transport}; {STEPS} steps moved the log-probs by {moved:.1f}, and the engines follow within {error:.2g}"
 
 
@@ -186,7 +186,7 @@ async def _tiny_run(bench: Bench, colocated: bool) -> TinyRun:
     try:
         await bench.devices.enter_async_context(trainer)
     except WorkerError as error:
-        engines = trainer._attempt.roles.generator if hasattr(trainer, "_attempt") else None
+        engines = trainer._attempt.roles.pool if hasattr(trainer, "_attempt") else None
         if engines and not isinstance(engines.failure, WorkerLostError):  # or else they were only stopped
             raise FirstSyncError(str(error)) from error
         raise

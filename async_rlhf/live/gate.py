@@ -244,8 +244,8 @@ class Gate(StepHook):
             await gather(*(role.resume(checkpoint, step, 0) for role in self._roles.trained))
 
         await self._retry(load)
-        if self._roles.generator:
-            self._roles.generator.weights.outdate()
+        if self._roles.pool:
+            self._roles.pool.weights.outdate()
 
 
 def _export_served(run: RunFolder, folder: Path) -> None:

@@ -53,11 +53,11 @@ class RoleSet:
             key=lambda role: (role.spec.output != "reward", not role.spec.trained),
         )
         self.trained = [role for role in reversed(roles) if role.spec.trained]
-        self.generator: EnginePool[Any] | None = None
+        self.pool: EnginePool[Any] | None = None
         if layout.engines:
             placed = devices[layout.group_of("rollout").name]
             weights = ActorWeights(self.actor, placed, layout, machine) if self.trained else OwnWeights()
-            self.generator = EnginePool("rollout", placed, settings, layout, machine, weights)
+            self.pool = EnginePool("rollout", placed, settings, layout, machine, weights)
 
     @property
     def actor(self) -> ModelRole:
@@ -65,8 +65,8 @@ class RoleSet:
 
     async def preload(self) -> None:
         await gather(*(workers.preload(self.settings.worker_class) for workers in self._workers))
-        if self.generator:
-            await self.generator.preload()
+        if self.pool:
+            await self.pool.preload()
 
     async def start(self, checkpoint: Path | None, step: int, updates_left: int = 0) -> None:
         """Start the processes, load the models, and give the engines their weights."""
@@ -80,16 +80,16 @@ class RoleSet:
                         await role.resume(checkpoint, step, updates_left)
 
         groups = dict.fromkeys(role.workers for role in self.models.values())
-        if not (generator := self.generator):
+        if not (pool := self.pool):
             await gather(*map(start_group, groups))
             return
-        apart = all(role.group is not generator.group for role in self.models.values())
-        await gather(*map(start_group, groups), generator.start(load=apart))
-        await generator.load()  # beside models an engine loads last, since it sizes its cache to what is left
-        await generator.sync()
+        apart = all(role.group is not pool.group for role in self.models.values())
+        await gather(*map(start_group, groups), pool.start(load=apart))
+        await pool.load()  # beside models an engine loads last, since it sizes its cache to what is left
+        await pool.sync()
 
     async def stop(self) -> None:
-        engines = [self.generator.stop()] if self.generator else []
+        engines = [self.pool.stop()] if self.pool else []
         await gather(*engines, *(workers.close() for workers in self._workers))
         for role in self.models.values():
             role.group.forget(role.member)

@@ -30,7 +30,7 @@ class Attempt:
         config, timeline = run.config, run.settings.timeline
         self.run, self._checkpoint = run, run.checkpointer.latest
         self.roles = roles = RoleSet(run.settings, run.layout, run.machine, run.devices)
-        self.policy = policy = Policy(run.backend, roles.generator, roles.actor)
+        self.policy = policy = Policy(run.backend, roles.pool, roles.actor)
         self.source = source = open_source(policy)
         self.progress = progress = Progress(config, run.resumed)
         self.loop = Loop(config, policy, roles, source, progress)

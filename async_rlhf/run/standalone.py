@@ -134,7 +134,7 @@ class _CheckedModel:
         settings = WorkerSettings(config, layout.gpu, 0, self.worker_class)
         roles = RoleSet(settings, layout, self.machine, devices, self.specs)
         stack.push_async_callback(roles.stop)
-        return Policy(self.reservations.backend, roles.generator), roles
+        return Policy(self.reservations.backend, roles.pool), roles
 
     def _loadable(self) -> Config:
         """The options with a model that the engines can read. vLLM reads no adapter or quantised one. Blocking."""

@@ -79,7 +79,7 @@ class Simulation:
         await roles.start(None, 0)
         rollouts, experiences = self._samples()
         self._lease = "generation"
-        async with roles.generator.lease(1, shared=True):
+        async with roles.pool.lease(1, shared=True):
             self.on_first_engine("generate")
         for role in dict.fromkeys([*roles.scoring, roles.actor]):
             self._lease = f"{role.name} scoring"
@@ -91,7 +91,7 @@ class Simulation:
                     await role.forward_backward(update, Loss(0.01))
                     await role.optim_step()
         self._lease = "sync"
-        await roles.generator.sync()
+        await roles.pool.sync()
         self._lease = "checkpoint"
         for role in roles.trained if config.ckpt.save_steps > 0 else ():
             await role.start_saving(Path(config.ckpt.output_dir))

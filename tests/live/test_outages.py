@@ -178,7 +178,7 @@ async def test_the_command_outlasts_any_error_of_training_and_exits_when_it_cann
         async with httpx.AsyncClient(base_url=serve.address_of(listener), headers=AUTHORISED) as http:
             assert (await http.post("/v1/completions", json={"prompt": "q"})).status_code == 200
             assert (await http.get("/health")).json()["training"] == "down"
-        [engine] = trainer._service.engines.ready if live else trainer._attempt.roles.generator.engines
+        [engine] = trainer._service.engines.ready if live else trainer._attempt.roles.pool.engines
         for workers in (engine.workers, trainer._attempt.roles.actor.workers):
             await workers.stop("It was killed.")
         with pytest.raises(WorkerError, match=r"can no longer answer.*It was killed"):

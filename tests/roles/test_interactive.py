@@ -103,7 +103,7 @@ async def test_a_request_is_served_while_a_sync_waits_for_the_rollouts(simulate)
     config = simulate(world, {"train.async_enable": True, "rollout.batch_size": 1})
     async with trainer_of(config, prompts=runs.prompts(2)) as trainer, asyncio.timeout(20):
         stepping = asyncio.ensure_future(anext(trainer.steps()))
-        await runs.eventually(lambda: len(trainer._attempt.roles.generator.group._leases) == 2)
+        await runs.eventually(lambda: len(trainer._attempt.roles.pool.group._leases) == 2)
         assert (await trainer.generate(["x"]))[0].policy_version == 0
         release.set()
         await stepping

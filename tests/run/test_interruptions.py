@@ -19,13 +19,13 @@ async def fail():
 
 
 def engine_of(trainer):
-    return trainer._attempt.roles.generator.engines[0].workers
+    return trainer._attempt.roles.pool.engines[0].workers
 
 
 async def test_a_caller_who_gives_up_during_an_engines_restart_does_not_end_the_run(simulate):
     world, release = World(), asyncio.Event()
     async with trainer_of(simulate(world, {"rollout.batch_size": 1}), prompts=["x"]) as trainer:
-        await trainer._attempt.roles.generator.engines[0].workers.stop("It died.")
+        await trainer._attempt.roles.pool.engines[0].workers.stop("It died.")
         world.gates["load_engine"] = release.wait
         asking = asyncio.create_task(trainer.generate(["x"]))
         await runs.eventually(lambda: world.log.count("load_engine") == 2)

@@ -162,7 +162,7 @@ async def test_progress_refills_the_restart_budget(simulate):
         with pytest.raises(WorkerError, match=r"--cluster\.max_restarts"):
             async for step in trainer.steps():
                 if step.number in (1, 11, 20):
-                    await trainer._attempt.roles.generator.engines[0].workers.stop("It died.")
+                    await trainer._attempt.roles.pool.engines[0].workers.stop("It died.")
     assert (step.number, step.metrics["restarts"]) == (20, 2)
 
 
