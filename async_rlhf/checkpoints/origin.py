@@ -37,7 +37,8 @@ def read_origin(folder: Path) -> Origin | None:
     """The folder's record, if any. One that does not fit the weights beside it names no run and no step."""
     try:
         fields = json.loads((folder / FILE).read_bytes())
-        fits = fields["format"] == FORMAT and not differ(fields["weights"], weight_digests(folder))
+        # A missing file does not count, since an export may be cut short.
+        fits = fields["format"] == FORMAT and weight_digests(folder).items() <= fields["weights"].items()
         return Origin(fields["run"], fields["step"]) if fits else Origin()
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -92,8 +93,3 @@ def weight_digests(folder: Path) -> dict[str, str]:
                     digest.update(file.read(_BLOCK_BYTES))
             digests[path.name] = digest.hexdigest()
     return digests
-
-
-def differ(recorded: Mapping[str, str], present: Mapping[str, str]) -> bool:
-    """Whether a present file is not as recorded. Missing ones do not count, since an export may be cut short."""
-    return not present.items() <= recorded.items()

@@ -43,7 +43,7 @@ class CheckpointStore:
         self._config = config
         self._choices: dict[str, Any] = {"decided": {}} | choices
         self._folder = config.checkpoint_dir.absolute()  # workers have working directories of their own
-        self.protected: frozenset[int | None] = frozenset()  # steps that are never pruned
+        self.protected: set[int | None] = set()  # steps that are never pruned
         self._open: set[Path] = set()  # staging folders that are being written
         self._lock = threading.Lock()
 

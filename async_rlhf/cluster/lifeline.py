@@ -92,14 +92,13 @@ class Lifeline:
         with self._death() as death:
             await asyncio.wait([death], timeout=timeout)
 
-    def join_calls(self, timeout: float) -> bool:
-        """Wait for the calls that were left behind, and say whether they have ended. Blocking."""
+    def join_calls(self, timeout: float) -> None:
+        """Wait for the calls that were left behind. Blocking."""
         deadline = time.monotonic() + timeout
         with self._lock:
             threads = self._threads.copy()
         for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))
-        return not self._threads
 
     @contextlib.contextmanager
     def _death(self) -> Iterator[asyncio.Future[None]]:

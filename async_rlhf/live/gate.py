@@ -46,7 +46,7 @@ class Gate(StepHook):
         self._run = run = attempt.run
         self._config, self._service, self._roles, self._retry = run.config, service, attempt.roles, run.status.retry
         self._gate, self._evaluator = attempt.source.gate, attempt.evaluator
-        self._progress, self._saver = attempt.progress, attempt.saver
+        self._progress, self._saver, self._store = attempt.progress, attempt.saver, run.checkpointer.store
         self._scored = can_gate(run.inputs)  # by evaluations
         self._publishes = self._returns = False  # what `_decide` has left for `after_record`
         self._asked_again = False  # for the best version's scores
@@ -63,7 +63,7 @@ class Gate(StepHook):
         if gate.best is None:
             self._note_checkpoint(step)
         gate.best = (gate.passed if gate.best is None else gate.best) if self._scored else None
-        self._run.checkpointer.protect({gate.passed, gate.best})
+        self._store.protected = {gate.passed, gate.best}
         if not self._run.checkpointer.latest:
             await self._checkpoint()
         if gate.passed != step and (newest is None or self._too_stale(step)):
@@ -73,7 +73,8 @@ class Gate(StepHook):
         await self._retry(self._service.serve_chosen)
 
     async def before_step(self) -> None:
-        self._note_unscored(self._progress.step)
+        if not self._scored:  # training can then return to any checkpoint, also one that a caller has saved
+            self._note_checkpoint(self._progress.step)
         known = self._service.best_scores
         if self._scored and not (known and known[0] == self._gate.best):
             async with self._progress.update_lock:
@@ -92,7 +93,7 @@ class Gate(StepHook):
             await self._return(step.batch.step)
         elif publishes and self._scored:
             await self._checkpoint()
-            self._run.checkpointer.protect({self._gate.passed, self._gate.best})
+            self._store.protected = {self._gate.passed, self._gate.best}
         if publishes:
             await self._publish()
         if publishes and not self._scored and self._needs_checkpoint(step.batch.step):
@@ -112,11 +113,6 @@ class Gate(StepHook):
         """Save the last step. That may happen at every step, so --ckpt.save_hf follows only --ckpt.save_steps."""
         return await self._retry(lambda: self._saver.write_checkpoint(exports=self._saver.is_due))
 
-    def _note_unscored(self, step: int) -> None:
-        """Without evaluations, training can return to any step that has a checkpoint, which a caller may have saved."""
-        if not self._scored:
-            self._note_checkpoint(step)
-
     async def _evaluate_best(self, step: int) -> None:
         """Score the best version, once in each process, since the prompts or the reward may have changed."""
         best, latest = self._gate.best, self._run.checkpointer.latest
@@ -126,14 +122,15 @@ class Gate(StepHook):
         else:
             present = latest.path if latest.state.step == step else await self._checkpoint()
             with self._progress.with_other_weights():
-                await self._load(self._run.checkpointer.path_of(best), step)
+                await self._load(self._store.path_of(best), step)
                 scores = await self._evaluator.score(step)
                 await self._load(present, step)
         self._service.best_scores = best, scores
 
     async def _decide(self, step: int, trained: RemoteValue[list[Experience]]) -> dict[str, float]:
         """Decide what becomes of a step's weights. Gives the metrics of the decision, and of the traffic."""
-        self._note_unscored(step - 1)
+        if not self._scored:
+            self._note_checkpoint(step - 1)
         metrics = await self._retry(self._service.take_metrics)
         newest, gate = self._service.versions.newest, self._gate
         assert newest is not None
@@ -168,7 +165,7 @@ class Gate(StepHook):
         assert gate.passed is not None
         if latest and latest.state.step == step and not gate.failures and gate.age(gate.passed, step):
             gate.passed = step
-            self._run.checkpointer.protect({step})
+            self._store.protected = {step}
 
     async def _passed_before_restart(self, newest: int, step: int) -> bool:
         if self._scored:
@@ -229,7 +226,7 @@ class Gate(StepHook):
         """Go back to the last version that passed. The journal's position stays, so no bad rating is learnt again."""
         assert self._gate.passed is not None
         with self._progress.with_other_weights():
-            await self._load(self._run.checkpointer.path_of(self._gate.passed), step)
+            await self._load(self._store.path_of(self._gate.passed), step)
         self._gate.note_return(step)
         self._service.decisions["returned"] += 1
         logger.warning("Training returns to version %d. The ratings since then are set aside.", self._gate.passed)

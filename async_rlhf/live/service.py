@@ -15,7 +15,7 @@ from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import AsyncRLHFError, JournalError, OptionsError
 from async_rlhf.live.feedback import Feedback
 from async_rlhf.live.inputs import can_gate
-from async_rlhf.live.opening import open_feedback
+from async_rlhf.options.live import JOURNAL
 from async_rlhf.placement.layout import Layout
 from async_rlhf.placement.machine import Machine
 from async_rlhf.policy import Policy
@@ -29,6 +29,7 @@ from async_rlhf.serving.responder import PolicyResponder
 from async_rlhf.serving.traffic import Metric, Traffic
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking import ratings
+from async_rlhf.tracking.erasure import Eraser
 from async_rlhf.tracking.ratings import VersionTotals
 from async_rlhf.tracking.unsolved import Rewards
 from async_rlhf.weight_sync.checksum import WeightChecksum
@@ -69,8 +70,14 @@ class LiveService(Service):
     async def open(cls, stack: contextlib.AsyncExitStack, run: RunResources[Any]) -> Self:
         if not can_gate(run.inputs):
             logger.warning("%s", NO_GATE)
-        tokenizer, output = run.inputs.prompter.tokenizer, Path(run.config.ckpt.output_dir)
-        feedback = await open_feedback(stack, run.config, tokenizer, run.recorder, run.checkpointer.latest)
+        output = await in_thread(Path(run.config.ckpt.output_dir).absolute)
+        feedback = Feedback(run.inputs.prompter.tokenizer)
+        eraser = Eraser(output, feedback.missing)
+        # Both run under the recorder's lock. So a reply that is deleted during its step is not written, or is erased.
+        run.recorder.redact = eraser.redact
+        feedback.erase_copies = lambda: run.recorder.between_writes(eraser.erase)
+        position = run.resumed.data.get("live", {}).get("place", 0) if run.resumed else 0
+        await feedback.open(stack, output / JOURNAL, run.config.live, position)
         service = cls(run, feedback, await in_thread(VersionStore, output, run.layout.engine))
         stack.push_async_callback(service._close)
         service._totals = await feedback.run(lambda journal: journal.totals(LISTED_VERSIONS))

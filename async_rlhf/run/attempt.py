@@ -27,14 +27,14 @@ class Attempt:
         evaluator: type[Evaluator[Any]],
         make_hooks: Callable[["Attempt"], Sequence[StepHook]],
     ) -> None:
-        config, timeline = run.config, run.settings.timeline
+        config = run.config
         self.run, self._checkpoint = run, run.checkpointer.latest
         self.roles = roles = RoleSet(run.settings, run.layout, run.machine, run.devices)
         self.policy = policy = Policy(run.backend, roles.pool, roles.actor)
         self.source = source = open_source(policy)
         self.progress = progress = Progress(config, run.resumed)
         self.loop = Loop(config, policy, roles, source, progress)
-        self.evaluator = evaluator(config, run.inputs, policy, roles.models.values(), run.recorder, timeline)
+        self.evaluator = evaluator(run.inputs, policy, roles, run.recorder)
         self.saver = RunSaver(run, policy, roles, source, progress, self.evaluator)
         self._hooks = [*make_hooks(self), self.saver]
         self.bookkeeper = Bookkeeper(run, source, progress, self.evaluator, self._hooks)

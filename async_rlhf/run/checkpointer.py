@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Set
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,7 +34,7 @@ class Checkpointer:
         """`lack_of_memory` is the plan's reason to skip the rolling checkpoint."""
         self.latest = resumed  # the one to roll back to
         self._config = config
-        self._store = store
+        self.store = store
         self._writing: asyncio.Task[Any] | None = None
         self._newest = resumed  # like `latest`, but also with --ckpt.disable_ds
         self._spared: Checkpoint | None = None
@@ -91,7 +91,7 @@ class Checkpointer:
             self._skip(cause)
 
     async def drop_rolling(self) -> None:
-        await in_thread(self._store.drop_rolling)
+        await in_thread(self.store.drop_rolling)
         if self.latest and not await in_thread(self.latest.path.exists):
             self.latest = self._newest = self._spared = None
 
@@ -116,12 +116,12 @@ class Checkpointer:
     async def _copy(self, roles: RoleSet, state: RunState, *, rolling: bool) -> Coroutine[Any, Any, Path]:
         """Have the workers copy their state. Gives the rest of the work, beside which training may go on."""
         began = time.monotonic()
-        staging = await in_thread(self._store.begin, state.step)
+        staging = await in_thread(self.store.begin, state.step)
         try:
             if not self._config.ckpt.disable_ds:
                 await gather(*(role.start_saving(staging) for role in roles.trained))
         except BaseException:
-            await in_thread(self._store.abort, staging)
+            await in_thread(self.store.abort, staging)
             raise
         self._committing = True
         return self._commit(roles, staging, state, rolling, began)
@@ -133,26 +133,16 @@ class Checkpointer:
             if self._newest and (self._is_confirmed(self._newest) or not self._spared):
                 self._spared = self._newest
             spare = self._spared.state.step if self._spared else None
-            checkpoint = await in_thread(partial(self._store.commit, staging, state, spare, rolling=rolling))
+            checkpoint = await in_thread(partial(self.store.commit, staging, state, spare, rolling=rolling))
         finally:
             self._timer.restart(time.monotonic() - began)
             self._committing = False
-            await in_thread(self._store.abort, staging)
+            await in_thread(self.store.abort, staging)
         if not self._config.ckpt.disable_ds:
             self.latest = checkpoint
         self._newest = checkpoint
         await self._prune()
         return checkpoint.path
-
-    def protect(self, steps: Set[int | None]) -> None:
-        """Keep these steps' checkpoints, in place of those that were protected before."""
-        self._store.protected = frozenset(steps)
-
-    def path_of(self, step: int) -> Path:
-        return self._store.path_of(step)
-
-    def export_path(self, step: int) -> Path:
-        return self._store.export_path(step)
 
     async def confirm(self, step: int) -> None:
         """The weights after this step can be trained on. Older checkpoints are removed in the background."""
@@ -167,7 +157,7 @@ class Checkpointer:
     async def _prune(self) -> None:
         if self._spared and self._newest and self._is_confirmed(self._newest):
             self._spared = None
-            await in_thread(self._store.prune, self._newest)
+            await in_thread(self.store.prune, self._newest)
 
     def way_back(self) -> str:
         """What to tell the user of a run that has diverged."""

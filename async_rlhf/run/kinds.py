@@ -34,9 +34,7 @@ class RunKind(Generic[InputsT]):
     service: type[Service] = Service  # answers the run's callers
     source: Callable[[RunResources[InputsT], Any, Policy], BatchSource]  # its second argument is the service
     evaluator: type[Evaluator[InputsT]]
-    hooks: Callable[[Attempt, Any], Sequence[StepHook]] = (
-        lambda attempt, service: ()
-    )  # beside the saving of checkpoints
+    hooks: Callable[[Attempt, Any], Sequence[StepHook]] = lambda attempt, service: ()  # they run before the saver
 
     def new_attempt(self, run: RunResources[InputsT], service: Service) -> Attempt:
         return Attempt(

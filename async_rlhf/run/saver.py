@@ -106,7 +106,7 @@ class RunSaver(StepHook):
                     if cause := await checkpointer.obstacle(self._roles, exports=False):
                         raise CheckpointError(cause)
                     await self.write_checkpoint(failed=True, exports=self._config.ckpt.disable_ds)
-            logger.warning("Saved %s. --ckpt.load_enable goes on from it.", checkpointer.path_of(progress.step))
+            logger.warning("Saved %s. --ckpt.load_enable goes on from it.", checkpointer.store.path_of(progress.step))
         except AsyncRLHFError as error:
             logger.warning("No last checkpoint could be saved: %s", error)
 
@@ -148,7 +148,7 @@ class RunSaver(StepHook):
         state = await self._state(failed=failed)
         await self._checkpointer.wait()
         if exports and self._config.ckpt.save_hf:
-            await self.export(self._checkpointer.export_path(step))
+            await self.export(self._checkpointer.store.export_path(step))
         writing = await self._checkpointer.start(self._roles, state)
         self._saved = step
         return writing

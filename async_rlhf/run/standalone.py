@@ -24,7 +24,7 @@ from async_rlhf.policy import Policy
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.run.evaluation.rewards import RewardEvaluator
-from async_rlhf.run.folder.claim import Claim, claim
+from async_rlhf.run.folder.claim import claim
 from async_rlhf.run.folder.weights import SavedPolicy, find_weights
 from async_rlhf.run.opening import require_vllm
 from async_rlhf.run.starting_models import reading_as, with_models_of, with_starting_models
@@ -54,17 +54,15 @@ async def evaluate_model(config: Config, cluster: Cluster) -> dict[str, float]:
     stack = contextlib.AsyncExitStack()
     try:
         model = await _CheckedModel.open(stack, config, cluster, "Evaluating")
-        await acquire(stack, lambda: claim(model.named), Claim.release)
+        await acquire(stack, lambda: claim(model.named), contextlib.ExitStack.close)
         policy, roles = await model.reserve(stack)
-        config, timeline = roles.settings.config, roles.settings.timeline
         recorder = await acquire(
             stack,
             lambda: Recorder(model.named, resume_step=0, total_steps=0),
-            lambda recorder: recorder.close(timeline.take_spans()),
+            lambda recorder: recorder.close(roles.settings.timeline.take_spans()),
         )
         await roles.start(None, 0)
-        evaluator = RewardEvaluator(config, model.inputs, policy, roles.models.values(), recorder, timeline)
-        return await evaluator.evaluate_if_due(0, last=True)
+        return await RewardEvaluator(model.inputs, policy, roles, recorder).evaluate_if_due(0, last=True)
     finally:
         await finish(stack.aclose())
 
@@ -124,7 +122,7 @@ class _CheckedModel:
         machine, specs = await reservations.backend.machine(config), _frozen_roles(config)
         layout = _beside_roles(config, machine, specs) if specs else _engines_alone(config, machine)
         if layout.engine == "vllm":
-            await in_thread(require_vllm, config)
+            await in_thread(require_vllm)
         return cls(config, inputs, saved, scratch, specs, cluster.worker_class, reservations, machine, layout)
 
     async def reserve(self, stack: contextlib.AsyncExitStack) -> tuple[Policy, RoleSet]:

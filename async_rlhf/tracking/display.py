@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -38,8 +37,8 @@ _HEADLINES = {
 class Display:
     """Shows a run's progress on `stream`. `first_step` is the number of the first step that will run."""
 
-    def __init__(self, total_steps: int | None, first_step: int = 1, stream: TextIO | None = None) -> None:
-        self._stream = sys.stdout if stream is None else stream
+    def __init__(self, total_steps: int | None, first_step: int, stream: TextIO) -> None:
+        self._stream = stream
         self._total = total_steps
         self._step = max(first_step - 1, 0)
         self._metrics: dict[str, float] = {}

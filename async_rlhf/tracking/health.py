@@ -19,7 +19,7 @@ class Health:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._last: dict[str, tuple[int, int]] = {}  # by metric: the step of its last warning, and the pause
+        self._next: dict[str, tuple[int, int]] = {}  # by metric: the step from which it may warn again, and the pause
         self._hacking = HackingWatch()
 
     def recall(self, folder: Path, last_step: int) -> None:
@@ -34,14 +34,10 @@ class Health:
         finite = _finite(metrics)
         self._hacking.add(finite)
         for metric, text in (*self._hacking.findings(), *self._findings(finite)):
-            if metric in self._last:
-                said_at, pause = self._last[metric]
-                if step < said_at + pause:
-                    continue
-                self._last[metric] = (step, 2 * pause)
-            else:
-                self._last[metric] = (step, _FIRST_PAUSE)
-            due.append(f"Step {step}: {text}")
+            from_step, pause = self._next.get(metric, (step, _FIRST_PAUSE))
+            if step >= from_step:
+                self._next[metric] = step + pause, 2 * pause
+                due.append(f"Step {step}: {text}")
         return due
 
     def _findings(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:

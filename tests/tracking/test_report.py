@@ -10,7 +10,8 @@ import pytest
 
 from async_rlhf.errors import CheckpointError, OptionsError
 from async_rlhf.tracking import Recorder
-from async_rlhf.tracking.report import timeline_svg, write_report
+from async_rlhf.tracking.report import timeline, write_report
+from async_rlhf.tracking.report.run import read_run
 from tests.tracking.runs import HOSTILE, configure, report, span, words, write_run
 
 
@@ -70,6 +71,13 @@ def test_a_long_run_has_a_page_of_bounded_size_that_keeps_its_spikes(tmp_path):
     assert len(page) < 30_000
     assert ",0.00 " in re.search(r'<polygon points="([^"]*)"', page)[1]
     assert "Best reward 80 step 7,777" in words(page)
+
+
+def timeline_svg(folder, steps=None):
+    """The page's picture of these steps, by default the last ones."""
+    if steps is None:
+        return timeline.draw(timeline.latest_window(folder, read_run(folder).step), 960)
+    return timeline.draw(timeline._window(timeline._read(folder, steps), steps), 960)
 
 
 def test_text_stays_text_and_the_page_needs_nothing_else(hostile_run):

@@ -51,5 +51,5 @@ async def test_a_runs_samples_and_evaluations_have_thumbnails(configure, vision_
     assert step.metrics["reward_failures"] == 0 and step.metrics["logprob_gap"] < 1e-5
     output = Path(config.ckpt.output_dir)
     assert {each.size for each in thumbnails(output)} == {(96, 64), (64, 64)}
-    claim(config).release()
+    claim(config).close()
     assert not (output / files.THUMBNAILS).exists()

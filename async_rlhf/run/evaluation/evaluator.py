@@ -1,14 +1,11 @@
 """`Evaluator`: when a run evaluates, and how the result is recorded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from typing import Generic, TypeVar
 
-from async_rlhf.cluster.timeline import Timeline
-from async_rlhf.config import Config
 from async_rlhf.inputs.base import Inputs
 from async_rlhf.policy import Policy
-from async_rlhf.roles.model_role import ModelRole
+from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.tasks import in_thread
 from async_rlhf.tracking import Recorder
 
@@ -18,22 +15,12 @@ InputsT = TypeVar("InputsT", bound=Inputs)
 class Evaluator(ABC, Generic[InputsT]):
     """Decides when a run evaluates, does so on one set of workers, and records the result."""
 
-    def __init__(
-        self,
-        config: Config,
-        inputs: InputsT,
-        policy: Policy,
-        roles: Iterable[ModelRole],
-        recorder: Recorder,
-        timeline: Timeline,
-    ) -> None:
-        """`roles` are the run's models. An evaluation uses those that score."""
-        self._config = config
+    def __init__(self, inputs: InputsT, policy: Policy, roles: RoleSet, recorder: Recorder) -> None:
+        self._config, self._timeline = roles.settings.config, roles.settings.timeline
         self._inputs = inputs
         self._policy = policy
-        self._roles = list(roles)
+        self._roles = list(roles.models.values())  # an evaluation uses those that score
         self._recorder = recorder
-        self._timeline = timeline
 
     def scheduled(self, step: int) -> bool:
         """Whether --eval.steps asks for this step. Only these evaluations pick the best checkpoint."""

@@ -25,21 +25,11 @@ _DATA = ("data.prompt_dataset", "eval.dataset")
 _IDENTITY = ("actor.model_name_or_path", "data.prompt_dataset", "live.enable")  # of a run that has no checkpoint
 
 
-class Claim:
-    """The locks on a run's folders. The operating system releases them when the process dies."""
-
-    def __init__(self, locks: ExitStack) -> None:
-        self._locks = locks
-
-    def release(self) -> None:
-        """Unlock the folders. Any thread may call this, also more than once."""
-        self._locks.close()
-
-
-def claim(config: Config, loaded: Config | None = None) -> Claim:
+def claim(config: Config, loaded: Config | None = None) -> ExitStack:
     """Lock the run's folders. Unless the run resumes, remove the files of the one that it replaces.
 
-    `loaded` names the starting models as the workers load them.
+    The locks hold until the result is closed, or the process dies. `loaded` names the starting models as the workers
+    load them.
     """
     output = Path(config.ckpt.output_dir)
     folders = dict.fromkeys([output.resolve(), config.checkpoint_dir.resolve()])
@@ -56,7 +46,7 @@ def claim(config: Config, loaded: Config | None = None) -> Claim:
         RunFolder(output).shield(config.checkpoint_dir)
         if re.fullmatch(r"eval-\d+", output.name):  # the hub reads only the rules at the top of an upload
             RunFolder(output.parent).ignore(SIDE_FOLDERS)
-        return Claim(locks.pop_all())
+        return locks.pop_all()
 
 
 def check_folders(config: Config) -> None:

@@ -48,15 +48,11 @@ class RecordedRun:
     samples: dict[str, list[Excerpt]] = field(default_factory=dict)  # by heading
 
 
-def check_folder(folder: Path) -> None:
+def read_run(folder: Path) -> RecordedRun:
     if not any((folder / name).is_file() for name in (files.OPTIONS, files.METRICS, files.TRACE)):
         raise OptionsError(
             f"{folder} holds no run: there is no {files.OPTIONS} or {files.METRICS}. Give a run's --ckpt.output_dir."
         )
-
-
-def read_run(folder: Path) -> RecordedRun:
-    check_folder(folder)
     run = RecordedRun(folder, trace.read_header(folder / files.TRACE).get("total_steps"), _read_options(folder))
     # The curves of evaluations begin before training, where metrics.jsonl has no line.
     untrained = [line for line in islice(files.read_steps(folder / files.EVALS), 1) if line["step"] == 0]

@@ -1,6 +1,5 @@
 """A picture of what each device group did during a few steps, and of when it was idle."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,7 +8,6 @@ from pathlib import Path
 from async_rlhf.tracking import files, trace
 from async_rlhf.tracking.report.charts import tick_size
 from async_rlhf.tracking.report.render import render
-from async_rlhf.tracking.report.run import check_folder
 from async_rlhf.tracking.text import duration
 from async_rlhf.types import Span
 
@@ -64,16 +62,6 @@ class Window:
     step_ends: dict[int, float]
 
 
-def timeline_svg(folder: str | os.PathLike[str], steps: range | None = None) -> str:
-    """A standalone picture of these steps, by default the last three. It follows the viewer's colour scheme."""
-    folder = Path(folder)
-    check_folder(folder)
-    if steps is None:
-        last = max((record["step"] for record in files.read_steps(folder / files.METRICS)), default=0)
-        return draw(latest_window(folder, last), 960)
-    return draw(_window(_read(folder, steps), steps), 960)
-
-
 def latest_window(folder: Path, last_step: int) -> Window:
     """The last few steps, short of any pause or restart that would dwarf them."""
     steps = range(max(last_step - _DEFAULT_STEPS + 1, 1), max(last_step, 1) + 1)
@@ -87,10 +75,7 @@ def latest_window(folder: Path, last_step: int) -> Window:
 
 def _read(folder: Path, steps: range) -> list[Span]:
     """One span for all the ranks that did a piece of work."""
-    if not steps:
-        return []
-    first, last = sorted((steps[0], steps[-1]))
-    near = range(first - _NEIGHBOURS, last + _NEIGHBOURS + 1)
+    near = range(steps.start - _NEIGHBOURS, steps.stop + _NEIGHBOURS)
     return trace.merge(replace(span, rank=0) for span in trace.read_spans(folder / files.TRACE) if span.step in near)
 
 
@@ -196,10 +181,7 @@ def _blends(parts: list[Span], span: Span, scale: float) -> bool:
 def _style(span: Span) -> str:
     if span.kind != "work":
         return span.kind
-    return (
-        "sync"
-        if span.name.endswith(".sync")
-        else _LEGEND.get(
-            span.name.replace("serve.", "rollout."), "forward" if span.name.endswith(".forward") else "other"
-        )
-    )
+    if span.name.endswith(".sync"):
+        return "sync"
+    unlisted = "forward" if span.name.endswith(".forward") else "other"
+    return _LEGEND.get(span.name.replace("serve.", "rollout."), unlisted)

@@ -50,16 +50,16 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
             claim(other)
     assert read(tmp_path / "a") == STARTED | RECORDS
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(first.release).result()
+        pool.submit(first.close).result()
     second = claim(same_checkpoints)
-    first.release()  # again, which must not free what is now the second run's
+    first.close()  # again, which must not free what is now the second run's
     with pytest.raises(CheckpointError, match="Another run is writing"):
         claim(config)
-    second.release()
+    second.close()
 
 
 def test_checkpoints_may_lie_in_the_output_folder_itself(tmp_path):
-    claim(make_config(tmp_path, {"ckpt.path": str(tmp_path)})).release()
+    claim(make_config(tmp_path, {"ckpt.path": str(tmp_path)})).close()
 
 
 def test_a_killed_run_leaves_no_lock_and_the_driver_needs_no_torch(tmp_path):
@@ -81,7 +81,7 @@ input()
                 claim(make_config(tmp_path))
         finally:
             run.kill()
-    claim(make_config(tmp_path)).release()
+    claim(make_config(tmp_path)).close()
 
 
 @pytest.mark.parametrize("files", [RECORDS, MODEL, ADAPTER, {"checkpoints/global_step1/manifest.json": ""}])
@@ -94,13 +94,13 @@ def test_another_run_is_not_overwritten_unasked(tmp_path, files):
 def test_a_model_from_elsewhere_is_not_overwritten_unasked(tmp_path, options):
     write(tmp_path, MODEL)
     assert_refused(make_config(tmp_path, options), tmp_path, "not from a run")
-    claim(make_config(tmp_path, OVERWRITE)).release()
+    claim(make_config(tmp_path, OVERWRITE)).close()
     assert read(tmp_path) == MODEL  # until there is a new one
 
 
 def test_a_run_that_died_before_its_first_step_does_not_block(tmp_path):
     write(tmp_path, STARTED | USERS | TRACE | {"metrics.jsonl": "", "evals.jsonl": '{"step": 0}\n'})
-    claim(make_config(tmp_path)).release()
+    claim(make_config(tmp_path)).close()
     assert read(tmp_path) == STARTED | USERS
 
 
@@ -121,7 +121,7 @@ def test_a_run_that_died_before_its_first_step_does_not_block(tmp_path):
 def test_files_that_no_training_run_wrote_are_not_replaced_unasked(tmp_path, files, cause, options):
     write(tmp_path, files)
     assert_refused(make_config(tmp_path, options), tmp_path, f"{cause}.*--ckpt.overwrite")
-    claim(make_config(tmp_path, OVERWRITE)).release()
+    claim(make_config(tmp_path, OVERWRITE)).close()
 
 
 def test_a_resume_does_not_replace_a_model_that_was_put_into_its_folder(tmp_path):
@@ -150,14 +150,14 @@ def test_overwriting_removes_the_run_and_nothing_else(tmp_path):
     write(tmp_path, STARTED | RECORDS | MODEL | ADAPTER | CRITIC | USERS | {"checkpoints/global_step1_hf/a": ""})
     save(config, 1)
     write(stage(tmp_path), NEW_MODEL)  # a killed export
-    claim(config).release()
+    claim(config).close()
     assert read(tmp_path) == STARTED | USERS
 
 
 def test_overwriting_spares_files_that_only_have_a_runs_names(tmp_path):
     lookalikes = {"critic/config.json": "mine", "adapter/code.py": "mine", "vocab.txt": "mine"}
     write(tmp_path, STARTED | RECORDS | lookalikes)
-    claim(make_config(tmp_path, OVERWRITE)).release()
+    claim(make_config(tmp_path, OVERWRITE)).close()
     assert read(tmp_path) == STARTED | lookalikes
 
 
@@ -184,7 +184,7 @@ def test_resuming_removes_nothing(tmp_path, options):
     write(tmp_path, STARTED | RECORDS | MODEL)
     save(make_config(tmp_path), 1)
     before = read(tmp_path)
-    claim(make_config(tmp_path, options)).release()
+    claim(make_config(tmp_path, options)).close()
     assert read(tmp_path) == before
 
 
@@ -192,7 +192,7 @@ def test_resuming_without_a_checkpoint_starts_afresh_unless_the_run_finished(tmp
     write(tmp_path / "finished", STARTED | RECORDS | MODEL)
     assert_refused(make_config(tmp_path / "finished", RESUME), tmp_path, "model of a finished run")
     write(tmp_path / "crashed", STARTED | RECORDS)
-    claim(make_config(tmp_path / "crashed", RESUME)).release()
+    claim(make_config(tmp_path / "crashed", RESUME)).close()
     assert read(tmp_path / "crashed") == STARTED
 
 
