@@ -84,7 +84,7 @@ def load(state_dict: dict[str, Any], folder: str | Path) -> None:
 
 
 def _without_new_rows(state: Mapping[str, Any], stored: set[str], prefix: str = "") -> dict[str, Any]:
-    """The same tensors, but for the rows' that are not `stored`. Those are set to 0."""
+    """The state without the token rows that are not `stored`. Those are set to 0."""
     if prefix == "model." and (lost := {n for n in stored if n.startswith(prefix)} - {prefix + key for key in state}):
         raise ValueError(f"it has trained {min(lost)}, a token's row that this model and template do not train")
     kept: dict[str, Any] = {}

@@ -155,7 +155,7 @@ def _import_ray() -> ModuleType:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would retry a wrong address for minutes."""
+    """Refuse an address at which nothing answers, which Ray would retry for minutes."""
     if address == "auto":
         return
     remedy = "Give the head's HOST:PORT, as `ray start --head` prints it, in --cluster.address or RAY_ADDRESS."

@@ -28,7 +28,7 @@ class Config(Options):
     Config raises OptionsError for an unknown name, a bad value or an impossible combination.
     """
 
-    # Of the moved run whose file this was read from, in case it is resumed.
+    # If it was read from the run.yaml of a run that has been moved: that run's new folders, for a resume.
     _present_folders: dict[str, str] = PrivateAttr(default_factory=dict)
 
     def __init__(self, /, **sections: Any) -> None:

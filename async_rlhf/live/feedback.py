@@ -81,12 +81,12 @@ class Feedback:
         self._arrived: deque[tuple[OpenReply, Delivery]] = deque()
         self._open = weakref.WeakSet[OpenReply]()  # one that fails before its first token just drops out
         self._open_lock = threading.Lock()
-        self._unwritten: list[tuple[ServedReply, Links]] = []  # the thread's
+        self._unwritten: list[tuple[ServedReply, Links]] = []  # only the journal's thread uses it
         self._failure: str | None = None  # why the last reply was not recorded
         self._journal: Journal
 
     async def open(self, stack: contextlib.AsyncExitStack, path: Path, options: LiveOptions, position: int) -> None:
-        """`position` is how far the checkpoint has trained."""
+        """Open the journal, until `stack` is closed. `position` is how far the checkpoint has trained."""
 
         def connect() -> None:
             try:
@@ -111,7 +111,7 @@ class Feedback:
             await asyncio.sleep(RETRY)
 
     def begin(self, query: Query, index: int, request: Request) -> Record:
-        """A reply can be forgotten from here on. The result records it."""
+        """Note that a reply has begun, so that it can be forgotten. Returns the function that records it."""
         with self._open_lock:
             self._open.add(reply := OpenReply(query, index, request))
         return partial(self._record, reply)
@@ -196,7 +196,7 @@ class Feedback:
             self._write(journal)
 
     def _write(self, journal: Journal) -> None:
-        """All replies that wait, with one flush. If the journal is locked it raises, and they go on waiting."""
+        """Write all waiting replies, with one flush. If the journal is locked it raises, and they go on waiting."""
         for _ in range(len(self._arrived)):
             reply, given = self._arrived.popleft()
             with self._open_lock:
@@ -242,7 +242,7 @@ class Feedback:
         self.changes.notify()
 
     async def _erase(self) -> None:
-        """On a thread of its own, so that callers who wait share one pass, and take no thread from requests."""
+        """Erase deleted replies from other files. It has its own thread, so waiting callers share one pass."""
 
         def erase() -> None:
             if (deletions := self._journal.deletions) > self._erased:

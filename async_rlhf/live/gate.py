@@ -53,7 +53,7 @@ class Gate(StepHook):
         self._last: Path | None = None  # the folder of the last version that these workers wrote
 
     async def start(self) -> None:
-        """See to it that there is a checkpoint to go back to, and a version to serve."""
+        """Make sure that there is a checkpoint to go back to, and a version to serve."""
         gate, newest, step = self._gate, self._service.versions.newest, self._progress.step
         if gate.first_replies is None:
             questions = await in_thread(encode_questions, self._run.inputs.prompter)

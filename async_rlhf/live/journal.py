@@ -113,13 +113,13 @@ class Journal:
         self._db.close()
 
     def record(self, replies: Iterable[tuple[ServedReply, Links]]) -> None:
-        """With one flush. A later turn of a reply that was deleted after its request came is left out."""
+        """Store replies, with one flush. One whose prompt holds a reply that was deleted meanwhile is left out."""
         with self._transaction():
             for reply, links in replies:
                 self._add_reply(reply, links)
 
     def rate(self, reply_id: str, choice: int, reward: float, conversation: bool, is_stale: IsStale) -> Receipt | None:
-        """None if there is no such reply. A later rating replaces an earlier one, until a batch has taken that."""
+        """Store a rating, or return None if there is no such reply. It replaces one that no batch has taken yet."""
         with self._transaction():
             found = self._db.execute(
                 "SELECT row, position, reward, conversation, coalesce(revised, reward), by_default, stale "
@@ -149,7 +149,7 @@ class Journal:
         return self._delete(rows, requested=True)
 
     def choices(self, reply_id: str) -> list[int]:
-        """Those of a completion that can be rated."""
+        """The choices of a completion that can be rated."""
         query = "SELECT choice FROM replies WHERE id = ? AND created >= ? ORDER BY choice"
         return [choice for (choice,) in self._db.execute(query, (reply_id, self._oldest_time()))]
 
@@ -206,7 +206,7 @@ class Journal:
         return episodes
 
     def totals(self, versions: int) -> tuple[VersionTotals, list[VersionTotals]]:
-        """Over all versions, as version -1, and for each of the newest."""
+        """The totals over all versions, as version -1, and those of each of the newest `versions`."""
         whole = self._db.execute("SELECT -1, total(replies), total(ratings), total(rewards) FROM totals").fetchone()
         newest = self._db.execute("SELECT * FROM totals ORDER BY version DESC LIMIT ?", [versions]).fetchall()
         return VersionTotals(*whole), [VersionTotals(*row) for row in reversed(newest)]
@@ -239,7 +239,7 @@ class Journal:
         return bool(due)
 
     def _use_vocabulary(self, path: Path, vocabulary: Mapping[str, int]) -> None:
-        """Stored ids must mean what they meant. Tokens may be added after them."""
+        """Refuse a vocabulary in which the stored ids mean other tokens. It may have new tokens at its end."""
         tokens = sorted(vocabulary.items(), key=lambda item: item[::-1])
 
         def digest(size: int) -> str:

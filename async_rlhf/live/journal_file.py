@@ -120,7 +120,7 @@ def connect(path: Path) -> sqlite3.Connection:
 
 
 def _upgrade(path: Path, found: int) -> None:
-    """Into a new file, so that a kill or a full disk leaves the old one whole."""
+    """Copy the journal into a new file of this format, so that a kill or a full disk leaves the old one whole."""
     draft = _beside(path, JOURNAL_DRAFT)
     draft.unlink(missing_ok=True)
     _keep_private(draft)
@@ -146,7 +146,7 @@ def _arrays_of(log_probs: bytes, versions: bytes) -> bytes:
 
 
 def _keep_private(path: Path) -> None:
-    """Also a restored copy. SQLite gives new side files the mode of the main one."""
+    """Let only its owner read the file, also if it is a restored copy. SQLite gives new side files the same mode."""
     os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
     for file in (path, *(_beside(path, suffix) for suffix in JOURNAL_SIDE_FILES)):
         with contextlib.suppress(OSError):  # it is missing, or its file system has no modes

@@ -75,7 +75,7 @@ class Lineage:
         self._deletions: deque[tuple[float, int]] = deque()  # the times and marks of those
 
     def ties(self, links: Links) -> Ties | None:
-        """None if the prompt holds a reply that was deleted while this one was being generated."""
+        """Find the earlier replies in a prompt. None if one of them was deleted while this one was being generated."""
         name = links.user.encode(errors="replace")
         user = mark_of(hashlib.blake2b(name, key=self._salt).digest()) if name else 0
         marks = [links.prompt, *(clue.mark for turn in links.turns for clue in turn.clues)]
@@ -102,7 +102,7 @@ class Lineage:
         return Ties(user, parent, certainties)
 
     def add(self, row: int, links: Links, ties: Ties) -> None:
-        """Each mark is also stored mixed with its user, so that one look-up finds a user's own among many alike."""
+        """Store a reply's marks and ties. Each mark is also stored mixed with its user, to find a user's own fast."""
         marks = {mark ^ user for mark in links.marks for user in (0, ties.user)}
         self._db.executemany("INSERT INTO marks VALUES (?, ?)", [(row, mark) for mark in marks])
         quotes = [(earlier, row, certainty) for earlier, certainty in ties.certainties.items()]
@@ -143,7 +143,7 @@ class Lineage:
                 del self._deleted[mark]
 
     def _follow(self, first: list[int], deletion: Deletion, gone: dict[int, Deletion]) -> None:
-        """The sure ties first, so that no turn of the reply's own chat counts as a chat in doubt."""
+        """Add replies and their later turns to `gone`. Sure ties go first, so their own chat is never in doubt."""
         query = "SELECT later, certainty FROM quotes WHERE earlier = ? AND certainty >= ? ORDER BY later LIMIT ?"
         lowest, limit = (POSSIBLE, -1) if deletion.requested else (NEWEST, MOST_CHATS)
         sure, doubtful = list(first), deque[tuple[int, int, bool]]()
@@ -168,7 +168,7 @@ class Lineage:
     def _best_match(
         self, turn: QuotedTurn, known: set[int], user: int, received: float
     ) -> tuple[Clue, list[Earlier]] | None:
-        """The user's own replies come before all others."""
+        """The turn's best clue that matches, with the replies that have its mark. The user's own replies come first."""
         clues = [clue for clue in turn.clues if clue.mark in known]
         for clue in clues if user else ():
             if alike := self._marked(clue.mark ^ user, received):
@@ -180,7 +180,7 @@ class Lineage:
         return None
 
     def _marked(self, mark: int, received: float) -> list[Earlier]:
-        """The newest first."""
+        """The replies with this mark, newest first. They include those deleted since the request was `received`."""
         kept = self._db.execute(f"SELECT {_EARLIER} WHERE mark = ? ORDER BY reply DESC LIMIT ?", (mark, MOST_ALIKE))
         alike = [Earlier(*each) for each in kept]
         for each in reversed(self._deleted.get(mark, ())):

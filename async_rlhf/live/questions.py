@@ -32,7 +32,7 @@ OPENINGS = (
 
 
 def encode_questions(prompter: Prompter) -> list[list[int]]:
-    """As a caller's would be. Blocking."""
+    """The questions' token ids, encoded as a caller's prompts would be. Blocking."""
     chats = prompter.encoder.chats_are_plain or prompter.tokenizer.chat_template
     prompts = []
     for text in QUESTIONS if chats else OPENINGS:

@@ -112,11 +112,11 @@ class RatingReader:
                 await asyncio.wait_for(feedback.changes.until(lambda: feedback.ratings != heard), left)  # noqa: B023
 
     async def _ask(self, work: Callable[[Journal], T]) -> T:
-        """It outlasts a full disk, which can fail reads too while a write waits to be undone."""
+        """Run `work` on the journal, and try again while the disk is full, which can fail reads too."""
         return await self._retry(lambda: self._feedback.run(work))
 
     def _usable(self, episode: RatedEpisode) -> RatedEpisode:
-        """Without the earlier turns that cannot be trained. Blocking."""
+        """The episode without the earlier turns that cannot be trained. Blocking."""
         rated, *earlier = episode.replies
         kept = [reply for reply in earlier if not (self._fault(reply) or self.is_stale(reply.version))]
         return episode._replace(replies=[rated, *kept])
@@ -133,7 +133,7 @@ class RatingReader:
         return "images" if reply.images and not (images and images.fit(reply.prompt_ids, reply.images)) else None
 
     def _drop(self, dropped: Counter[str], reason: str, count: int) -> None:
-        """It warns, ever more rarely, since no step will show the count if all ratings are dropped."""
+        """Count dropped ratings. It also warns, ever more rarely, since no step shows the count if all are dropped."""
         if count:
             before = self._service.dropped[reason]
             dropped[reason] += count
@@ -143,7 +143,7 @@ class RatingReader:
 
 
 def most_ratings(config: Config) -> int:
-    """In a step. A schedule that runs out is counted in updates, so under one a backlog adds no update to a step."""
+    """The most ratings in a step. Under a decaying schedule, which counts updates, a backlog may add no update."""
     most = MOST_BATCHES * config.rollout.batch_size
     roles = (config.actor, config.critic) if config.has_critic else (config.actor,)
     if not any(role.lr_scheduler in DECAYS for role in roles):

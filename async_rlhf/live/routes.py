@@ -15,7 +15,7 @@ from async_rlhf.tasks import in_thread
 
 
 def feedback_routes(feedback: Callable[[], Feedback]) -> list[Route]:
-    """For `public_app`, which checks the key. `feedback` is asked for each request, since the app may be made first."""
+    """The routes for `public_app`, which checks the key. Each request calls `feedback`, which may not exist yet."""
     bodies = Bodies()
 
     async def rate(request: Request) -> Response:

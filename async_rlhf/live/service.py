@@ -198,7 +198,7 @@ class LiveService(Service):
         )
 
     def _generate(self, request: Request) -> asyncio.Task[Completion]:
-        """It answers whatever becomes of training."""
+        """Have the serving engines answer. They do so even while training is down."""
         return self._training.spawn(self._policy.generate(request, self._run.settings.timeline.step))
 
     async def _write_totals(self) -> VersionTotals:

@@ -52,7 +52,7 @@ def _known(rewards: Rewards) -> list[float]:
 class GateState:
     """The gate's decisions so far. Versions are numbered by step, and steps count on after a return to one."""
 
-    passed: int | None = None  # the last version that did, and has a checkpoint
+    passed: int | None = None  # the last version that passed and has a checkpoint
     best: int | None = None  # None without evaluation data
     failures: int = 0  # in a row
     returns: list[list[int]] = field(default_factory=list)  # to which version, and after which step

@@ -149,7 +149,7 @@ class ModelRole(Role):
         return (await self._run("check", every, self.version))[0].value
 
     async def save_version(self, folder: Path, vllm: bool, last: Path | None) -> WeightChecksum:
-        """The weights as an engine takes them."""
+        """Write the weights to `folder`, under the names that the engine takes."""
         every = self.workers.each(Call.of(worker.versions.save, folder, self.version, vllm, last))
         return (await self._run("publish", every, self.version))[0].value
 
@@ -195,7 +195,7 @@ class ModelRole(Role):
                 response.cut = cut
 
     async def _sums(self, groups: Sequence[Group], step: int) -> Scores:
-        """Only the groups that it has not seen in an earlier epoch are computed."""
+        """Each sample's summed log-probability. Groups that an earlier epoch has scored are not computed again."""
         sums = {group.id: group.sums for group in groups if group.sums is not None}
         if unseen := [group for group in groups if np.isnan(sums[group.id]).any()]:
             for part in await self._forward(

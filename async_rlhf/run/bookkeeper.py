@@ -80,13 +80,13 @@ class Bookkeeper:
         return metrics
 
     async def end(self) -> None:
-        """The source has nothing more."""
+        """Report the last counts and evaluate, once the source has no more batches."""
         if counts := self._source.end(trained=self._progress.step > 0):
             logger.warning("After the last step: %s.", ", ".join(f"{name} {count}" for name, count in counts.items()))
         self.closing_metrics |= await self._evaluate_between_steps(last=True)
 
     async def _evaluate_if_due(self, step: int, *, last: bool) -> dict[str, float]:
-        """Only a failure to write its records is tried again here. One of its engines takes new workers."""
+        """Evaluate, and try again if the records cannot be written. A failure of the engines needs a rollback."""
         retry = self._run.status.retry
         return await retry(lambda: self._evaluator.evaluate_if_due(step, last=last), only=CheckpointError)
 

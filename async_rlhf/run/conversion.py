@@ -32,7 +32,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def convert(model: SavedPolicy | str, folder: Path, dtype: Dtype | None = None, *, images: int = 0) -> None:
-    """Without a `dtype`, nothing is rounded: trained weights are float32, and a plain model stays as it is.
+    """Export the model to `folder`. Without a `dtype`, nothing is rounded, and trained weights are float32.
 
     With `images` in a prompt, an adapter is also merged into the vision tower.
     """
@@ -101,7 +101,7 @@ def _scale(saved: SavedPolicy | None, files: ModelFiles) -> dict[str, float]:
 
 
 def _load_weights(actor: TrainedRole, saved: SavedPolicy) -> None:
-    """Only the weights are read, which is a third of a checkpoint."""
+    """Load a checkpoint's weights. The optimizer's state, which is two thirds of it, is not read."""
     weights, folder = actor.state_dict()["model"], saved.path / "actor"
     stored = Reader(folder).read_metadata().state_dict_metadata
     shapes = {name: getattr(entry, "size", None) for name, entry in stored.items() if name.startswith("model.")}

@@ -47,7 +47,7 @@ REREADING = (
 async def open_run(
     stack: contextlib.AsyncExitStack, kind: RunKind[Any], config: Config, given: UserInputs, cluster: Cluster
 ) -> RunResources[Any]:
-    """Whatever can be refused is refused before the folder is claimed, since that may remove an earlier run."""
+    """Open a run. All checks come before the folder is claimed, since claiming may remove an earlier run."""
     if config.rollout.engine == "vllm" and config.cluster.device == "cpu":  # a fault of the GPUs would come first
         await in_thread(require_vllm)
     asked = config
@@ -120,7 +120,7 @@ async def _preload_workers(
 
 
 def _starts_workers_early(config: Config) -> bool:
-    """Only on a Ray of the run's own, and not before a model's name that may be wrong has been checked."""
+    """Whether to preload the workers: only on an embedded Ray, and only if every model's name is known to be right."""
     with IMPORTING:
         return "transformers" not in sys.modules and not config.cluster.address and plan.models_at_hand(config)
 

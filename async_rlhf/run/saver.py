@@ -111,7 +111,7 @@ class RunSaver(StepHook):
             logger.warning("No last checkpoint could be saved: %s", error)
 
     async def finish(self) -> None:
-        """Wait for the last checkpoint. No step will follow to confirm it, so that goes by what is known."""
+        """Wait for the last checkpoint. No step will follow to confirm it, so finite weights count as confirmed."""
         if self._progress.finite and self._progress.consistent:
             await self._checkpointer.confirm(self._progress.step)
         await self._checkpointer.wait()
@@ -156,7 +156,7 @@ class RunSaver(StepHook):
     async def _state(self, *, failed: bool = False) -> RunState:
         """The driver's part of a checkpoint. A run that has `failed` computes nothing more, which could lose it."""
         progress, best = self._progress, self._best
-        exported = self._config.ckpt.save_hf or progress.step == self._run.planned_steps  # so the two must agree
+        exported = self._config.ckpt.save_hf or progress.step == self._run.planned_steps  # needs the full scale
         scale = {} if failed else await self._evaluator.model_settings(quickly=not exported)
         data, counters = self._source.state()
         if progress.reward_range:

@@ -160,7 +160,7 @@ class Training:
                 metrics = await self.attempt.run_step()
                 return Step(self.attempt.progress.step, metrics) if metrics else None
             except Exception as error:
-                if self.stopping and self._can_recover(error):  # which reports what is wrong
+                if self.stopping and self._can_recover(error):  # the stop's own checkpoint reports what is wrong
                     return None
                 if self._can_recover(error):
                     await self._recover(error)

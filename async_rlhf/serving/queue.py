@@ -131,7 +131,7 @@ class RequestQueue:
         for call, index in taken:
             try:
                 requests.append(call.prepare(call.prompts[index], index))
-            except Exception as error:  # it is this caller's alone
+            except Exception as error:  # only this caller fails
                 requests.append(error)
         return requests
 

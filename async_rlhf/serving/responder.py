@@ -88,7 +88,7 @@ class PolicyResponder:
         return list(map(_reply, completions))
 
     async def _generate_choices(self, rows: tuple[Any, ...], settings: CallSettings) -> list[Reply]:
-        """The slower way, for replies that are parsed or recorded."""
+        """Generate replies that must be parsed or recorded, which is slower."""
         choices: dict[int, Choice] = {}
 
         def prepare(row: Any, index: int) -> Request:
@@ -118,7 +118,7 @@ class PolicyResponder:
         return await in_thread(self._open, query)
 
     async def metrics(self) -> bytes:
-        """In Prometheus' text format."""
+        """The metrics, in Prometheus' text format."""
 
         async def collect() -> bytes:
             await in_thread(importlib.import_module, "prometheus_client.core")

@@ -53,7 +53,7 @@ class RolloutSource(BatchSource):
         return batch
 
     def select(self, batch: Batch) -> Selection:
-        """Leaves out the responses that got no reward. Only now has the reward model had its say."""
+        """The responses that got a reward. Their rewards are final only now that the reward model has scored them."""
         groups = _groups(batch)
         for group in groups:
             for response in group.responses:

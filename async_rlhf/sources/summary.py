@@ -121,7 +121,7 @@ def lines_of(
 
 
 def text_fields(tokenizer: Any, sequence: TokenSequence, *, special: bool) -> dict[str, str]:
-    """The prompt always has its special tokens, and the response if `special`."""
+    """The texts of a sample's line. The prompt always has its special tokens, and the response if `special`."""
     prompt, response = readable_ids(sequence)
     return {
         "prompt": decode(tokenizer, prompt, special=True),
@@ -130,7 +130,7 @@ def text_fields(tokenizer: Any, sequence: TokenSequence, *, special: bool) -> di
 
 
 def token_fields(sequence: TokenSequence) -> dict[str, Any]:
-    """The recorder writes an image's digest in its place."""
+    """The ids and per-token settings of a sample's line. The recorder replaces each image by its digest."""
     fields = {"prompt_ids": sequence.prompt_ids.tolist(), "response_ids": sequence.response_ids.tolist()}
     if sequence.images:
         fields["images"] = [each.image for each in sequence.images]

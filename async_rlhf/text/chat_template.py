@@ -73,7 +73,7 @@ class ChatTemplate:
         return self._render(chat, text_of, prompt)
 
     def _render_with_images(self, chat: Chat, prompt: bool) -> str:
-        """Where the template has no way to show an image, as in a tool's result, its mark is written as text."""
+        """Render a chat with images. One that the template cannot show, as in a tool's result, is written as a mark."""
         processor = self._processor
 
         def spelt(message: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class ChatTemplate:
         )
 
     def render_finished(self, chat: Chat) -> str:
-        """A chat that ends with a reply. If the template has no role for tools, the user speaks for them."""
+        """Render a chat that ends with a reply. If the template has no role for tools, the user speaks for them."""
         results = [message for message in chat.messages if message["role"] == "tool"]
         try:
             text = self.render(chat, prompt=False)

@@ -9,7 +9,7 @@ from async_rlhf.text.chat_template import ChatTemplate, ImageMarks, special_toke
 from async_rlhf.text.escaping import ChatEscaper, Escaper
 from async_rlhf.text.template_tokens import template_tokens
 
-_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # as no markup has it
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # like <|end|>, which is no HTML or XML tag
 _REMOVAL = re.compile(r"""replace\(\s*(["'])([^"']+)\1\s*,\s*(?:""|'')""")
 _IN_REPLIES = re.compile("think|thought|reason|channel|call", re.IGNORECASE)
 
@@ -50,13 +50,13 @@ def escaping_template(
 
 
 def special_escaper(tokenizer: Any) -> Escaper:
-    """For a text that no template frames. Blocking."""
+    """An escaper of the special tokens, for a text that no template frames. Blocking."""
     special = {token.strip() for token in special_tokens(tokenizer) if len(token.strip()) > 1}
     return Escaper(special, _normaliser(tokenizer, special))
 
 
 def _normaliser(tokenizer: Any, tokens: set[str]) -> Callable[[str], str] | None:
-    """The tokenizer's, if it can find one of the tokens in a normalised text. A Unigram model has them as pieces."""
+    """The tokenizer's normaliser, if normalising can turn text into one of these tokens, as in any Unigram model."""
     core = getattr(tokenizer, "backend_tokenizer", None)
     if core is None or core.normalizer is None:
         return None

@@ -59,7 +59,7 @@ def answers_chats_as_text(trained: Template, used: Template) -> bool:
 
 
 def read_template(path: str) -> Template:
-    """That of a folder or a hub model. An adapter without a tokenizer has its base model's."""
+    """The record of a folder or a hub model. An adapter without a tokenizer has its base model's."""
     if not (file := Path(path, _FILE)).is_file() and not (file := find_file(path, _FILE) or file).is_file():
         return read_template(base) if (base := base_of(path)) else {}
     try:
@@ -72,6 +72,6 @@ def read_template(path: str) -> Template:
 
 
 def write_template(folder: Path, template: Template) -> None:
-    """Into every tokenizer of a staged export."""
+    """Add the record to every tokenizer of a staged export."""
     for file in folder.rglob(_FILE) if template else ():
         file.write_text(json.dumps(json.loads(file.read_bytes()) | {_ENTRY: template}, indent=2) + "\n")

@@ -39,7 +39,7 @@ def estimate_score(values: Sequence[float], *, unit: bool) -> Estimate:
 
 
 def estimate_change(differences: Sequence[float], *, unit: bool) -> Estimate:
-    """From each prompt's own change. For rewards of 0 and 1 this is Bonett and Price's interval."""
+    """The mean of the prompts' own changes. For rewards of 0 and 1 its interval is Bonett and Price's."""
     return Estimate(fmean(differences), _padded(differences, -1, 1, 1) if unit else _student(differences), signed=True)
 
 

@@ -20,7 +20,7 @@ class LowestRewards:
 
     @classmethod
     def recorded(cls, folder: Path, setup: str) -> "LowestRewards":
-        """Those of a run's evaluations with this setup. Blocking."""
+        """Read the lowest rewards of a run's evaluations with this setup. Blocking."""
         lowest = cls()
         for sample in files.read_samples(folder / files.EVAL_SAMPLES):
             if sample["setup"] == setup:

@@ -38,7 +38,7 @@ class Kernel:
         return self.grouped(query, key, value, mask)
 
     def grouped(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-        """By plain products, which take keys in any layout, and several query heads for each key head."""
+        """Attend by plain matrix products, which take keys in any layout and several query heads per key head."""
         by_key, by_query = (*key.shape[:2], -1), (*query.shape[:3], -1)
         scores = (query.reshape(*by_key, query.shape[3]) @ key.mT).view(by_query)
         weights = self.weights(scores.float(), mask).to(value.dtype)
@@ -142,7 +142,7 @@ class DecodeStep:
 
 
 def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel, blocks: Blocks) -> Tensor:
-    """The queries are those of the last keys."""
+    """Attend over a prompt. The queries belong to its last tokens, since a prefix may be cached."""
     attend, length = kernel.__call__, key.shape[2]
     # Keys in a CPU's cache lie channel by channel. For a few queries, reordering them would cost more than attending.
     if key.stride(3) != 1 and query.shape[2] < query.shape[3]:

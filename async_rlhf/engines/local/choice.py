@@ -74,7 +74,7 @@ def _allow_slices(runner: PlainRunner, model: PreTrainedModel, device: Device) -
         runner.continues = bool((logits - expected).norm() <= 1e-4 * (expected - expected.mean()).norm())
     except torch.OutOfMemoryError:
         raise
-    except Exception:  # as in `_disagreement`
+    except Exception:  # an architecture can reject a shortcut in any way at all
         runner.continues = False
     finally:
         runner.drop({whole, sliced})

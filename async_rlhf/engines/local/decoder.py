@@ -243,7 +243,7 @@ def _cache_budget(device: Device, kept: int) -> int:
 
 
 def _copy(weights: Weights, state: dict[str, Tensor]) -> list[str]:
-    """Reads `weights` to the end even when some do not fit, because their sender may be in a collective."""
+    """Copy weights into the model. All are read even if some do not fit, since the sender may be in a collective."""
     names, problems = [], []
     for name, tensor in weights:
         names.append(name)

@@ -46,7 +46,7 @@ class TransformersEngine:
         self._inbox: queue.SimpleQueue[Job | _Call | None] = queue.SimpleQueue()  # None closes
         self._closed = False
         self._measuring = asyncio.Lock()
-        self._lock = threading.Lock()  # nothing may follow the None
+        self._lock = threading.Lock()  # so that no message is posted after the closing None
         self._thread = threading.Thread(target=self._serve, name="async-rlhf-decoder", daemon=True)
         self._thread.start()
 
@@ -90,7 +90,7 @@ class TransformersEngine:
         await tasks.in_thread(self._thread.join)
 
     async def _measure(self, request: Request) -> None:
-        """An image of a new size runs the processor. One request at a time, which leaves the loop's threads free."""
+        """Run the processor on images of a new size. One request does so at a time, which leaves threads free."""
         async with self._measuring:
             await tasks.in_thread(self._decoder.measure, request.images)
 

@@ -34,11 +34,11 @@ class _InteractivePrompt:
     tokens: Sequence[int]
     images: Images
     blocks: Blocks
-    unseen: list[Image]  # by the tower
+    unseen: list[Image]  # those that the vision tower has yet to encode
     waiting: Group = field(default_factory=list)
     pending: set[PartialCompletion] = field(default_factory=set)  # waiting, or released and not yet in the batch
     members: int = 0  # rows that are still in the engine
-    shared: bool = False  # so more rows may be on their way
+    shared: bool = False  # it has had several rows, so more may be on their way
     cache: Cache | None = None  # None if the runner can only compute it whole
     done: int = 0  # tokens in the cache
 
@@ -78,13 +78,13 @@ class Intake:
         self._slice, self._share = Pace(LEAST_TOKENS, max_prefill), Pace(LEAST_TOKENS, max_prefill)
         self._prompts: dict[Hashable, _InteractivePrompt] = {}  # the next to get a slice is first
         self._of: dict[PartialCompletion, _InteractivePrompt] = {}
-        self._too_slow: set[_InteractivePrompt] = set()  # for the last release, without more slices
+        self._too_slow: set[_InteractivePrompt] = set()  # these need more slices before their rows are released
         self._held_back = False  # the last release was cut short by a request's share
 
     def take(self, row: PartialCompletion) -> bool:
         """Take a caller's row in, and say whether it was taken.
 
-        A rollout is not, nor is a program's own short prompt: it may send thousands, and wants them all soon.
+        Rollouts are not taken. Nor are a Python caller's short prompts, since it may send thousands at once.
         """
         request = row.request
         if not (request.interactive and (request.origin or request.images or len(row.tokens) > self._max_prefill)):
@@ -185,7 +185,7 @@ class Intake:
                 self._prompts[prompt.key] = self._prompts.pop(prompt.key)
                 try:
                     self._advance(prompt)
-                except Exception as error:  # it is this caller's alone
+                except Exception as error:  # only this caller fails
                     self.failed |= dict.fromkeys(prompt.pending, error)
                 return True
         return False

@@ -299,14 +299,14 @@ class PlainRunner:
         return self._call(cohort, inputs)
 
     def _continue(self, cohort: _Cohort, tokens: Sequence[int], start: int) -> Tensor:
-        """One row of text, after the `start` tokens in the cohort's cache."""
+        """Compute more tokens of one row without images, after the `start` tokens in the cohort's cache."""
         inputs = {"input_ids": torch.tensor([tokens], device=self._device)}
         if "position_ids" in self._parameters:
             inputs["position_ids"] = torch.arange(start, start + len(tokens), device=self._device)[None]
         return self._call(cohort, inputs)
 
     def _forward_images(self, vision: Vision, cohort: _Cohort, row: PartialCompletion) -> Tensor:
-        """One row from its start."""
+        """Compute one row with images, from its first token."""
         inputs = {"input_ids": torch.tensor([row.tokens], device=self._device)}
         if len(positions := position_ids(vision, cohort.rows)) > 1:
             inputs["position_ids"] = torch.tensor(positions[:, None], device=self._device)

@@ -158,7 +158,7 @@ class Scheduler:
         return [row for row in rows if not self._intake.take(row)]
 
     def _unseen(self, group: Group) -> list[Image]:
-        """The images that the group needs prepared. The intake has seen to those of callers."""
+        """The images that the group needs prepared. The intake prepares those of interactive rows."""
         row = group[0]
         if row.request.interactive or not row.request.images:
             return []

@@ -153,7 +153,7 @@ class VllmEngine:
         self._asleep = ALL_MEMORY
 
     async def _wake(self, tags: frozenset[str]) -> None:
-        """vLLM goes on decoding by itself once all of it is awake."""
+        """Wake these parts of the engine. vLLM goes on decoding by itself once all of it is awake."""
         if tags := tags & self._asleep:
             await self.call(self.llm.wake_up(sorted(tags)))
             self._asleep -= tags

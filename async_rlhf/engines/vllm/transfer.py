@@ -71,7 +71,7 @@ class LinkTransfer(IPCWeightTransferEngine):
         self.outcome: dict[str, Any] = {}
         self._connection: LinkEnd | None = None
         self._reload: Reload | None = None
-        self.holds: Contents = "everything"  # what the next update does
+        self.holds: Contents = "everything"  # what the next update contains
         self._tower_aside = ExitStack()
         self._hasher = WeightHasher()
 

@@ -100,7 +100,7 @@ class MicroBatch:
 
     @property
     def _norms(self) -> float:
-        """Of half a block, which some models also normalise on the way out."""
+        """What the norms of half a block keep. Some models also normalise its output."""
         return self.norm * (2 if self.shape.kind in _SANDWICHED else 1)
 
     @property

@@ -79,7 +79,7 @@ class RewardEvaluator(Evaluator[PromptInputs]):
         return {name: fmean(values) for name, values in figures.items()}
 
     async def _run(self, policy: Policy, step: int, *, record: bool) -> tuple[dict[str, float], list[Answered]]:
-        """Gives all metrics but the scores, and the prompts in their order."""
+        """Answer and reward all prompts. Returns the metrics other than pass rates, and each prompt's rewards."""
         config, n = self._config, self._config.eval.n_samples_per_prompt
         assert policy.engines
         await policy.publish()

@@ -68,7 +68,7 @@ def check_folders(config: Config) -> None:
 def check_export(config: Config, loaded: Config, target: Path) -> None:
     """Raise a FolderError if the run may not write its model to this folder. `loaded` is as for `claim`."""
     own = RunFolder(config.ckpt.output_dir)
-    if target.resolve() == own.path.resolve():  # `claim` has seen to that
+    if target.resolve() == own.path.resolve():  # `claim` has checked that one
         return
     for options, flag in product([config, loaded], MODEL_OPTIONS):
         if (name := OPTIONS[flag].value(options)) and target.resolve() in with_bases(name):
@@ -208,5 +208,5 @@ def _remove_earlier_run(config: Config, loaded: Config) -> None:
         read = {path for flag in MODEL_OPTIONS if (name := OPTIONS[flag].value(loaded)) for path in with_bases(name)}
         converted = disk.matching(run.path / STARTING_MODELS, r".*-[0-9a-f]{8}-[0-9a-f]{8}")
         paths += [path for path in converted if path.resolve() not in read]
-    for path in sorted(paths, key=lambda path: path.name == files.TRACE):  # it shows whose the rest is
+    for path in sorted(paths, key=lambda path: path.name == files.TRACE):  # last, since it proves that the rest is ours
         disk.remove(path)

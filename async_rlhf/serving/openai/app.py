@@ -132,7 +132,7 @@ class CompletionRoute:
     async def _answer(
         self, responder: Responder, request: Request, body: bytearray, events: "EventStream"
     ) -> Response | None:
-        """None if the answer has been streamed."""
+        """The response to a body, or None if the answer has been streamed."""
         retries = request.headers.get("x-stainless-retry-count", "")  # OpenAI's clients count their own
         attempt = int(retries[:9]) if retries.isdecimal() else 0
         large = len(body) > LARGE_BODY

@@ -119,7 +119,7 @@ class Parameters(_Strict):
 
     @classmethod
     def read(cls, body: bytes | bytearray, attempt: int) -> tuple[Self, list[Query]]:
-        """Also gives a query for each prompt. Blocking."""
+        """Parse and check a body. Returns its parameters, and a query for each prompt. Blocking."""
         budget = JsonBudget(numbers=cls.token_ids)
         given = {name: value for name, value in _json_object(body, budget).items() if name not in _IGNORED}
         for name in given.keys() & _ONLY_VALUES.keys():

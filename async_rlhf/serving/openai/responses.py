@@ -29,7 +29,7 @@ class ResponseWriter:
         }
 
     def whole(self, chunks: Sequence[Chunk]) -> Json:
-        """Blocking, with log-probs."""
+        """The response that is not streamed. Blocking, if it has log-probs."""
         choices = [self._choice(index, chunk) for index, chunk in enumerate(chunks)]
         for choice, chunk in zip(choices, chunks, strict=True):
             if self._chat:
@@ -38,7 +38,7 @@ class ResponseWriter:
         return self._wrap("chat.completion", choices) | {"usage": self._usage()}
 
     def event(self, index: int, chunk: Chunk) -> Json | None:
-        """None for a chunk that has nothing to tell this client."""
+        """The streamed event for a chunk, or None if it has nothing to tell this client."""
         first, parameters = index not in self._begun, self._parameters
         shows_tokens = parameters.wants_log_probs or parameters.return_token_ids
         if not (first or shows_tokens or chunk.text or chunk.reasoning or chunk.tool_calls or chunk.finish_reason):
@@ -107,5 +107,5 @@ def _extras(chunk: Chunk, calls: list[Json]) -> Json:
 
 
 def _bytes(text: str) -> list[int] | None:
-    """None for a token that holds only a part of a character."""
+    """A token's bytes, or None if it holds only a part of a character."""
     return None if "\ufffd" in text else list(text.encode())
