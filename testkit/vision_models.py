@@ -161,3 +161,9 @@ def own_log_probs(model, processor, ids, images, temperature=1.0):
     inputs |= {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     logits = model(**inputs, use_cache=False).logits[0, :-1] / temperature
     return logits.log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0]
+
+
+def encode(processor, text, images):
+    """The tokens of a text that has the processor's mark for each image, and where the images lie. No BOS is added."""
+    ids = processor._tokenizer(processor.expand(text, images), add_special_tokens=False, verbose=False)["input_ids"]
+    return np.array(ids, np.int32), processor.locate(ids, images)

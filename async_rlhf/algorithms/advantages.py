@@ -55,6 +55,8 @@ ESTIMATORS = {
     "group_norm": Estimator(standardise),
     "dr_grpo": Estimator(centre),
     "flash_reinforce": Estimator(centre, per_group=False),
+    "running": Estimator(),  # each group brings its `RunningBaseline`
+    "none": Estimator(np.zeros_like),
 }
 
 
@@ -62,9 +64,7 @@ def estimator_of(name: str, user_advantage: UserFunction | None) -> Estimator:
     if name == "custom":
         assert user_advantage
         return Estimator(partial(call_advantage, user_advantage))
-    if name == "running":  # each group brings its `RunningBaseline`
-        return Estimator()
-    return Estimator(np.zeros_like) if name == "none" else ESTIMATORS[name]
+    return ESTIMATORS[name]
 
 
 def subtract_baseline(estimator: Estimator, rewards: Doubles, groups: Sequence[Group]) -> Doubles:

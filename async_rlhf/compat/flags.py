@@ -21,12 +21,7 @@ def unused_options(config: Config, layout: Layout) -> dict[str, str]:
     }
     # A run.yaml gives every option, so only those that differ from their defaults are worth a word.
     changed = [name for name, option in OPTIONS.items() if option.is_changed(config)]
-    for applies, starts, reason in (
-        *_role_rules(config),
-        *_loss_rules(config),
-        *_learning_rules(config),
-        *_running_rules(config, layout),
-    ):
+    for applies, starts, reason in (*_role_rules(config), *_learning_rules(config), *_running_rules(config, layout)):
         for name in changed if applies else ():
             if name.startswith(starts):
                 unused.setdefault(name, reason)
@@ -63,14 +58,11 @@ def _role_rules(config: Config) -> Iterator[Rule]:
     )
 
 
-def _loss_rules(config: Config) -> Iterator[Rule]:
-    yield config.model.ipo_enable, ("model.label_smoothing",), "IPO's loss has no smoothing."
-    yield config.model.pretrain_mode_enable, ("data.input_template",), "Pretraining takes the text as it is."
-
-
 def _learning_rules(config: Config) -> Iterator[Rule]:
     actor, advantage, kl, train = config.actor, config.algo.advantage, config.algo.kl, config.train
     estimator = advantage.estimator
+    yield config.model.ipo_enable, ("model.label_smoothing",), "IPO's loss has no smoothing."
+    yield config.model.pretrain_mode_enable, ("data.input_template",), "Pretraining takes the text as it is."
     yield estimator not in ("gae", "reinforce"), ("algo.advantage.gamma",), f"{estimator} does not discount."
     whitened = estimator in ("gae", "reinforce", "reinforce_baseline")
     yield not whitened, ("algo.advantage.no_std_norm",), f"{estimator} does not whiten advantages."

@@ -51,7 +51,7 @@ def pixel_digest(picture: PIL.Image.Image) -> bytes:
 
 
 def load_images(image_refs: Any) -> list[PIL.Image.Image]:
-    return as_pictures(list(map(ImageReader().read, images_in(image_refs))))
+    return as_pictures(ImageReader().read(images_in(image_refs)))
 
 
 def process_prompt_with_images(

@@ -110,9 +110,8 @@ class SampledTokenLog:
             )
         entries = [entry for entry in entries if entry.owner is owner] or entries
         if row:  # the same words may have got the same reply in another episode, about another image
-            entries = [
-                e for e in entries if [i.image for i in e.images[: len(row)]] == [i.image for i in row]
-            ] or entries
+            own = [each.image for each in row]
+            entries = [e for e in entries if [each.image for each in e.images[: len(row)]] == own] or entries
         if len({entry.images for entry in entries}) > 1:
             raise UnusableError(
                 f"Tokens {start} to {end} of the agent's observation_tokens were sampled for several images, so it is "

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from async_rlhf.data.cells import is_absent, objects_in, parse_cell, plain, without_nulls
-from async_rlhf.data.dialects import translated
+from async_rlhf.data.dialects import translated, wrapped
 from async_rlhf.data.image_reader import raw_image
 from async_rlhf.data.rows import BadRow, is_blank, is_message, is_turn, quoted
 from async_rlhf.text.chat_template import function_of, text_of
@@ -26,11 +26,6 @@ def read_chat(cell: Any, tools: Any, arguments: Any, remarks: list[str], *, imag
     if any(map(is_turn, items)) or any(isinstance(item, dict) and item.get("function_call") for item in items):
         tools = wrapped(tools)
     return Chat(messages, tools or None, arguments)
-
-
-def wrapped(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The tools in OpenAI's form. ShareGPT and OpenAI's old `functions` give the bare function."""
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
 def is_sharegpt(cell: Any) -> bool:

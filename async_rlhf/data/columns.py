@@ -15,8 +15,8 @@ import numpy as np
 
 from async_rlhf.config import Config
 from async_rlhf.data.cells import is_absent, is_empty, object_in, parse_cell, plain, text_if_number
-from async_rlhf.data.chats import IMAGES_OFF, after_earlier, before_last_reply, is_sharegpt, read_chat, wrapped
-from async_rlhf.data.dialects import history_of, is_chat
+from async_rlhf.data.chats import IMAGES_OFF, after_earlier, before_last_reply, is_sharegpt, read_chat
+from async_rlhf.data.dialects import history_of, is_chat, wrapped
 from async_rlhf.data.image_reader import raw_image
 from async_rlhf.data.lookup import Cells, fold, folded_key, holds, missing_column, unshown
 from async_rlhf.data.rows import (

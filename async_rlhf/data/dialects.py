@@ -69,6 +69,11 @@ def history_of(cell: Any) -> list[Any]:
     return [{"human": prompt, "assistant": reply} for prompt, reply in items]
 
 
+def wrapped(functions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Tools or calls in OpenAI's form. ShareGPT and OpenAI's old `functions` give the bare function."""
+    return [each if "function" in each else {"type": "function", "function": each} for each in functions]
+
+
 def is_chat(items: Any) -> bool:
     """Whether a value is a list of messages, and not of records that happen to have their keys."""
     if not (isinstance(items, list) and items and all(map(is_part_of_a_chat, items))):
@@ -144,8 +149,7 @@ def _calling(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:
-    calls = objects_in(value, "a function_call's calls")
-    return [call if "function" in call else {"type": "function", "function": call} for call in calls]
+    return wrapped(objects_in(value, "a function_call's calls"))
 
 
 def _add(message: dict[str, Any], more: dict[str, Any]) -> None:

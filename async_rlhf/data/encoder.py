@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -97,10 +97,6 @@ class PromptEncoder:
         # Tokenising takes hundreds of bytes per character, so what is sure not to fit is left out.
         self.max_chars = 100_000 + 100 * max_prompt_tokens
 
-    def encode(self, row: Any, index: int) -> Prompt:
-        """A string, a list of chat messages or a mapping as a prompt. It needs no label."""
-        return self.encode_row(self.columns.read(row, need_label=False), index)[0]
-
     def encode_row(self, row: Row, index: int) -> tuple[Prompt, bool]:
         """The prompt, and whether it lost its beginning. Each kind of remark is logged once."""
         text = self.render_whole(row := self.with_images(row))
@@ -112,9 +108,8 @@ class PromptEncoder:
                 self._said.add(remark)
                 logger.warning("Prompt %d, and maybe later ones: %s", index, remark)
         text, chat = unescaped(text), self.chat(row)
-        return Prompt(
-            index, text, ids, row.label, row.columns, row.datasource, id=row.id, chat=chat, images=images
-        ), cut
+        prompt = Prompt(index, text, ids, row.label, row.columns, row.datasource, id=row.id, chat=chat, images=images)
+        return prompt, cut
 
     def with_images(self, row: Row, folder: Path | None = None) -> Row:
         """The row with its images read, and in a chat put into its messages. `folder` is that of its file."""

@@ -155,10 +155,8 @@ class ExampleColumns(Columns):
         for name in ("images", "tools"):
             if not is_empty(own := cells.get(f"rejected_{name}")) and plain(own) != plain(cells.get(name)):
                 raise BadRow(f"the two of the pair have different {name}, and a pair must share its prompt")
-        chosen, rejected = (
-            self._content(cells.take(chosen_key, "chosen")),
-            self._content(cells.take(rejected_key, "rejected")),
-        )
+        chosen = self._content(cells.take(chosen_key, "chosen"))
+        rejected = self._content(cells.take(rejected_key, "rejected"))
         if holds_conversations(chosen_key):
             if rejected_key == "rejected_response" and not is_empty(rejected):  # it follows the user's last message
                 messages = self._chat(chosen, cells, [], weighted=True).messages
@@ -185,13 +183,9 @@ class ExampleColumns(Columns):
         if not (self._named or self._data.output_key) and (key := _finished_chat(cells)):
             return key, None, [_text_or_chat(self._content(cells.take(key, "the chat")))]
         key, prompt = self._prompt_cell(cells)
-        if (
-            prompt is MISSING
-            and len(cells.columns) == 1
-            and (key := cells.first(("text", "messages", "response")) or "")
-        ):
-            prompt, output_key = cells.take(key, "the text"), None
-            key = "text" if key == "response" else key
+        if prompt is MISSING and len(cells.columns) == 1 and (only := cells.first(("text", "messages", "response"))):
+            prompt, output_key = cells.take(only, "the text"), None
+            key = "text" if only == "response" else only
         if prompt is MISSING:
             raise self.missing_prompt(cells.columns)
         prompt, pretrains = self._content(prompt), self._model.pretrain_mode_enable
@@ -250,10 +244,8 @@ class ExampleColumns(Columns):
 
         if prompt is None and any(isinstance(response, str) for response in responses):
             raise BadRow("one of the pair is a chat, and the other is text")
-        asking, answers = (
-            read([] if prompt is None else prompt, "user"),
-            [read(each, "assistant") for each in responses],
-        )
+        asking = read([] if prompt is None else prompt, "user")
+        answers = [read(each, "assistant") for each in responses]
         asked = asking.messages
         if asked and asked[-1]["role"] == "assistant":
             if text_of(asked[-1].get("content")) in texts_of(*(answer.messages[-1:] for answer in answers)):

@@ -82,12 +82,11 @@ class ImageReader:
         self._decoders = threading.Semaphore(_AT_ONCE)
         self._sizes: dict[bytes, tuple[int, int]] = {}  # by digest, since a chat sends its images with every turn
 
-    def read(self, raw: Any, folder: Path | None = None) -> Image:
-        """`raw` is from `raw_image`. A relative path is looked for in `folder` and in the working directory."""
-        return self.read_all([raw], folder)[0]
+    def read(self, raw_images: Sequence[Any], folder: Path | None = None) -> tuple[Image, ...]:
+        """The images for what `raw_image` gave. None is decoded until all have passed the cheap checks.
 
-    def read_all(self, raw_images: Sequence[Any], folder: Path | None = None) -> tuple[Image, ...]:
-        """The images. None is decoded until all have passed the checks that take little memory."""
+        A relative path is looked for in `folder` and in the working directory.
+        """
         files = [raw if isinstance(raw, Image) else self._file(raw, folder) for raw in raw_images]
         return tuple(each if isinstance(each, Image) else self._decoded(*each) for each in files)
 

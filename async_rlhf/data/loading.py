@@ -171,8 +171,9 @@ def _data_sets(config: Config, reading: Reading, evaluation: bool) -> tuple[list
 
 
 def _python_records(rows: Iterable[Any], name: str, columns: Columns) -> Records:
-    # These can all be iterated, but give characters or the names of columns.
-    if isinstance(rows, str | bytes | os.PathLike | Mapping) or hasattr(rows, "iterrows") or not _iterable(rows):
+    iterable = isinstance(rows, Iterable) or hasattr(rows, "__getitem__")
+    # These can be iterated too, but give characters or the names of columns.
+    if not iterable or isinstance(rows, str | bytes | os.PathLike | Mapping) or hasattr(rows, "iterrows"):
         raise DataError(
             f"`{name}` must be an iterable of rows, not a {type(rows).__name__}. A path belongs in the options, "
             "and a DataFrame gives its rows with .to_dict('records')."
@@ -201,10 +202,6 @@ def _as_written(rows: Iterable[Any], columns: Columns) -> Iterator[Any]:
         return
     with closing(Restorer(schema, columns, lambda: rows)) as restorer:
         yield from map(restorer.restore, rows)
-
-
-def _iterable(value: object) -> bool:
-    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
 def _usable(name: str, records: Records, reading: Reading, bare_rows: bool = False) -> Iterator[tuple[str, Row]]:

@@ -42,7 +42,7 @@ class PromptImages:
 
     def read(self, raw_images: Sequence[Any], folder: Path | None = None) -> tuple[Image, ...]:
         self.check_count(len(raw_images))
-        images = self._reader.read_all(raw_images, folder)
+        images = self._reader.read(raw_images, folder)
         try:
             for image in images:
                 self.processor.expansion(image.size)

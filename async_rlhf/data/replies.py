@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from async_rlhf.data.lookup import holds
 from async_rlhf.data.rows import BadRow
 from async_rlhf.data.showing import ANOTHER_TEMPLATE, QUESTION, WORDS, refusal
 from async_rlhf.errors import OptionsError
@@ -57,9 +58,9 @@ class ReplyWriter:
         if not names_shown(message.get("tool_calls", ()), reply):
             raise _left_out("tool calls", index)
         reply = _with_one_thought(prompt, reply, is_apart=not text.startswith(prompt))
-        if not _shows(reply, thought):
+        if not holds([reply], thought):
             raise _left_out("a reply's thought", index)
-        if not all(_shows(reply, part) for part in _THINK_TAG.split(content)):
+        if not all(holds([reply], part) for part in _THINK_TAG.split(content)):
             raise _left_out(WORDS if message.get("tool_calls") else "a part of a reply", index)
         return reply if ends else self._ended(chat, whole.messages[index + 1 : index + 2], reply)
 
@@ -67,7 +68,7 @@ class ReplyWriter:
         """What the chat's rendering, `text`, has in place of the prompt's continuation."""
         *history, message = chat.messages
         content = text_of(message.get("content"))
-        if text.startswith(prompt) and _shows(text[len(prompt) :], content):
+        if text.startswith(prompt) and holds([text[len(prompt) :]], content):
             return text[len(prompt) :]
         if not (thought_of(message) or _THINK_TAG.search(content + prompt[-64:])):
             with suppress(BadRow):  # the prompt may have opened a thought, which then has to be closed
@@ -97,11 +98,11 @@ class ReplyWriter:
 
     def _ending(self, chat: Chat, role: str) -> tuple[str, str]:
         """The text that closes a reply, and the end token before a message of that role, if there is one."""
-        question, reply = QUESTION, {"role": "assistant", "content": MARK}
-        closing = self._render(replace(chat, messages=[question, reply])).partition(MARK)[2]
+        reply: dict[str, Any] = {"role": "assistant", "content": MARK}
+        closing = self._render(replace(chat, messages=[QUESTION, reply])).partition(MARK)[2]
         reply |= {"tool_calls": chat.messages[-1]["tool_calls"]} if "tool_calls" in chat.messages[-1] else {}
         with suppress(BadRow):
-            text = self._render(replace(chat, messages=[question, reply, {"role": role, "content": MARK}]))
+            text = self._render(replace(chat, messages=[QUESTION, reply, {"role": role, "content": MARK}]))
             if text.count(MARK) == 2 and (stop := self._stop.search(text.split(MARK)[1])):
                 return closing, stop[0]
         return closing, ""
@@ -115,7 +116,7 @@ class ReplyWriter:
             raise BadRow("the model's chat template leaves out the assistant's reply")
         if parting < turn:  # the history itself is written in another way
             turn = parting = _shared(head, text)
-        is_shown = _shows(text[turn:], content) or chat.messages[-1].get("tool_calls")
+        is_shown = holds([text[turn:]], content) or chat.messages[-1].get("tool_calls")
         reply = text[parting:] if is_shown else content + closing
         opened = _PIECE.match(reply.lstrip())
         if opened and len(opened[0]) > 1 and prompt.rstrip().endswith(opened[0]):
@@ -158,8 +159,3 @@ def _shared(a: str, b: str) -> int:
     start = a.rfind("<", 0, length)
     piece = _PIECE.match(a, start) if start >= 0 else None
     return start if piece and piece.end() > length else length
-
-
-def _shows(text: str, content: str) -> bool:
-    """Whether `content` is in the text, apart from white space, which templates change around a thought."""
-    return "".join(content.split()) in "".join(text.split())

@@ -59,9 +59,8 @@ class BaseEnvironment(ABC):
             self.prompts = await acquire(stack, partial(self.load, spec.prompts, evaluation=False), PromptSet.close)
             await in_thread(self._require_labels, self.prompts)
         if spec.has_eval_prompts and not config.eval.never:
-            self.eval_set = await acquire(
-                stack, partial(self.load, spec.eval_prompts, evaluation=True), PromptSet.close
-            )
+            load = partial(self.load, spec.eval_prompts, evaluation=True)
+            self.eval_set = await acquire(stack, load, PromptSet.close)
             await in_thread(self._require_labels, self.eval_set)
 
     def load(self, rows: Any, *, evaluation: bool) -> PromptSet:

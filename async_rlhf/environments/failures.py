@@ -53,7 +53,6 @@ class FailureWatch:
     """A window over the latest samples. It ends the run when more than `max_rate * window` have failed."""
 
     def __init__(self, max_rate: float, window: int) -> None:
-        self.first_cause: str | None = None  # of the whole run
         self._max_rate = max_rate
         self._window = window
         self._seen = 0
@@ -66,7 +65,6 @@ class FailureWatch:
                 self._add(outcome.cause)
 
     def _add(self, cause: str) -> None:
-        self.first_cause = self.first_cause or cause
         self._recent.append((self._seen, cause))
         while self._recent[0][0] <= self._seen - self._window:
             self._recent.popleft()

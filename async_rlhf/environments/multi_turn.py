@@ -26,9 +26,7 @@ class AgentEnvironment(BaseEnvironment):
     async def open(self, stack: contextlib.AsyncExitStack, *, trains: bool) -> None:
         prompter = self._prompter
         opening = open_agent(self.config, prompter.tokenizer, prompter.max_len, self.spec.agent, prompter.images)
-        agent = await stack.enter_async_context(opening)
-        assert agent
-        self._agent = agent
+        self._agent = await stack.enter_async_context(opening)
         await super().open(stack, trains=trains)
 
     async def rollout(self, group: PromptGroup, policy: Policy, step: int, *, evaluating: bool) -> list[Failure]:

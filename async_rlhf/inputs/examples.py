@@ -55,8 +55,7 @@ def check_files(config: Config, given: UserInputs, on_absent: OnAbsent) -> None:
 
 def load_rows(config: Config, prompter: Prompter, evaluation: bool) -> ExampleSet:
     """The examples of the data set that the options name. Blocking."""
-    encoder = ExampleEncoder(config, prompter.tokenizer, prompter.max_len, prompter.images, prompter.encoder.limits)
-    return load_examples(config, encoder, evaluation=evaluation)
+    return load_examples(config, _encoder(config, prompter), evaluation=evaluation)
 
 
 async def open_inputs(
@@ -66,9 +65,7 @@ async def open_inputs(
     assert not isinstance(given.prompts, AsyncIterable)
     config, facts = await in_thread(read_models, config)
     prompter = await in_thread(open_prompter, config, facts, await machine() if fits_length(config) else None)
-    encoder = await in_thread(
-        ExampleEncoder, config, prompter.tokenizer, prompter.max_len, prompter.images, prompter.encoder.limits
-    )
+    encoder = await in_thread(_encoder, config, prompter)
     training = await acquire(stack, partial(load_examples, config, encoder, given.prompts), ExampleSet.close)
     if given.eval_prompts is not None or config.eval.dataset:
         read = partial(load_examples, config, encoder, given.eval_prompts, evaluation=True)
@@ -82,6 +79,10 @@ async def open_inputs(
         max_len = await in_thread(_least_length, training, evaluation, max_len)
     feed, template = SetFeed(training, config), template_of(config, training.forms)
     return ExampleInputs(config, max_len, prompter, feed, template, training, evaluation, rows, seen)
+
+
+def _encoder(config: Config, prompter: Prompter) -> ExampleEncoder:
+    return ExampleEncoder(config, prompter.tokenizer, prompter.max_len, prompter.images, prompter.encoder.limits)
 
 
 def _count_in_training(evaluation: ExampleSet, training: ExampleSet) -> int:

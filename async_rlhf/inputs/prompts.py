@@ -2,9 +2,9 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterable, Mapping
+from collections import Counter
+from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from async_rlhf import data
@@ -21,7 +21,6 @@ from async_rlhf.errors import OptionsError
 from async_rlhf.inputs import checks
 from async_rlhf.inputs.base import FindMachine, Inputs, OnAbsent, open_prompter, read_models
 from async_rlhf.inputs.given import UserInputs, environments_of
-from async_rlhf.inputs.overlap import count_in_training
 from async_rlhf.serving.prompter import Prompter
 from async_rlhf.tasks import acquire, in_thread
 from async_rlhf.text.trained_template import Template, answers_chats_as_text, read_template, template_of
@@ -126,7 +125,7 @@ async def open_inputs(
     trained = trained or await in_thread(read_template, config.actor.model_name_or_path)
     if answers_chats_as_text(trained, template) and not any("chat" in each.forms for each in sets.values()):
         parts = prompter.tokenizer, prompter.max_len, prompter.images, prompter.encoder.limits
-        prompter = await in_thread(partial(Prompter, config, *parts, plain_chats=True))
+        prompter = await in_thread(Prompter, config, *parts, plain_chats=True)
     return PromptInputs(config, prompter.max_len, prompter, feed, template, environments, in_training)
 
 
@@ -151,3 +150,22 @@ def _template(config: Config, environments: Mapping[str, BaseEnvironment]) -> Te
     """The environments' template if they agree on one, and else the run's."""
     own = [template_of(each.config, each.prompts.forms) for each in environments.values() if each.prompts]
     return own[0] if own and all(each == own[0] for each in own) else template_of(config, set())
+
+
+def count_in_training(held_out: Sequence[PromptSet], training: Sequence[PromptSet]) -> int:
+    """How many evaluation prompts are training prompts too, of any environment. Blocking."""
+    texts = Counter(_hashes(held_out))
+    total = texts.total()
+    if in_training := sum(texts.pop(text, 0) for text in _hashes(training)) if total else 0:
+        logger.warning(
+            "%d of the %d evaluation prompts are training prompts too, so their scores are not held out. "
+            "Check --eval.dataset and --eval.split.",
+            in_training,
+            total,
+        )
+    return in_training
+
+
+def _hashes(sets: Sequence[PromptSet]) -> Iterator[int]:
+    prompts = (each[row] for each in sets for row in range(len(each)))
+    return (hash((prompt.text, prompt.images)) for prompt in prompts)

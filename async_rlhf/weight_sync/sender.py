@@ -33,12 +33,7 @@ class WeightSender:
     """
 
     def __init__(
-        self,
-        config: Config,
-        device: Device,
-        actor: Actor,
-        transport: Transport,
-        local_engine: object = None,
+        self, config: Config, device: Device, actor: Actor, transport: Transport, local_engine: object = None
     ) -> None:
         self._config, self._device, self._actor, self._transport = config, device, actor, transport
         self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

@@ -4,8 +4,6 @@ import socket
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from async_rlhf.checkpoints.automatic import RankNeeds
 from async_rlhf.placement.machine import free_memory
 from async_rlhf.tasks import in_thread
@@ -22,7 +20,7 @@ class WorkerCheckpoints:
     def needs(self, role: str, folder: Path) -> RankNeeds:
         from async_rlhf.checkpoints.tensors import sizes
 
-        model, ranks = self._models[role], dist.get_world_size() if dist.is_initialized() else 1
+        model, ranks = self._models[role], self._models[role].network.ranks.size
         own, whole = sizes(model.state_dict())
         network = model.network.model
         width = 4 if network.stored_float32.mostly else self.device.compute_dtype.itemsize

@@ -26,13 +26,7 @@ from async_rlhf.models.roles.trained_reward import TrainedRewardModel
 from async_rlhf.tasks import in_thread
 from async_rlhf.text.tokenizer import sharing_tokenizers
 from async_rlhf.types import Experience, Failure, Floats
-from async_rlhf.worker.messages import (
-    Key,
-    Scores,
-    Selection,
-    Update,
-    gather_scores,
-)
+from async_rlhf.worker.messages import Key, Scores, Selection, Update, gather_scores
 
 
 class WorkerModels:

@@ -5,8 +5,6 @@ from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 
-import torch.distributed as dist
-
 from async_rlhf.checkpoints import disk
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.tasks import in_thread
@@ -45,7 +43,7 @@ class WorkerVersions:
         tower, weights = part(part="tower") if frozen and not last else iter(()), part(part="text" if frozen else "all")
         hasher = self._hasher
         try:
-            if not dist.is_initialized() or dist.get_rank() == 0:
+            if self._models.actor.network.ranks.rank == 0:
                 with disk.writing(folder.parent):
                     if frozen and last:
                         link_tower(last, folder)

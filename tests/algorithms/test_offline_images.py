@@ -5,7 +5,7 @@ import torch
 
 from async_rlhf import train
 from async_rlhf.models.vision.processor import ImageProcessor
-from testkit.vision_models import data_url, image, own_log_probs, own_model
+from testkit.vision_models import data_url, encode, image, own_log_probs, own_model
 from tests.engines.images import SIGHTED
 
 
@@ -23,8 +23,8 @@ async def test_the_first_loss_is_that_of_the_models_own_forward(name, offline, v
     @torch.no_grad()
     def log_probs(path, reply):
         """[rows, tokens]."""
-        start = len(processor.encode(f"{processor.plain_mark}what?", [image(0)])[0])
-        texts = [processor.encode(f"{processor.plain_mark}what?{reply} </s>", [image(seed)]) for seed in (0, 1)]
+        start = len(encode(processor, f"{processor.plain_mark}what?", [image(0)])[0])
+        texts = [encode(processor, f"{processor.plain_mark}what?{reply} </s>", [image(seed)]) for seed in (0, 1)]
         return torch.stack([own_log_probs(own_model(path), processor, *text)[start - 1 :] for text in texts])
 
     chosen, rejected = ((log_probs(policy, each) - log_probs(reference, each)).sum(1) for each in ("yes", "no"))

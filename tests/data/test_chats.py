@@ -11,6 +11,7 @@ from async_rlhf.data.rows import BadRow
 from async_rlhf.errors import DataError, OptionsError
 from async_rlhf.text.chat_template import plain_messages
 from testkit import tiny
+from tests.data.support import encode
 
 # It prints all that it is given, so any added null, widened number or unparsed argument shows.
 EVERYTHING = (
@@ -139,7 +140,7 @@ async def test_python_rows_data_sets_streams_and_generate_give_it_too(texts, con
 
     expected, encoder = [by_author(tokenizer, row) for row in ROWS], PromptEncoder(configure(), tokenizer, 5000)
     before = copy.deepcopy(ROWS)
-    assert texts(ROWS) == [encoder.encode(row, 0).text for row in ROWS] == expected
+    assert texts(ROWS) == [encode(encoder, row, 0).text for row in ROWS] == expected
     prompts = load_prompts(configure(), tokenizer, 5000, datasets.Dataset(as_table(ROWS)))
     assert [prompt.text for prompt in prompts] == expected
     prompts.close()
@@ -216,7 +217,7 @@ def test_what_a_row_gives_in_vain_is_warned_about(row, warning, texts, configure
     caplog.clear()
     encoder = PromptEncoder(configure(), tiny.make_tokenizer(), 99)  # as for a stream, whose rows are private
     for index in range(3):
-        encoder.encode(row, index)
+        encode(encoder, row, index)
     assert caplog.text.count(warning) == 1
     assert not [word for word in ("tide", "hammer", "think") if word in "".join(caplog.messages)]
 
@@ -245,7 +246,7 @@ def test_arguments_that_are_no_object_are_shown_as_text(texts, caplog):
 )
 def test_a_row_that_would_lose_a_part_is_refused(row, cause, configure):
     with pytest.raises(BadRow, match=cause) as refusal:
-        PromptEncoder(configure(), tiny.make_tokenizer(), 99).encode(row, 0)
+        encode(PromptEncoder(configure(), tiny.make_tokenizer(), 99), row, 0)
     assert "tide" not in refusal.value.cause  # a stream logs it
 
 

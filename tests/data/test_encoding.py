@@ -13,6 +13,7 @@ import pytest
 from async_rlhf.data import PromptEncoder, load_prompts
 from async_rlhf.errors import DataError, OptionsError
 from testkit import tiny
+from tests.data.support import encode
 
 A, B, C, D = 4, 5, 6, 7  # the ids of those letters
 
@@ -146,10 +147,10 @@ def test_empty_prompts_are_left_out_and_counted(configure, tokenizer, caplog):
 def test_the_encoder_needs_no_label_and_shares_its_tokenizer(configure, tokenizer):
     encoder = PromptEncoder(configure(label_key="answer"), tokenizer, 9)
     with ThreadPoolExecutor(4) as pool:
-        prompts = list(pool.map(encoder.encode, ["cd", {"Prompt": "dc"}] * 100, range(200)))
+        prompts = list(pool.map(encode, [encoder] * 200, ["cd", {"Prompt": "dc"}] * 100, range(200)))
     assert [prompt.token_ids.tolist() for prompt in prompts] == [[C, D], [D, C]] * 100
     with pytest.raises(DataError, match="the prompt is empty"):
-        encoder.encode("", 0)
+        encode(encoder, "", 0)
 
 
 def test_rows_are_not_kept_in_memory(configure, tokenizer):

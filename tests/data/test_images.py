@@ -20,7 +20,7 @@ from async_rlhf.data.example_encoder import ExampleEncoder
 from async_rlhf.data.example_set import load_examples
 from async_rlhf.data.prompt_images import PromptImages
 from async_rlhf.errors import DataError
-from async_rlhf.inputs.overlap import count_in_training
+from async_rlhf.inputs.prompts import count_in_training
 from async_rlhf.models.vision.processor import open_image
 from async_rlhf.text.tokenizer import load_tokenizer
 from testkit.vision_models import MODELS, data_url, image, own_inputs, picture, png

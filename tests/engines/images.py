@@ -15,10 +15,10 @@ FROZEN = SIGHTED | {"actor.freeze_visual_encoder": True}
 
 
 def prompt(processor, *images, before=(), text="what?"):
-    """Its ids, and the images' places."""
+    """Its ids, and where the images lie."""
     marks = " and ".join([processor.plain_mark] * len(images))
-    ids = [*before, *processor.encode(f"hi\n{marks}\n{text}", images)[0]]
-    return ids, processor.locate(ids, images, len(before))
+    ids, placed = vision_models.encode(processor, f"hi\n{marks}\n{text}", images)
+    return [*before, *ids], tuple(each.moved(len(before)) for each in placed)
 
 
 def request(ids, images, seeds=(0,), tokens=4, temperature=1.0, **fields):

@@ -18,6 +18,7 @@ from async_rlhf.text.tokenizer import load_tokenizer
 from async_rlhf.text.transcript import TranscriptReader
 from async_rlhf.types import Failure
 from testkit.vision_models import data_url, image, own_inputs, picture, png
+from tests.data.support import encode
 from tests.environments.rewards.support import write
 from tests.serving.episodes import check_exact
 from tests.serving.support import Speaker, client_of, say, user
@@ -42,7 +43,7 @@ class Game:
 
     async def run(self, runner, *replies, seed=0, label=None, fails=None):
         encoder = PromptEncoder(Config(**self.options, data={"label_key": "label"}), self.tokenizer, 499, self.images)
-        prompt = encoder.encode({"prompt": [user("q")], "images": png(seed), "label": label}, 0)
+        prompt = encode(encoder, {"prompt": [user("q")], "images": png(seed), "label": label}, 0)
         self.speaker = speaker = Speaker(self.tokenizer, *replies or ["c</s>"])
         played = await runner.run(prompt, 0, Sampling(20), speaker)
         if fails:
@@ -213,7 +214,7 @@ async def test_openrlhfs_executors_get_and_give_images(games, tmp_path):
             await game.run(runner, label=label, fails=cause)
 
         encoder = PromptEncoder(Config(**game.options, data={"label_key": "label"}), game.tokenizer, 499, game.images)
-        prompts = [encoder.encode({"prompt": "q", "images": png(seed), "label": "together"}, 0) for seed in (1, 2)]
+        prompts = [encode(encoder, {"prompt": "q", "images": png(seed), "label": "together"}, 0) for seed in (1, 2)]
         speaker = Speaker(game.tokenizer, "c</s>")
         both = await asyncio.gather(*(runner.run(prompt, 0, Sampling(20), speaker) for prompt in prompts))
         assert list(map(shown, both)) == [[[image(1)]], [[image(2)]]]

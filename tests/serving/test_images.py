@@ -13,7 +13,7 @@ from async_rlhf.data import image_reader
 from async_rlhf.models.vision.processor import ImageProcessor
 from testkit import runs
 from testkit.servers import KEY, listening
-from testkit.vision_models import data_url, image, own_log_probs, own_model, picture, png
+from testkit.vision_models import data_url, encode, image, own_log_probs, own_model, picture, png
 from tests.serving.support import user
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, for Completions
@@ -45,7 +45,7 @@ async def test_every_route_shows_the_policy_its_image(served):
     rows = [{"prompt": "q", "images": picture(seed)} for seed in (0, 1)]
     replies = await trainer.generate(rows, seed=1)
     for seed, reply in enumerate(replies):
-        ids, placed = processor.encode("<s>user:<image>q\n<s>assistant:", [image(seed)])
+        ids, placed = encode(processor, "<s>user:<image>q\n<s>assistant:", [image(seed)])
         with torch.no_grad():
             own = own_log_probs(model, processor, [*ids, *reply.token_ids], placed)[len(ids) - 1 :]
         assert reply.log_probs == pytest.approx(own.tolist(), abs=1e-5)

@@ -82,11 +82,11 @@ def test_a_long_prompt_is_refused_after_a_piece_and_one_that_just_fits_is_not(co
 def test_a_large_image_that_is_cut_off_is_refused_before_any_is_decoded(kind, monkeypatch):
     monkeypatch.setattr(image_reader, "_LARGE", 100)
     PIL.Image.effect_noise((64, 48), 50).save(file := io.BytesIO(), kind)
-    assert image_reader.ImageReader().read(file.getvalue()).size == (64, 48)
+    assert image_reader.ImageReader().read([file.getvalue()])[0].size == (64, 48)
     decoded = []
     monkeypatch.setattr(image_reader, "open_image", decoded.append)
     with pytest.raises(BadRow, match="cut off"):
-        image_reader.ImageReader().read_all([file.getvalue(), file.getvalue()[:-200]])
+        image_reader.ImageReader().read([file.getvalue(), file.getvalue()[:-200]])
     assert not decoded
 
 

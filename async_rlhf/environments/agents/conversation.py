@@ -89,7 +89,7 @@ class Conversation:
             for seed in self._seeds(query, ids.tobytes() + b"".join(each.image.digest for each in images))
         ]
         replies = history.add_replies(query, prompt, [choice.delivery for choice in choices])
-        begins = isinstance(query.prompt, Chat) and not any(piece.reply for piece in prompt.path())
+        begins = not any(piece.reply for piece in prompt.path())
         chat = query.prompt if begins and isinstance(query.prompt, Chat) else None
         self._calls.append(ApiCall(query.fingerprint, query.attempt, sampling, replies, chat))
         attempts[query.attempt] += 1

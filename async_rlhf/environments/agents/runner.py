@@ -1,4 +1,4 @@
-"""Which agent a run has, and how a native one is played on the caller's loop."""
+"""Starts a run's agent. A function is played on the caller's loop, and a file in the processes of `pool`."""
 
 import asyncio
 import contextlib
@@ -38,12 +38,9 @@ class AgentRunner(Protocol):
 @contextlib.asynccontextmanager
 async def open_agent(
     config: Config, tokenizer: Any, max_len: int, agent: Agent | None = None, images: PromptImages | None = None
-) -> AsyncIterator[AgentRunner | None]:
-    """The runner of `agent` or of the agent file, checked and started, or None if there is neither."""
+) -> AsyncIterator[AgentRunner]:
+    """The runner of `agent`, or else of the agent file, checked and started."""
     path = config.train.agent_func_path
-    if agent is None and not path:
-        yield None
-        return
     if agent is not None and path:
         raise OptionsError("Both agent= and --train.agent_func_path are given. A run has one agent.")
     rules = Rules(

@@ -3,8 +3,8 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from async_rlhf.environments.rewards.grader import Lanes, overdue
 from async_rlhf.environments.rewards.outcomes import as_group_outcomes, as_outcome, from_error, in_order
@@ -15,55 +15,33 @@ from async_rlhf.types import Failure, Outcome, Sample
 RewardFunction = Callable[[Sample], Any]
 GroupRewardFunction = Callable[[list[Sample]], Any]
 
-Item = TypeVar("Item", Sample, list[Sample])
-R = TypeVar("R")
+Item = Sample | list[Sample]  # what one call is given
 
 
 class FunctionGrader:
-    """The grader for `reward=`, which is called once for each sample."""
+    """The grader for `reward=`. It calls that for each sample, several at once, and each call has a deadline."""
 
     name = "function"
+    _title = "The reward function"
 
-    def __init__(self, function: RewardFunction, *, timeout: float, max_concurrency: int) -> None:
-        self._calls = FunctionCalls(function, lambda value, _: as_outcome(value), "reward", timeout, max_concurrency)
-        self.close = self._calls.close
-
-    async def compute_rewards(self, samples: Sequence[Sample]) -> list[Outcome]:
-        return await self._calls.map(samples)
-
-
-class GroupGrader:
-    """The grader for `group_reward=`, which is called with all the samples of a prompt and so can compare them."""
-
-    name = "group"
-
-    def __init__(self, function: GroupRewardFunction, *, timeout: float, max_concurrency: int) -> None:
-        self._calls = FunctionCalls(function, as_group_outcomes, "group_reward", timeout, max_concurrency)
-        self.close = self._calls.close
-
-    async def compute_rewards(self, samples: Sequence[Sample]) -> list[Outcome]:
-        given = list(samples)
-        [result] = await self._calls.map([given])
-        return [result] * len(samples) if isinstance(result, Failure) else in_order(result, given, samples)
-
-
-class FunctionCalls(Generic[Item, R]):
-    """Calls a user's function on items, at most `width` at once, each with a deadline. `read` converts its result."""
-
-    def __init__(
-        self, function: Callable[[Item], Any], read: Callable[[Any, Item], R], name: str, timeout: float, width: int
-    ) -> None:
-        self._function: Callable[[Item], Any] = function
-        self._read: Callable[[Any, Item], R] = read
+    def __init__(self, function: Callable[[Any], Any], *, timeout: float, max_concurrency: int) -> None:
+        self._function = function
         self._timeout = timeout
-        self._lanes = Lanes(width)
-        self._slots = asyncio.Semaphore(width)
-        self._title = f"The {name} function"
+        self._lanes = Lanes(max_concurrency)
+        self._slots = asyncio.Semaphore(max_concurrency)
         self._late = overdue(self._title, timeout)
         self._ending: set[asyncio.Task[None]] = set()  # of calls that are overdue
-        self._threads = None if _is_async(function) else Threads(self._call, width, timeout, self._late)
+        self._threads = None if _is_async(function) else Threads(self._call, max_concurrency, timeout, self._late)
 
-    async def map(self, items: Sequence[Item]) -> list[R | Failure]:
+    async def compute_rewards(self, samples: Sequence[Sample]) -> list[Outcome]:
+        return await self._map(samples)
+
+    def _read(self, value: object, item: Any) -> Any:
+        """The outcome for what a call returned."""
+        return as_outcome(value)
+
+    async def _map(self, items: Sequence[Item]) -> list[Any]:
+        """For each item, what `_read` makes of its call's result, or a `Failure`."""
         if self._threads is None:
             return await self._lanes.map(functools.partial(self._await, self._function), items)
         results = await self._threads.map(items)
@@ -71,7 +49,7 @@ class FunctionCalls(Generic[Item, R]):
             return results
 
         # A lambda or a decorator may hide an async function. What it returned still belongs on this loop.
-        async def awaited(index: int) -> R | Failure:
+        async def awaited(index: int) -> Any:
             result = results[index]
             return await self._await(lambda _: result, items[index]) if hasattr(result, "__await__") else result
 
@@ -82,15 +60,15 @@ class FunctionCalls(Generic[Item, R]):
             self._threads.close()
         await asyncio.gather(*self._ending)
 
-    def _call(self, item: Item) -> R | Failure | Awaitable[Any]:
+    def _call(self, item: Item) -> Any:
         try:
             value = self._function(item)
             return value if hasattr(value, "__await__") else self._read(value, item)
         except BaseException as error:  # a thread has nobody else to tell
             return _failure(error, item)
 
-    async def _await(self, function: Callable[[Item], Any], item: Item) -> R | Failure:
-        async def result() -> R | Failure:
+    async def _await(self, function: Callable[[Item], Any], item: Item) -> Any:
+        async def result() -> Any:
             try:
                 return self._read(await function(item), item)
             except (Exception, SystemExit, asyncio.CancelledError) as error:  # if we cancelled it, nobody reads this
@@ -110,7 +88,22 @@ class FunctionCalls(Generic[Item, R]):
             return self._late
 
 
-def _failure(error: BaseException, item: Sample | list[Sample]) -> Failure:
+class GroupGrader(FunctionGrader):
+    """The grader for `group_reward=`, which is called with all the samples of a prompt and so can compare them."""
+
+    name = "group"
+    _title = "The group_reward function"
+
+    async def compute_rewards(self, samples: Sequence[Sample]) -> list[Outcome]:
+        given = list(samples)
+        [result] = await self._map([given])
+        return [result] * len(samples) if isinstance(result, Failure) else in_order(result, given, samples)
+
+    def _read(self, value: object, item: Any) -> list[Outcome]:
+        return as_group_outcomes(value, item)
+
+
+def _failure(error: BaseException, item: Item) -> Failure:
     return from_error(error, item.label if isinstance(item, Sample) else "")
 
 

@@ -34,7 +34,7 @@ async def open_graders(
         if "group" in options.file_names:
             raise OptionsError("group_reward= and the reward file group.py would share a name. Rename the file.")
     remote = await in_thread(_remote_graders, config)
-    local: list[FunctionGrader | GroupGrader] = []
+    local: list[FunctionGrader] = []
     try:
         await gather(*(grader.start() for grader in remote))
         if reward is not None:

@@ -86,9 +86,8 @@ class Network:
         """The most tokens and the most samples in a micro-batch."""
         train = self.config.train
         options = train if training else self.config.rollout
-        tokens = token_budget(self.config, self.device.is_gpu, scoring=not training) * (
-            self.split.size if self.split else 1
-        )
+        tokens = token_budget(self.config, self.device.is_gpu, scoring=not training)
+        tokens *= self.split.size if self.split else 1
         return tokens, None if train.dynamic_batch_enable else options.micro_batch_size
 
     def offload(self) -> None:

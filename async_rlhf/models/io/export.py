@@ -20,12 +20,12 @@ from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError
 from async_rlhf.model_files import find_file
 from async_rlhf.models.compute.network import Network
-from async_rlhf.models.io.export_precision import ExportPrecision, Weights
+from async_rlhf.models.io.export_precision import ExportPrecision
 from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.io.loading import load_towers
 from async_rlhf.models.io.names import Names
 from async_rlhf.models.io.stored import stored_tensors
-from async_rlhf.models.io.weights import plain_weights
+from async_rlhf.models.io.weights import Weights, plain_weights
 from async_rlhf.models.parallel.ranks import whole
 from async_rlhf.models.transformers_private import weight_conversions
 from async_rlhf.models.vision.towers import tower_parameters
@@ -52,6 +52,7 @@ class ExportLayout:
 
     def __init__(self, model: PreTrainedModel, files: ModelFiles) -> None:
         self.model, self.files = model, files
+        self.settings = files.settings  # for its config.json
 
     def named(self, state: Weights) -> Weights:
         """The model's state under the names that it is written with."""
@@ -89,9 +90,6 @@ class ExportLayout:
         files = self.files
         left_out = files.adapters and files.has_tower and not tower_parameters(self.model)
         return load_towers(files, config, dtype) if left_out else None
-
-    def write_settings(self, folder: Path, dtype: torch.dtype) -> None:
-        write_settings(self.files.settings, folder, dtype)
 
     def has_processor(self, config: Config) -> bool:
         return self.files.settings.get_text_config() is not self.files.settings
@@ -141,7 +139,7 @@ def export_model(
             folder.mkdir(parents=True, exist_ok=True)
             towers = layout.adapted_towers(config, precision.dtype)
             write_weights(precision.apply(layout.completed(weights, towers, precision.dtype), layout.files), folder)
-            layout.write_settings(folder, precision.dtype)
+            _write_settings(layout.settings, folder, precision.dtype)
             layout.write_companions(folder, config)
             if layout.has_processor(config) and not any((folder / name).exists() for name in PROCESSOR_FILES):
                 logger.warning("No processor's files were found in %s, so the export has none.", layout.files.path)
@@ -167,7 +165,7 @@ def _changed_in(towers: PreTrainedModel | None) -> dict[str, Tensor]:
     return {name: parameter.detach() for name, parameter in tower_parameters(towers).items() if name in changed}
 
 
-def write_settings(settings: PreTrainedConfig, folder: Path, dtype: torch.dtype) -> None:
+def _write_settings(settings: PreTrainedConfig, folder: Path, dtype: torch.dtype) -> None:
     settings = deepcopy(settings)
     parts: list[Any] = [getattr(settings, name, None) for name in settings.sub_configs]
     for part in (settings, *(part for part in parts if getattr(part, "dtype", None))):

@@ -1,6 +1,6 @@
 """Chooses the dtype of each tensor in an export. What the original stores in float32 stays so in any run."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,12 +9,10 @@ from transformers import PreTrainedModel
 
 from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.io.stored import StoredFloat32, stored_tensors
-from async_rlhf.models.io.weights import may_be_float32
+from async_rlhf.models.io.weights import Weights, may_be_float32
 
 if TYPE_CHECKING:
     from async_rlhf.models.adapters.lora import Adapter
-
-Weights = Iterator[tuple[str, Tensor]]
 
 
 class ExportPrecision:

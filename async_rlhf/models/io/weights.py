@@ -13,6 +13,7 @@ from async_rlhf.models.vision.towers import tower_parameters
 if TYPE_CHECKING:
     from async_rlhf.models.adapters.lora import Adapter
 
+Weights = Iterator[tuple[str, Tensor]]
 Part = Literal["all", "text", "tower"]
 
 _ROUTER = re.compile(r"\.(gate|router)\.")
@@ -43,7 +44,7 @@ def plain_weights(
     read: Callable[[Tensor], Tensor],
     exact: Container[str] = (),
     wanted: Callable[[str], bool] = lambda _: True,
-) -> Iterator[tuple[str, Tensor]]:
+) -> Weights:
     """Collective: the state, with LoRA merged. `read` gives a tensor's whole value.
 
     Buffers, and the parameters named in `exact`, keep their dtype.

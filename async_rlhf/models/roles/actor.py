@@ -1,6 +1,6 @@
 """The policy that is trained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from async_rlhf.models.device import Device
 from async_rlhf.models.io.export import with_checkpoint_names
 from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.io.loading import load_policy
-from async_rlhf.models.io.weights import Part, in_part, may_be_float32, plain_weights
+from async_rlhf.models.io.weights import Part, Weights, in_part, may_be_float32, plain_weights
 from async_rlhf.models.parallel.ranks import Ranks, whole
 from async_rlhf.models.roles.trained import TrainedRole, prepare_for_training
 from async_rlhf.models.vision.images import Vision
@@ -38,9 +38,7 @@ class Actor(TrainedRole):
             ema_beta=config.train.ema_beta if config.train.enable_ema else None,
         )
 
-    def weights(
-        self, dtype: torch.dtype, *, checkpoint_names: bool, part: Part = "all"
-    ) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, dtype: torch.dtype, *, checkpoint_names: bool, part: Part = "all") -> Weights:
         """Collective: the weights for an engine, as whole tensors. They may be the model's own, so do not change them.
 
         `checkpoint_names` is for vLLM. It gets what it may hold in float32 unrounded, and narrows the rest itself.

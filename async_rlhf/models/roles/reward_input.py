@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from async_rlhf.config import Config
-from async_rlhf.models.io.formats import ModelFiles, judges_images, reads_same_ids
+from async_rlhf.models.io.formats import TRAINED_ENDS, ModelFiles, judges_images, reads_same_ids
 from async_rlhf.text.chat_template import ChatTemplate, RefusedChat, with_reply
 from async_rlhf.text.control_tokens import escaping_template, special_escaper
 from async_rlhf.text.decoding import decode, encode_broken
@@ -49,7 +49,7 @@ class RewardEncoder:
         closes = files.is_openrlhf and tokenizer.eos_token_id is not None
         self._ends = stop_token_ids(config.actor.model_name_or_path, self._policy_tokenizer) if closes else frozenset()
         # A model that `rm` trained has read plain text after a BOS, and chats up to their first end token.
-        ends = getattr(files.settings, "trained_end_token_ids", None) or []
+        ends = getattr(files.settings, TRAINED_ENDS, None) or []
         self._trained_ends = [decode(tokenizer, [token], special=True).strip() for token in ends]
 
     def encode(self, samples: Sequence[tuple[TokenSequence, Chat | None]]) -> list[Input | Failure]:

@@ -1,7 +1,6 @@
 """A trained backbone with a linear head: what the critic and a reward model in training have in common."""
 
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,16 +10,11 @@ from transformers import PreTrainedModel
 from async_rlhf.config import Config
 from async_rlhf.models.compute.decoders import ValueNetwork
 from async_rlhf.models.device import Device
-from async_rlhf.models.io.export import (
-    ExportLayout,
-    Weights,
-    stored_names,
-    unconverted,
-    write_settings,
-)
+from async_rlhf.models.io.export import ExportLayout, stored_names, unconverted
 from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.io.loading import hidden_width, load_backbone
 from async_rlhf.models.io.names import Names
+from async_rlhf.models.io.weights import Weights
 from async_rlhf.models.parallel.ranks import Ranks
 from async_rlhf.models.roles.trained import TrainedRole, prepare_for_training
 from async_rlhf.models.vision.images import Vision
@@ -91,9 +85,6 @@ class ValueLayout(ExportLayout):
 
     def adapted_towers(self, config: Config, dtype: torch.dtype) -> None:
         return None
-
-    def write_settings(self, folder: Path, dtype: torch.dtype) -> None:
-        write_settings(self.settings, folder, dtype)
 
     def has_processor(self, config: Config) -> bool:
         return self.files.sees(config)

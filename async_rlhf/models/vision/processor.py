@@ -73,20 +73,15 @@ class ImageProcessor:
         except DataError as error:
             raise files.refuse(f"cannot be given images: {error} Check --data.processor_kwargs.") from error
 
-    def encode(self, text: str, images: Sequence[Image]) -> tuple[Ints, Images]:
-        """The tokens of a text that has a `mark` for each image, and where the images lie. No BOS is added."""
-        ids = self._tokenizer(self.expand(text, images), add_special_tokens=False, verbose=False)["input_ids"]
-        return np.array(ids, np.int32), self.locate(ids, images)
-
     def expand(self, text: str, images: Sequence[Image]) -> str:
         first, *rest = text.split(self.mark)
         if len(rest) != len(images):
             raise DataError(f"The text has {len(rest)} mark(s) of an image, for {len(images)} image(s).")
         return first + "".join(self.expansion(each.size).text + after for each, after in zip(images, rest, strict=True))
 
-    def locate(self, ids: Sequence[int] | Ints, images: Sequence[Image], start: int = 0) -> Images:
-        """Where the images lie in expanded tokens. Those from `start` on must hold none that the policy sampled."""
-        ids, placed = np.asarray(ids), list[PlacedImage]()
+    def locate(self, ids: Sequence[int] | Ints, images: Sequence[Image]) -> Images:
+        """Where the images lie in expanded tokens. These must hold no placeholder that the policy sampled."""
+        ids, placed, start = np.asarray(ids), list[PlacedImage](), 0
         for image in images:
             core = self.expansion(image.size).core
             indices = start + np.flatnonzero(ids[start:] == self.placeholder)

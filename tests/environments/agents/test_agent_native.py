@@ -165,9 +165,7 @@ async def test_an_agents_mistake_is_a_failure(play, tokenizer, agent, cause):
     assert cause in (await play(agent, Script(tokenizer, "a"))).cause
 
 
-async def test_a_run_has_one_agent_or_none(tokenizer):
-    async with open_agent(configure(), tokenizer, 64) as runner:
-        assert runner is None
+async def test_a_run_has_only_one_agent(tokenizer):
     with pytest.raises(OptionsError, match="one agent"):
         async with open_agent(configure(train={"agent_func_path": "agent.py"}), tokenizer, 64, endless):
             pass

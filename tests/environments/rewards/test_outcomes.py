@@ -107,4 +107,3 @@ def test_failures_at_the_allowed_rate_never_stop_the_run():
     watch.record([GOOD] * 8)
     with pytest.raises(RewardError, match=r"(?s)3 of the last 8.*max_failure_rate.*first$"):
         watch.record([Failure("first"), Failure("second"), Failure("third")])
-    assert watch.first_cause == "early"

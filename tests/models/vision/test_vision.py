@@ -24,7 +24,7 @@ from async_rlhf.models.vision.towers import tower_parameters
 from async_rlhf.placement.plan.finding import find_shape
 from testkit import tiny, vision_models
 from testkit.training import train_step
-from testkit.vision_models import image, own_log_probs, own_model
+from testkit.vision_models import encode, image, own_log_probs, own_model
 from tests.models import matrix
 from tests.models.flash import stand_in
 from tests.models.parallel.support import LORA, assert_same_as_one_rank
@@ -51,13 +51,13 @@ def saved(tmp_path_factory):
 
 
 def sample(processor, text, images, response, mask=None):
-    ids, placed = processor.encode(text.replace("@", processor.plain_mark), images)
+    ids, placed = encode(processor, text.replace("@", processor.plain_mark), images)
     return tiny.trajectory(ids, response, mask, images=placed)
 
 
 def samples(processor):
     """A group, its text with another image, a sample of text alone, and one that is shown an image after its reply."""
-    shown, [placed] = processor.encode(f"\n{processor.plain_mark}:", [image(2, (64, 128))])
+    shown, [placed] = encode(processor, f"\n{processor.plain_mark}:", [image(2, (64, 128))])
     first = sample(processor, "<s>@ what?", [image(0)], [20, 21, *shown, 22, 23], [1, 1, *[0] * len(shown), 1, 1])
     shift = len(first.last.prompt_ids) + 2
     return [
