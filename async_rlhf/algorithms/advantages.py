@@ -41,6 +41,8 @@ def leave_one_out(rewards: Doubles) -> Doubles:
 
 @dataclass(frozen=True, slots=True)
 class Estimator:
+    """One way to turn rewards into advantages."""
+
     baseline: Callable[[Doubles], Doubles] | None = None  # makes rewards relative to each other
     per_group: bool = True  # the baseline sees one prompt's rewards, or else the whole step's
     discounted: bool = False  # gamma applies
@@ -55,8 +57,6 @@ ESTIMATORS = {
     "group_norm": Estimator(standardise),
     "dr_grpo": Estimator(centre),
     "flash_reinforce": Estimator(centre, per_group=False),
-    "running": Estimator(),  # each group brings its `RunningBaseline`
-    "none": Estimator(np.zeros_like),
 }
 
 
@@ -64,7 +64,9 @@ def estimator_of(name: str, user_advantage: UserFunction | None) -> Estimator:
     if name == "custom":
         assert user_advantage
         return Estimator(partial(call_advantage, user_advantage))
-    return ESTIMATORS[name]
+    if name == "running":  # each group brings its `RunningBaseline`
+        return Estimator()
+    return Estimator(np.zeros_like) if name == "none" else ESTIMATORS[name]
 
 
 def subtract_baseline(estimator: Estimator, rewards: Doubles, groups: Sequence[Group]) -> Doubles:

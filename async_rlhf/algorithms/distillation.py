@@ -16,6 +16,8 @@ from async_rlhf.types import Experience, Floats
 
 
 class Distillation(PolicyGradient):
+    """A policy gradient whose advantages also hold a teacher's grade of each token."""
+
     @property
     def roles(self) -> dict[str, RoleSpec]:
         roles = super().roles

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class DirectPreferenceOptimisation(Algorithm):
+    """DPO, and its variant IPO. The actor learns from pairs of a chosen and a rejected response."""
+
     generates = False
 
     @property

@@ -97,7 +97,7 @@ def actor_loss(
 
 
 def _top_p(config: Options, batch: Sequence[Experience], actions: ActionLayout) -> float | Tensor:
-    """The run's, or each action's if an agent chose another."""
+    """The run's top-p, or each action's if an agent chose another."""
     usual = config.rollout.top_p
     unusual = any("top_ps" in sequence.arrays for each in batch for sequence in each.trajectory.sequences)
     return actions.array("top_ps", usual) if unusual else usual

@@ -10,7 +10,7 @@ from async_rlhf.types import Experience
 
 
 class Pairs:
-    """Each tensor has an entry per pair. They are float64, since long sums of log-probs differ by very little."""
+    """A micro-batch's scores, with an entry per pair. They are float64, since long sums of log-probs differ little."""
 
     def __init__(self, batch: Sequence[Experience], outputs: Tensor, totals: Totals) -> None:
         self._count = max(totals.samples // 2, 1)

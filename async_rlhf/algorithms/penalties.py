@@ -21,6 +21,6 @@ def penalise(config: Options, reward: float, trajectory: Trajectory, truncated: 
 
 
 def _span_of_actions(sequence: TokenSequence) -> int:
-    """Tool output between two actions uses up the budget. Feedback after the last one is not the policy's doing."""
+    """The tokens from the first action to the last. Tool output between them counts, and later feedback does not."""
     positions = np.flatnonzero(sequence.action_mask)
     return int(positions[-1] - positions[0]) + 1 if len(positions) else 0

@@ -29,6 +29,8 @@ _SPREAD = "If it divides by their spread, add a small number to that."
 
 @dataclass(frozen=True)
 class UserFunctions:
+    """The user's own `advantage` and `loss`. Where one is None, the options choose a built-in one."""
+
     advantage: UserFunction | None = None
     loss: UserFunction | None = None
 
@@ -74,8 +76,8 @@ def modules_in(folder: Path) -> dict[str, ModuleType]:
     for name, module in list(sys.modules.items()):
         file, top = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
         if isinstance(file, str) and file.endswith(".py") and module.__name__ == name:
-            places = [(folder / entry).resolve() for entry in entries & {top, f"{top}.py"}]
-            if any(Path(file).resolve().is_relative_to(place) for place in places):
+            paths = [(folder / entry).resolve() for entry in entries & {top, f"{top}.py"}]
+            if any(Path(file).resolve().is_relative_to(path) for path in paths):
                 found[name] = module
     return found
 
@@ -98,7 +100,7 @@ def call_advantage(function: UserFunction, rewards: NDArray[np.float64]) -> NDAr
 
 
 def try_advantage(function: UserFunction, group_size: int) -> None:
-    """Call it on made-up groups, so that a fault shows before any model is loaded."""
+    """Call the function on made-up groups, so that a fault shows before any model is loaded."""
     varied = call_advantage(function, np.linspace(1, 0, group_size))
     level = call_advantage(function, np.zeros(group_size))
     if group_size == 1 and not (varied.any() or level.any()):

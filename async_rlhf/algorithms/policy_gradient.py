@@ -1,4 +1,4 @@
-"""PPO and the estimators without a critic, such as GRPO. A user's own advantage or loss takes the place of ours."""
+"""PPO and the estimators without a critic, such as GRPO. A user's own advantage or loss replaces ours."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class PolicyGradient(Algorithm):
+    """Reinforcement learning from the rewards of the policy's own samples."""
+
     @property
     def roles(self) -> dict[str, RoleSpec]:
         config, train = self.config, self.config.train
@@ -65,7 +67,7 @@ class PolicyGradient(Algorithm):
         return role != "actor" or step - 1 > self.config.critic.freezing_steps
 
     def _needs_old_log_probs(self) -> bool:
-        """The actor's scoring pass is skipped when nothing reads it, or the training pass gives the same numbers."""
+        """Whether the actor must score the samples: something reads the scores, and training would give others."""
         config = self.config
         if config.kl_in_reward:
             return True

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class RewardModelling(Algorithm):
+    """Trains a reward model on pairs. That model is the run's actor."""
+
     generates = False
 
     @property

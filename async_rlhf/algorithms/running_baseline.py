@@ -43,7 +43,7 @@ class RunningBaseline:
         return type(self)(weight, mean, variance, start.only_thumb)
 
     def relative(self, reward: float) -> float:
-        """In standard deviations, so that thumbs, stars and percentages all suit one KL coefficient."""
+        """The reward less the mean, in standard deviations. So thumbs, stars and scores all suit one KL coefficient."""
         if not range_of(np.array([reward, self.mean])):
             return 0.0
         distance = reward - self.mean
@@ -51,7 +51,7 @@ class RunningBaseline:
         return distance / max(math.sqrt(self.variance), abs(distance) / math.sqrt(self.weight))
 
     def _suited_to(self, rewards: Sequence[float]) -> Self:
-        """Itself, without the made-up 0 and 1 if these rewards are the first to show another scale."""
+        """This baseline, without the made-up 0 and 1 if these rewards are the first to show another scale."""
         cls, thumb = type(self), self.only_thumb
         if not len(rewards) or (thumb is None and self != cls()):
             return self

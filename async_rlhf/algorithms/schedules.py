@@ -62,6 +62,8 @@ def learning_rate_factor(options: TrainedOptions, update: int, total: int | None
 
 
 class Length(NamedTuple):
+    """The length of a run, or of a part of it."""
+
     steps: int
     updates: int  # of the optimizer
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class SupervisedFineTuning(Algorithm):
+    """Trains the actor to write the responses of a data set."""
+
     generates = False
 
     @property

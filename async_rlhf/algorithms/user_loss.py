@@ -35,7 +35,7 @@ def call_loss(function: UserFunction, actions: Actions) -> Tensor:
 
 
 def try_loss(function: UserFunction, config: Options, device: torch.device) -> None:
-    """Call it on a made-up sample, so that a fault shows before the first rollout."""
+    """Call the function on a made-up sample, so that a fault shows before the first rollout."""
     log_probs = torch.linspace(-3, -0.5, 7, device=device).requires_grad_()
     fixed = log_probs.detach()
     asked: list[str] = []

@@ -103,7 +103,7 @@ def _single_turns(items: list[Any]) -> Iterator[Any]:
 
 
 def _message(item: dict[str, Any]) -> dict[str, Any]:
-    """With its role in OpenAI's spelling. An unknown role is kept, since a template may know it."""
+    """The item as a message, with OpenAI's spelling of its role. An unknown one is kept: a template may know it."""
     if is_turn(item):
         if (role := _ROLES.get(str(item["from"]).strip().lower())) is None:
             raise BadRow(

@@ -242,7 +242,7 @@ class PromptEncoder:
         )
 
     def with_start(self, ids: list[int]) -> list[int]:
-        """Plain text gets the BOS that its tokenizer would add, and never two."""
+        """The ids of plain text, after the BOS that its tokenizer would add, unless they begin with it."""
         start = self.start_ids
         return start + ids if ids and ids[: len(start)] != start else ids
 

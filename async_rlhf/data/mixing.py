@@ -97,7 +97,7 @@ class MixedFeed:
         }
 
     def restore(self, state: Mapping[str, Any], pending: Sequence[Prompt] = ()) -> None:
-        """Environments may have been added, removed or given other weights. Each goes on from its own position."""
+        """Have each environment go on from its own position. Some may have been added, removed or reweighted."""
         check_same(state, "environments", self._seed, self._shuffle)
         if state["version"] > STATE_VERSION:
             raise FolderError("The checkpoint's environments are in a newer format. Upgrade async_rlhf.")

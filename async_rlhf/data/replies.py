@@ -41,7 +41,7 @@ class ReplyWriter:
         self._endings: dict[tuple[str, bool], tuple[str, str]] = {}  # by the next role, and whether a call is before it
 
     def closed(self, text: str) -> str:
-        """OpenRLHF's rule: text that does not end in an end token gets a space and one."""
+        """The text with an end token. As in OpenRLHF, one that is added follows a space."""
         text = text.rstrip("\n")
         return text if text.endswith(self._stops) else f"{text} {self._end}"
 

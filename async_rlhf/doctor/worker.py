@@ -159,7 +159,7 @@ class DoctorWorker(ModelWorker):
         return torch.cuda.memory_allocated() if self.device.is_gpu else 0
 
     def _actor(self, changes: Mapping[str, Any] | None = None) -> Actor:
-        """With all of its weights trained, as the plain one's are. The whole runs have the user's LoRA."""
+        """An actor that trains all its weights, as the plain model does. The user's LoRA is tried in the tiny runs."""
         return Actor(self.config.updated({"ds.lora.rank": 0, **(changes or {})}), self.device, None)
 
     def _train(self, actor: Actor) -> float:

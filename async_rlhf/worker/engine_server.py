@@ -47,7 +47,7 @@ class EngineServer:
     async def submit(
         self, requests: Mapping[int, EngineRequest], cancelled: Sequence[int], paused: Sequence[int]
     ) -> None:
-        """Each request gets one result, also if it fails, is cancelled or is paused."""
+        """Start, cancel and pause requests. Each gets one result, also if it fails, is cancelled or is paused."""
         self._loop = asyncio.get_running_loop()
         for number, sent in requests.items():
             request = self._images.restore(sent)
@@ -83,7 +83,7 @@ class EngineServer:
         self._changes.notify()
 
     def _hear(self, number: int, tokens: SampledTokens) -> None:
-        """On the engine's thread."""
+        """Queue a request's streamed tokens for the driver. The engine's thread calls this."""
         self._streamed.append((number, tokens))
         if not self._announced:
             self._announced = True

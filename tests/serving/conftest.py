@@ -5,6 +5,7 @@ from async_rlhf.engines.engine import Sampling
 from async_rlhf.environments.agents import open_agent
 from async_rlhf.types import Failure
 from testkit import tiny
+from tests.data.support import encode
 from tests.serving.episodes import check_exact
 from tests.tool_models import tool_tokenizer
 
@@ -31,7 +32,7 @@ def play(configure, tokenizer):
     async def play(agent, speaker, options=(), index=0, fails=False):
         config, own = configure(options), speaker.tokenizer
         async with open_agent(config, own, config.data.max_len, agent) as agents_runner:
-            prompt = PromptEncoder(config, own, 999).encode("q", 0)
+            prompt = encode(PromptEncoder(config, own, 999), "q", 0)
             played = await agents_runner.run(prompt, index, Sampling(200), speaker)
         assert isinstance(played, Failure) == fails, played
         if not fails:

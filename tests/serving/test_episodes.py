@@ -12,6 +12,7 @@ from async_rlhf.environments.agents import open_agent, runner
 from async_rlhf.text.transcript import TranscriptReader
 from async_rlhf.types import Failure
 from testkit import runs
+from tests.data.support import encode
 from tests.serving.support import ADD, END, Speaker, call, client_of, say, user
 from tests.tool_models import TOOL_TEMPLATE, tool_tokenizer
 
@@ -280,7 +281,7 @@ async def test_a_port_opens_only_for_base_url_and_a_key_ends_with_its_episode(co
     config = configure()
     async with open_agent(config, tokenizer, 99, agent) as agents_runner:
         for index in range(2):
-            prompt = PromptEncoder(config, tokenizer, 99).encode("q", 0)
+            prompt = encode(PromptEncoder(config, tokenizer, 99), "q", 0)
             played = await agents_runner.run(prompt, index, Sampling(9), Speaker(tokenizer, f"a{END}"))
             assert not isinstance(played, Failure), played.cause
         assert [address.ip for address in ports() - before] == ["127.0.0.1"]

@@ -11,6 +11,7 @@ from async_rlhf.serving.prompter import Prompter
 from async_rlhf.serving.query import Query, Refusal
 from async_rlhf.types import Chat
 from testkit import tiny
+from tests.data.support import encode
 from tests.serving.support import ADD, END, Speaker, call, client_of, say, user
 from tests.tool_models import MARKERS, TOOL_TEMPLATE, tool_tokenizer
 
@@ -50,7 +51,7 @@ def test_no_part_of_a_chat_adds_a_token(special, ids_of, configure):
     assert marks(tokenizer, ids) == marks(tokenizer, ids_of(everywhere("hi"), tokenizer))
     text = tokenizer.apply_chat_template(chat.messages, chat.tools, add_generation_prompt=True, tokenize=False)
     assert tokenizer.decode(ids) == text
-    prompt = PromptEncoder(configure(), tokenizer, 4000).encode({"messages": chat.messages, "tools": chat.tools}, 0)
+    prompt = encode(PromptEncoder(configure(), tokenizer, 4000), {"messages": chat.messages, "tools": chat.tools}, 0)
     assert (prompt.text, prompt.token_ids.tolist()) == (text, ids)
 
 

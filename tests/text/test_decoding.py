@@ -13,6 +13,7 @@ from async_rlhf.environments.agents import open_agent
 from async_rlhf.text.decoding import decode, decode_after, encode_after
 from async_rlhf.types import Failure
 from testkit import tiny
+from tests.data.support import encode
 from tests.environments.agents.support import SAMPLING
 from tests.environments.rewards.support import configure
 
@@ -88,7 +89,7 @@ async def play(agent, tokenizer, row, *replies):
         return [sample(tokenizer, request.prompt_ids, encode_after(tokenizer, next(turns)))]
 
     async with open_agent(config, tokenizer, 999, agent) as runner:
-        return await runner.run(PromptEncoder(config, tokenizer, 999).encode(row, 0), 0, SAMPLING, generate)
+        return await runner.run(encode(PromptEncoder(config, tokenizer, 999), row, 0), 0, SAMPLING, generate)
 
 
 async def test_an_episode_reads_as_its_parts_do(pieces):

@@ -35,7 +35,7 @@ def split_of(path: Path, wanted: str) -> str:
 
 
 def choose_split(names: Collection[str], where: object, reading: Reading) -> str:
-    """One of a data set's splits. Evaluation by default takes test, or else validation, or else the only one."""
+    """The split to read. Evaluation by default takes test, or else validation, or else the only one."""
     for split in ("test", "validation") if wants_held_out(reading) else (reading.split,):
         found = [name for name in names if name == split]
         found = found or [name for name in names if name.strip().casefold() == split.casefold()]

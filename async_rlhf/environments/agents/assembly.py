@@ -72,5 +72,5 @@ def _sampling(turns: Turns, action: Action) -> Sampling:
 
 
 def _is_greedy(turns: Turns, action: Action) -> bool:
-    """A greedy reply has no probabilities to learn from, so its tokens are no actions."""
+    """Whether a reply in training was greedy. It then has no probabilities to learn from, and is not trained."""
     return not (turns.evaluating or _sampling(turns, action).temperature)

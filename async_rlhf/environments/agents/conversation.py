@@ -38,7 +38,7 @@ class Conversation:
 
     def __init__(self, turns: Turns, generate: Generate, open_history: Callable[[], tuple[Prompter, History]]) -> None:
         self.out_of_room = False  # a call was refused for the episode's limits
-        self.cut_off = False  # the last one was. An agent that shortens its history and goes on is not
+        self.cut_off = False  # the last call was refused so. It is cleared if the agent goes on with a shorter chat
         self._turns = turns
         self._generate = generate
         self._open_history = open_history

@@ -45,7 +45,7 @@ class Endpoint:
         self._closed = False
 
     def session(self, turns: Turns, generate: Generate) -> "Session":
-        """`generate` is called on the server's loop."""
+        """Give an episode an address and a key. `generate` is called on the server's loop."""
 
         def open_history() -> tuple[Prompter, History]:
             return self._prompter(), History(self._prompter(), self._config.agent.keep_sampled_turns)
@@ -107,7 +107,7 @@ class Session:
 
     @property
     def template(self) -> ChatTemplate:
-        """For the messages that the episode observes. Blocking."""
+        """The chat template for the messages that the episode observes. Blocking."""
         return self._endpoint.template()
 
     @property

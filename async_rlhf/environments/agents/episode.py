@@ -177,7 +177,7 @@ class Episode:
             self._busy = False
 
     def _sequences(self, gave_up: bool) -> list[PlayedSequence]:
-        """That of the last reply comes last. The agent `gave_up` if it let a call's refusal pass. Blocking."""
+        """The episode's sequences, with the last reply's last. The agent `gave_up` if a refusal ended it. Blocking."""
         tokens, actions, conversation = self._tokens, list(self._actions), self._session.conversation
         unanswered = self.over and bool(actions) and actions[-1].end < len(tokens)
         own = [PlayedSequence(tokens, actions, self._cut_off or unanswered, images=self._placed)] if actions else []
@@ -191,7 +191,7 @@ class Episode:
 async def play(
     agent: Agent, turns: Turns, generate: Generate, tokenizer: Any, endpoint: Endpoint, from_endpoint: Generate
 ) -> Response:
-    """`from_endpoint` is `generate` for a call on another thread's loop."""
+    """Have the agent play one episode. `from_endpoint` is `generate` for a call on the endpoint's thread."""
     arguments, value, gave_up = (turns, generate, tokenizer, endpoint.images), None, False
     episode = await asyncio.to_thread(Episode, *arguments) if turns.prompt.images else Episode(*arguments)
     session = episode._session = endpoint.session(turns, from_endpoint)

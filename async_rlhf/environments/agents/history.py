@@ -119,7 +119,7 @@ class History:
         return first + "".join(tag_of(image) + mark + after for image, after in zip(images, rest, strict=True))
 
     def _of_ids(self, query: Query, ids: Ints) -> Piece:
-        """Ids do not say which image they stand for, so they can bring none."""
+        """The piece with which a prompt of token ids ends. Ids do not name an image, so it can have none."""
 
         def follow(piece: Piece, start: int) -> int | None:
             end = start + len(piece.ids)

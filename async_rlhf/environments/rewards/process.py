@@ -27,7 +27,7 @@ class ProcessGrader:
         self._slots = asyncio.Semaphore(workers)
         self._lanes = Lanes(workers)
         self._free = list(range(workers))
-        self._takes_groups = False  # these two come from the file
+        self._takes_groups = False  # the child reports this and the notice once it has loaded the file
         self._notice = ""
 
     async def start(self) -> None:

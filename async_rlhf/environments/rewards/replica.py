@@ -59,7 +59,7 @@ class Replica:
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
 
     async def probe(self) -> None:
-        """Only warn, because the server may still be starting."""
+        """Warn if the server cannot be reached. That is no error, since it may still be starting."""
         try:
             async with asyncio.timeout(2):
                 _, writer = await asyncio.open_connection(self._url.raw_host, self._url.port)
@@ -127,7 +127,7 @@ async def _content(answer: aiohttp.ClientResponse) -> bytes:
 
 
 def _redirect(answer: aiohttp.ClientResponse) -> URL | None:
-    """Servers redirect over a trailing slash. aiohttp would also follow to another server, and take samples there."""
+    """A redirect's target on the same server, as for a trailing slash. aiohttp would also take samples to others."""
     if answer.status not in (307, 308):
         return None
     try:

@@ -80,7 +80,7 @@ class Threads:
         self._queue.put(None)  # wakes the next thread, to end too
 
     def _expire(self) -> None:
-        """A thread cannot be stopped, so one whose call is overdue is left behind."""
+        """Give each overdue call the result `late`. Its thread cannot be stopped, so another replaces it."""
         now = oldest = time.monotonic()
         for key, (start, batch, index) in self._running.copy().items():
             if now - start < self._timeout:

@@ -63,7 +63,7 @@ def attend(
 
 
 def _attend_whole(query: Tensor, key: Tensor, value: Tensor, pack: Pack, scoring: Scoring) -> Tensor:
-    """By the fastest kernel that is right."""
+    """Attention over all of the pack's tokens, by the fastest kernel that is right for these heads."""
     width, narrower = value.shape[-1], query.shape[-1] - value.shape[-1]
     if not scoring.cap and narrower >= 0 and has_flash_attention(query):
         variations = {"sinks": scoring.sinks is not None, "two_way": scoring.two_way}

@@ -115,7 +115,7 @@ class Decoder(Network):
             )
 
     def _accept(self, fault: str | None, consequence: str) -> bool:
-        """All ranks take a shortcut, or none does."""
+        """Whether to take a shortcut: only if no rank has found a fault in it. Otherwise the user is warned."""
         if fault and self.ranks.rank == 0:
             logger.warning("%s %s, which is slower: %s.", self.model.name_or_path, consequence, fault)
         return not self.ranks.max(int(fault is not None))
@@ -137,7 +137,7 @@ class Decoder(Network):
     def compute(
         self, rows: Sequence[ModelInput], *, entropy: bool = False, imbalance: bool = False, unit_size: int = 1
     ) -> Output:
-        """One micro-batch. Without packs it is one unit, and takes `unit_size` forwards on every rank."""
+        """Compute one micro-batch. Without packs it is one unit, and takes `unit_size` forwards on every rank."""
         if self.packs or unit_size == 1:
             return self._forward(rows, entropy, imbalance)
         parts = [self._forward(rows[number : number + 1], entropy, imbalance) for number in range(unit_size)]

@@ -45,7 +45,10 @@ class LogitTransform:
 def log_probs_from_hidden(
     hidden: Tensor, head: nn.Linear, targets: Tensor, transform: LogitTransform, *, slice_size: int, entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Per row of `hidden`, in float32. Products run in `hidden`'s dtype, on about `slice_size` logits at a time."""
+    """The target's log-probability and the entropy for each row of `hidden`, in float32.
+
+    Products run in `hidden`'s dtype, on about `slice_size` logits at a time.
+    """
     width = max(slice_size // len(hidden) // 64, 1) * 64
     kept = KEPT_LOGITS // (width * len(hidden)) if torch.is_grad_enabled() else 0
     extra, ids = (rows.logits(hidden), rows.ids) if (rows := rows_of(head)) else (None, [])

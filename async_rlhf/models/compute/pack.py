@@ -138,7 +138,7 @@ class Pack:
         return self.layouts[window, "images"]  # type: ignore[return-value]
 
     def _in_parts(self, segments: Sequence[Segment], window: int | None, *, causal: bool) -> list[Segments]:
-        """In as few parts as MAX_EXPANSION allows. Keys that have left the window are left out."""
+        """The segments in as few parts as MAX_EXPANSION allows. Keys that have left the window are left out."""
         keys = [indices[-(own + window - 1) :] if window else indices for indices, own in segments]
         parts: list[tuple[list[int], list[int]]] = []
         room = 0

@@ -79,7 +79,7 @@ def ruled_out_by_config(model: PreTrainedModel, max_len: int) -> str | None:
 
 
 def model_inputs(pack: Pack, vision: Vision | None = None, *, packs: bool) -> dict[str, Any]:
-    """Without `packs` the pack is one sample, for the model's own attention."""
+    """The arguments of the model's forward. Without `packs` the pack is one sample, for the model's own attention."""
     inputs: dict[str, Any] = {"input_ids": pack.tokens, "use_cache": False}
     if packs:
         return inputs | {"position_ids": pack.positions, "pack": pack}

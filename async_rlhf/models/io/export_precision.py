@@ -73,7 +73,7 @@ class ExportPrecision:
                 yield name, tensor.float()
 
     def _with_lost_digits(self, tensor: Tensor, original: Tensor, *, adapted: bool) -> Tensor:
-        """Weights under LoRA are held in 16 bits. Values that something else has replaced have lost nothing."""
+        """The tensor with the original's digits that LoRA's 16-bit base has lost. Replaced values have lost none."""
         held = original.to(self._compute_dtype)
         return tensor.float() + (original - held) if adapted else torch.where(tensor == held, original, tensor.float())
 

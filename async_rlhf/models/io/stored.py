@@ -69,7 +69,7 @@ def stored_tensors(files: ModelFiles, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _is_quantised(name: str, tensor: Any) -> bool:
-    """transformers would take such a weight as it is, if the config does not describe the scheme."""
+    """Whether a weight is in 8 bits. transformers would take it as it is, if the config describes no scheme."""
     dtype = tensor.get_dtype() if hasattr(tensor, "get_dtype") else ""
     return dtype.startswith("F8") or (dtype in ("I8", "U8") and name.endswith(".weight"))
 

@@ -67,7 +67,7 @@ class RewardEncoder:
         return inputs
 
     def encode_texts(self, texts: Sequence[str], max_len: int) -> list[Input]:
-        """A causal model reads a text as it is. A classifier of BERT's kind gets the tokens that frame it."""
+        """Encode whole texts. A causal model reads one as it is, and one of BERT's kind gets its framing tokens."""
         tokenizer, limit = self._tokenizer, min(max_len, self._limit)
         ends = [text[-100 * limit - 100_000 :] for text in texts]  # tokenising takes hundreds of bytes per character
         if not self._shares_prompts:

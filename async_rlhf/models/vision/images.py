@@ -64,7 +64,7 @@ class Vision:
 
     @classmethod
     def of(cls, model: PreTrainedModel, files: ModelFiles, config: Config, *, trained: bool) -> Self | None:
-        """None if the model is given no images. `trained`: its weights change, by updates or by syncs."""
+        """The model's `Vision`, or None if it gets no images. A `trained` one's weights change, by updates or syncs."""
         if files.sees(config) and "sight" not in vars(model):
             frozen = not trained or config.actor.freeze_visual_encoder
             vars(model)["sight"] = cls(model, ImageProcessor(config, files), frozen=frozen)
@@ -80,7 +80,7 @@ class Vision:
         self.type_inputs = frozenset(name for name in inputs if name.endswith("token_type_ids"))
 
     def slots(self, placed: PlacedImage) -> Slots:
-        """In a forward of the image's whole sequence."""
+        """The image's placeholders in a forward of its whole sequence."""
         slots = self.processor.expansion(placed.image.size).slots
         if placed.end - placed.start != slots[-1] + 1:
             raise OptionsError(

@@ -170,7 +170,7 @@ def _load(files: ModelFiles, tokenizer: Any) -> Any:
 
 
 def _checked(arguments: Mapping[str, Any], processor: Any) -> dict[str, Any]:
-    """A processor ignores an argument that it does not know."""
+    """The arguments, unless the processor does not know one. It would ignore that in silence."""
     known = {*processor.image_processor.valid_kwargs.__annotations__, *inspect.signature(processor).parameters}
     known -= {"images", "text", "videos", "audio", "kwargs", "return_tensors"}
     if unknown := sorted(arguments.keys() - known):
