@@ -43,8 +43,8 @@ class Bench:
         cluster = Cluster(self.config.cluster.address, forward_logs=True, worker_class=self.worker_class)
         self.cluster = await self._stack.enter_async_context(cluster)
         self._stack.push_async_callback(self.release)
-        self._lease = Reservations(self.cluster)
-        self.machine: Machine = await self._lease.backend.machine(self.config)
+        self._reservations = Reservations(self.cluster)
+        self.machine: Machine = await self._reservations.backend.machine(self.config)
         self.config = tiny_config(self.case, self._folder)
         return self
 
@@ -94,7 +94,8 @@ class Bench:
                 {"actor.num_nodes": nodes, "actor.num_gpus_per_node": 1 if nodes > 1 else 2, "train.colocate_all": True}
             )
             layout = self.layout(config)
-        placed = await self.devices.enter_async_context(self._lease.reserve(layout, config.cluster.placement_timeout))
+        reserving = self._reservations.reserve(layout, config.cluster.placement_timeout)
+        placed = await self.devices.enter_async_context(reserving)
         groups = {}
         for group in layout.groups:
             ranks = [[device] for device in range(group.size)]
