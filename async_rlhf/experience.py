@@ -15,7 +15,7 @@ from async_rlhf.tasks import gather
 from async_rlhf.worker.messages import Scores
 
 # Roles that share a group score when these shares of the batch are ready, and so swap at most three times.
-LONG_TURNS = (0.5, 0.9)
+SCORING_SHARES = (0.5, 0.9)
 MOST_CHUNKS = 64  # per role and step; finer ones would cost the driver more than they save the devices
 
 
@@ -56,9 +56,9 @@ def _pace(config: Config, role: ModelRole, roles: RoleSet, batch: Batch) -> Call
     if roles.pool and role.group is roles.pool.group:  # scoring now would only hold up generation
         return lambda done: batch.generated
     if sum(other.group is role.group for other in roles.scoring) > 1:
-        marks = [math.ceil(share * config.kind.rows_per_step) for share in LONG_TURNS]
+        marks = [math.ceil(share * config.kind.rows_per_step) for share in SCORING_SHARES]
         return lambda done: batch.generated or any(done < mark <= len(batch.scorable) for mark in marks)
-    budget = token_budget(config, role.settings.gpu, scoring=True) * role.workers.size
+    budget = token_budget(config, role.settings.layout.gpu, scoring=True) * role.workers.size
     fewest = config.kind.rows_per_step / MOST_CHUNKS
     return lambda done: (
         batch.generated

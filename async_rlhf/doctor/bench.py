@@ -101,7 +101,8 @@ class Bench:
             ranks = [[device] for device in range(group.size)]
             groups[group] = WorkerGroup(placed[group.name].placement, ranks, 1, config.cluster.call_timeout)
             self.devices.push_async_callback(groups[group].close)
-        await gather(*map(WorkerSettings(config, layout.gpu, None, self.worker_class).start, groups.values()))
+        settings = WorkerSettings(config, layout, self.machine, placed, worker_class=self.worker_class)
+        await gather(*map(settings.start, groups.values()))
         self._groups = groups
         return groups
 

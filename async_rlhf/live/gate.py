@@ -211,7 +211,7 @@ class Gate(StepHook):
         return newest is not None and self._gate.age(newest, step) > self._config.staleness
 
     async def _publish(self) -> None:
-        vllm, versions = self._run.layout.engine == "vllm", self._service.versions
+        vllm, versions = self._run.settings.layout.engine == "vllm", self._service.versions
 
         async def add() -> None:
             last, self._last = self._last, None

@@ -4,20 +4,17 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from async_rlhf.checkpoints.versions import Version, VersionStore
-from async_rlhf.cluster.cluster import Devices
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import AsyncRLHFError, JournalError, OptionsError
 from async_rlhf.live.feedback import Feedback
 from async_rlhf.live.inputs import can_gate
 from async_rlhf.options.live import JOURNAL
-from async_rlhf.placement.layout import Layout
-from async_rlhf.placement.machine import Machine
 from async_rlhf.policy import Policy
 from async_rlhf.roles.engine_pool import EnginePool
 from async_rlhf.roles.role import WorkerSettings
@@ -54,7 +51,7 @@ class LiveService(Service):
     def __init__(self, run: RunResources[Any], feedback: Feedback, versions: VersionStore) -> None:
         self.feedback = feedback
         self.versions = versions
-        self.engines = _serving_engines(run.settings, run.layout, run.machine, run.devices)
+        self.engines = EnginePool("serve", run.settings, VersionWeights())
         self.traffic = Traffic()
         self.decisions = Counter({"passed": 0, "failed": 0, "returned": 0})  # of the gate
         self.dropped = Counter({"stale": 0, "greedy": 0, "expired": 0})  # ratings
@@ -78,7 +75,7 @@ class LiveService(Service):
         feedback.erase_copies = lambda: run.recorder.between_writes(eraser.erase)
         position = run.resumed.data.get("live", {}).get("place", 0) if run.resumed else 0
         await feedback.open(stack, output / JOURNAL, run.config.live, position)
-        service = cls(run, feedback, await in_thread(VersionStore, output, run.layout.engine))
+        service = cls(run, feedback, await in_thread(VersionStore, output, run.settings.layout.engine))
         stack.push_async_callback(service._close)
         service._totals = await feedback.run(lambda journal: journal.totals(LISTED_VERSIONS))
         service.engines.weights.want(service.served)
@@ -86,10 +83,8 @@ class LiveService(Service):
         return service
 
     @staticmethod
-    async def preload(
-        settings: WorkerSettings, layout: Layout, machine: Machine, devices: Mapping[str, Devices]
-    ) -> None:
-        await _serving_engines(settings, layout, machine, devices).preload()
+    async def preload(settings: WorkerSettings) -> None:
+        await EnginePool("serve", settings, VersionWeights()).preload()
 
     @staticmethod
     def routes(service: Callable[[], "LiveService"]) -> list["Route"]:
@@ -189,7 +184,7 @@ class LiveService(Service):
             run.inputs.prompter,
             run.config.rollout,
             self._generate,
-            run.config.rollout.max_sequences * run.layout.serving_engines,
+            run.config.rollout.max_sequences * run.settings.layout.serving_engines,
             failure=lambda: self.failure,
             record=self.feedback.begin,
             traffic=self.traffic,
@@ -211,9 +206,3 @@ class LiveService(Service):
         await self.engines.stop()
         with contextlib.suppress(AsyncRLHFError):
             await self._write_totals()
-
-
-def _serving_engines(
-    settings: WorkerSettings, layout: Layout, machine: Machine, devices: Mapping[str, Devices]
-) -> EnginePool[VersionWeights]:
-    return EnginePool("serve", devices[layout.group_of("serve").name], settings, layout, machine, VersionWeights())

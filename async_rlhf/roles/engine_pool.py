@@ -19,15 +19,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from async_rlhf.cluster.calls import Call
-from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.workers import WorkerGroup
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import WorkerLostError
-from async_rlhf.placement.layout import Layout
-from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.engine_client import EngineClient, Resumption
 from async_rlhf.roles.preemption import Preemption
-from async_rlhf.roles.role import Role, WorkerSettings, threads_per_worker
+from async_rlhf.roles.role import Role, WorkerSettings
 from async_rlhf.roles.weights.base import EngineWeights
 from async_rlhf.stopwatch import Stopwatch
 from async_rlhf.tasks import Changes, cancel, gather
@@ -55,22 +52,19 @@ class _Team:
 class EnginePool(Role, Generic[WeightsT]):
     """The engines of one device group, taken together. They sample for training, for evaluations and for callers."""
 
-    def __init__(
-        self, name: str, devices: Devices, settings: WorkerSettings, layout: Layout, machine: Machine, weights: WeightsT
-    ) -> None:
-        super().__init__(name, devices, settings)
+    def __init__(self, name: str, settings: WorkerSettings, weights: WeightsT) -> None:
+        super().__init__(name, settings)
         self.weights = weights
-        self._placement, self._threads = devices.placement, threads_per_worker(layout, machine)
-        if layout.engine == "vllm":
+        if settings.layout.engine == "vllm":
             self._width = settings.config.vllm.tensor_parallel_size
-            self._load = Call.of(worker.engine.load_vllm, len(devices.layout.roles) > 1 or machine.inline)
+            self._load = Call.of(worker.engine.load_vllm, len(self.devices.layout.roles) > 1 or settings.machine.inline)
         else:
             self._width, self._load = 1, Call.of(worker.engine.load, weights.shares_model)
         label = f"{name}.generate"
         if processes := weights.processes:
             self.engines = [EngineClient(processes, rank, label) for rank in range(processes.size)]
         else:
-            firsts = range(0, devices.layout.size, self._width)
+            firsts = range(0, self.devices.layout.size, self._width)
             self.engines = [EngineClient(self._new_workers(first), 0, label) for first in firsts]
         self._teams = [_Team([engine]) for engine in self.engines] if weights.independent else [_Team(self.engines)]
         self._generating = settings.timeline.phases["generation"] if name == "rollout" else Stopwatch()
@@ -108,9 +102,9 @@ class EnginePool(Role, Generic[WeightsT]):
         """Samples whose tokens come to the driver."""
         return (await self._send(EngineRequest(request, for_training=False), step, averaged))[0]
 
-    async def serve(self, request: Request, step: int | None = None) -> Completion:
+    async def serve(self, request: Request, step: int) -> Completion:
         """An interactive request. It is paused for other roles, and then goes on under the weights of that time."""
-        request, step = replace(request, interactive=True), self.settings.timeline.step if step is None else step
+        request = replace(request, interactive=True)
         while (completion := (await self.complete(request, step))[0]).paused:
             request = replace(request, begun=completion.tokens())
         return completion
@@ -283,8 +277,7 @@ class EnginePool(Role, Generic[WeightsT]):
                 engine.loaded = True
 
     def _new_workers(self, first: int) -> WorkerGroup:
-        devices = list(range(first, first + self._width))
-        return self.settings.new_workers(self._placement, [devices], self._threads)
+        return self.settings.new_workers(self.devices, [list(range(first, first + self._width))])
 
     def _own(self, engines: Sequence[EngineClient]) -> Sequence[EngineClient]:
         """Those that have processes of their own."""

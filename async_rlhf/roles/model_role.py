@@ -14,7 +14,6 @@ from async_rlhf.algorithms.updates import Loss, update_slices
 from async_rlhf.batch import Group, PromptGroup, share_out
 from async_rlhf.checkpoints.automatic import RankNeeds
 from async_rlhf.cluster.calls import Call
-from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.device_group import Lease
 from async_rlhf.cluster.remote_value import RemoteValue, SamplesLostError
 from async_rlhf.cluster.worker import CallResult
@@ -51,10 +50,8 @@ class _Training:
 class ModelRole(Role):
     """One of the algorithm's models, such as the actor or the reference."""
 
-    def __init__(
-        self, name: str, spec: RoleSpec, devices: Devices, settings: WorkerSettings, workers: WorkerGroup, alone: bool
-    ) -> None:
-        super().__init__(name, devices, settings)
+    def __init__(self, name: str, spec: RoleSpec, settings: WorkerSettings, workers: WorkerGroup, alone: bool) -> None:
+        super().__init__(name, settings)
         self._algorithm = algorithm_of(settings.config)
         self.spec = spec
         self.workers = workers
@@ -66,9 +63,7 @@ class ModelRole(Role):
         self._training: _Training | None = None  # it stays if the step fails halfway
 
     async def load(self) -> None:
-        await self._run(
-            "load", self.workers.each(Call.of(worker.models.load, self.name, self.spec)), self.settings.timeline.step
-        )
+        await self._ask("load", Call.of(worker.models.load, self.name, self.spec), self.settings.timeline.step)
         self._loaded = True
 
     async def score(self, groups: Sequence[Group], step: int, *, averaged: bool = False) -> list[Scores]:
@@ -128,8 +123,7 @@ class ModelRole(Role):
         return await self._learn(Call.of(worker.models.optim_step, self.name))
 
     async def evaluate(self, experiences: RemoteValue[list[Experience]], step: int) -> dict[str, float]:
-        every = self.workers.each(Call.of(worker.models.evaluate, self.name, experiences))
-        return (await self._run("evaluate", every, step))[0].value
+        return await self._ask("evaluate", Call.of(worker.models.evaluate, self.name, experiences), step)
 
     async def export(self, folder: Path) -> None:
         if self._training and not self.workers.lost:  # a death has an error of its own
@@ -137,29 +131,25 @@ class ModelRole(Role):
                 f"The {self.name}'s update of step {self.version + 1} failed halfway, so it is not exported. "
                 "`async-rlhf export` makes a model from a checkpoint."
             )
-        await self._run("export", self.workers.each(Call.of(worker.models.export, self.name, folder)), self.version)
+        await self._ask("export", Call.of(worker.models.export, self.name, folder))
 
     async def first_replies(self, prompts: list[list[int]]) -> FirstReplies:
-        every = self.workers.each(Call.of(worker.versions.first_replies, prompts))
-        return (await self._run("check", every, self.version))[0].value
+        return await self._ask("check", Call.of(worker.versions.first_replies, prompts))
 
     async def find_collapse(self, first: FirstReplies, trained: RemoteValue[list[Experience]] | None) -> str | None:
         """What is wrong with its replies, to the built-in questions and to the prompts it was just `trained` on."""
-        every = self.workers.each(Call.of(worker.versions.find_collapse, first, trained))
-        return (await self._run("check", every, self.version))[0].value
+        return await self._ask("check", Call.of(worker.versions.find_collapse, first, trained))
 
     async def save_version(self, folder: Path, vllm: bool, last: Path | None) -> WeightChecksum:
         """Write the weights to `folder`, under the names that the engine takes."""
-        every = self.workers.each(Call.of(worker.versions.save, folder, self.version, vllm, last))
-        return (await self._run("publish", every, self.version))[0].value
+        return await self._ask("publish", Call.of(worker.versions.save, folder, self.version, vllm, last))
 
     async def checkpoint_needs(self, folder: Path) -> list[RankNeeds]:
         every = self.workers.each(Call.of(worker.checkpoints.needs, self.name, folder))
         return [reply.value for reply in await self._run("checkpoint", every, self.version)]
 
     async def start_saving(self, folder: Path) -> None:
-        every = self.workers.each(Call.of(worker.checkpoints.start_saving, self.name, folder / self.name))
-        await self._run("checkpoint", every, self.version)
+        await self._ask("checkpoint", Call.of(worker.checkpoints.start_saving, self.name, folder / self.name))
 
     async def finish_saving(self) -> None:
         """Wait for the checkpoint's files. Writing needs no device, so it takes no lease."""
@@ -168,7 +158,7 @@ class ModelRole(Role):
 
     async def resume(self, folder: Path, step: int, updates_left: int) -> None:
         call = Call.of(worker.checkpoints.resume, self.name, folder / self.name, updates_left)
-        await self._run("resume", self.workers.each(call), step)
+        await self._ask("resume", call, step)
         self.version = step
 
     async def _learn(self, call: Call[T]) -> T:
@@ -228,6 +218,10 @@ class ModelRole(Role):
                 self.group.forget(self.member)
                 await self.settings.start(self.workers)
                 await self.load()
+
+    async def _ask(self, what: str, call: Call[T], step: int | None = None) -> T:
+        """Make a call on every rank, and give the first rank's answer. `step` is by default the last trained."""
+        return (await self._run(what, self.workers.each(call), self.version if step is None else step))[0].value
 
     async def _run(self, what: str, by_rank: Mapping[int, Call[T]], step: int) -> list[CallResult[T]]:
         async with self.lease(step) as lease:

@@ -11,7 +11,6 @@ from typing import TypeVar
 from async_rlhf.cluster.calls import Call
 from async_rlhf.cluster.cluster import WORKER_CLASS, Devices
 from async_rlhf.cluster.device_group import Lease, Member
-from async_rlhf.cluster.spares import Spares
 from async_rlhf.cluster.timeline import Timeline
 from async_rlhf.cluster.user_code import PackedFunctions
 from async_rlhf.cluster.worker import CallResult, OutOfMemoryError
@@ -32,26 +31,27 @@ T = TypeVar("T")
 
 @dataclass
 class WorkerSettings:
-    """What all roles of one run share: how their workers start, the timeline, and the budget of restarts."""
+    """What all roles of one run share: where and how their workers start, the timeline, and the budget of restarts."""
 
     config: Config
-    gpu: bool
-    total_updates: int | None
+    layout: Layout
+    machine: Machine
+    devices: Mapping[str, Devices]  # by group
+    total_updates: int | None = None
     worker_class: str = WORKER_CLASS
     functions: PackedFunctions | None = None
     timeline: Timeline = field(default_factory=Timeline)
     budget: RestartBudget = field(default_factory=RestartBudget)
 
-    def new_workers(
-        self, placement: Spares, ranks: list[list[int]], threads: int, *, trained: bool = False
-    ) -> WorkerGroup:
-        """A worker group that has not been started, with a rank for each list of devices."""
+    def new_workers(self, devices: Devices, ranks: list[list[int]] | None = None, trained: bool = False) -> WorkerGroup:
+        """A worker group that has not been started. `ranks` lists each rank's devices, by default one each."""
+        ranks = ranks or [[device] for device in range(devices.layout.size)]
         timeout, liveness = self.config.cluster.call_timeout, self.config.cluster.liveness_timeout
-        return WorkerGroup(placement, ranks, threads, timeout, trained=trained, liveness_timeout=liveness)
+        return WorkerGroup(devices.placement, ranks, self._threads, timeout, trained=trained, liveness_timeout=liveness)
 
     async def start(self, workers: WorkerGroup) -> None:
         """Start the group's processes, and connect its ranks."""
-        await workers.start(self.worker_class, self.config, self.gpu, self.total_updates, self.functions)
+        await workers.start(self.worker_class, self.config, self.layout.gpu, self.total_updates, self.functions)
         if workers.size > 1:
             label = "Connecting the ranks"
             [meeting] = await workers.call({0: Call.of(worker.listen)}, label=label)
@@ -67,20 +67,22 @@ class WorkerSettings:
         self.budget.spend(rollback, serving)
         logger.warning("%s %s", what, cause)
 
-
-def threads_per_worker(layout: Layout, machine: Machine) -> int:
-    """Threads of workers that run at once must add up to the cores, or they spin against each other."""
-    nodes = max((len(group.bundles) for group in layout.groups if group.spread), default=1)
-    return max(1, machine.cores // math.ceil(sum(group.size for group in layout.groups) / nodes))
+    @property
+    def _threads(self) -> int:
+        """Each worker's threads. All together must add up to the cores, or they spin against each other."""
+        groups = self.layout.groups
+        nodes = max((len(group.bundles) for group in groups if group.spread), default=1)
+        return max(1, self.machine.cores // math.ceil(sum(group.size for group in groups) / nodes))
 
 
 class Role:
     """A model or an engine pool, as a member of its device group."""
 
-    def __init__(self, name: str, devices: Devices, settings: WorkerSettings) -> None:
+    def __init__(self, name: str, settings: WorkerSettings) -> None:
         self.name = name
-        self.group = devices.group
-        self.group_name = devices.layout.name  # runs that share a group may each have another name for it
+        self.group_name = settings.layout.group_of(name).name  # runs that share a group may each name it differently
+        self.devices = settings.devices[self.group_name]
+        self.group = self.devices.group
         self.settings = settings
         self.member = Member(self, self._vacate, self._restore)
 

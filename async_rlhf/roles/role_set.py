@@ -5,13 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from async_rlhf.algorithms import RoleSpec, algorithm_of
-from async_rlhf.cluster.cluster import Devices
 from async_rlhf.cluster.workers import WorkerGroup
-from async_rlhf.placement.layout import Layout
-from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.engine_pool import EnginePool
 from async_rlhf.roles.model_role import ModelRole
-from async_rlhf.roles.role import WorkerSettings, threads_per_worker
+from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.weights.from_actor import ActorWeights
 from async_rlhf.roles.weights.from_files import OwnWeights
 from async_rlhf.tasks import gather
@@ -20,29 +17,19 @@ from async_rlhf.tasks import gather
 class RoleSet:
     """All workers of one run, but a live run's serving engines. After a rollback, the run has new ones."""
 
-    def __init__(
-        self,
-        settings: WorkerSettings,
-        layout: Layout,
-        machine: Machine,
-        devices: Mapping[str, Devices],
-        specs: Mapping[str, RoleSpec] | None = None,
-    ) -> None:
+    def __init__(self, settings: WorkerSettings, specs: Mapping[str, RoleSpec] | None = None) -> None:
         """`specs` are the models, by default the algorithm's. Without a trained one, engines keep their own weights."""
         self.settings = settings
         self.models: dict[str, ModelRole] = {}
         self._workers: list[WorkerGroup] = []
-        threads = threads_per_worker(layout, machine)
 
         specs = algorithm_of(settings.config).roles if specs is None else specs
-        for placed in devices.values():
+        for placed in settings.devices.values():
             if names := [name for name in specs if name in placed.layout.roles]:
-                ranks = [[device] for device in range(placed.layout.size)]
-                trained = any(specs[name].trained for name in names)
-                workers = settings.new_workers(placed.placement, ranks, threads, trained=trained)
+                workers = settings.new_workers(placed, trained=any(specs[name].trained for name in names))
                 self._workers.append(workers)
                 for name in names:
-                    self.models[name] = ModelRole(name, specs[name], placed, settings, workers, alone=len(names) == 1)
+                    self.models[name] = ModelRole(name, specs[name], settings, workers, alone=len(names) == 1)
         roles = [self.models[name] for name in specs]
         for role in roles:
             if role.spec.adapter_off:  # the same weights, so there is nothing to hand over
@@ -54,10 +41,8 @@ class RoleSet:
         )
         self.trained = [role for role in reversed(roles) if role.spec.trained]
         self.pool: EnginePool[Any] | None = None
-        if layout.engines:
-            placed = devices[layout.group_of("rollout").name]
-            weights = ActorWeights(self.actor, placed, layout, machine) if self.trained else OwnWeights()
-            self.pool = EnginePool("rollout", placed, settings, layout, machine, weights)
+        if settings.layout.engines:
+            self.pool = EnginePool("rollout", settings, ActorWeights(self.actor) if self.trained else OwnWeights())
 
     @property
     def actor(self) -> ModelRole:

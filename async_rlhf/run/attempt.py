@@ -29,7 +29,7 @@ class Attempt:
     ) -> None:
         config = run.config
         self.run, self._checkpoint = run, run.checkpointer.latest
-        self.roles = roles = RoleSet(run.settings, run.layout, run.machine, run.devices)
+        self.roles = roles = RoleSet(run.settings)
         self.policy = policy = Policy(run.backend, roles.pool, roles.actor)
         self.source = source = open_source(policy)
         self.progress = progress = Progress(config, run.resumed)

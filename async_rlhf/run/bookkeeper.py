@@ -105,7 +105,7 @@ class Bookkeeper:
         metrics |= usage | {"restarts": run.settings.budget.total}
         metrics["timing/step_total"] = time.monotonic() - self._started
         seconds = metrics["timing/step_total"] - metrics.get("timing/eval", 0.0)
-        devices = sum(group.size for group in run.layout.groups)
+        devices = sum(group.size for group in run.settings.layout.groups)
         metrics["tokens_per_second_per_device"] = metrics["samples"] * metrics["total_length"] / seconds / devices
         await run.status.retry(lambda: in_thread(run.recorder.record, number, metrics, samples, spans))
         for warning in self._health.check(number, metrics):

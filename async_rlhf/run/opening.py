@@ -84,9 +84,8 @@ async def open_run(
             steps = max(steps or 0, resumed.state.step + left.steps)  # it may have begun with other sizes
         if inputs.feed.rereads and not (left and left.steps == 0):
             logger.warning(REREADING, resumed.state.step)
-    settings = WorkerSettings(
-        config, layout.gpu, planned_updates(config, inputs.feed.size), cluster.worker_class, functions
-    )
+    updates = planned_updates(config, inputs.feed.size)
+    settings = WorkerSettings(config, layout, machine, devices, updates, cluster.worker_class, functions)
     recorder = await acquire(
         stack,
         lambda: Recorder(recorded, resume_step=resumed.state.step if resumed else 0, total_steps=steps),
@@ -95,9 +94,7 @@ async def open_run(
     lack_of_memory = await in_thread(plan.lack_of_memory_to_save, config, layout, machine)
     checkpointer = Checkpointer(config, store, resumed, lack_of_memory)
     status = TrainingStatus(kind.service.outlasts_storage)
-    return RunResources(
-        config, inputs, reservations.backend, machine, layout, devices, settings, recorder, checkpointer, steps, status
-    )
+    return RunResources(config, inputs, reservations.backend, settings, recorder, checkpointer, steps, status)
 
 
 async def _machine(stack: contextlib.AsyncExitStack, cluster: Cluster, config: Config) -> Machine:
@@ -115,8 +112,7 @@ async def _preload_workers(
             return
         layout = plan_layout(config, machine)
         devices = await stack.enter_async_context(reservations.reserve(layout, PRELOAD_TIMEOUT))
-        settings = WorkerSettings(config, layout.gpu, None, cluster.worker_class)
-        await kind.service.preload(settings, layout, machine, devices)
+        await kind.service.preload(WorkerSettings(config, layout, machine, devices, worker_class=cluster.worker_class))
 
 
 def _starts_workers_early(config: Config) -> bool:

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from typing import Generic
 
 from async_rlhf.checkpoints.manifest import RunState
-from async_rlhf.cluster.cluster import Backend, Devices
+from async_rlhf.cluster.cluster import Backend
 from async_rlhf.config import Config
-from async_rlhf.placement.layout import Layout
-from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.run.checkpointer import Checkpointer
 from async_rlhf.run.evaluation.evaluator import InputsT
@@ -22,9 +20,6 @@ class RunResources(Generic[InputsT]):
     config: Config
     inputs: InputsT
     backend: Backend
-    machine: Machine
-    layout: Layout
-    devices: dict[str, Devices]
     settings: WorkerSettings
     recorder: Recorder
     checkpointer: Checkpointer

@@ -49,7 +49,7 @@ class RunSaver(StepHook):
         self.restored = False  # the workers have been started, and hold the state of the last step
 
     async def start(self) -> None:
-        if self._run.machine.nodes > 1:
+        if self._run.settings.machine.nodes > 1:
             await self._checkpointer.look_ahead(self._roles)
 
     async def before_step(self) -> None:

@@ -2,15 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from async_rlhf.cluster.cluster import Devices
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import OptionsError
-from async_rlhf.placement.layout import Layout
-from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.run.attempt import Attempt
@@ -39,11 +36,9 @@ class Service:
         return cls(run)
 
     @staticmethod
-    async def preload(
-        settings: WorkerSettings, layout: Layout, machine: Machine, devices: Mapping[str, Devices]
-    ) -> None:
+    async def preload(settings: WorkerSettings) -> None:
         """Start the worker processes that callers will wait for, before the run is open."""
-        await RoleSet(settings, layout, machine, devices).preload()
+        await RoleSet(settings).preload()
 
     @staticmethod
     def routes(service: Callable[[], Any]) -> list["Route"]:
@@ -81,7 +76,8 @@ class Service:
     def responder(self) -> PolicyResponder:
         """It has a task of its own, so it is made only once the `Trainer` is there to close it."""
         run = self._run
-        room = run.config.rollout.max_sequences * run.layout.engines // 2  # the other half is kept for the rollouts
+        # The other half is kept for the rollouts.
+        room = run.config.rollout.max_sequences * run.settings.layout.engines // 2
         return PolicyResponder(
             run.inputs.prompter,
             run.config.rollout,

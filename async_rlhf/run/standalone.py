@@ -129,8 +129,7 @@ class _CheckedModel:
         """Convert the model if need be, and reserve the devices. The roles have not been started."""
         config, layout = await in_thread(self._loadable), self.layout
         devices = await stack.enter_async_context(self.reservations.reserve(layout, config.cluster.placement_timeout))
-        settings = WorkerSettings(config, layout.gpu, 0, self.worker_class)
-        roles = RoleSet(settings, layout, self.machine, devices, self.specs)
+        roles = RoleSet(WorkerSettings(config, layout, self.machine, devices, 0, self.worker_class), self.specs)
         stack.push_async_callback(roles.stop)
         return Policy(self.reservations.backend, roles.pool), roles
 

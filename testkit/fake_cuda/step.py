@@ -75,7 +75,7 @@ class Simulation:
         """The start, a step and a checkpoint, with the leases in the order in which loop.py asks for them."""
         config, layout = self.config, self.layout
         devices = {g.name: Devices(g, DeviceGroup(g.name), Placement(self, g)) for g in layout.groups}
-        roles = RoleSet(WorkerSettings(config, True, 100), layout, self.machine, devices)
+        roles = RoleSet(WorkerSettings(config, layout, self.machine, devices, 100))
         await roles.start(None, 0)
         rollouts, experiences = self._samples()
         self._lease = "generation"

@@ -40,7 +40,7 @@ async def devices_of(config, address, machine):
         reservations = Reservations(cluster)
         layout = plan_layout(config, machine)
         async with reservations.reserve(layout, 60) as devices:
-            roles = RoleSet(WorkerSettings(config, layout.gpu, None, ""), layout, machine, devices)
+            roles = RoleSet(WorkerSettings(config, layout, machine, devices))
             hosts = {role.name: [role.workers] for role in roles.models.values()}
             hosts["rollout"] = [engine.workers for engine in roles.pool.engines]
             groups = {group for each in hosts.values() for group in each}

@@ -10,10 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from async_rlhf.cluster.calls import Call
-from async_rlhf.cluster.cluster import Devices
 from async_rlhf.errors import WorkerLostError
-from async_rlhf.placement.layout import Layout
-from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.alternation import Alternation
 from async_rlhf.roles.model_role import ModelRole
 from async_rlhf.roles.role import Role
@@ -24,14 +21,14 @@ from async_rlhf.worker import worker
 
 
 class ActorWeights(EngineWeights):
-    """Keeps all engines on the actor's weights, or on their moving average. `devices` are the engines'."""
+    """Keeps all engines on the actor's weights, or on their moving average."""
 
-    def __init__(self, actor: ModelRole, devices: Devices, layout: Layout, machine: Machine) -> None:
-        self.transport = _choose_transport(actor, devices, layout, machine)
+    def __init__(self, actor: ModelRole) -> None:
+        self.transport = _choose_transport(actor)
         self.processes = actor.workers if self.transport in ("shared", "local") else None
         self.shares_model = self.transport == "shared"
         self._actor = actor
-        self._can_discard = layout.engine == "vllm"
+        self._can_discard = actor.settings.layout.engine == "vllm"
         self._transfer: WeightTransfer | None = None
         self._oldest_wanted = 0  # the actor's version when a sync was last asked for
         self._wanted = Alternation()
@@ -108,13 +105,13 @@ class ActorWeights(EngineWeights):
             await pool.hand_over(self._actor.workers, Call.of(worker.sync.put_average_back), "vacate")
 
 
-def _choose_transport(actor: ModelRole, devices: Devices, layout: Layout, machine: Machine) -> Transport:
-    same_group = devices.group is actor.group
-    if not (same_group or machine.inline):
+def _choose_transport(actor: ModelRole) -> Transport:
+    config, layout = actor.settings.config, actor.settings.layout
+    same_group = actor.settings.devices[layout.group_of("rollout").name].group is actor.group
+    if not (same_group or actor.settings.machine.inline):
         return "broadcast"
     if layout.engine == "vllm":
         return "ipc" if layout.gpu else "broadcast"
     # In mixed precision, decoding with float32 master weights would cast them all again for every token.
-    config = actor.settings.config
     decodes_well = config.uses_lora or not (layout.gpu or config.cluster.cpu_dtype == "bf16")
     return "shared" if same_group and actor.workers.size == 1 and decodes_well else "local"
