@@ -214,14 +214,9 @@ def _embedded_ray() -> Iterator[tuple[str, psutil.Process]]:
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         (folder / "token").write_text(secrets.token_hex(32))
         cleanup.enter_context(_environment({"RAY_AUTH_TOKEN_PATH": str(folder / "token")}))
+        script = str(Path(__file__).with_name("embedded_ray.py"))
         ray_process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                str(Path(__file__).with_name("embedded_ray.py")),
-                str(folder),
-                str(next(_generations)),
-            ],
+            [sys.executable, "-P", script, str(folder), str(next(_generations))],
             env=os.environ | loopback_environment(folder),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

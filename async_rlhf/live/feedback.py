@@ -116,16 +116,14 @@ class Feedback:
             self._open.add(reply := OpenReply(query, index, request))
         return partial(self._record, reply)
 
-    def _record(self, reply: OpenReply, given: Delivery) -> Future[None]:
+    def _record(self, reply: OpenReply, given: Delivery) -> Future[None] | None:
         """Queue a reply to be written. It never fails, since serving must go on."""
         if len(self._arrived) + len(self._unwritten) < MOST_UNWRITTEN:
             self._arrived.append((reply, given))
             with contextlib.suppress(WorkerError):
                 return self._submit(self._try_to_write)
         self._not_recorded("the disk is too slow, or another process is reading the journal", 1)
-        skipped: Future[None] = Future()
-        skipped.set_result(None)
-        return skipped
+        return None
 
     async def rate(self, reply_id: Any, reward: Any, index: int = 0, conversation: bool = True) -> bool:
         """Returns whether the rating will be trained."""

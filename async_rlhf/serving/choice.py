@@ -41,8 +41,8 @@ class Delivery:
     ended: bool = False  # no more will come, maybe because the client has left
 
 
-# Starts to store a reply, as a live run's journal does. The future is done once it is stored.
-Record = Callable[[Delivery], Future[None]]
+# Starts to store a reply, as a live run's journal does. A future is done once it is stored.
+Record = Callable[[Delivery], Future[None] | None]
 RECORD_WAIT = 0.05
 
 

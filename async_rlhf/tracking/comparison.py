@@ -65,11 +65,9 @@ class Comparison:
 
     def _score(self, name: str, data_set: str, reduce: Callable[[list[float]], float]) -> Score:
         def groups(evaluation: Evaluation | None) -> dict[int, list[float]]:
-            return (
-                {r: g for r, g in evaluation.rewards.items() if evaluation.data_sets[r] == data_set}
-                if evaluation
-                else {}
-            )
+            if not evaluation:
+                return {}
+            return {row: group for row, group in evaluation.rewards.items() if evaluation.data_sets[row] == data_set}
 
         unit = all(0 <= x <= 1 for each in self.evaluations for group in groups(each).values() for x in group)
         old, new = ({row: reduce(group) for row, group in groups(each).items()} for each in (self.before, self.after))

@@ -21,11 +21,9 @@ def device_lines(model: MemoryModel, machine: Machine) -> Iterator[str]:
     yield f"Devices: {_summary(layout, machine)}"
     yield from table(rows)
 
-    notes = (
-        ["Roles in one row share their devices, and work one at a time."]
-        if any(len(group.roles) > 1 for group in layout.groups)
-        else []
-    )
+    notes = []
+    if any(len(group.roles) > 1 for group in layout.groups):
+        notes.append("Roles in one row share their devices, and work one at a time.")
     if len(layout.groups) > 1:
         notes.append("Different rows work at the same time.")
     yield ""
