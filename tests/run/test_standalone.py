@@ -51,8 +51,8 @@ async def test_engines_alone_give_the_replies_of_a_run_for_an_adapter_that_also_
     engine, configure, vision_model, tmp_path, loaded
 ):
     torch.manual_seed(0)
-    settings = LoraConfig(r=4, lora_alpha=32, target_modules=["q_proj", "qkv"], init_lora_weights=False)
-    get_peft_model(vision_models.own_model(vision_model("qwen3_vl")), settings).save_pretrained(tmp_path / "adapter")
+    settings = LoraConfig(r=4, lora_alpha=32, target_modules=["v_proj"], init_lora_weights=False)
+    get_peft_model(vision_models.own_model(vision_model("idefics3")), settings).save_pretrained(tmp_path / "adapter")
     options = {"actor.model_name_or_path": str(tmp_path / "adapter"), "data.max_images_per_prompt": 1}
     config = configure(options | {"data.max_len": 256, "data.apply_chat_template": True})
     row = {"input": "<image>What is it?", "images": [vision_models.data_url()]}

@@ -27,7 +27,8 @@ async def test_weights_are_discarded_once_a_step_and_a_request_in_between_gets_t
     monkeypatch.setattr(VllmEngine, "changing_weights", lambda engine: events.append("sync") or change(engine))
 
     async def greedy():
-        return await trainer.generate(["abc"], temperature=0)
+        [reply] = await trainer.generate(["abc"], temperature=0)
+        return reply.token_ids, reply.policy_version, reply.finish_reason
 
     async def reward(sample):
         if intruding and not asked:
