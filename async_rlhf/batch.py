@@ -20,7 +20,7 @@ class Group:
     _: KW_ONLY
     tokens: TrajectoryRef | None = None  # where the samples' trajectories are
     stats: list[TrajectoryStats] = field(default_factory=list)  # per sample
-    sums: np.ndarray | None = None  # per sample, where a role that is `summed` keeps its scores; NaN until it has
+    sums: np.ndarray | None = None  # DPO's cache of each sample's log-prob under the reference; NaN until computed
 
     @classmethod
     def of(cls, id: int, trajectories: Sequence[Trajectory], **fields: Any) -> Self:
@@ -29,7 +29,7 @@ class Group:
         return cls(id, tokens=tokens, stats=list(map(TrajectoryStats.of, trajectories)), **fields)
 
     @property
-    def size(self) -> int:
+    def token_count(self) -> int:
         """The tokens of all its samples."""
         return sum(each.prompt_length + each.response_length for each in self.stats)
 
@@ -68,7 +68,7 @@ class Batch:
 
     @property
     def generated(self) -> bool:
-        """Whether every group can be scored."""
+        """Whether every group can be scored. Rollouts get there before they are `closed`, while rewards are due."""
         return self._filled
 
     @property
@@ -92,7 +92,7 @@ class Batch:
     def offer(self, group: Group) -> None:
         """Let the scoring roles have one of its groups."""
         self.scorable.append(group)
-        self.tokens_before.append(self.tokens_before[-1] + group.size)
+        self.tokens_before.append(self.tokens_before[-1] + group.token_count)
 
     def fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
@@ -120,7 +120,7 @@ def responses_of(groups: Iterable[PromptGroup]) -> Iterator[SampleRef]:
 
 
 def select(groups: Iterable[Group], keys: list[Key] | None = None, **columns: Sequence[Any]) -> Selection:
-    """Name these groups' samples to the workers, or only those with `keys`. A column has an entry for each."""
+    """References by which workers fetch these groups' samples, or those with `keys`. A column has a value for each."""
     by_id = {group.id: group for group in groups}
     if keys is None:
         keys = [(group.id, index) for group in by_id.values() for index in range(len(group.stats))]

@@ -1,4 +1,4 @@
-"""Scoring: the models read a batch side by side, and the algorithm turns their scores into training targets."""
+"""Scoring: the models read a batch side by side, and the algorithm turns their scores into experiences."""
 
 import math
 from collections.abc import AsyncIterator, Callable
@@ -8,21 +8,21 @@ from async_rlhf.config import Config
 from async_rlhf.placement.budget import token_budget
 from async_rlhf.policy import Policy
 from async_rlhf.progress import Progress
-from async_rlhf.roles.model_role import ModelRole, Targets
+from async_rlhf.roles.model_role import ExperienceBatch, ModelRole
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.sources.source import BatchSource
 from async_rlhf.tasks import gather
 from async_rlhf.worker.messages import Scores
 
-# Roles that share a group score when these shares of the batch are ready, and so swap at most three times.
-SCORING_SHARES = (0.5, 0.9)
+# Roles on one device group score when these fractions of the batch are ready, and so swap at most three times.
+SCORE_AT = (0.5, 0.9)
 MOST_CHUNKS = 64  # per role and step; finer ones would cost the driver more than they save the devices
 
 
 async def make_experience(
     config: Config, policy: Policy, roles: RoleSet, source: BatchSource, batch: Batch, progress: Progress
-) -> Targets | None:
-    """Score a batch as it arrives, and have the algorithm make its targets. Returns None if it closes empty.
+) -> ExperienceBatch | None:
+    """Score a batch as it arrives, and have the algorithm make its experiences. Returns None if it closes empty.
 
     This starts while the previous step still trains, so that the frozen models can work ahead.
     """
@@ -43,20 +43,33 @@ async def make_experience(
         return None
 
     samples = source.select(batch)
+    _check_on_policy(config, batch)
     await progress.until_trained(batch.step - 1)  # it may change the KL coefficient
     by_role = {role.name: parts for role, parts in zip(roles.scoring, scores, strict=True) if parts}
     with timer:
         return await roles.actor.prepare(samples, by_role, progress.kl_coef, progress.reward_range)
 
 
+def _check_on_policy(config: Config, batch: Batch) -> None:
+    """An on-policy loss takes its samples to be from the present weights, and would train on older ones wrongly."""
+    if config.kind.off_policy:
+        return
+    versions = (each.version for group in batch.groups.values() for each in group.stats if each.version is not None)
+    if (oldest := min(versions, default=batch.step)) < batch.step - 1:
+        raise RuntimeError(
+            f"Step {batch.step} has a sample from the weights after step {oldest}, and this run's loss does not "
+            "correct for that. A batch source with older samples needs `config.kind.off_policy` to be true."
+        )
+
+
 def _pace(config: Config, role: ModelRole, roles: RoleSet, batch: Batch) -> Callable[[int], bool]:
-    """Whether `role` should score now, given how many of the batch's groups it has scored."""
+    """Whether `role` should score now, given how many of the batch's groups of samples it has scored."""
     if config.train.no_streaming:
         return lambda done: batch.closed
     if roles.pool and role.group is roles.pool.group:  # scoring now would only hold up generation
         return lambda done: batch.generated
     if sum(other.group is role.group for other in roles.scoring) > 1:
-        marks = [math.ceil(share * config.kind.rows_per_step) for share in SCORING_SHARES]
+        marks = [math.ceil(fraction * config.kind.rows_per_step) for fraction in SCORE_AT]
         return lambda done: batch.generated or any(done < mark <= len(batch.scorable) for mark in marks)
     budget = token_budget(config, role.settings.layout.gpu, scoring=True) * role.workers.size
     fewest = config.kind.rows_per_step / MOST_CHUNKS

@@ -1,4 +1,4 @@
-"""The kinds of run. `config.kind` says which one the options ask for."""
+"""The kinds of run. Each is a `RunParts`, whose fields are explained in run/parts.py."""
 
 from typing import Any
 
@@ -15,11 +15,11 @@ from async_rlhf.options.live import LiveKind
 from async_rlhf.options.offline import OfflineKind
 from async_rlhf.run.evaluation.loss import LossEvaluator
 from async_rlhf.run.evaluation.rewards import RewardEvaluator
-from async_rlhf.run.kinds import RunKind
+from async_rlhf.run.parts import RunParts
 from async_rlhf.sources.dataset import DatasetSource
 from async_rlhf.sources.rollouts import RolloutSource
 
-ROLLOUTS = RunKind(
+ROLLOUTS = RunParts(
     derive_options=prompts.derive_options,
     check_inputs=prompts.check_inputs,
     check_files=prompts.check_files,
@@ -29,7 +29,7 @@ ROLLOUTS = RunKind(
     source=lambda run, service, policy: RolloutSource(run.config, run.inputs, policy, run.resumed),
     evaluator=RewardEvaluator,
 )
-DATA_SET = RunKind(
+DATA_SET = RunParts(
     derive_options=lambda config, given: {},
     check_inputs=examples.check_inputs,
     check_files=examples.check_files,
@@ -39,7 +39,7 @@ DATA_SET = RunKind(
     source=lambda run, service, policy: DatasetSource(run.config, run.inputs, run.resumed),
     evaluator=LossEvaluator,
 )
-RATINGS = RunKind(
+RATINGS = RunParts(
     derive_options=ratings.derive_options,
     check_inputs=ratings.check_inputs,
     check_files=prompts.check_files,
@@ -52,8 +52,8 @@ RATINGS = RunKind(
     evaluator=GateEvaluator,
     hooks=lambda attempt, service: [Gate(attempt, service)],
 )
-_KINDS: dict[type[Kind], RunKind[Any]] = {Kind: ROLLOUTS, OfflineKind: DATA_SET, LiveKind: RATINGS}
+_KINDS: dict[type[Kind], RunParts[Any]] = {Kind: ROLLOUTS, OfflineKind: DATA_SET, LiveKind: RATINGS}
 
 
-def kind_of(config: Config) -> RunKind[Any]:
+def parts_of(config: Config) -> RunParts[Any]:
     return _KINDS[type(config.kind)]

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from async_rlhf.algorithms.kl_control import next_kl_coef
-from async_rlhf.algorithms.updates import Loss, step_metrics
+from async_rlhf.algorithms.updates import LossSpec, step_metrics
 from async_rlhf.batch import Batch
 from async_rlhf.config import Config
 from async_rlhf.experience import make_experience
 from async_rlhf.policy import Policy
 from async_rlhf.progress import Progress
-from async_rlhf.roles.model_role import ModelRole, Targets
+from async_rlhf.roles.model_role import ExperienceBatch, ModelRole
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.sources.source import BatchSource
 from async_rlhf.tasks import cancel, gather, spawn
@@ -27,10 +27,10 @@ class TrainedStep:
     """A step whose updates are over, as the evaluation, the hooks and the records get it."""
 
     batch: Batch
-    targets: Targets
+    experiences: ExperienceBatch
     metrics: dict[str, float]
     sync_failure: Exception | None  # to be raised once the step is recorded, so that its update can be saved
-    evaluation: dict[str, float] = field(default_factory=dict)  # the scores by which the best checkpoint is chosen
+    evaluation: dict[str, float] = field(default_factory=dict)  # its metrics, which choose the best checkpoint
 
 
 class Loop:
@@ -40,55 +40,58 @@ class Loop:
         self._config, self._policy, self._roles, self._source, self._progress = config, policy, roles, source, progress
         self._critics = [role for role in roles.trained if role is not policy.actor]
         self._version = progress.step  # of the weights that new samples come from
-        self._next: tuple[Batch, asyncio.Task[Targets | None]] | None = None
+        self._next: tuple[Batch, asyncio.Task[ExperienceBatch | None]] | None = None
         self._sync_failure: Exception | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    async def run_step(self, complete: Callable[[TrainedStep], Awaitable[dict[str, float]]]) -> dict[str, float] | None:
-        """Train on one more batch, and have `complete` finish the step. Returns None when no batch is left."""
+    async def run_step(self, finish: Callable[[TrainedStep], Awaitable[dict[str, float]]]) -> dict[str, float] | None:
+        """Train on one more batch, and hand the step to `finish`. Returns None when no batch is left."""
         progress, step = self._progress, self._progress.step + 1
 
-        # Generate: the source has the policy answer prompts, or reads its samples from elsewhere.
+        # Generate: let the source start the rollouts that these weights allow. They run in the background.
         self._source.admit(self._version)
 
-        # Score: the models read the batch as it arrives, and the algorithm turns their scores into targets.
-        batch, scoring = self._next = self._next or self._begin_scoring(step)
-        if not (targets := await scoring):
+        # Score: the models read the batch as it arrives, and the algorithm turns their scores into experiences.
+        if not self._next:  # only at first, since each step begins the scoring of the next
+            self._next = self._begin_scoring(step)
+        batch, scoring = self._next
+        if not (experiences := await scoring):
             return None
         self._next = self._begin_scoring(step + 1)  # frozen models go on to the next batch during this update
 
         # Train, and publish: each role awaits only its own device group, so the engines do not wait for the critic.
         async with progress.updating():
-            critics = [self._train(role, step, targets) for role in self._critics]
-            metrics = targets.metrics | {"kl_coef": progress.kl_coef}
-            for own in await gather(*critics, self._train_and_publish(step, targets)):
-                metrics |= own
+            critics = [self._train(role, step, experiences) for role in self._critics]
+            metrics = experiences.metrics | {"kl_coef": progress.kl_coef}
+            for role_metrics in await gather(*critics, self._train_and_publish(step, experiences)):
+                metrics |= role_metrics
             if "kl" in metrics:
-                progress.kl_coef = next_kl_coef(self._config.algo.kl, progress.kl_coef, metrics["kl"], targets.size)
+                progress.kl_coef = next_kl_coef(self._config.algo.kl, progress.kl_coef, metrics["kl"], experiences.size)
             progress.reward_range = metrics.get("reward_range", progress.reward_range)
-            return await complete(TrainedStep(batch, targets, metrics, self._sync_failure))
+            return await finish(TrainedStep(batch, experiences, metrics, self._sync_failure))
 
-    def _begin_scoring(self, step: int) -> tuple[Batch, asyncio.Task[Targets | None]]:
+    def _begin_scoring(self, step: int) -> tuple[Batch, asyncio.Task[ExperienceBatch | None]]:
         batch = self._source.open(step)
         if self._sync_failure:
             batch.fail(self._sync_failure)
         scoring = make_experience(self._config, self._policy, self._roles, self._source, batch, self._progress)
         return batch, spawn(self._tasks, scoring)
 
-    async def _train(self, model: Policy | ModelRole, step: int, targets: Targets) -> dict[str, float]:
+    async def _train(self, model: Policy | ModelRole, step: int, experiences: ExperienceBatch) -> dict[str, float]:
         history = []
-        async with model.training(step, targets) as updates:
+        async with model.training(step, experiences) as updates:
             for update in updates:
-                metrics = await model.forward_backward(update, Loss(self._progress.kl_coef))
+                metrics = await model.forward_backward(update, LossSpec(self._progress.kl_coef))
                 history.append(metrics | await model.optim_step())
         return step_metrics(history)
 
-    async def _train_and_publish(self, step: int, targets: Targets) -> dict[str, float]:
-        metrics = await self._train(self._policy, step, targets)
+    async def _train_and_publish(self, step: int, experiences: ExperienceBatch) -> dict[str, float]:
+        metrics = await self._train(self._policy, step, experiences)
         if not self._source.samples_policy:
             self._version = step
         elif self._config.kind.lookahead > 1 and not self._config.train.partial_rollout_enable:
-            spawn(self._tasks, self._publish())  # it waits for all rollouts in flight, and the next batch may be ready
+            # The sync waits for all rollouts in flight. In the background, it lets ready batches train meanwhile.
+            spawn(self._tasks, self._publish())
         else:
             await self._publish()
         return metrics

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from async_rlhf.algorithms.updates import Loss
+from async_rlhf.algorithms.updates import LossSpec
 from async_rlhf.batch import Group
 from async_rlhf.cluster.cluster import Backend
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.roles.engine_pool import EnginePool
-from async_rlhf.roles.model_role import ModelRole, Targets
+from async_rlhf.roles.model_role import ExperienceBatch, ModelRole
 from async_rlhf.types import Trajectory
 from async_rlhf.worker.images import sharing_images
 from async_rlhf.worker.messages import SampledReply, Scores, TrajectoryRef, Update
@@ -27,8 +27,8 @@ from async_rlhf.worker.messages import SampledReply, Scores, TrajectoryRef, Upda
 class Policy:
     """A model as its users see it: engines that sample from it, an actor that trains it, or both.
 
-    A policy that is only served has no actor, and one that learns from a data set has no engines. A `step` says where
-    the work shows in the trace.
+    A policy that is only served has no actor, and one that learns from a data set has no engines. In sampling and
+    scoring, `step` only labels the work in the trace.
     """
 
     backend: Backend
@@ -42,7 +42,7 @@ class Policy:
 
     @property
     def version(self) -> int:
-        """The steps that the weights which sample had been trained for."""
+        """The training step of the engines' weights or, while they hold none, of the actor's."""
         if self.engines and self.engines.version is not None:
             return self.engines.version
         return self.actor.version if self.actor else 0
@@ -50,7 +50,7 @@ class Policy:
     # Sampling
 
     async def generate(self, request: Request, step: int) -> Completion:
-        """A reply for a caller who waits. It goes before the rollouts."""
+        """Answer an interactive request, which goes before the rollouts. Training uses `sample` or `episode`."""
         return await self._engines.serve(request, step)
 
     async def sample(self, request: Request, step: int) -> tuple[list[SampledReply], TrajectoryRef]:
@@ -68,14 +68,14 @@ class Policy:
     # Learning
 
     async def log_probs(self, groups: Sequence[Group], step: int) -> list[Scores]:
-        """The log-probability of each action. They stay with the workers."""
+        """Compute each action's log-probability. Returns references, since the numbers stay with the workers."""
         return await self._actor.score(groups, step, averaged=self.uses_average)
 
-    def training(self, step: int, targets: Targets) -> AbstractAsyncContextManager[list[Update]]:
+    def training(self, step: int, experiences: ExperienceBatch) -> AbstractAsyncContextManager[list[Update]]:
         """Holds the actor's devices for a step, and gives its updates. The next two calls belong inside."""
-        return self._actor.training(step, targets)
+        return self._actor.training(step, experiences)
 
-    async def forward_backward(self, update: Update, loss: Loss) -> dict[str, float]:
+    async def forward_backward(self, update: Update, loss: LossSpec) -> dict[str, float]:
         """Add the gradient of `loss` on these samples to what the next `optim_step` applies."""
         return await self._actor.forward_backward(update, loss)
 
@@ -88,7 +88,7 @@ class Policy:
         return await self._engines.sync()
 
     def expect_publish(self, when: Callable[[], object]) -> None:
-        """A hint: once `when` holds, nothing is sampled before the next `publish`, so the engines' weights may go."""
+        """Promise that once `when()` is true, `publish` comes next. vLLM may then discard its weights to make room."""
         self._engines.weights.expect_sync(when)
 
     async def save(self, folder: Path) -> None:

@@ -17,7 +17,8 @@ class Progress:
         self.step = self.trained = resumed.step if resumed else 0  # the last one that is done, and that is trained
         # A fixed coefficient is an option, and may change on resume. An adaptive one is state.
         self.kl_coef = (resumed.kl_coef if resumed and kl.target else 0.0) or kl.init_coef
-        self.reward_range: float = resumed.data.get("reward_range", 0.0) if resumed else 0.0  # the widest so far
+        # The widest spread of rewards so far, against which the algorithm tells rounding from real differences.
+        self.reward_range: float = resumed.data.get("reward_range", 0.0) if resumed else 0.0
         self.update_lock = asyncio.Lock()  # held from a step's first update until all that follows the step is over
         self.consistent = True  # the workers hold the state after `step`; false for good if a step fails halfway
         self.finite = True  # false while the last step had no finite gradient

@@ -20,7 +20,7 @@ from async_rlhf.errors import (
     WorkerLostError,
 )
 from async_rlhf.inputs.given import UserInputs
-from async_rlhf.kinds import kind_of
+from async_rlhf.kinds import parts_of
 from async_rlhf.run.attempt import Attempt
 from async_rlhf.run.folder.claim import check_export
 from async_rlhf.run.opening import open_run
@@ -82,7 +82,7 @@ class Trainer:
         self._given = UserInputs(
             prompts, eval_prompts, reward, agent, group_reward, environments, UserFunctions(advantage, loss)
         )
-        self._asked, self._kind, self._generates = config, kind_of(config), algorithm_of(config).generates
+        self._asked, self._parts, self._generates = config, parts_of(config), algorithm_of(config).generates
         self._cluster = cluster or Cluster(config.cluster.address)
         self._stack: contextlib.AsyncExitStack | None = None
         self._run: RunResources[Any]
@@ -97,14 +97,14 @@ class Trainer:
             )
         stack = contextlib.AsyncExitStack()
         try:
-            self._run = run = await open_run(stack, self._kind, self._asked, self._given, self._cluster)
+            self._run = run = await open_run(stack, self._parts, self._asked, self._given, self._cluster)
             self.config, self._pacer = run.config, Pacer()
-            self._service = await self._kind.service.open(stack, run)
-            self._training = Training(run, partial(self._kind.new_attempt, run, self._service))
+            self._service = await self._parts.service.open(stack, run)
+            self._training = Training(run, partial(self._parts.new_attempt, run, self._service))
             stack.push_async_callback(self._training.close)
             stack.push_async_callback(self._service.responder.close)
             await self._service.start(self._training)
-            run.status.retries = run.status.outlasts_storage  # only now: a run that cannot begin says so at once
+            run.status.retries = run.status.retries_storage_errors  # only now: a run that cannot begin says so at once
         except BaseException:
             await finish(stack.aclose())
             raise
@@ -222,14 +222,14 @@ class Trainer:
         from async_rlhf.serving.public import public_app, read_key
 
         self._check_generates()
-        routes = self._kind.service.routes(self._running_service)
+        routes = self._parts.service.routes(self._running_service)
         return public_app(read_key(api_key), lambda: self._service.responder if self._stack else None, routes)
 
     async def checkpoint(self) -> Path:
         """Save all that is needed to resume, as of the last whole step. Returns the folder, once it is on disk."""
         self._check_open()
         await self._run.status.try_now()
-        return await join(self._training.own(lambda attempt: attempt.saver.checkpoint()))
+        return await join(self._training.on_attempt(lambda attempt: attempt.saver.checkpoint()))
 
     async def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Export the policy and its tokenizer for `from_pretrained`, by default to the output folder.
@@ -240,7 +240,7 @@ class Trainer:
         self._check_open()
         await in_thread(check_export, self._asked, self.config, path)
         await self._run.status.try_now()
-        await join(self._training.own(lambda attempt: attempt.export(path)))
+        await join(self._training.on_attempt(lambda attempt: attempt.export(path)))
         return path
 
     async def run(self, on_step: Callable[[Step], object] = lambda step: None) -> Result:

@@ -1,8 +1,8 @@
 """The vocabulary that all packages share. It needs numpy alone, so it is cheap to import and to ship.
 
-A row of the data becomes a `Prompt`, and the policy answers it with a group of samples. Each sample has two halves.
-The driver keeps a `Response`: the text as a `Sample`, and the `Reward` that it earns. The tokens are a `Trajectory`,
-which stays with the workers. With its advantages that becomes an `Experience`, from which a loss is computed.
+A row of the data becomes a `Prompt`, and the policy answers it with a group of samples. For each sample:
+- The driver holds a `Response`. It has the text, as the `Sample` that graders get, and the `Reward` that they give.
+- The workers hold a `Trajectory`, which is the tokens. With its advantages it becomes an `Experience`, for the loss.
 
 An *action* is a response token that the policy sampled, as opposed to one that an environment added. An array that is
 "per action" has one entry for each, in order.
@@ -79,7 +79,7 @@ class Prompt:
     chat: Chat | None = None  # if the prompt went through the chat template
     environment: str = ""  # empty in a run that lists none
     repeat: int = 0  # how often its environment had run out of prompts and started again
-    images: Images = ()  # `text` has one mark for each, which `token_ids` spells out
+    images: Images = ()  # `text` has one placeholder for each, and `token_ids` as many as the image takes
 
     def seed(self, run_seed: int, sample: int, turn: int | str = 0) -> int:
         """A 63-bit seed that depends on nothing but the sample's identity."""
@@ -153,7 +153,7 @@ class TokenSequence:
     action_mask: NDArray[np.bool_]  # per response token
     arrays: TokenArrays = field(default_factory=dict)  # per action
     images: Images = ()  # in the prompt and the response together
-    reply_mask: NDArray[np.bool_] | None = None  # like `action_mask`, but true for greedy replies too, if it has any
+    reply_mask: NDArray[np.bool_] | None = None  # None unless a turn was greedy; then `action_mask` plus those tokens
 
     @classmethod
     def of_reply(cls, prompt_ids: Ints, response_ids: Ints, arrays: TokenArrays, images: Images = ()) -> Self:
@@ -211,7 +211,7 @@ class Reward:
     """A grader's answer for one sample."""
 
     reward: float  # always finite
-    score: float  # what dynamic filtering reads; the reward unless the grader says otherwise
+    score: float  # OpenRLHF's name for what dynamic filtering reads; by default it is the reward
     logs: Mapping[str, float] = field(default_factory=dict)  # averaged into the step's metrics, by these names
 
 
@@ -228,9 +228,9 @@ Outcome = Reward | Failure
 class TrajectoryStats(NamedTuple):
     """The sizes and the age of a trajectory, which is all that the driver needs to know about it."""
 
-    prompt_length: int  # with several sequences: the distinct tokens that are not in `response_length`
+    prompt_length: int  # with several sequences: all tokens, shared prefixes counted once, less `response_length`
     response_length: int  # of all its sequences
-    actions: int
+    actions: int  # how many
     version: int | None  # of its oldest action, if it has any
     sequences: int = 1
 
@@ -268,7 +268,7 @@ class Response:
     stats: TrajectoryStats
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # by grader
     reward: Reward | None = None  # what it is trained with; None before that is known, and if a grader has failed
-    cut: bool = False  # the reward model saw only the end of its text
+    reward_input_cut: bool = False  # the reward model saw only the end of its text
     chat: Chat | None = None  # what an agent's last sequence was rendered from
     greedy_turns: int = 0  # replies that an agent asked for at temperature 0, which are not trained
     trajectory: Trajectory | None = None  # an agent's, until the workers hold it
@@ -287,13 +287,13 @@ class Experience:
     old_values: Floats | None = None  # with a critic
     old_log_probs: Floats | None = None  # None: the training forward itself gives them
     ref_log_probs: Floats | None = None  # when the loss reads them
-    pair: int | None = None  # the two samples of a preference pair have one number, and are computed together
+    pair: int | None = None  # the two samples of a preference pair share an id, and are computed together
     offset: float = 0.0  # is taken off its score before a pair is compared: a margin, or the reference's log-prob
-    episode: int | None = None  # after `split`: the sequences of one episode have one number
+    episode: int | None = None  # after `split`: the sequences of one episode share an id
     episode_actions: int | None = None  # after `split`: the actions of all of them
 
     def split(self, episode: int) -> list["Experience"]:
-        """An experience for each sequence that has actions. Together they weigh as much as this one."""
+        """An experience for each sequence that has actions. In the loss they have this one's total weight."""
         if len(self.trajectory.sequences) == 1:
             return [self]
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -313,10 +313,10 @@ class Experience:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """A stretch of time on a device group, in seconds since the epoch."""
+    """A stretch of time on a device group, in Unix time."""
 
     name: str  # like "critic.forward"
-    group: str
+    group: str  # the device group's name
     start: float
     end: float
     step: int

@@ -104,13 +104,13 @@ async def test_they_outlast_a_pause_and_the_loss_of_an_engine(configure):
         [resumed] = await engine.generate(resumption.under(0))
     finally:
         await engine.close()
-    assert resumed.arrays.keys() == {"log_probs", "versions", "surprise", "pair"}
+    assert resumed.arrays.keys() == whole.arrays.keys() >= {"log_probs", "versions", "surprise", "pair"}
     for name, array in whole.arrays.items():
         np.testing.assert_allclose(resumed.arrays[name], array, atol=1e-4, strict=True)
 
 
 async def test_a_loss_that_reads_an_unknown_array_is_told_which_there_are(configure):
-    with pytest.raises(OptionsError, match=r"'suprise'.*log_probs, pair, surprise, versions"):
+    with pytest.raises(OptionsError, match=r"'suprise'.*log_probs, .*pair, .*surprise, .*versions"):
         await train(configure(), prompts=runs.prompts(4), reward=runs.letters, loss=lambda a: a.array("suprise"))
 
 

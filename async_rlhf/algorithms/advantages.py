@@ -16,7 +16,7 @@ from async_rlhf.algorithms.reward_scale import Doubles
 from async_rlhf.options.learning import AdvantageOptions
 from async_rlhf.types import Floats
 
-Group = NDArray[np.intp]  # the positions of one prompt's samples
+GroupIndices = NDArray[np.intp]  # the positions of one prompt's samples
 
 
 def centre(rewards: Doubles) -> Doubles:
@@ -69,7 +69,7 @@ def estimator_of(name: str, user_advantage: UserFunction | None) -> Estimator:
     return Estimator(np.zeros_like) if name == "none" else ESTIMATORS[name]
 
 
-def subtract_baseline(estimator: Estimator, rewards: Doubles, groups: Sequence[Group]) -> Doubles:
+def subtract_baseline(estimator: Estimator, rewards: Doubles, groups: Sequence[GroupIndices]) -> Doubles:
     if estimator.baseline is None:
         return rewards
     if not estimator.per_group:

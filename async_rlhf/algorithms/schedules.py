@@ -112,4 +112,5 @@ def update_sizes(samples: int, batch_size: int) -> list[int]:
 
 
 def _updates(config: Options, prompts: int) -> int:
-    return math.ceil(prompts * config.kind.samples_per_row / config.kind.update_size) * config.kind.passes
+    kind = config.kind
+    return math.ceil(prompts * kind.samples_per_step / kind.rows_per_step / kind.update_size) * kind.passes

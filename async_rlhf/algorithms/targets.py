@@ -7,7 +7,7 @@ import numpy as np
 
 from async_rlhf.algorithms.advantages import (
     Estimator,
-    Group,
+    GroupIndices,
     advantages_and_returns,
     centre,
     estimator_of,
@@ -90,7 +90,7 @@ def _outcomes(
     estimator: Estimator,
     samples: ScoredSamples,
     rewards: Doubles,
-    members: Sequence[Group],
+    members: Sequence[GroupIndices],
     widest: float,
 ) -> Doubles:
     """What each sample's last action earns."""
@@ -106,7 +106,7 @@ def _outcomes(
     return within_float32(outcomes if clip_range is None else np.clip(outcomes, *clip_range))
 
 
-def _members(groups: Sequence[int]) -> list[Group]:
+def _members(groups: Sequence[int]) -> list[GroupIndices]:
     members = defaultdict(list)
     for position, group in enumerate(groups):
         members[group].append(position)
@@ -127,7 +127,7 @@ def _at(arrays: Sequence[Floats] | None, index: int) -> Floats | None:
     return None if arrays is None else arrays[index]
 
 
-def _group_metrics(rewards: Doubles, groups: Sequence[Group]) -> dict[str, float]:
+def _group_metrics(rewards: Doubles, groups: Sequence[GroupIndices]) -> dict[str, float]:
     spreads = np.array([spread(rewards[group]) for group in groups])
     return {
         "group_reward_std": float(np.average(spreads, weights=[len(group) for group in groups])),

@@ -11,7 +11,7 @@ from async_rlhf.algorithms.schedules import update_sizes
 from async_rlhf.options.tree import Options
 
 
-class Loss(NamedTuple):
+class LossSpec(NamedTuple):
     """Names what a backward pass minimises: the algorithm's objective for the role, with this KL coefficient."""
 
     kl_coef: float = 0.0

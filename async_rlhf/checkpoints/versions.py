@@ -20,7 +20,7 @@ _MANIFEST, _PIN, _STAGING = "version.json", "pinned.json", "staging"
 
 
 @dataclass(frozen=True, slots=True)
-class Version:
+class SavedVersion:
     """The weights that a live run serves, or has served, after some step."""
 
     number: int  # the steps that its weights had been trained for
@@ -47,7 +47,7 @@ class VersionStore:
         return max(self.kept, default=None)
 
     @property
-    def chosen(self) -> Version | None:
+    def chosen(self) -> SavedVersion | None:
         """The version to serve: the pinned one, or else the newest."""
         number = self.newest if self.pinned is None else self.pinned
         return None if number is None else self.kept[number]
@@ -72,7 +72,7 @@ class VersionStore:
             except OSError:
                 folder.rename(staging)  # or it would be in the way of the next try
                 raise
-        self.kept = self.kept | {checksum.version: Version(checksum.version, folder, checksum)}
+        self.kept = self.kept | {checksum.version: SavedVersion(checksum.version, folder, checksum)}
 
     def abort(self, staging: Path) -> None:
         shutil.rmtree(staging, ignore_errors=True)
@@ -97,7 +97,7 @@ class VersionStore:
             disk.sync(self._folder)
         self.pinned = number
 
-    def _read_version(self, folder: Path) -> Version:
+    def _read_version(self, folder: Path) -> SavedVersion:
         fields = _read(folder / _MANIFEST)
         if fields["engine"] != self._engine:
             raise FolderError(
@@ -105,7 +105,7 @@ class VersionStore:
                 f"{fields['engine']}, or remove that folder to have the served version written again."
             )
         checksum = WeightChecksum(**fields["checksum"] | {"names": tuple(fields["checksum"]["names"])})
-        return Version(checksum.version, folder, checksum)
+        return SavedVersion(checksum.version, folder, checksum)
 
 
 def exist(output: Path) -> bool:

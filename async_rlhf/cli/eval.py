@@ -14,7 +14,7 @@ from async_rlhf.config import Config
 from async_rlhf.config.command_line import read_arguments
 from async_rlhf.errors import OptionsError, RewardError
 from async_rlhf.inputs.given import UserInputs, environments_of
-from async_rlhf.kinds import kind_of
+from async_rlhf.kinds import parts_of
 from async_rlhf.run.folder.claim import evaluation_folder
 from async_rlhf.run.resolution import check_quickly
 from async_rlhf.run.standalone import evaluate_model, without_training
@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
     output = Path(config.ckpt.output_dir)
     unused = str(evaluation_folder(output))
     config = config.updated({"ckpt.output_dir": unused, "ckpt.path": unused})
-    config, _ = check_quickly(kind_of(config), config, UserInputs(trains=False))
+    config, _ = check_quickly(parts_of(config), config, UserInputs(trains=False))
     if has_weights(output) and not Path(config.actor.model_name_or_path).resolve().is_relative_to(output.resolve()):
         print(printable(f"To score the trained model instead, add --actor.model_name_or_path {output}"))
     return run_session(config, functools.partial(_run, config))

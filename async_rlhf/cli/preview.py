@@ -13,7 +13,7 @@ from async_rlhf.data.rows import Form
 from async_rlhf.errors import AsyncRLHFError, OptionsError
 from async_rlhf.inputs.base import open_prompter, read_models
 from async_rlhf.inputs.given import UserInputs, environments_of
-from async_rlhf.kinds import kind_of
+from async_rlhf.kinds import parts_of
 from async_rlhf.options.commands import OFFLINE, respelt
 from async_rlhf.placement.machine import local_machine
 from async_rlhf.placement.plan.words import count
@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> int:
 def _preview(config: Config, rows: int) -> Iterator[str]:
     if not (config.data.prompt_dataset or config.environments):
         raise OptionsError("There is no data. Give --data.prompt_dataset.")
-    kind = kind_of(config)
+    kind = parts_of(config)
     kind.check_files(config, UserInputs(), None)
     config, facts = read_models(without_converting(config), weights=False)
     prompter = open_prompter(config, facts, local_machine(config))

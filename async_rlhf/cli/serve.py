@@ -19,7 +19,7 @@ from async_rlhf.config.command_line import read_arguments
 from async_rlhf.config.environments import NO_PROMPTS, NO_REWARDS
 from async_rlhf.errors import AsyncRLHFError, OptionsError, WorkerError
 from async_rlhf.inputs.given import UserInputs
-from async_rlhf.kinds import kind_of
+from async_rlhf.kinds import parts_of
 from async_rlhf.options.base import is_on
 from async_rlhf.run.folder.claim import serving_folder
 from async_rlhf.run.resolution import check_quickly
@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
     trains = options.get("data.prompt_dataset") or options.get("environments") or is_on(options.get("live.enable"))
     config, key = Config(**options) if trains else _alone(options), read_key()
     if trains:
-        check_quickly(kind_of(config), config, UserInputs())
+        check_quickly(parts_of(config), config, UserInputs())
     # Before the model loads, so that a port in use shows at once.
     with listen(config.serve.host, config.serve.port, "--serve.host or --serve.port") as listener:
         if trains:

@@ -16,7 +16,7 @@ from async_rlhf.config import Config
 from async_rlhf.environments.spec import EnvironmentSpec
 from async_rlhf.errors import AsyncRLHFError, OptionsError
 from async_rlhf.inputs.given import UserInputs, environments_of
-from async_rlhf.kinds import kind_of
+from async_rlhf.kinds import parts_of
 from async_rlhf.options.tree import MODEL_OPTIONS, OPTIONS
 from async_rlhf.placement import plan
 from async_rlhf.placement.layout import plan_layout
@@ -45,12 +45,12 @@ def main(argv: Sequence[str], algorithm: str = "rl") -> int:
     config.kind.check_without_server()
     if flags := [word.partition("=")[0] for word in argv if word.startswith("--serve.")]:
         raise OptionsError(f"{flags[0]} is an option of serve, which takes these options and answers while it trains.")
-    check_quickly(kind_of(config), config, UserInputs())
+    check_quickly(parts_of(config), config, UserInputs())
     return run_session(config, functools.partial(_run, config))
 
 
 def _dry_run(config: Config) -> None:
-    kind = kind_of(config)
+    kind = parts_of(config)
     config, given = derive_and_check(kind, without_converting(config), UserInputs())
     if Path(model := config.actor.model_name_or_path, "tokenizer_config.json").is_file():  # the hub is not asked
         config = with_template(config, read_template(model))

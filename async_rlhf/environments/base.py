@@ -1,4 +1,4 @@
-"""`BaseEnvironment`: an open environment, which turns a prompt into rewarded responses.
+"""`BaseEnvironment`: one task of a run, with its prompts and graders loaded. It turns a prompt into rewarded responses.
 
     failures = await environment.rollout(group, policy, step)  # the policy responds to the group's prompt
     await environment.grade(group)                             # each grader judges the responses
@@ -30,8 +30,8 @@ from async_rlhf.worker.messages import TrajectoryRef
 class BaseEnvironment(ABC):
     """One task of a run: its prompts, its graders and its options, and the way in which the policy responds."""
 
-    multi_turn: ClassVar[bool] = False  # its prompts leave room for later turns, and its turns are reported
-    own_graders: ClassVar[tuple[str, ...]] = ()  # the names under which `rollout` itself gives rewards
+    multi_turn: ClassVar[bool] = False  # its prompts leave room for later turns, and a step's metrics count them
+    own_graders: ClassVar[tuple[str, ...]] = ()  # the names of rewards that `rollout` itself gives, such as "agent"
 
     def __init__(self, spec: EnvironmentSpec, graders: Sequence[Grader], prompter: Prompter) -> None:
         self.spec = spec

@@ -81,7 +81,7 @@ class Gate(StepHook):
                 await self._evaluate_best(self._progress.step)
 
     async def after_update(self, step: TrainedStep) -> None:
-        decision = await self._decide(step.batch.step, step.targets.experiences)
+        decision = await self._decide(step.batch.step, step.experiences.stored)
         step.metrics |= decision
         if "gate/change" in decision or decision.get("gate/collapsed"):
             step.evaluation = {}  # the gate keeps its own best

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from async_rlhf.checkpoints.versions import Version, VersionStore
+from async_rlhf.checkpoints.versions import SavedVersion, VersionStore
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.errors import AsyncRLHFError, JournalError, OptionsError
 from async_rlhf.live.feedback import Feedback
@@ -46,7 +46,7 @@ NO_GATE = (
 class LiveService(Service):
     """Answers from engines of its own, which read versions from the disk. It records replies, and takes ratings."""
 
-    outlasts_storage = True
+    retries_storage_errors = True
 
     def __init__(self, run: RunResources[Any], feedback: Feedback, versions: VersionStore) -> None:
         self.feedback = feedback
@@ -122,7 +122,7 @@ class LiveService(Service):
         try:
             checksum = await write(staging)
             async with self._changing:
-                await self.engines.weights.check(self.engines.ready, Version(checksum.version, staging, checksum))
+                await self.engines.weights.check(self.engines.ready, SavedVersion(checksum.version, staging, checksum))
                 await in_thread(self.versions.commit, staging, checksum)
         finally:
             await in_thread(self.versions.abort, staging)

@@ -94,7 +94,7 @@ class RatingSource(BatchSource):
         self._position, self._baselines = batch.position, batch.baselines
         figures: dict[str, float] = {f"dropped/{reason}": count for reason, count in batch.dropped.items()}
         if self._rollouts and batch.rollouts:
-            figures |= self._rollouts.release(batch.rollouts)
+            figures |= self._rollouts.retire_quietly(batch.rollouts)
         return await in_thread(self._summarise, batch, {**figures, **results})
 
     def state(self) -> tuple[dict[str, Any], dict[str, int]]:
@@ -105,6 +105,10 @@ class RatingSource(BatchSource):
     def rewind(self, state: RunState) -> None:
         if self._rollouts and "kind" in state.data:
             self._rollouts.rewind(state)
+
+    def end(self, any_trained: bool) -> dict[str, int]:
+        """Only --train.max_steps ends it, which is no fault."""
+        return self._rollouts.take_counts() if self._rollouts else {}
 
     async def close(self) -> None:
         await gather(super().close(), *([self._rollouts.close()] if self._rollouts else []))
@@ -136,11 +140,11 @@ class RatingSource(BatchSource):
         async def give_up_on_stream() -> None:
             if self._inputs.feed.size is None:
                 await rated.wait()
-                await source.pipeline.cut_short(own, STREAM_SECONDS)
+                await source.pipeline.close_early(own, STREAM_SECONDS)
 
         await gather(own.until(lambda: own.closed), give_up_on_stream())
         if not own.groups:
-            source.check_drops(trained=True)
+            source.check_drops(any_trained=True)
 
     def _running_baselines(self, batch: RatingBatch, rewards: Sequence[float]) -> list[RunningBaseline | None]:
         """Each sample's baseline. Each environment has its own, and a group estimator needs one only for ratings."""

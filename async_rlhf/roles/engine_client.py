@@ -53,7 +53,7 @@ class EngineClient:
         self.rank = rank
         self.loaded = False
         self.is_syncing = False  # it is taking new weights
-        self.load = 0  # sequences in flight
+        self.in_flight = 0  # sequences in flight
         self.episodes = 0  # whose turns come here
         self.images = SentImages()
         self._numbers = itertools.count()
@@ -79,7 +79,7 @@ class EngineClient:
             self._listeners[number] = listener
             request = request._replace(request=replace(request.request, listener=None), streamed=True)
         self._open[number], self._unsent[number] = (step, result), request
-        self.load += len(request.request.seeds)
+        self.in_flight += len(request.request.seeds)
         if request.request.interactive:
             self._interactive.add(number)
             self._paused += [number] * (not lease.admits_preemptible)
@@ -92,7 +92,7 @@ class EngineClient:
             self._wake(role)
             raise
         finally:
-            self.load -= len(request.request.seeds)
+            self.in_flight -= len(request.request.seeds)
             self._interactive.discard(number)
             self._listeners.pop(number, None)
 

@@ -3,10 +3,10 @@
 Where the engines' weights come from is left to an `EngineWeights`. The files in weights/ list their own invariants.
 
 Invariants:
-- No request reaches an engine that has not confirmed its weights.
+- No request reaches an engine until the checksum of its weights has been found right.
 - A request goes to the least loaded engine, and prefers those that are not taking new weights.
 - An episode's turns all go to one engine, which has their cache.
-- A lost engine is restarted, and its requests are sent again with the same seeds. A stream goes on where it was.
+- A lost engine is restarted, and its requests are sent again with the same seeds. A streamed reply just goes on.
 - Restarts and syncs run in the pool's own tasks, so a caller who gives up leaves none of them half done.
 """
 
@@ -38,7 +38,7 @@ WeightsT = TypeVar("WeightsT", bound=EngineWeights)
 
 @dataclass
 class _Team:
-    """Engines that take their weights together. One task brings them up, and they are given up together."""
+    """Engines that take their weights together. One task starts them, and if it fails for good, all are out."""
 
     engines: Sequence[EngineClient]
     task: asyncio.Task[None] | None = None
@@ -76,7 +76,7 @@ class EnginePool(Role, Generic[WeightsT]):
 
     @property
     def version(self) -> int | None:
-        """The version that all engines have confirmed."""
+        """The training step of the weights that all engines hold."""
         return self.weights.version
 
     @property
@@ -115,7 +115,7 @@ class EnginePool(Role, Generic[WeightsT]):
     ) -> Iterator[Callable[[Request], Awaitable[list[Completion]]]]:
         """Gives the function that generates one episode's turns."""
         number = next(self._episode_numbers)
-        home = self._homes[number] = min(self.engines, key=lambda engine: (engine.episodes, engine.load))
+        home = self._homes[number] = min(self.engines, key=lambda engine: (engine.episodes, engine.in_flight))
         home.episodes += 1
         try:
             yield lambda request: self.complete(replace(request, episode=number), step, averaged=averaged)
@@ -142,7 +142,7 @@ class EnginePool(Role, Generic[WeightsT]):
 
     def _route(self, request: Request, ready: dict[EngineClient, int]) -> EngineClient:
         home = None if request.episode is None else self._homes.get(request.episode)
-        return home if home in ready else min(ready, key=lambda engine: (engine.is_syncing, engine.load))
+        return home if home in ready else min(ready, key=lambda engine: (engine.is_syncing, engine.in_flight))
 
     def _pause_interactive(self) -> None:
         for engine in self.engines:
@@ -152,11 +152,13 @@ class EnginePool(Role, Generic[WeightsT]):
 
     async def preload(self) -> None:
         """Start the engines' processes early, so that they import while the driver does."""
-        await gather(*(engine.workers.preload(self.settings.worker_class) for engine in self._own(self.engines)))
+        await gather(
+            *(engine.workers.preload(self.settings.worker_class) for engine in self._with_own_process(self.engines))
+        )
 
     async def start(self, *, load: bool = True) -> None:
         """Start the engines that have processes of their own. Without `load`, they take no memory until `load()`."""
-        own = self._own(self.engines)
+        own = self._with_own_process(self.engines)
         await gather(*map(self._start_process, own))
         await self._load_engines(own if load else [])
 
@@ -188,7 +190,7 @@ class EnginePool(Role, Generic[WeightsT]):
         return self.version
 
     async def stop(self) -> None:
-        """End the processes that the engines run in, and then fail their requests. So no lease ends too early."""
+        """End the engines' processes, and then fail their requests. So the devices are free before the lease ends."""
         for team in self._teams:
             team.failure = team.failure or WorkerLostError("The run's workers have been stopped.")
         await cancel(team.task for team in self._teams if team.task)  # it may be waiting for a new node
@@ -246,11 +248,11 @@ class EnginePool(Role, Generic[WeightsT]):
             self._note_change()
 
     async def _try_to_bring_up(self, team: _Team) -> Exception | None:
-        """Returns the cause of a failure that costs a restart."""
+        """Returns the error to count against --cluster.max_restarts, or None."""
         try:
             if lost := [engine for engine in team.engines if not engine.is_running]:
                 self.weights.forget(team.engines)
-                await gather(*map(self._start_process, self._own(lost)))
+                await gather(*map(self._start_process, self._with_own_process(lost)))
                 await self._load_engines(lost)
             await self.weights.give(self, team.engines)
         except WorkerLostError as error:
@@ -263,7 +265,7 @@ class EnginePool(Role, Generic[WeightsT]):
         engine.loaded = False
         await engine.workers.close()
         engine.images.clear()
-        engine.workers = self._new_workers(engine.workers.first)  # a group never moves to another Ray
+        engine.workers = self._new_workers(engine.workers.first)  # the old ones are tied to a Ray that may be gone
         await self.settings.start(engine.workers)
         engine.workers.on_loss = self._note_change
 
@@ -279,6 +281,6 @@ class EnginePool(Role, Generic[WeightsT]):
     def _new_workers(self, first: int) -> WorkerGroup:
         return self.settings.new_workers(self.devices, [list(range(first, first + self._width))])
 
-    def _own(self, engines: Sequence[EngineClient]) -> Sequence[EngineClient]:
+    def _with_own_process(self, engines: Sequence[EngineClient]) -> Sequence[EngineClient]:
         """Those that have processes of their own."""
         return [] if self.weights.processes else engines

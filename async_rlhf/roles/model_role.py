@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from async_rlhf.algorithms import RoleSpec, algorithm_of
-from async_rlhf.algorithms.updates import Loss, update_slices
+from async_rlhf.algorithms.updates import LossSpec, update_slices
 from async_rlhf.batch import Group, PromptGroup, share_out
 from async_rlhf.checkpoints.automatic import RankNeeds
 from async_rlhf.cluster.calls import Call
@@ -30,10 +30,10 @@ from async_rlhf.worker.messages import FirstReplies, Key, Scores, Selection, Upd
 T = TypeVar("T")
 
 
-class Targets(NamedTuple):
+class ExperienceBatch(NamedTuple):
     """What a step trains on: an experience for each sample. They stay with the workers."""
 
-    experiences: RemoteValue[list[Experience]]
+    stored: RemoteValue[list[Experience]]
     size: int
     metrics: dict[str, float]
 
@@ -88,15 +88,15 @@ class ModelRole(Role):
         scores: Mapping[str, Sequence[Scores]],
         kl_coef: float = 0.0,
         reward_range: float = 0.0,
-    ) -> Targets:
+    ) -> ExperienceBatch:
         """Have the first rank make the training targets. That is work for its CPU, so it needs no lease."""
         call = Call.keeping(worker.models.prepare, samples, scores, kl_coef, reward_range)
         [reply] = await self.workers.call({0: call}, label="Computing advantages")
         assert reply.stored
-        return Targets(reply.stored, len(samples.keys), reply.value)
+        return ExperienceBatch(reply.stored, len(samples.keys), reply.value)
 
     @contextlib.asynccontextmanager
-    async def training(self, step: int, targets: Targets) -> AsyncIterator[list[Update]]:
+    async def training(self, step: int, experiences: ExperienceBatch) -> AsyncIterator[list[Update]]:
         """Give the updates of a step. Call `forward_backward` and `optim_step` inside.
 
         All of them share one lease, so that colocated roles do not swap in between.
@@ -105,16 +105,16 @@ class ModelRole(Role):
             yield []
             self.version = step
             return
-        timeline, parts = self.settings.timeline, update_slices(self.settings.config, targets.size)
+        timeline, parts = self.settings.timeline, update_slices(self.settings.config, experiences.size)
         async with self.lease(step) as lease:
             self._training = _Training(lease, step)
             with timeline.phases["ppo_train"], self.working():
-                yield [Update(targets.experiences, part, i == 0, i == len(parts) - 1) for i, part in enumerate(parts)]
+                yield [Update(experiences.stored, part, i == 0, i == len(parts) - 1) for i, part in enumerate(parts)]
             timeline.spans.extend(self._training.spans.values())
             self._training = None
             self.version = step  # inside the lease, so that a weight sync never sees one without the other
 
-    async def forward_backward(self, update: Update, loss: Loss) -> dict[str, float]:
+    async def forward_backward(self, update: Update, loss: LossSpec) -> dict[str, float]:
         """Add the gradient of `loss` on these samples to what the next `optim_step` applies. Returns its metrics."""
         return await self._learn(Call.of(worker.models.forward_backward, self.name, update, loss))
 
@@ -182,7 +182,7 @@ class ModelRole(Role):
             for (group_id, index), (reward, cut) in part.value.items():
                 response = by_id[group_id].responses[index]
                 response.outcomes["model"] = reward if isinstance(reward, Failure) else as_outcome(reward)
-                response.cut = cut
+                response.reward_input_cut = cut
 
     async def _sums(self, groups: Sequence[Group], step: int) -> Scores:
         """Each sample's summed log-probability. Groups that an earlier epoch has scored are not computed again."""

@@ -20,7 +20,7 @@ class RestartBudget:
         self._furthest = 0
         self._counting: list[tuple[int, float, bool]] = []  # the step and the time at which each lapses, and whose
 
-    def reached(self, step: int) -> None:
+    def note_step(self, step: int) -> None:
         self._furthest = max(self._furthest, step)
 
     def recent(self, serving: bool = False) -> int:

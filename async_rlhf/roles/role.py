@@ -41,7 +41,7 @@ class WorkerSettings:
     worker_class: str = WORKER_CLASS
     functions: PackedFunctions | None = None
     timeline: Timeline = field(default_factory=Timeline)
-    budget: RestartBudget = field(default_factory=RestartBudget)
+    restarts: RestartBudget = field(default_factory=RestartBudget)
 
     def new_workers(self, devices: Devices, ranks: list[list[int]] | None = None, trained: bool = False) -> WorkerGroup:
         """A worker group that has not been started. `ranks` lists each rank's devices, by default one each."""
@@ -60,11 +60,11 @@ class WorkerSettings:
 
     def count_restart(self, what: str, cause: object, *, rollback: bool = False, serving: bool = False) -> None:
         """Allow one more restart, or end the run."""
-        if (recent := self.budget.recent(serving)) >= self.config.cluster.max_restarts:
+        if (recent := self.restarts.recent(serving)) >= self.config.cluster.max_restarts:
             raise WorkerError(
                 f"{cause}\nThe run has had {recent} recent restart(s), which is all that --cluster.max_restarts allows."
             )
-        self.budget.spend(rollback, serving)
+        self.restarts.spend(rollback, serving)
         logger.warning("%s %s", what, cause)
 
     @property

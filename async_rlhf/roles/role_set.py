@@ -10,7 +10,7 @@ from async_rlhf.roles.engine_pool import EnginePool
 from async_rlhf.roles.model_role import ModelRole
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.weights.from_actor import ActorWeights
-from async_rlhf.roles.weights.from_files import OwnWeights
+from async_rlhf.roles.weights.from_files import FileWeights
 from async_rlhf.tasks import gather
 
 
@@ -42,7 +42,7 @@ class RoleSet:
         self.trained = [role for role in reversed(roles) if role.spec.trained]
         self.pool: EnginePool[Any] | None = None
         if settings.layout.engines:
-            self.pool = EnginePool("rollout", settings, ActorWeights(self.actor) if self.trained else OwnWeights())
+            self.pool = EnginePool("rollout", settings, ActorWeights(self.actor) if self.trained else FileWeights())
 
     @property
     def actor(self) -> ModelRole:

@@ -25,20 +25,20 @@ class WeightTransfer:
         self._actor, self._pool, self._engines, self._transport = actor, pool, engines, transport
         self._linked = False
 
-    async def prepare(self, theirs: Lease) -> None:
+    async def prepare(self, actor_lease: Lease) -> None:
         """Have the actor make room for engines that share its devices."""
         if self._transport != "shared":
-            await self._ask_actor(theirs, Call.of(worker.sync.prepare))
+            await self._ask_actor(actor_lease, Call.of(worker.sync.prepare))
 
-    async def send(self, ours: Lease, theirs: Lease, version: int, averaged: bool) -> None:
+    async def send(self, engine_lease: Lease, actor_lease: Lease, version: int, averaged: bool) -> None:
         """`ours` is the engines' lease and `theirs` the actor's. It returns once every engine has confirmed."""
-        update = await self._plan(ours, version)
+        update = await self._plan(engine_lease, version)
         if not self._linked:
-            await self._link(ours, theirs)
+            await self._link(engine_lease, actor_lease)
         send = worker.sync.send_average if averaged else worker.sync.send
         sent, *received = await self._together(
-            self._ask_actor(theirs, Call.of(send, update)),
-            [self._ask(ours, engine, Call.of(worker.sync.receive, update)) for engine in self._engines],
+            self._ask_actor(actor_lease, Call.of(send, update)),
+            [self._ask(engine_lease, engine, Call.of(worker.sync.receive, update)) for engine in self._engines],
         )
         confirm(sent, received)
 
@@ -49,13 +49,13 @@ class WeightTransfer:
         needs = await gather(*(self._ask(lease, engine, Call.of(worker.sync.needs)) for engine in self._engines))
         return WeightUpdate(version, "trained").covering(*needs)
 
-    async def _link(self, ours: Lease, theirs: Lease) -> None:
-        link = await self._ask_actor(theirs, Call.of(worker.sync.open_link, self._transport, len(self._engines)))
+    async def _link(self, engine_lease: Lease, actor_lease: Lease) -> None:
+        link = await self._ask_actor(actor_lease, Call.of(worker.sync.open_link, self._transport, len(self._engines)))
         if link:
             failures = await self._together(
-                self._ask_actor(theirs, Call.of(worker.sync.connect_sender, link)),
+                self._ask_actor(actor_lease, Call.of(worker.sync.connect_sender, link)),
                 [
-                    self._ask(ours, e, Call.of(worker.sync.connect_receiver, link, i))
+                    self._ask(engine_lease, e, Call.of(worker.sync.connect_receiver, link, i))
                     for i, e in enumerate(self._engines)
                 ],
             )

@@ -55,7 +55,7 @@ class Attempt:
         return metrics
 
     async def export(self, folder: Path) -> None:
-        """Write the run's model. The saver is the last hook, so it does that unless another one has."""
+        """Write the run's model. The first hook that exports wins, and the saver is the last of them."""
         async with self.progress.update_lock:
             for hook in self._hooks:
                 if await hook.export(folder):

@@ -1,4 +1,4 @@
-"""`Bookkeeper`: what happens between two updates. It evaluates, calls the hooks, and records each step."""
+"""`Bookkeeper`: what happens between two steps. It evaluates, calls the hooks, and records each step."""
 
 import logging
 import time
@@ -39,7 +39,7 @@ class Bookkeeper:
         self._started = 0.0  # when the step in progress began
         self._unreported = 0.0  # seconds that the previous step took after its own record
         self.closing_metrics: dict[str, float] = {}  # of an evaluation that followed the last step's record
-        run.settings.budget.reached(progress.step)
+        run.settings.restarts.note_step(progress.step)
 
     async def start(self) -> None:
         for hook in self._hooks:
@@ -59,7 +59,7 @@ class Bookkeeper:
         progress, number = self._progress, step.batch.step
         progress.finite = not any(_all_updates_skipped(role, step.metrics) for role in self._trained_roles)
         if progress.finite:
-            await self._run.checkpointer.confirm(progress.step)  # this step has trained on those weights
+            await self._run.checkpointer.confirm(progress.step)  # a finite gradient shows those weights to be usable
         progress.note_trained(number)
         try:
             if step.sync_failure:
@@ -81,7 +81,7 @@ class Bookkeeper:
 
     async def end(self) -> None:
         """Report the last counts and evaluate, once the source has no more batches."""
-        if counts := self._source.end(trained=self._progress.step > 0):
+        if counts := self._source.end(any_trained=self._progress.step > 0):
             logger.warning("After the last step: %s.", ", ".join(f"{name} {count}" for name, count in counts.items()))
         self.closing_metrics |= await self._evaluate_between_steps(last=True)
 
@@ -102,7 +102,7 @@ class Bookkeeper:
         run, number = self._run, step.batch.step
         metrics, samples = await self._source.retire(step.batch, step.metrics)
         usage, spans = self._timeline.take_metrics(), self._timeline.take_spans()
-        metrics |= usage | {"restarts": run.settings.budget.total}
+        metrics |= usage | {"restarts": run.settings.restarts.total}
         metrics["timing/step_total"] = time.monotonic() - self._started
         seconds = metrics["timing/step_total"] - metrics.get("timing/eval", 0.0)
         devices = sum(group.size for group in run.settings.layout.groups)
@@ -111,7 +111,7 @@ class Bookkeeper:
         for warning in self._health.check(number, metrics):
             logger.warning("%s", warning)
         self._progress.note_done()
-        run.settings.budget.reached(number)
+        run.settings.restarts.note_step(number)
         return metrics
 
 

@@ -26,7 +26,7 @@ from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.run.checkpointer import Checkpointer
 from async_rlhf.run.folder.claim import claim
 from async_rlhf.run.folder.contents import RunFolder
-from async_rlhf.run.kinds import RunKind
+from async_rlhf.run.parts import RunParts
 from async_rlhf.run.resolution import check_quickly, resolve_options
 from async_rlhf.run.resources import RunResources
 from async_rlhf.run.starting_models import with_starting_models
@@ -45,21 +45,21 @@ REREADING = (
 
 
 async def open_run(
-    stack: contextlib.AsyncExitStack, kind: RunKind[Any], config: Config, given: UserInputs, cluster: Cluster
+    stack: contextlib.AsyncExitStack, parts: RunParts[Any], config: Config, given: UserInputs, cluster: Cluster
 ) -> RunResources[Any]:
     """Open a run. All checks come before the folder is claimed, since claiming may remove an earlier run."""
     if config.rollout.engine == "vllm" and config.cluster.device == "cpu":  # a fault of the GPUs would come first
         await in_thread(require_vllm)
     asked = config
-    checked, given = await in_thread(check_quickly, kind, asked, given)
+    checked, given = await in_thread(check_quickly, parts, asked, given)
     config = await in_thread(with_starting_models, checked)
     if await in_thread(_starts_workers_early, config):
-        await _preload_workers(stack, kind, config, cluster)
-    inputs = await kind.open_inputs(stack, config, given, partial(_machine, stack, cluster, config))
+        await _preload_workers(stack, parts, config, cluster)
+    inputs = await parts.open_inputs(stack, config, given, partial(_machine, stack, cluster, config))
     options = await in_thread(resolve_options, asked, checked, inputs)
     config, recorded, meaning = options.used, options.recorded, await in_thread(_meaning_of, inputs)
     store = CheckpointStore(config, decided=options.decided, template=inputs.template, meaning=meaning)
-    await in_thread(_checkpoint_to_resume, kind, config, store, inputs, meaning)
+    await in_thread(_checkpoint_to_resume, parts, config, store, inputs, meaning)
 
     reservations = Reservations(await stack.enter_async_context(cluster))
     machine = await reservations.backend.machine(config)
@@ -76,7 +76,7 @@ async def open_run(
     devices = await stack.enter_async_context(reservations.reserve(layout, config.cluster.placement_timeout))
 
     await acquire(stack, lambda: claim(recorded, config), contextlib.ExitStack.close)
-    resumed = await in_thread(_checkpoint_to_resume, kind, config, store, inputs, meaning)  # now nobody else writes
+    resumed = await in_thread(_checkpoint_to_resume, parts, config, store, inputs, meaning)  # now nobody else writes
     steps = planned_steps(config, inputs.feed.size)
     if resumed:
         logger.info("Resuming from %s.", resumed.path)
@@ -93,7 +93,7 @@ async def open_run(
     )
     lack_of_memory = await in_thread(plan.lack_of_memory_to_save, config, layout, machine)
     checkpointer = Checkpointer(config, store, resumed, lack_of_memory)
-    status = TrainingStatus(kind.service.outlasts_storage)
+    status = TrainingStatus(parts.service.retries_storage_errors)
     return RunResources(config, inputs, reservations.backend, settings, recorder, checkpointer, steps, status)
 
 
@@ -102,7 +102,7 @@ async def _machine(stack: contextlib.AsyncExitStack, cluster: Cluster, config: C
 
 
 async def _preload_workers(
-    stack: contextlib.AsyncExitStack, kind: RunKind[Any], config: Config, cluster: Cluster
+    stack: contextlib.AsyncExitStack, parts: RunParts[Any], config: Config, cluster: Cluster
 ) -> None:
     """Start the worker processes, which then import torch and transformers while the driver does the same."""
     reservations = Reservations(await stack.enter_async_context(cluster))
@@ -112,7 +112,7 @@ async def _preload_workers(
             return
         layout = plan_layout(config, machine)
         devices = await stack.enter_async_context(reservations.reserve(layout, PRELOAD_TIMEOUT))
-        await kind.service.preload(WorkerSettings(config, layout, machine, devices, worker_class=cluster.worker_class))
+        await parts.service.preload(WorkerSettings(config, layout, machine, devices, worker_class=cluster.worker_class))
 
 
 def _starts_workers_early(config: Config) -> bool:
@@ -133,12 +133,12 @@ def _meaning_of(inputs: Inputs) -> Meaning:
 
 
 def _checkpoint_to_resume(
-    kind: RunKind[Any], config: Config, store: CheckpointStore, inputs: Inputs, meaning: Meaning
+    parts: RunParts[Any], config: Config, store: CheckpointStore, inputs: Inputs, meaning: Meaning
 ) -> Checkpoint | None:
     if checkpoint := store.latest() if config.ckpt.load_enable else None:
         run = RunFolder(config.ckpt.output_dir)
         check_resumable(checkpoint, config, meaning, run.options())
-        if kind.resumes_feed(config, checkpoint.state.data):
+        if parts.resumes_feed(config, checkpoint.state.data):
             inputs.feed.restore(checkpoint.state.data)
             if inputs.feed.rereads and run.had_another("data.prompt_dataset", config):
                 raise other_prompts()

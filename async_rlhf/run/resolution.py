@@ -16,7 +16,7 @@ from async_rlhf.config import Config
 from async_rlhf.inputs.base import Inputs, fits_length
 from async_rlhf.inputs.given import UserInputs, with_plugin
 from async_rlhf.run.folder.claim import check_folders
-from async_rlhf.run.kinds import RunKind
+from async_rlhf.run.parts import RunParts
 from async_rlhf.run.starting_models import with_models_of
 from async_rlhf.tracking import check_dashboards
 
@@ -30,7 +30,7 @@ class RunOptions:
     decided: dict[str, Any]  # for checkpoints: the values that the run has chosen, which a resume keeps
 
 
-def check_quickly(kind: RunKind[Any], config: Config, given: UserInputs) -> tuple[Config, UserInputs]:
+def check_quickly(kind: RunParts[Any], config: Config, given: UserInputs) -> tuple[Config, UserInputs]:
     """Makes the checks that take no time, so that a slip is reported at once. Returns what `derive_and_check` does."""
     config, given = derive_and_check(kind, as_it_began(config, _earlier_values(config)), given)
     check_dashboards(config)
@@ -39,7 +39,7 @@ def check_quickly(kind: RunKind[Any], config: Config, given: UserInputs) -> tupl
     return config, given
 
 
-def derive_and_check(kind: RunKind[Any], config: Config, given: UserInputs) -> tuple[Config, UserInputs]:
+def derive_and_check(kind: RunParts[Any], config: Config, given: UserInputs) -> tuple[Config, UserInputs]:
     """Gives the options with those that follow from the inputs, and the inputs with the functions of --algo.plugin.
 
     From here on the options alone decide the run's roles. A run that lacks a part is refused. No other file is read.

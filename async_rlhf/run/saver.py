@@ -63,7 +63,7 @@ class RunSaver(StepHook):
         is_best = scheduled and self._best.improves(self._config.ckpt.best_metric_key, number, step.evaluation)
         if is_best or self.is_due:
             # A run that tries writes again must see them fail now, since its next step may be days away.
-            await (status.retry(self.write_checkpoint) if status.outlasts_storage else self._start_checkpoint())
+            await (status.retry(self.write_checkpoint) if status.retries_storage_errors else self._start_checkpoint())
         elif number != self._run.planned_steps:  # the final model follows
             await self._checkpointer.roll(self._roles, self._state)
 

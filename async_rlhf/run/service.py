@@ -24,7 +24,7 @@ _NO_RATINGS = "This run records no replies and keeps no versions. Start it with 
 class Service:
     """Answers callers with the engines that generate for training. It lasts for the whole run."""
 
-    outlasts_storage = False  # whether the run waits for a full disk, instead of ending
+    retries_storage_errors = False  # whether a full disk makes the run wait for room, instead of ending it
 
     _training: Training
 
@@ -52,16 +52,18 @@ class Service:
 
     @property
     def version(self) -> int:
-        """The steps that the weights which answer had been trained for."""
+        """The training step of the weights that answer."""
         attempt = self._training.attempt
         return attempt.policy.version if attempt.saver.restored else attempt.progress.step
 
     @property
     def failure(self) -> Exception | None:
-        """Why no request will be answered again, if that is so."""
+        """Why no request will be answered again. While training goes on, a rollback replaces failed engines."""
         training = self._training
         engines, over = training.attempt.policy.engines, training.finished or self._run.status.failed
-        return training.diverged or (engines.failure if engines and over else None)  # or else a rollback follows
+        return training.diverged or (engines.failure if engines and over else None)
+
+    # Only a live run's service has ratings and versions. `Trainer` documents these three.
 
     async def rate(self, reply_id: str, reward: float, index: int, conversation: bool) -> bool:
         raise OptionsError(_NO_RATINGS)
@@ -92,4 +94,5 @@ class Service:
         async def generate(attempt: Attempt) -> Completion:
             return await attempt.policy.generate(request, attempt.progress.step)
 
-        return self._training.own(generate, may_end_run=False)  # a caller's odd prompt proves nothing about the weights
+        # A caller's odd prompt proves nothing about the weights.
+        return self._training.on_attempt(generate, may_end_run=False)

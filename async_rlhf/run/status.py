@@ -30,8 +30,8 @@ def is_storage_failure(error: BaseException) -> bool:
 class TrainingStatus:
     """Says whether training is down, and tries failed writes again. Use it only on the run's own event loop."""
 
-    def __init__(self, outlasts_storage: bool = False) -> None:
-        self.outlasts_storage = outlasts_storage  # a failure of the storage does not end the run
+    def __init__(self, retries_storage_errors: bool = False) -> None:
+        self.retries_storage_errors = retries_storage_errors  # a failure of the storage does not end the run
         self.retries = False  # such a run does, from when it is open until it is told to stop
         self.failed = False  # for good
         self._causes: dict[object, Exception] = {}  # of the work that will be tried again

@@ -66,7 +66,7 @@ class Training:
                 if self.stopping and not self._stepping:
                     return
                 if not self._stepping:
-                    self._stepping, self._run.status.failed = self.own(self._step), False
+                    self._stepping, self._run.status.failed = self.on_attempt(self._step), False
                     self._stepping.add_done_callback(self._note_outcome)
                 await asyncio.wait([self._stepping])
                 if self.stopping and self._stepping.cancelled():
@@ -79,11 +79,11 @@ class Training:
 
     async def stop(self) -> Path:
         async def last_checkpoint(attempt: Attempt) -> Path:
-            await attempt.source.close()  # first, since the step in progress may be waiting for it with its sync
+            await attempt.source.close()  # first, since a weight sync in progress may wait for its rollouts
             return await attempt.saver.checkpoint(before=self._halt)
 
         self._run.status.stop_retrying()
-        self.stopping = self.stopping or self.own(last_checkpoint)
+        self.stopping = self.stopping or self.on_attempt(last_checkpoint)
         return await join(self.stopping)
 
     async def keep_progress(self, *, halt: bool = False) -> None:
@@ -96,9 +96,9 @@ class Training:
 
         with contextlib.suppress(AsyncRLHFError):
             if not self._starting or self._starting.done():
-                await join(self.own(keep))
+                await join(self.on_attempt(keep))
 
-    def own(self, work: Callable[[Attempt], Awaitable[T]], *, may_end_run: bool = True) -> asyncio.Task[T]:
+    def on_attempt(self, work: Callable[[Attempt], Awaitable[T]], *, may_end_run: bool = True) -> asyncio.Task[T]:
         """Start `work` on the current attempt, once no start or rollback is in progress."""
 
         async def after_recovery() -> T:
@@ -172,15 +172,15 @@ class Training:
 
     def _can_recover(self, error: Exception) -> bool:
         mendable = isinstance(error, WorkerLostError) or (
-            self._run.status.outlasts_storage and is_storage_failure(error)
+            self._run.status.retries_storage_errors and is_storage_failure(error)
         )
         return bool(mendable) and not self._is_from_stream(error)
 
     async def _recover(self, error: Exception) -> None:
-        """Roll back after a death, or after a failure of the storage that could not be tried again where it stood."""
+        """Roll back after a death, or after a failure of the storage that could not be tried again on the spot."""
         deaths = iter([error] if isinstance(error, WorkerLostError) else [])  # one restart, however many tries
-        pause = None if isinstance(error, WorkerLostError) else error
-        await self._run.status.retry(lambda: self.roll_back(next(deaths, None)), after=pause)
+        storage_error = None if isinstance(error, WorkerLostError) else error
+        await self._run.status.retry(lambda: self.roll_back(next(deaths, None)), after=storage_error)
 
     def _note_outcome(self, step: asyncio.Task[Step | None]) -> None:
         if not step.cancelled():

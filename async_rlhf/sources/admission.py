@@ -3,8 +3,8 @@
 Invariants:
 - A batch holds the oldest admitted prompts that were not dropped, all of one epoch. So what is trained does not
   depend on the order in which work finishes.
-- A prompt is admitted only if the step that it falls into is allowed. A drop only moves later prompts forward, and a
-  step waits for all of its own. So nothing ever exceeds the staleness bound, and no finished work is thrown away.
+- A prompt is admitted only if the step that it falls into is allowed. A drop only moves prompts into earlier steps, and
+  a step waits for all of its own. So nothing ever exceeds the staleness bound, and no finished work is thrown away.
 - That bound also limits memory: the driver holds the step in training, the steps that may run ahead of it, and one
   batch of prompts that wait to be admitted.
 - Every prompt that was taken from the feed is trained once, counted as dropped, or listed in `pending`.
@@ -32,18 +32,18 @@ class RolloutBatch(Batch):
 
     def __init__(self, step: int) -> None:
         super().__init__(step)
-        self.complete = False  # it takes no more prompts, unless one is dropped
+        self.full = False  # it takes no more prompts, unless one is dropped
         self.overdue = False  # it has waited long enough for a stream
         self.unscorable: set[int] = set()  # the groups that the models may not score yet
         self.undecided: set[int] = set()  # those whose rewards may still drop them
 
     @property
     def generated(self) -> bool:
-        return self.complete and not self.unscorable
+        return self.full and not self.unscorable
 
     @property
     def closed(self) -> bool:
-        return self.complete and not self.undecided
+        return self.full and not self.undecided
 
     def offer(self, group: Group) -> None:
         self.unscorable.discard(group.id)
@@ -73,17 +73,17 @@ class Pipeline:
 
         self._waiting: deque[Prompt] = deque()  # taken from the feed, not yet admitted
         self._exhausted = False
-        self._latest: RolloutBatch | None = None  # the batch that was opened last
-        self._front: RolloutBatch | None = None  # that batch, until it has closed
+        self._last_opened: RolloutBatch | None = None  # the batch that was opened last
+        self._open_batch: RolloutBatch | None = None  # that batch, until it has closed
         self._scorable: set[int] = set()  # the untrained groups that the models may score
         self._accepted: set[int] = set()  # those that are sure to be trained on
         self._backlog: dict[int, PromptGroup] = {}  # admitted for later batches, by id
         self._untrained: dict[int, Prompt] = {}  # all that were admitted and neither trained nor dropped
-        self._unbatched: Counter[int] = Counter()  # front and backlog, per epoch
+        self._unclosed: Counter[int] = Counter()  # prompts in the open batch and the backlog, by epoch
         self._group_ids = itertools.count(1)
         self._closed = step  # the last step whose batch has closed
         self._allowed = step  # the last step that prompts are admitted for
-        self._cut_short = 0  # the last step that has stopped waiting for prompts
+        self._closes_early = 0  # the last step that has stopped waiting for prompts
         self._spawn(self._admit())
 
     @property
@@ -97,9 +97,9 @@ class Pipeline:
 
     def open(self, step: int) -> RolloutBatch:
         """Begin a step's batch. It closes empty when there is nothing more to train on."""
-        assert self._front is None
+        assert self._open_batch is None
         self._closed = step - 1
-        batch = self._front = self._latest = RolloutBatch(step)
+        batch = self._open_batch = self._last_opened = RolloutBatch(step)
         if self.failure:
             batch.fail(self.failure)
         self._advance()
@@ -110,21 +110,21 @@ class Pipeline:
         for group_id in batch.groups:
             self._forget(group_id)
 
-    async def cut_short(self, batch: RolloutBatch, patience: float) -> None:
+    async def close_early(self, batch: RolloutBatch, patience: float) -> None:
         """Give a stream some seconds. Then the batch is a step with the prompts that have come, or with none."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(batch.until(lambda: batch.closed), patience)
-        await batch.until(lambda: batch.closed or not (batch.complete or self._waiting))
+        await batch.until(lambda: batch.closed or not (batch.full or self._waiting))
         if not batch.closed:
-            self._cut_short = batch.step
+            self._closes_early = batch.step
             self._advance()
 
     async def close(self) -> None:
         await cancel(self._tasks)
-        self._front, self._latest, self._backlog = None, None, {}  # they hold memory in Ray's object store
+        self._open_batch, self._last_opened, self._backlog = None, None, {}  # they hold memory in Ray's object store
 
     async def _admit(self) -> None:
-        await self._changes.until(lambda: self._front)  # a stream is not read before training begins
+        await self._changes.until(lambda: self._open_batch)  # a stream is not read before training begins
         while prompts := await self._take():
             self._waiting.extend(prompts)
             self._advance()
@@ -134,7 +134,7 @@ class Pipeline:
                 group = PromptGroup(next(self._group_ids), self._waiting.popleft())
                 self._backlog[group.id] = group
                 self._untrained[group.id] = group.prompt
-                self._unbatched[group.prompt.epoch] += 1
+                self._unclosed[group.prompt.epoch] += 1
                 self._spawn(self._produce(group, step))
                 self._advance()
                 await asyncio.sleep(0)  # a thousand requests in one pass would stall the application's loop
@@ -155,17 +155,17 @@ class Pipeline:
         return self._step_for(self._waiting[0]) <= self._allowed
 
     def _flushing(self, batch: RolloutBatch) -> bool:
-        """Whether it is to be trained short. Later arrivals go to the next, or steady traffic would keep it open."""
+        """Whether it closes with the prompts that it has. If it took later ones, steady traffic would keep it open."""
         short = len(batch.groups) < self._config.rollout.batch_size
-        return short and (batch.step == self._cut_short or (batch.overdue and bool(batch.groups)))
+        return short and (batch.step == self._closes_early or (batch.overdue and bool(batch.groups)))
 
     def _slots_taken(self) -> Counter[int]:
-        """Each epoch's prompts in the batches that have not closed. One that is trained short counts as full."""
-        if not (self._front and self._flushing(self._front)):
-            return self._unbatched
-        groups = self._front.groups
+        """Each epoch's prompts in the batches that have not closed. One that closes early counts as full."""
+        if not (self._open_batch and self._flushing(self._open_batch)):
+            return self._unclosed
+        groups = self._open_batch.groups
         empty = self._config.rollout.batch_size - len(groups)
-        return self._unbatched + Counter({next(iter(groups.values())).prompt.epoch: empty})
+        return self._unclosed + Counter({next(iter(groups.values())).prompt.epoch: empty})
 
     def _step_for(self, prompt: Prompt) -> int:
         size, taken = self._config.rollout.batch_size, self._slots_taken()
@@ -179,19 +179,19 @@ class Pipeline:
             self._offer(group)
             self._advance()
         keep = await self._producer.compute_rewards(group)
-        front = self._front_of(group)
+        batch = self._open_batch_of(group)
         if keep:
             self._offer(group)
             self._accepted.add(group.id)
         else:
-            if front:
-                del front.groups[group.id]
-                front.unscorable.discard(group.id)
+            if batch:
+                del batch.groups[group.id]
+                batch.unscorable.discard(group.id)
             self._backlog.pop(group.id, None)
             self._forget(group.id)
-            self._unbatched -= Counter([group.prompt.epoch])
-        if front:
-            front.undecided.discard(group.id)
+            self._unclosed -= Counter([group.prompt.epoch])
+        if batch:
+            batch.undecided.discard(group.id)
         self._advance()
 
     def _forget(self, group_id: int) -> None:
@@ -202,8 +202,8 @@ class Pipeline:
     def _offer(self, group: PromptGroup) -> None:
         if group.responses and group.id not in self._scorable:
             self._scorable.add(group.id)
-            if front := self._front_of(group):
-                front.offer(group)
+            if batch := self._open_batch_of(group):
+                batch.offer(group)
 
     def _add(self, batch: RolloutBatch, group: PromptGroup) -> None:
         batch.groups[group.id] = group
@@ -213,17 +213,17 @@ class Pipeline:
         if group.id in self._scorable:
             batch.offer(group)
 
-    def _front_of(self, group: PromptGroup) -> RolloutBatch | None:
-        return self._front if self._front and group.id in self._front.groups else None
+    def _open_batch_of(self, group: PromptGroup) -> RolloutBatch | None:
+        return self._open_batch if self._open_batch and group.id in self._open_batch.groups else None
 
     def _advance(self) -> None:
         """After any change: fill the open batch from the backlog, close it if it is done, and wake the waiters."""
-        if batch := self._front:
+        if batch := self._open_batch:
             self._fill(batch)
             if batch.closed:
-                self._front = None
-                self._closed += bool(batch.groups) or batch.step == self._cut_short
-                self._unbatched -= Counter(group.prompt.epoch for group in batch.groups.values())
+                self._open_batch = None
+                self._closed += bool(batch.groups) or batch.step == self._closes_early
+                self._unclosed -= Counter(group.prompt.epoch for group in batch.groups.values())
             batch.changes.notify()
         self._changes.notify()
 
@@ -242,11 +242,11 @@ class Pipeline:
 
         past_the_end = batch.step > (self._config.train.max_steps or batch.step)
         if past_the_end or len(batch.groups) == size or self._backlog or self._flushing(batch):
-            batch.complete = True
+            batch.full = True
         elif self._waiting:
-            batch.complete = not fits(self._waiting[0])
+            batch.full = not fits(self._waiting[0])
         else:
-            batch.complete = self._exhausted
+            batch.full = self._exhausted
 
     async def _flush(self, batch: RolloutBatch, timeout: float) -> None:
         try:
@@ -263,5 +263,5 @@ class Pipeline:
     def _ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
             self.failure = self.failure or error
-            if self._latest:
-                self._latest.fail(error)
+            if self._last_opened:
+                self._last_opened.fail(error)

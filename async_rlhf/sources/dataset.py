@@ -64,7 +64,7 @@ class DatasetSource(BatchSource):
         counts, self._counts = self._counts, {}
         return await in_thread(self._summarise, self._untrained.pop(batch.step), results, counts)
 
-    def end(self, trained: bool) -> dict[str, int]:
+    def end(self, any_trained: bool) -> dict[str, int]:
         return self._counts
 
     def state(self) -> tuple[dict[str, Any], dict[str, int]]:
@@ -112,7 +112,7 @@ class ReferenceSums:
     def __init__(self, examples: ExampleSet, reference: str, saved: Mapping[str, Any] | None = None) -> None:
         self.values = np.full((len(examples), 2), np.nan, "<f8")
         self._key = hashlib.blake2b(reference.encode() + examples.digests.tobytes(), digest_size=16).hexdigest()
-        if saved and (saved["format"], saved["key"]) == (1, self._key):  # other tokens, or another model, score anew
+        if saved and (saved["format"], saved["key"]) == (1, self._key):  # or else the data or the reference is new
             self.values.ravel()[:] = np.frombuffer(zlib.decompress(base64.b64decode(saved["sums"])), "<f8")
 
     def state(self) -> dict[str, Any]:

@@ -29,9 +29,9 @@ class RolloutSource(BatchSource):
         super().__init__()
         self._config, self._inputs, self._policy = config, inputs, policy
         self._feed, self._environments = inputs.feed, inputs.environments
-        self._prompts = min(config.rollout.batch_size, self._feed.size or config.rollout.batch_size)  # in a step
+        self._prompts_per_step = min(config.rollout.batch_size, self._feed.size or config.rollout.batch_size)
         weights = {name: environment.spec.weight for name, environment in self._environments.items()}
-        shares = {name: self._prompts * weight / sum(weights.values()) for name, weight in weights.items()}
+        shares = {name: self._prompts_per_step * weight / sum(weights.values()) for name, weight in weights.items()}
         self._failures = FailureCounter(self._environments, shares, evaluating=False)
         self._failures.counts.update(resumed.counters if resumed else {})
         self._reported = self._left_out() if resumed else Counter()
@@ -75,7 +75,7 @@ class RolloutSource(BatchSource):
 
     async def retire(self, batch: Batch, results: Mapping[str, float]) -> Summary:
         config, inputs, version = self._config, self._inputs, batch.step - 1
-        figures, samples = {**self.release(batch), **results}, rewarded(batch)
+        figures, samples = {**self.retire_quietly(batch), **results}, rewarded(batch)
 
         def summarise() -> Summary:
             logged = [samples[position] for position in logged_positions(config, inputs, len(samples))]
@@ -86,25 +86,25 @@ class RolloutSource(BatchSource):
 
         return await in_thread(summarise)
 
-    def release(self, batch: Batch) -> dict[str, float]:
-        """Count the batch as trained. Returns the figures of what has failed or been dropped since the last one."""
+    def retire_quietly(self, batch: Batch) -> dict[str, float]:
+        """`retire` without its summary. Returns the counts of what has failed or been dropped since the last batch."""
         self.pipeline.retire(batch)
         last = max(batch.groups, default=0)
         self._unrewarded = {id: prompt for id, prompt in self._unrewarded.items() if id > last}
-        figures: dict[str, float] = {**self._take_counts()}
+        figures: dict[str, float] = {**self.take_counts()}
         if self._config.algo.dynamic_filtering_enable and (kept := len(batch.groups)):
             figures["dynamic_filtering_pass_rate"] = 100 * kept / (kept + figures.get("dropped/filtered", 0))
         return figures
 
-    def end(self, trained: bool) -> dict[str, int]:
-        self.check_drops(trained)
-        return self._take_counts()
+    def end(self, any_trained: bool) -> dict[str, int]:
+        self.check_drops(any_trained)
+        return self.take_counts()
 
-    def check_drops(self, trained: bool) -> None:
+    def check_drops(self, any_trained: bool) -> None:
         """Raise if a batch is empty because its prompts' rewards failed, or because the filter took them all."""
-        if self._failed_in_a_row >= (self._prompts if trained else 1):
+        if self._failed_in_a_row >= (self._prompts_per_step if any_trained else 1):
             raise self._all_failed()
-        self._filter.check_end(trained)
+        self._filter.check_end(any_trained)
 
     def state(self) -> tuple[dict[str, Any], dict[str, int]]:
         """If the rewards have ended the run, the prompts that they dropped on the way get another try."""
@@ -124,7 +124,7 @@ class RolloutSource(BatchSource):
     def _left_out(self) -> Counter[str]:
         return Counter({"dropped/bad_row": self._feed.bad_rows, "dropped/too_long": self._feed.too_long})
 
-    def _take_counts(self) -> dict[str, int]:
+    def take_counts(self) -> dict[str, int]:
         failures, left_out = self._failures, self._left_out()
         counts, failures.counts, self._reported = failures.counts + (left_out - self._reported), Counter(), left_out
         return counts
@@ -140,9 +140,9 @@ class RolloutSource(BatchSource):
         """Returns whether to train on the group."""
         environment = self._environments[group.prompt.environment]
         await environment.grade(group)
-        # The reward model scores with the other models, maybe later, so it has no say here.
-        unheard = {"model": Reward(0.0, 0.0)} if group.uses_reward_model else {}
-        outcomes = [environment.reward_of(response.outcomes | unheard) for response in group.responses]
+        # The reward model scores with the other models, maybe later, so a placeholder stands in for its reward.
+        placeholder = {"model": Reward(0.0, 0.0)} if group.uses_reward_model else {}
+        outcomes = [environment.reward_of(response.outcomes | placeholder) for response in group.responses]
         self._failures.note(group, outcomes)
         scores = [outcome.score for outcome in outcomes if isinstance(outcome, Reward)]
         if not scores:

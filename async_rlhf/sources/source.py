@@ -26,7 +26,7 @@ class BatchSource(ABC):
 
     @abstractmethod
     def open(self, step: int) -> Batch:
-        """Begin a step's batch, which fills in the background. It closes empty when nothing is left to train on."""
+        """Return a step's batch, which fills in the background. It closes empty when nothing is left to train on."""
 
     @abstractmethod
     def select(self, batch: Batch) -> Selection:
@@ -38,17 +38,17 @@ class BatchSource(ABC):
 
     @abstractmethod
     def state(self) -> tuple[dict[str, Any], dict[str, int]]:
-        """For a checkpoint: as JSON, the position after the last retired batch, and the counts not yet reported."""
+        """For a checkpoint: its position after the last retired batch, as JSON, and any drops counted since then."""
 
     def admit(self, version: int) -> None:  # noqa: B027
         """New samples come from the weights after step `version`. Start on all that the staleness bound allows."""
 
-    def end(self, trained: bool) -> dict[str, int]:
+    def end(self, any_trained: bool) -> dict[str, int]:
         """A batch has closed empty. Raise if that is a fault, and else give the counts that no step has reported."""
         return {}
 
     def rewind(self, state: RunState) -> None:  # noqa: B027
-        """For a rollback, after `close`: put the run's feed back to a checkpoint's `state`."""
+        """For a rollback, after `close`: move the run's iterator over rows, its feed, back to a checkpoint."""
 
     async def close(self) -> None:
         await cancel(self._tasks)

@@ -1,4 +1,4 @@
-"""What the driver itself reports about a step: the metrics of its samples, and the samples that it logs. Blocking."""
+"""The metrics of a step's samples, and the lines that log them. These functions block, so call them in a thread."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ def response_metrics(
         "reward_failures": 0,
         **others,
     }
-    if cut := [response.cut for response in responses if "model" in response.outcomes]:
+    if cut := [response.reward_input_cut for response in responses if "model" in response.outcomes]:
         ours["reward_model_cut"] = fmean(cut)
     by_environment = defaultdict(list)
     for response in responses:

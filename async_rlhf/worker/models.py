@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from async_rlhf.algorithms import Algorithm, RoleSpec, algorithm_of
 from async_rlhf.algorithms.algorithm import ScoredSamples
-from async_rlhf.algorithms.updates import Loss
+from async_rlhf.algorithms.updates import LossSpec
 from async_rlhf.algorithms.user_loss import try_loss
 from async_rlhf.cluster.remote_value import RemoteValue, fetch
 from async_rlhf.cluster.user_code import PackedFunctions
@@ -106,7 +106,7 @@ class WorkerModels:
         experiences, metrics = await in_thread(prepare)
         return metrics, experiences
 
-    def forward_backward(self, role: str, update: Update, loss: Loss) -> dict[str, float]:
+    def forward_backward(self, role: str, update: Update, loss: LossSpec) -> dict[str, float]:
         model = self.by_role[role]
         if update.first:  # fetched once for all the updates of a step
             [self._experiences] = fetch([update.experiences])
@@ -121,7 +121,7 @@ class WorkerModels:
 
     def evaluate(self, role: str, experiences: RemoteValue[list[Experience]]) -> dict[str, float]:
         model = self.by_role[role]
-        return model.evaluate(*fetch([experiences]), objective_of(self.algorithm, model.name, Loss()))
+        return model.evaluate(*fetch([experiences]), objective_of(self.algorithm, model.name, LossSpec()))
 
     def export(self, role: str, folder: Path) -> None:
         self.by_role[role].export(folder)

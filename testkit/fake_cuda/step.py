@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 import torch.distributed as dist
 
-from async_rlhf.algorithms.updates import Loss
+from async_rlhf.algorithms.updates import LossSpec
 from async_rlhf.batch import PromptGroup
 from async_rlhf.checkpoints.tensors import Saver
 from async_rlhf.cluster.cluster import Devices
@@ -28,7 +28,7 @@ from async_rlhf.models.parallel.ulysses import SequenceSplit
 from async_rlhf.placement.budget import engine_share, token_budget
 from async_rlhf.placement.layout import plan_layout
 from async_rlhf.placement.parallelism import Parallelism
-from async_rlhf.roles.model_role import Targets
+from async_rlhf.roles.model_role import ExperienceBatch
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
 from async_rlhf.types import Experience, Prompt, Response, Sample, TrajectoryStats
@@ -86,9 +86,9 @@ class Simulation:
             await role.score(rollouts, 1)
         for role in roles.trained:
             self._lease = f"{role.name} update"
-            async with role.training(1, Targets(experiences, len(experiences.value), {})) as updates:
+            async with role.training(1, ExperienceBatch(experiences, len(experiences.value), {})) as updates:
                 for update in updates:
-                    await role.forward_backward(update, Loss(0.01))
+                    await role.forward_backward(update, LossSpec(0.01))
                     await role.optim_step()
         self._lease = "sync"
         await roles.pool.sync()

@@ -153,7 +153,7 @@ async def test_new_prompts_are_generated_while_a_short_batch_awaits_its_rewards(
 
     async def reward(sample):
         if sample.prompt == "first":
-            await runs.eventually(lambda: trainer._attempt.source.pipeline._front.overdue)
+            await runs.eventually(lambda: trainer._attempt.source.pipeline._open_batch.overdue)
             for row in ("second", None):
                 traffic.put_nowait(row)
             await runs.eventually(lambda: world.log.count("generate") == 2, 20)

@@ -169,11 +169,11 @@ async def test_progress_refills_the_restart_budget(simulate):
 def test_steps_that_come_again_and_time_forgive_no_rollback(monkeypatch):
     monkeypatch.setattr(restarts, "REFILL_SECONDS", 0)
     budget = restarts.RestartBudget()
-    budget.reached(50)
+    budget.note_step(50)
     budget.spend(rollback=True)
     budget.spend(rollback=False)
     for step in range(1, 60):
-        budget.reached(step)
+        budget.note_step(step)
     assert budget.recent() == 1
-    budget.reached(60)
+    budget.note_step(60)
     assert (budget.recent(), budget.total) == (0, 2)

@@ -38,7 +38,7 @@ def served(configure):
 
 
 def busy(trainer):
-    return sum(engine.load for engine in trainer._attempt.roles.pool.engines)
+    return sum(engine.in_flight for engine in trainer._attempt.roles.pool.engines)
 
 
 def speak(monkeypatch, speaker):

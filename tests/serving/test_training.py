@@ -108,4 +108,4 @@ async def test_a_stream_goes_on_where_its_engine_died(configure, ray_address):
                 assert chunk.finish_reason is None
                 runs.worker_processes(trainer, "rollout")[0].kill()
             tokens += chunk.token_ids
-        assert tokens == reply.token_ids and trainer._run.settings.budget.total == 1
+        assert tokens == reply.token_ids and trainer._run.settings.restarts.total == 1

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from async_rlhf.engines.local.cache import Cache, room
 from async_rlhf.engines.local.images import Blocks
 from async_rlhf.engines.local.pixels import IMAGES_AHEAD, PixelSupply
-from async_rlhf.engines.local.runners import Group, PackedRunner, Runner
+from async_rlhf.engines.local.runners import PackedRunner, PromptRows, Runner
 from async_rlhf.engines.pace import Pace
 from async_rlhf.engines.partial_completion import PartialCompletion
 from async_rlhf.types import Image, Images
@@ -35,7 +35,7 @@ class _InteractivePrompt:
     images: Images
     blocks: Blocks
     unseen: list[Image]  # those that the vision tower has yet to encode
-    waiting: Group = field(default_factory=list)
+    waiting: PromptRows = field(default_factory=list)
     pending: set[PartialCompletion] = field(default_factory=set)  # waiting, or released and not yet in the batch
     members: int = 0  # rows that are still in the engine
     shared: bool = False  # it has had several rows, so more may be on their way
@@ -61,7 +61,7 @@ class _Usage:
     cache_tokens: int = 0
     work: int = 0  # in tokens
 
-    def add(self, rows: Group) -> None:
+    def add(self, rows: PromptRows) -> None:
         self.rows += len(rows)
         self.cache_tokens += sum(map(room, rows))
         self.work += sum(map(_work, rows))
@@ -136,7 +136,7 @@ class Intake:
         unseen = [prompt.unseen for prompt in self._prompts.values() if prompt in self._too_slow]
         return [images[index] for index in range(2) for images in unseen if index < len(images)][:IMAGES_AHEAD]
 
-    def release(self, cache_tokens: int) -> list[Group]:
+    def release(self, cache_tokens: int) -> list[PromptRows]:
         """The groups that may now join the batch."""
         self._too_slow, self._held_back = set(), False
         if not (prompts := [prompt for prompt in self._prompts.values() if prompt.waiting]):
@@ -148,7 +148,7 @@ class Intake:
                 usages[prompt.origin].add([row])
         return [group for prompt in prompts for group in self._release(prompt, usages[prompt.origin], cache_tokens)]
 
-    def _release(self, prompt: _InteractivePrompt, usage: _Usage, cache_tokens: int) -> list[Group]:
+    def _release(self, prompt: _InteractivePrompt, usage: _Usage, cache_tokens: int) -> list[PromptRows]:
         first = prompt.waiting[0]
         free_rows = min(self._max_rows // 2 - usage.rows, (cache_tokens // 2 - usage.cache_tokens) // room(first))
         in_time = -((usage.work - self._share.amount) // _work(first))
@@ -169,7 +169,7 @@ class Intake:
         usage.work += sum(len(group[0].tokens) - prompt.done for group in groups if group)
         return [group for group in groups if group]
 
-    def started(self, groups: Iterable[Group], seconds: float) -> None:
+    def started(self, groups: Iterable[PromptRows], seconds: float) -> None:
         """Note a step of the batch, which these groups have joined."""
         self._share.note(seconds, full=self._held_back)
         for row in (row for group in groups for row in group):

@@ -22,7 +22,7 @@ from async_rlhf.engines.partial_completion import PartialCompletion
 from async_rlhf.models.vision.images import Slots, Vision
 from async_rlhf.types import Images
 
-Group = list[PartialCompletion]  # rows with the same tokens and images
+PromptRows = list[PartialCompletion]  # rows with the same tokens and images
 Prefixes = Mapping[PartialCompletion, Cache]  # by a group's first row: the cache of its first tokens
 
 
@@ -37,7 +37,7 @@ class Runner(Protocol):
     def allocated(self) -> int:
         """The tokens that its cache has room for."""
 
-    def step(self, admitted: Sequence[Group], cache_tokens: int, prefixes: Prefixes) -> Tensor:
+    def step(self, admitted: Sequence[PromptRows], cache_tokens: int, prefixes: Prefixes) -> Tensor:
         """Add these groups to the batch, and return every row's logits for the token after its last."""
 
     def prompt_cache(self, length: int, images: Images) -> Cache | None:
@@ -74,7 +74,7 @@ class PackedRunner:
     def allocated(self) -> int:
         return sum(slots.cache.slots * slots.cache.positions for slots in self._classes.values())
 
-    def step(self, admitted: Sequence[Group], cache_tokens: int, prefixes: Prefixes) -> Tensor:
+    def step(self, admitted: Sequence[PromptRows], cache_tokens: int, prefixes: Prefixes) -> Tensor:
         decoding = len(self.rows)
         tokens = [row.tokens[-1] for row in self.rows]
         positions = [len(row.tokens) - 1 for row in self.rows]
@@ -156,7 +156,12 @@ class PackedRunner:
         self.rows = [row for slots in self._classes.values() for row in slots.rows]
 
     def _with_images(
-        self, vision: Vision, cache_indices: Tensor, running: Group, admitted: Sequence[Group], prefills: list[Prefill]
+        self,
+        vision: Vision,
+        cache_indices: Tensor,
+        running: PromptRows,
+        admitted: Sequence[PromptRows],
+        prefills: list[Prefill],
     ) -> tuple[Tensor, list[Slots]]:
         """The step's position ids, which images may set apart from the indices in the cache, and its placeholders."""
         positions, slots = cache_indices.clone(), []
@@ -208,7 +213,7 @@ class _Slots:
 class _Cohort:
     """Rows of one length that a `PlainRunner` computes together, with the model's own caches for them."""
 
-    rows: Group
+    rows: PromptRows
     caches: dict[str, transformers.Cache] = field(default_factory=dict)  # by the model's own name for the argument
 
 
@@ -251,7 +256,7 @@ class PlainRunner:
     def allocated(self) -> int:
         return sum(len(row.tokens) for row in self.rows)
 
-    def step(self, admitted: Sequence[Group], cache_tokens: int, prefixes: Prefixes) -> Tensor:
+    def step(self, admitted: Sequence[PromptRows], cache_tokens: int, prefixes: Prefixes) -> Tensor:
         logits = [self._forward(cohort, cohort.rows) for cohort in self._cohorts]
         for group in admitted:
             cohort = _Cohort(group)
@@ -289,7 +294,7 @@ class PlainRunner:
                 self._select(cohort, kept)
         self.rows = [row for cohort in self._cohorts for row in cohort.rows]
 
-    def _forward(self, cohort: _Cohort, rows: Group) -> Tensor:
+    def _forward(self, cohort: _Cohort, rows: PromptRows) -> Tensor:
         if self._vision and rows[0].request.images and not cohort.caches:
             return torch.cat([self._forward_images(self._vision, cohort, row) for row in rows])
         start = len(rows[0].tokens) - 1 if cohort.caches else 0

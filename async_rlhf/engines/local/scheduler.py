@@ -13,7 +13,7 @@ from async_rlhf.engines.local.intake import Intake
 from async_rlhf.engines.local.jobs import Job
 from async_rlhf.engines.local.kept import Episodes, KeptTurns
 from async_rlhf.engines.local.pixels import IMAGES_AHEAD, PixelSupply
-from async_rlhf.engines.local.runners import Group, Prefixes, Runner
+from async_rlhf.engines.local.runners import Prefixes, PromptRows, Runner
 from async_rlhf.engines.local.token_sampling import sample
 from async_rlhf.engines.partial_completion import CompletionFactory, PartialCompletion
 from async_rlhf.errors import DataError
@@ -45,7 +45,7 @@ class Scheduler:
         self._maker = maker
         self._max_rows = max_rows
         self._max_prefill = max_prefill  # tokens per step; a longer prompt is admitted alone
-        self._waiting: deque[Group] = deque()
+        self._waiting: deque[PromptRows] = deque()
         self._pixels = pixels
         self._intake = Intake(runner, pixels, max_rows=max_rows, max_prefill=max_prefill)
         self._kept = KeptTurns()
@@ -77,7 +77,7 @@ class Scheduler:
         if not (self._intake.advance(cache_tokens) or runs):
             self._pixels.wait()
 
-    def _decode(self, admitted: list[Group], version: int, cache_tokens: int) -> None:
+    def _decode(self, admitted: list[PromptRows], version: int, cache_tokens: int) -> None:
         for group in admitted:
             if self._pixels.ready(images := self._unseen(group)):  # or else it has just lost its kept turn
                 self._pixels.encode(images)
@@ -142,7 +142,7 @@ class Scheduler:
         self._waiting = deque(group for group in self._waiting if not self._intake.holds(group[0]))
         self._intake.suspend()
 
-    def _same_turn(self, rows: list[PartialCompletion]) -> Group | None:
+    def _same_turn(self, rows: list[PartialCompletion]) -> PromptRows | None:
         """The waiting group that these rows can join. Each of the replies that an agent asks for at once is a job."""
         if not (rows and (row := rows[0]).is_turn):
             return None
@@ -157,7 +157,7 @@ class Scheduler:
         """Offer the rows to the intake, and return those that it does not take."""
         return [row for row in rows if not self._intake.take(row)]
 
-    def _unseen(self, group: Group) -> list[Image]:
+    def _unseen(self, group: PromptRows) -> list[Image]:
         """The images that the group needs prepared. The intake prepares those of interactive rows."""
         row = group[0]
         if row.request.interactive or not row.request.images:
@@ -185,7 +185,7 @@ class Scheduler:
         if turns := [(row, cache) for row in finished if row.is_turn and (cache := self._runner.cache_of(row))]:
             self._kept.add(turns, cache_tokens - self._runner.allocated, self._episodes(self._waiting))
 
-    def _evict_for(self, admitted: list[Group], cache_tokens: int) -> None:
+    def _evict_for(self, admitted: list[PromptRows], cache_tokens: int) -> None:
         """Kept turns give way to rows. If admitted groups lose their prefixes by that, the last may wait again."""
         if not self._kept.tokens:
             return
@@ -197,15 +197,15 @@ class Scheduler:
                 prefill -= self._new_tokens(admitted[-1])
                 self._waiting.appendleft(admitted.pop())
 
-    def _episodes(self, groups: Iterable[Group]) -> Episodes:
+    def _episodes(self, groups: Iterable[PromptRows]) -> Episodes:
         return (row.request.episode for row, *_ in groups if row.is_turn)
 
-    def _prefixes(self, groups: list[Group]) -> Prefixes:
+    def _prefixes(self, groups: list[PromptRows]) -> Prefixes:
         matches = {row: self._kept.match(row) for row, *_ in groups if row.is_turn}
         kept = {row: cache.view(0, length) for row, (cache, length) in matches.items() if length}
         return kept | {row: cache for row, *_ in groups if (cache := self._intake.prefix(row))}
 
-    def _new_tokens(self, group: Group) -> int:
+    def _new_tokens(self, group: PromptRows) -> int:
         """How many of the group's tokens are not kept, and must be computed."""
         row = group[0]
         kept = self._kept.match(row)[1] if row.is_turn else self._intake.computed(row)
@@ -235,7 +235,7 @@ class Scheduler:
         rows = self._past_intake(sorted(rows, key=lambda row: row.arrival))
         self._waiting.extendleft([row] for row in reversed(rows))
 
-    def _admit(self, cache_tokens: int) -> list[Group]:
+    def _admit(self, cache_tokens: int) -> list[PromptRows]:
         if not self._waiting:
             return []
         admitted = self._admit_interactive(cache_tokens)
@@ -257,11 +257,11 @@ class Scheduler:
             batch.add(admitted[-1])
         return admitted
 
-    def _admit_interactive(self, cache_tokens: int) -> list[Group]:
+    def _admit_interactive(self, cache_tokens: int) -> list[PromptRows]:
         if not (candidates := [group for group in self._waiting if group[0].request.interactive]):
             return []
         interactive = Footprint(row for row in self._runner.rows if row.request.interactive)
-        admitted: list[Group] = []
+        admitted: list[PromptRows] = []
         prefill = 0
         for group in candidates:
             if admitted and prefill + self._new_tokens(group) > self._max_prefill:

@@ -8,7 +8,7 @@ from torch import Tensor
 from async_rlhf.algorithms import Algorithm
 from async_rlhf.algorithms.actions import Totals
 from async_rlhf.algorithms.objectives import critic_loss
-from async_rlhf.algorithms.updates import Loss
+from async_rlhf.algorithms.updates import LossSpec
 from async_rlhf.models.compute.decoders import Output
 from async_rlhf.options.tree import Options
 from async_rlhf.types import Experience
@@ -52,5 +52,5 @@ class CriticObjective(Objective):
         return critic_loss(self._config, batch, output.values, totals=totals)
 
 
-def objective_of(algorithm: Algorithm, role: str, loss: Loss) -> Objective:
+def objective_of(algorithm: Algorithm, role: str, loss: LossSpec) -> Objective:
     return CriticObjective(algorithm.config) if role == "critic" else ActorObjective(algorithm, loss.kl_coef)

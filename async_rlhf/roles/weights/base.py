@@ -20,11 +20,11 @@ class EngineWeights(ABC):
     A `team` is the engines that take weights together: each engine by itself if `independent`, and otherwise all.
     """
 
-    # Independent engines are restarted as soon as they die, while the others answer. The rest wait for a request.
+    # Independent engines are restarted as soon as they die, while the others answer. Others restart when next needed.
     independent = False
-    processes: WorkerGroup | None = None  # another role's, if the engines run in those
-    shares_model = False  # they decode with that role's own model
-    version: int | None = None  # that all engines have confirmed
+    processes: WorkerGroup | None = None  # the actor's worker processes, if the engines run inside them
+    shares_model = False  # they decode with the actor's model itself, and hold no copy
+    version: int | None = None  # the training step of the weights that all engines hold
 
     @abstractmethod
     def held_by(self, team: Engines) -> int | None:

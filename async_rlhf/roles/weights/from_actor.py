@@ -3,7 +3,7 @@
 Invariants:
 - An engine that has discarded its weights answers nothing until the next sync.
 - A sync takes the engines' device group before the actor's. Nothing else takes two groups, so there is no deadlock.
-- Only an evaluation's requests get the moving average. The engines change sides when no request is in flight.
+- Only an evaluation's requests get the moving average. The engines switch to it, and back, only while idle.
 """
 
 import contextlib
@@ -31,12 +31,12 @@ class ActorWeights(EngineWeights):
         self._can_discard = actor.settings.layout.engine == "vllm"
         self._transfer: WeightTransfer | None = None
         self._oldest_wanted = 0  # the actor's version when a sync was last asked for
-        self._wanted = Alternation()
+        self._wanted = Alternation()  # whether requests want the trained weights now, or their average
         self._averaged = False  # the engines hold the moving average, or are being sent it
         self._sync_is_next: Callable[[], object] | None = None
 
     def outdate(self) -> None:
-        """The actor has other weights under the same version."""
+        """Force a sync, because the actor's weights have changed without a new step."""
         self.version = None
 
     def expect_sync(self, when: Callable[[], object]) -> None:
@@ -74,15 +74,16 @@ class ActorWeights(EngineWeights):
         transfer = self._transfer = self._transfer or WeightTransfer(actor, pool, team, self.transport)
         async with contextlib.AsyncExitStack() as stack:
             if pool.group is actor.group:
+                # Taking the actor's lease makes the engines vacate. Their cache need not fit beside the actor.
                 async with actor.lease(step):
-                    pass  # an engine that is awake gives up its cache, which need not fit beside the actor
-                ours = theirs = await stack.enter_async_context(pool.lease(step, actor))
-                await transfer.prepare(theirs)
+                    pass
+                engine_lease = actor_lease = await stack.enter_async_context(pool.lease(step, actor))
+                await transfer.prepare(actor_lease)
             else:
                 # With partial rollouts the sync joins the generation's lease, instead of waiting for it to end.
                 shared = pool.settings.config.train.partial_rollout_enable
-                ours = await stack.enter_async_context(pool.lease(step, shared=shared))
-                theirs = await stack.enter_async_context(actor.lease(step))
+                engine_lease = await stack.enter_async_context(pool.lease(step, shared=shared))
+                actor_lease = await stack.enter_async_context(actor.lease(step))
             stack.enter_context(pool.settings.timeline.phases["broadcast"])
             for engine in team:
                 stack.enter_context(engine.syncing())
@@ -90,7 +91,7 @@ class ActorWeights(EngineWeights):
             if self._averaged != self._wanted.averaged:
                 self.version, self._averaged = None, self._wanted.averaged
             try:
-                await transfer.send(ours, theirs, version, self._averaged)
+                await transfer.send(engine_lease, actor_lease, version, self._averaged)
             except BaseException:
                 self.forget(team)
                 raise

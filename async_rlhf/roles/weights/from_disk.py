@@ -10,7 +10,7 @@ import contextlib
 import logging
 from collections.abc import Iterable, Iterator
 
-from async_rlhf.checkpoints.versions import Version
+from async_rlhf.checkpoints.versions import SavedVersion
 from async_rlhf.cluster.calls import Call
 from async_rlhf.errors import CheckpointError, WorkerLostError
 from async_rlhf.roles.engine_client import EngineClient
@@ -31,20 +31,20 @@ class VersionWeights(EngineWeights):
     independent = True
 
     def __init__(self) -> None:
-        self._wanted: Version | None = None
-        self._held: dict[EngineClient, Version] = {}
-        self._proven: Version | None = None  # the last that all engines held, or else the first that any did
-        self._refusal: Exception | None = None  # why they went back to it
+        self._wanted: SavedVersion | None = None
+        self._held: dict[EngineClient, SavedVersion] = {}
+        self._last_good: SavedVersion | None = None  # the last that all engines held, or else the first that any did
+        self._load_error: Exception | None = None  # why they went back to it
         self._one_at_a_time = asyncio.Lock()
 
-    def want(self, version: Version | None) -> None:
+    def want(self, version: SavedVersion | None) -> None:
         """The pool's `sync` then returns once no other version can answer.
 
         If this one cannot be loaded, `sync` raises once the one before answers again.
         """
-        self._wanted, self._refusal = version, None
+        self._wanted, self._load_error = version, None
 
-    async def check(self, engines: Iterable[EngineClient], version: Version) -> None:
+    async def check(self, engines: Iterable[EngineClient], version: SavedVersion) -> None:
         """Raise if these engines could not load it."""
 
         async def check(engine: EngineClient) -> None:
@@ -65,9 +65,9 @@ class VersionWeights(EngineWeights):
     @contextlib.contextmanager
     def syncing(self) -> Iterator[None]:
         yield
-        if self._refusal:
-            raise self._refusal
-        self._prove(self._wanted)
+        if self._load_error:
+            raise self._load_error
+        self._note_good(self._wanted)
 
     async def give(self, pool: Role, team: Engines) -> None:
         [engine] = team
@@ -88,26 +88,26 @@ class VersionWeights(EngineWeights):
                     [loaded] = await pool.call(lease, engine.workers, {0: call}, name=f"{pool.name}.sync", step=step)
         confirm(version.checksum, [loaded.value])
         self._held[engine] = version
-        self._prove(self._proven or version)
+        self._note_good(self._last_good or version)
 
     async def recover(self, team: Engines, error: Exception) -> Exception | None:
         [engine] = team
-        if goes_back := self._proven and self._wanted is not self._proven:
+        if goes_back := self._last_good and self._wanted is not self._last_good:
             logger.warning("A serving engine goes back to version %d. %s", self.version, error)
-            self._wanted, self._refusal = self._proven, error
+            self._wanted, self._load_error = self._last_good, error
         engine.loaded = False  # its weights may be half written
         await engine.workers.stop(str(error))
-        if not self._proven:
+        if not self._last_good:
             raise error
         if goes_back:
             return None
         await asyncio.sleep(RESTART_PAUSE)
         return error
 
-    def _prove(self, version: Version | None) -> None:
-        self._proven, self.version = version, version.number if version else None
+    def _note_good(self, version: SavedVersion | None) -> None:
+        self._last_good, self.version = version, version.number if version else None
 
 
-async def _check(engine: EngineClient, version: Version) -> None:
+async def _check(engine: EngineClient, version: SavedVersion) -> None:
     call = Call.of(worker.versions.check, version.folder, version.checksum)
     await engine.workers.call({0: call}, label="Reading a version")

@@ -4,7 +4,7 @@ from async_rlhf.roles.role import Role
 from async_rlhf.roles.weights.base import Engines, EngineWeights
 
 
-class OwnWeights(EngineWeights):
+class FileWeights(EngineWeights):
     """Each engine loads the model's own files as it starts, and keeps those weights through sleep."""
 
     version = 0

@@ -70,6 +70,6 @@ class LossEvaluator(Evaluator[ExampleInputs]):
         groups = await in_thread(lambda: groups_of([self._inputs.evaluation[row] for row in rows], self._sums))
         scores = await gather(*(role.score(groups, step) for role in scoring))
         by_role = {role.name: parts for role, parts in zip(scoring, scores, strict=True)}
-        targets = await self._actor.prepare(select_examples(groups), by_role)
+        experiences = await self._actor.prepare(select_examples(groups), by_role)
         weight = len(groups) if self._config.paired else sum(each.actions for group in groups for each in group.stats)
-        return weight, await self._actor.evaluate(targets.experiences, step)
+        return weight, await self._actor.evaluate(experiences.stored, step)

@@ -38,7 +38,7 @@ _UNSHARED = (
 class ServedFiles(NamedTuple):
     """The version that a live run serves."""
 
-    version: versions.Version
+    version: versions.SavedVersion
     engine: str  # the kind whose names its tensors have
 
 

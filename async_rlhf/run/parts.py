@@ -1,4 +1,4 @@
-"""`RunKind`: what a kind of run consists of. The kinds themselves are in `async_rlhf.kinds`."""
+"""`RunParts`: what a kind of run consists of. The kinds themselves are in `async_rlhf.kinds`."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ from async_rlhf.sources.source import BatchSource
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunKind(Generic[InputsT]):
+class RunParts(Generic[InputsT]):
     """The parts in which one kind of run differs from the others, in the order in which a run uses them."""
 
     derive_options: Callable[[Config, UserInputs], dict[str, Any]]  # those that follow from the inputs, by name
