@@ -76,3 +76,4 @@ def test_routes_are_still_there(path):
 def test_scripts_are_still_there_or_the_changelog_says_where_they_went(path):
     gone = {name for name in json.loads(path.read_text())["scripts"] if not (surface.ROOT / name).is_file()}
     assert gone <= REMOVED_SCRIPTS
+    assert [name for name in gone if name.rpartition("/")[2] not in CHANGELOG] == []
