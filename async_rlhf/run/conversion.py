@@ -31,13 +31,10 @@ Dtype = Literal["fp32", "bf16", "fp16"]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def convert(model: SavedPolicy | str, folder: Path, dtype: Dtype | None = None, *, images: int = 0) -> None:
-    """Export the model to `folder`. Without a `dtype`, nothing is rounded, and trained weights are float32.
-
-    With `images` in a prompt, an adapter is also merged into the vision tower.
-    """
+def convert(model: SavedPolicy | str, folder: Path, dtype: Dtype | None = None) -> None:
+    """Export the model to `folder`. Without a `dtype`, nothing is rounded, and trained weights are float32."""
     saved = model if isinstance(model, SavedPolicy) else None
-    options = saved.options if saved else {"actor.model_name_or_path": model, "data.max_images_per_prompt": images}
+    options = saved.options if saved else {"actor.model_name_or_path": model}
     config = Config(**options)
     files = ModelFiles.read(config, "actor")
     if not saved and files.has_reward_head:

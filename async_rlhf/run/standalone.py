@@ -143,7 +143,7 @@ class _CheckedModel:
         with IMPORTING:
             from async_rlhf.run.conversion import convert
         dtype = config.ds.param_dtype if self.layout.gpu else config.cluster.cpu_dtype
-        convert(self.saved or config.actor.model_name_or_path, target, dtype, images=config.data.max_images_per_prompt)
+        convert(self.saved or config.actor.model_name_or_path, target, dtype)
         gc.collect()  # the model that was converted has reference cycles
         return config.updated({_MODEL: str(target)})
 
