@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from async_rlhf import CheckpointError, Trainer, WorkerError
+from async_rlhf import CheckpointError, Cluster, Trainer, WorkerError
 from async_rlhf.checkpoints import disk
 from async_rlhf.checkpoints.store import CheckpointStore
 from async_rlhf.cli import serve
@@ -159,6 +159,26 @@ async def test_a_version_that_no_engine_can_load_ends_training_and_not_serving(c
             await engine.workers.stop("It was killed.")
             assert await fingerprint(trainer) == before
         assert (await http.get("/health")).json() == {"status": "ok", "training": "down", "retrying": False}
+
+
+@pytest.mark.parametrize("failing_load", [1, 2])
+async def test_all_engines_go_back_if_one_cannot_load_a_version_and_it_costs_no_restart(
+    failing_load, configure, simulate
+):
+    config = configure({"cluster.max_restarts": 0, "vllm.num_engines": 2, "cluster.address": None})
+    loads = []
+
+    def fails(_, folder, version):
+        loads.extend([version] * version)
+        return version and len(loads) == failing_load
+
+    async with Trainer(config, cluster=Cluster("inline")) as trainer:  # `simulate` lets it have any layout
+        pool = trainer._service.engines
+        await runs.eventually(lambda: len(pool.ready) == 2)
+        with failing(WorkerVersions, "load", KeyError("private"), fails), pytest.raises(WorkerError, match="private"):
+            await train_on(trainer)
+        assert set(pool.ready.values()) == {0} and len(loads) == failing_load
+        await runs.eventually(lambda: len(pool.ready) == 2)
 
 
 @pytest.mark.parametrize("live", [True, False])
