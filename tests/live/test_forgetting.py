@@ -68,14 +68,14 @@ async def test_samples_and_the_report_lose_the_text_also_of_a_step_in_progress(c
         replies = await trainer.generate(texts)
         for reward, reply in enumerate(replies):
             await trainer.feedback(reply.id, reward)
-        source = trainer._attempt.source
-        changed = source.weights_changed
+        bookkeeper = trainer._attempt.bookkeeper
+        complete = bookkeeper.complete_step
 
-        async def forget_after_the_update():
+        async def forget_after_the_update(step):
             await trainer.forget(replies[1].id)
-            await changed()
+            return await complete(step)
 
-        monkeypatch.setattr(source, "weights_changed", forget_after_the_update)
+        monkeypatch.setattr(bookkeeper, "complete_step", forget_after_the_update)
         await step(trainer)
         await trainer.checkpoint()
         await asyncio.to_thread(write_report, config.ckpt.output_dir)

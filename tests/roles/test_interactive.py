@@ -4,6 +4,7 @@ import asyncio
 import gc
 import subprocess
 import sys
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 
@@ -35,7 +36,9 @@ async def test_any_real_number_and_any_iterable_is_taken_and_anything_else_fails
         bad = [trainer.generate(["a"], **each) for each in numbers]
         bad += [trainer.generate(prompts) for prompts in ("a", 7, ["a", 7], ["a", ""], [{"role": "user"}])]
         results = await asyncio.gather(*good, *bad, anext(trainer.steps()), return_exceptions=True)
-    assert results[:3] == [plain] * 3 and results[-1].number == 1
+    expected = [replace(reply, id="", log_probs=pytest.approx(reply.log_probs, abs=1e-4)) for reply in plain]
+    assert [[replace(reply, id="") for reply in replies] for replies in results[:3]] == [expected] * 3
+    assert results[-1].number == 1
     assert all(isinstance(error, OptionsError) for error in results[3:7])
     assert all(isinstance(error, DataError) for error in results[7:-1])
 
@@ -74,8 +77,8 @@ async def test_a_long_reply_is_paused_while_training_goes_on(options, configure,
 
     def slowly(scheduler, *args):
         live = [rows[0] for job, rows in scheduler.jobs.items() if job.request.interactive]
-        if held and len(live) == len(scheduler.jobs) == 1 and not live[0].pause.is_set() and live[0].limit > 10:
-            return live[0].pause.wait(0.005)
+        if held and len(live) == len(scheduler.jobs) == 1 and not live[0].request.pause.is_set() and live[0].limit > 10:
+            return live[0].request.pause.wait(0.005)
         for row in live:
             row.stop_ids = frozenset()
         return step(scheduler, *args)

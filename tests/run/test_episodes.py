@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from async_rlhf import Sample, train
-from async_rlhf.batch import PromptGroup, responses_of, select
+from async_rlhf.batch import PromptGroup, select
 from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.environments.multi_turn import AgentEnvironment
 from async_rlhf.tracking.comparison import read_comparison
@@ -41,7 +41,7 @@ def regroup(monkeypatch):
     def install(change):
         async def changed(self, group, policy, step, evaluating):
             failures = await rollout(self, group, policy, step, evaluating=evaluating)
-            episodes = change(*select(list(responses_of([group]))).trajectories())
+            episodes = change(*select([group]).trajectories())
             group.tokens = TrajectoryRef(RemoteValue(value={0: episodes}), 0)
             for response, episode in zip(group.responses, episodes, strict=True):
                 response.stats = TrajectoryStats.of(episode)
