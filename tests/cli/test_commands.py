@@ -90,7 +90,7 @@ def test_a_released_checkpoint_exports_from_wherever_it_has_moved(tmp_path, monk
     assert runs.distance(tmp_path / "out", tmp_path / "resumed") == 0 < runs.distance(tmp_path / "out", "model")
 
     Path("model").rename("moved")
-    assert command("export", "run", "again") == 1 and "--base" in capfd.readouterr().err
+    assert command("export", "run", "again") == 2 and "--base" in capfd.readouterr().err
     assert command("export", "run", "again", "--base", tiny_model()) == 1 and "does not fit" in capfd.readouterr().err
     assert command("export", "run", "again", "--base", "moved") == 0
     assert runs.distance("again", tmp_path / "out") == 0
@@ -107,7 +107,7 @@ def test_export_refuses_what_would_lose_a_model_or_give_a_broken_one(trained, ti
         ([first, base, "--overwrite"], "is made from"),
         ([run / "adapter", base, "--overwrite"], "is made from"),
         ([first, run / "run.yaml"], "it is a file"),
-        ([first], "usage"),
+        ([first], "Missing: OUT"),
     ):
         assert command("export", *words) in (1, 2)
         assert message in capfd.readouterr().err

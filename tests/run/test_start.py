@@ -4,8 +4,8 @@ import pytest
 
 from async_rlhf import DataError, Trainer
 from async_rlhf.cluster.inline import InlinePlacement, InlineProcess
-from async_rlhf.run import inputs
-from async_rlhf.run import resources as run
+from async_rlhf.inputs import prompts
+from async_rlhf.run import opening
 from async_rlhf.text import tokenizer
 from testkit import runs
 
@@ -19,11 +19,11 @@ def events(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: (seen.append(label(*args)), original(*args))[1])
 
-    monkeypatch.setattr(run, "_starts_workers_early", lambda config: True)
+    monkeypatch.setattr(opening, "_starts_workers_early", lambda config: True)
     watch(InlinePlacement, "spawn", lambda *args: "spawn")
     watch(InlineProcess, "call", lambda self, method, *args: method)
     watch(InlineProcess, "kill", lambda self: "kill")
-    watch(inputs, "read_models", lambda *args: "driver imports")
+    watch(prompts, "read_models", lambda *args: "driver imports")
     watch(tokenizer, "_read_tokenizer", lambda path, config: f"read {path}")
     return seen
 
