@@ -91,7 +91,7 @@ def test_a_released_checkpoint_exports_from_wherever_it_has_moved(tmp_path, monk
 
     Path("model").rename("moved")
     assert command("export", "run", "again") == 2 and "--base" in capfd.readouterr().err
-    assert command("export", "run", "again", "--base", tiny_model()) == 1 and "does not fit" in capfd.readouterr().err
+    assert command("export", "run", "again", "--base", tiny_model()) == 2 and "does not fit" in capfd.readouterr().err
     assert command("export", "run", "again", "--base", "moved") == 0
     assert runs.distance("again", tmp_path / "out") == 0
 
@@ -122,7 +122,7 @@ def test_export_refuses_what_would_lose_a_model_or_give_a_broken_one(trained, ti
     with monkeypatch.context() as patch:  # as earlier releases saved a diverged run
         patch.setattr(Actor, "state_dict", lambda self: _with_nan(state_dict(self)))
         trained({"ckpt.overwrite": True})
-    assert command("export", first, tmp_path / "out") == 1 and "not finite" in capfd.readouterr().err
+    assert command("export", first, tmp_path / "out") == 2 and "not finite" in capfd.readouterr().err
     (first / "actor/rank0.bin").write_text("cut off")
     assert command("export", first, tmp_path / "out") == 1 and "damaged" in capfd.readouterr().err
     assert not (tmp_path / "out").exists()
