@@ -67,3 +67,12 @@ def test_only_the_files_of_a_kind_of_run_ask_which_kind_it_is():
     askers = {str(path.relative_to(ROOT / "async_rlhf")) for path in SOURCES if question.search(path.read_text())}
     own = {"kinds.py", "options/tree.py", "options/live.py", "options/offline.py"}
     assert {name for name in askers if not name.startswith("live/")} == own
+
+
+def test_every_class_has_a_docstring():
+    assert [
+        f"{path.relative_to(ROOT)}: {node.name}"
+        for path in SOURCES
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)
+    ] == []

@@ -51,6 +51,8 @@ def evaluate(node: ast.expr) -> Fraction:
 
 
 class Calculator(AgentInstanceBase):
+    """One episode's tool: it answers each calculation, and rewards the right final answer."""
+
     def __init__(self) -> None:
         self.calls = 0
 
@@ -72,6 +74,8 @@ class Calculator(AgentInstanceBase):
 
 
 class AgentExecutor(MultiTurnAgentExecutor):
+    """The agent that the trainer loads from this file. It plays each episode with a new `Calculator`."""
+
     def __init__(self) -> None:
         super().__init__(Calculator)
 
