@@ -20,7 +20,8 @@ class Group:
     _: KW_ONLY
     tokens: TrajectoryRef | None = None  # where the samples' trajectories are
     stats: list[TrajectoryStats] = field(default_factory=list)  # per sample
-    sums: np.ndarray | None = None  # DPO's cache of each sample's log-prob under the reference; NaN until computed
+    # DPO's cache of the reference's log-probs, summed per sample. `ModelRole.score` fills in those that are NaN.
+    sums: np.ndarray | None = None
 
     @classmethod
     def of(cls, id: int, trajectories: Sequence[Trajectory], **fields: Any) -> Self:
@@ -68,7 +69,7 @@ class Batch:
 
     @property
     def generated(self) -> bool:
-        """Whether every group can be scored. Rollouts get there before they are `closed`, while rewards are due."""
+        """Whether every group can be scored. Here that is `closed`. A `RolloutBatch` gets there before its rewards."""
         return self._filled
 
     @property

@@ -45,7 +45,7 @@ class Loop:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def run_step(self, finish: Callable[[TrainedStep], Awaitable[dict[str, float]]]) -> dict[str, float] | None:
-        """Train on one more batch, and hand the step to `finish`. Returns None when no batch is left."""
+        """Train on one more batch, and hand the step to `finish`. Returns its result, or None at the end."""
         progress, step = self._progress, self._progress.step + 1
 
         # Generate: let the source start the rollouts that these weights allow. They run in the background.
@@ -60,13 +60,14 @@ class Loop:
         self._next = self._begin_scoring(step + 1)  # frozen models go on to the next batch during this update
 
         # Train, and publish: each role awaits only its own device group, so the engines do not wait for the critic.
-        async with progress.updating():
+        async with progress.updating():  # no checkpoint is saved until `finish` has recorded the step
             critics = [self._train(role, step, experiences) for role in self._critics]
             metrics = experiences.metrics | {"kl_coef": progress.kl_coef}
             for role_metrics in await gather(*critics, self._train_and_publish(step, experiences)):
                 metrics |= role_metrics
             if "kl" in metrics:
                 progress.kl_coef = next_kl_coef(self._config.algo.kl, progress.kl_coef, metrics["kl"], experiences.size)
+            # The largest spread of rewards so far is the scale by which rounding is told from real differences.
             progress.reward_range = metrics.get("reward_range", progress.reward_range)
             return await finish(TrainedStep(batch, experiences, metrics, self._sync_failure))
 
@@ -88,9 +89,10 @@ class Loop:
     async def _train_and_publish(self, step: int, experiences: ExperienceBatch) -> dict[str, float]:
         metrics = await self._train(self._policy, step, experiences)
         if not self._source.samples_policy:
-            self._version = step
+            self._version = step  # no engine needs the weights, but `admit` tells the source that this step is over
         elif self._config.kind.lookahead > 1 and not self._config.train.partial_rollout_enable:
-            # The sync waits for all rollouts in flight. In the background, it lets ready batches train meanwhile.
+            # The sync waits for all rollouts in flight, which are for more than one later step. In the background,
+            # it lets the first of those steps train as soon as its batch is ready.
             spawn(self._tasks, self._publish())
         else:
             await self._publish()

@@ -88,7 +88,10 @@ class Policy:
         return await self._engines.sync()
 
     def expect_publish(self, when: Callable[[], object]) -> None:
-        """Promise that once `when()` is true, `publish` comes next. vLLM may then discard its weights to make room."""
+        """A hint that once `when()` is true, nothing samples until the next `publish`.
+
+        vLLM may then discard its weights to make room. If the hint is wrong, that costs one more sync.
+        """
         self._engines.weights.expect_sync(when)
 
     async def save(self, folder: Path) -> None:

@@ -153,7 +153,8 @@ class TokenSequence:
     action_mask: NDArray[np.bool_]  # per response token
     arrays: TokenArrays = field(default_factory=dict)  # per action
     images: Images = ()  # in the prompt and the response together
-    reply_mask: NDArray[np.bool_] | None = None  # None unless a turn was greedy; then `action_mask` plus those tokens
+    # Every token that the policy wrote, for telling turns apart. None unless a turn was greedy, and so is no action.
+    reply_mask: NDArray[np.bool_] | None = None
 
     @classmethod
     def of_reply(cls, prompt_ids: Ints, response_ids: Ints, arrays: TokenArrays, images: Images = ()) -> Self:
@@ -228,7 +229,7 @@ Outcome = Reward | Failure
 class TrajectoryStats(NamedTuple):
     """The sizes and the age of a trajectory, which is all that the driver needs to know about it."""
 
-    prompt_length: int  # with several sequences: all tokens, shared prefixes counted once, less `response_length`
+    prompt_length: int  # with several sequences, it is set so that both lengths add up to the tokens to compute
     response_length: int  # of all its sequences
     actions: int  # how many
     version: int | None  # of its oldest action, if it has any
@@ -288,7 +289,7 @@ class Experience:
     old_log_probs: Floats | None = None  # None: the training forward itself gives them
     ref_log_probs: Floats | None = None  # when the loss reads them
     pair: int | None = None  # the two samples of a preference pair share an id, and are computed together
-    offset: float = 0.0  # is taken off its score before a pair is compared: a margin, or the reference's log-prob
+    offset: float = 0.0  # what a pair's loss subtracts from its output: rm's margin, or DPO's reference log-prob
     episode: int | None = None  # after `split`: the sequences of one episode share an id
     episode_actions: int | None = None  # after `split`: the actions of all of them
 

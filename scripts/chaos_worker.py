@@ -11,7 +11,7 @@ class PausingWorker(ModelWorker):
     def __init__(self, *args):
         super().__init__(*args)
         self.models.load = _followed_by(self.models.load, self._loaded)
-        self.engine.in_flight = _followed_by(self.engine.load, lambda *_: self._announce("rollout"))
+        self.engine.load = _followed_by(self.engine.load, lambda *_: self._announce("rollout"))
         self.checkpoints.start_saving = _followed_by(self.checkpoints.start_saving, lambda *_: self._trap("save"))
 
     def _loaded(self, role, spec):

@@ -48,7 +48,7 @@ class ScoredSamples:
     columns: Mapping[str, Sequence[Any]]
     scores: Mapping[str, Sequence[Floats]]  # per action, by role
     kl_coef: float = 0.0
-    reward_range: float = 0.0  # the widest of the earlier steps, as their metric of this name gave it
+    reward_range: float = 0.0  # the largest spread of rewards in earlier steps: the scale for spotting rounding
 
 
 class Algorithm(ABC):

@@ -23,7 +23,7 @@ class RunState:
     kl_coef: float
     best_score: float | None
     best_step: int | None
-    data: dict[str, Any]  # the prompt feed's position
+    data: dict[str, Any]  # the batch source's position, and the scales of the rewards
     counters: dict[str, int]
     best_metric: str | None = None  # what `best_score` measures; older checkpoints do not say
 

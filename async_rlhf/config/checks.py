@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from operator import attrgetter
 from urllib.parse import urlsplit
 
 from async_rlhf.config.vllm_arguments import refused_arguments
@@ -9,7 +10,7 @@ from async_rlhf.errors import OptionsError
 from async_rlhf.options.base import HIDDEN, URL_OPTIONS, VARIABLE, Support
 from async_rlhf.options.commands import command_of
 from async_rlhf.options.learning import GROUP_ESTIMATORS
-from async_rlhf.options.tree import OPTIONS, Options
+from async_rlhf.options.tree import KINDS, OPTIONS, Options
 from async_rlhf.placement.groups import arrange, check_inline, smallest_actor
 
 
@@ -22,7 +23,7 @@ def find_conflicts(options: Options) -> list[str]:
         _teacher,
         _correction,
         _asynchrony,
-        lambda options: options.kind.conflicts(),
+        _kind,
         _placement,
         _data,
         _rewards,
@@ -101,6 +102,13 @@ def _correction(options: Options) -> Iterator[str]:
 def _asynchrony(options: Options) -> Iterator[str]:
     if options.train.partial_rollout_enable and not options.train.async_enable:
         yield "--train.partial_rollout_enable needs --train.async_enable."
+
+
+def _kind(options: Options) -> Iterator[str]:
+    asked = [f"--{kind.switch}" for kind in KINDS if kind.is_asked_for(attrgetter(kind.switch)(options))]
+    if len(asked) > 1:
+        yield f"{' and '.join(asked)} ask for different kinds of run. Leave one of them out."
+    yield from options.kind.conflicts()
 
 
 def _placement(options: Options) -> Iterator[str]:

@@ -41,7 +41,7 @@ def check_inputs(config: Config, given: UserInputs) -> None:
 
 def resumes_feed(config: Config, data: Mapping[str, Any]) -> bool:
     """Whether a checkpoint's data has a position for the run's own prompts, which it may gain or lose on a resume."""
-    return bool(config.live.prompts_per_step) and "kind" in data
+    return bool(config.live.prompts_per_step) and "kind" in data  # every feed's position names its kind
 
 
 def can_gate(inputs: PromptInputs) -> bool:

@@ -18,6 +18,7 @@ from async_rlhf.batch import Batch, Group, SampleRef, select
 from async_rlhf.checkpoints.manifest import RunState
 from async_rlhf.inputs.prompts import PromptInputs
 from async_rlhf.live.episodes import RatingGroup
+from async_rlhf.live.inputs import resumes_feed
 from async_rlhf.live.journal import RatedEpisode
 from async_rlhf.live.reader import RatingReader
 from async_rlhf.live.service import LiveService
@@ -103,7 +104,7 @@ class RatingSource(BatchSource):
         return data | {"live": {"place": self._position, "baselines": baselines, "gate": asdict(self.gate)}}, counts
 
     def rewind(self, state: RunState) -> None:
-        if self._rollouts and "kind" in state.data:
+        if self._rollouts and resumes_feed(self._config, state.data):
             self._rollouts.rewind(state)
 
     def end(self, any_trained: bool) -> dict[str, int]:

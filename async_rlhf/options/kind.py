@@ -11,8 +11,9 @@ class Kind:
     """A kind of run. This class is RL on the run's own rollouts, and each other kind overrides what differs."""
 
     name = "rollouts"  # by which placement/plan/text.py picks the lines of its plan
+    switch = ""  # the option that asks for it, such as "live.enable"
     ends_with_its_rows = True  # or else only --train.max_steps gives it a length
-    left_open: tuple[str, ...] = ()  # options that it decides as it starts, besides those that every run does
+    left_open: tuple[str, ...] = ()  # further options whose default is worked out from the data as the run starts
     logged_samples = 8  # in each step, unless --logger.samples_per_step is given
     cpu_token_budget = 1024  # samples need this many to share their prompts; more are no faster on a CPU
     counted_engines = "rollout"  # the role that --vllm.num_engines counts
@@ -23,6 +24,11 @@ class Kind:
 
     def __init__(self, options: Sections) -> None:
         self.options = options
+
+    @staticmethod
+    def is_asked_for(value: Any) -> bool:
+        """Whether this value of its `switch` asks for it. The value may not be validated yet."""
+        return str(value).lower() not in ("none", "", "0", "false", "no", "off", "f", "n")
 
     @staticmethod
     def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,7 +88,7 @@ class Kind:
 
     @property
     def staleness(self) -> int:
-        """How many steps old a trained token's weights may be."""
+        """How many steps old the weights of a rollout or a rating may be. The user sets it."""
         train = self.options.train
         if not train.async_enable:
             return 0

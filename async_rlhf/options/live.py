@@ -20,6 +20,7 @@ class LiveKind(Kind):
     """A run that learns from ratings."""
 
     name = "live"
+    switch = "live.enable"
     ends_with_its_rows = False
     logged_samples = 0  # users' text is private
     counted_engines = "serve"  # its rollout engines fill the actor's devices

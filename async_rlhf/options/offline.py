@@ -1,8 +1,9 @@
 """How SFT, reward models and DPO, which learn from a fixed data set, differ from plain RL."""
 
 import sys
+from typing import Any
 
-from async_rlhf.options.commands import PAIRED
+from async_rlhf.options.commands import OFFLINE, PAIRED
 from async_rlhf.options.kind import Kind
 
 
@@ -10,6 +11,7 @@ class OfflineKind(Kind):
     """A run that learns from a fixed data set."""
 
     name = "offline"
+    switch = "algo.name"
     left_open = ("data.max_len",)  # it is fitted to the data
     cpu_token_budget = 256  # rows share nothing, and so lose little speed in smaller passes
     spare_column = "not used"
@@ -18,6 +20,10 @@ class OfflineKind(Kind):
     passes = 1
     estimator = None
     kl_coef = 0.0
+
+    @staticmethod
+    def is_asked_for(value: Any) -> bool:
+        return value in OFFLINE
 
     @property
     def row(self) -> str:

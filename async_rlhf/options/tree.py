@@ -2,9 +2,10 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
@@ -12,16 +13,18 @@ from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from async_rlhf.options.base import Section, Support, is_on
-from async_rlhf.options.commands import DEFAULTS, LORA_RATES, OFFLINE, PAIRED, scope_of
+from async_rlhf.options.commands import DEFAULTS, LORA_RATES, PAIRED, scope_of
 from async_rlhf.options.kind import Kind
 from async_rlhf.options.live import LiveKind
 from async_rlhf.options.offline import OfflineKind
 from async_rlhf.options.sections import Sections
 
+KINDS: tuple[type[Kind], ...] = (OfflineKind, LiveKind)  # besides the usual one, which is `Kind` itself
 
-def choose_kind(algorithm: Any, live: Any) -> type[Kind]:
-    """The kind of run that these values of algo.name and live.enable ask for. Nothing else decides that."""
-    return OfflineKind if algorithm in OFFLINE else LiveKind if is_on(live) else Kind
+
+def choose_kind(value_of: Callable[[str], Any]) -> type[Kind]:
+    """The kind of run that the options ask for, given a way to read them by name. Nothing else decides that."""
+    return next((kind for kind in KINDS if kind.is_asked_for(value_of(kind.switch))), Kind)
 
 
 class Options(Sections):
@@ -30,7 +33,7 @@ class Options(Sections):
     @property
     def kind(self) -> Kind:
         """The values that depend on the kind of run. Internal."""
-        return choose_kind(self.algo.name, self.live.enable)(self)
+        return choose_kind(lambda name: attrgetter(name)(self))(self)
 
     @property
     def paired(self) -> bool:
@@ -179,7 +182,7 @@ def other_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     with contextlib.suppress(TypeError, ValueError, OverflowError):  # validation names a rank that is no number
         if float(given.get("ds.lora.rank", 0)) > 0:
             defaults |= LORA_RATES.get(algorithm, {})
-    return DEFAULTS.get(algorithm, {}) | defaults | choose_kind(algorithm, given.get("live.enable")).defaults(given)
+    return DEFAULTS.get(algorithm, {}) | defaults | choose_kind(given.get).defaults(given)
 
 
 def bare(annotation: Any) -> Any:

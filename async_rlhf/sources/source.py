@@ -38,7 +38,10 @@ class BatchSource(ABC):
 
     @abstractmethod
     def state(self) -> tuple[dict[str, Any], dict[str, int]]:
-        """For a checkpoint: its position after the last retired batch, as JSON, and any drops counted since then."""
+        """For a checkpoint, as JSON: its position, and the counts of dropped prompts that no step has reported yet.
+
+        The position is that after the last retired batch. Anyone who can read the checkpoint can read it.
+        """
 
     def admit(self, version: int) -> None:  # noqa: B027
         """New samples come from the weights after step `version`. Start on all that the staleness bound allows."""

@@ -183,7 +183,7 @@ async def test_a_sharded_actor_stays_in_step_through_a_failed_sync(start, severa
     dist.init_process_group("gloo", init_method=store, rank=0, world_size=2)
     try:
         rig = await start(several_buckets)
-        for order in [("send", 1), ("send", 1), None]:
+        for order in [("send", WeightUpdate(1)), ("send", WeightUpdate(1)), None]:
             orders.put(order)
         rig.sender.abort()
         assert rig.sender.send(WeightUpdate(1)).error
