@@ -259,7 +259,7 @@ class Trainer:
                 except WorkerLostError as error:
                     await self._training.roll_back(error)
                     continue
-                await self._run.checkpointer.drop_rolling()
+                await join(self._training.on_attempt(lambda attempt: attempt.saver.supersede()))
                 self._training.finished = True
                 return Result(folder, self.completed_steps, metrics | self._attempt.bookkeeper.closing_metrics)
         except Exception:

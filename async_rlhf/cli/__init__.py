@@ -61,6 +61,8 @@ def _unknown_command(name: str) -> str:
 def _check_flags(name: str, argv: list[str]) -> None:
     """Refuse a flag that belongs to other commands. The options of a run are checked as they are read."""
     previewed = [each for each in argv[:1] if name == "preview" and each in COMMANDS]
+    if name == "preview" and not previewed:  # it says itself that the command is missing
+        return
     commands = [COMMANDS[each] for each in (name, *previewed)]
     for flag in (word.partition("=")[0] for word in argv if word.startswith("--")):
         owners = [other for other, command in COMMANDS.items() if command.has_flag(flag)]

@@ -72,7 +72,8 @@ def _group(argv: list[str]) -> list[tuple[str, list[str]]]:
             groups[-1][1].append(word)
         else:
             raise OptionsError(
-                "The first argument is not an option. Write --NAME VALUE, --recipe NAME, or --config FILE for YAML."
+                "The first argument is not an option. Write --NAME VALUE, --recipe NAME, or --config FILE for YAML. "
+                "A model or a run's folder goes after --actor.model_name_or_path."
             )
     return groups
 

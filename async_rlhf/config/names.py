@@ -39,6 +39,7 @@ _RENAMED = {
     "max_ckpt_mem": "ckpt.max_mem",
     "disable_ds_ckpt": "ckpt.disable_ds",
     "load_checkpoint": "ckpt.load_enable",
+    "resume": "ckpt.load_enable",  # other trainers' name
     "learning_rate": "actor.adam.lr",
     "actor_learning_rate": "actor.adam.lr",
     "critic_learning_rate": "critic.adam.lr",

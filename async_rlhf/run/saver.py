@@ -116,6 +116,26 @@ class RunSaver(StepHook):
             await self._checkpointer.confirm(self._progress.step)
         await self._checkpointer.wait()
 
+    async def supersede(self) -> None:
+        """After the final export, drop the rolling checkpoint, and bring any other up to the last step.
+
+        A signal may have left one. Started again, the finished run would go back to it, and drop its later records.
+        """
+        checkpointer = self._checkpointer
+        await checkpointer.drop_rolling()
+        if not automatic.rolls(self._config) or not await in_thread(checkpointer.store.latest, quiet=True):
+            return
+        try:
+            async with self._progress.update_lock:
+                if self._progress.finite and not checkpointer.has(self._progress.step):
+                    if cause := await checkpointer.obstacle(self._roles, exports=False):
+                        raise CheckpointError(cause)
+                    await self.write_checkpoint(exports=False)
+        except AsyncRLHFError as error:
+            logger.warning(
+                "The last step has no checkpoint, so --ckpt.load_enable goes on from an earlier one: %s", error
+            )
+
     async def export(self, folder: Path) -> bool:
         """Write the policy for `from_pretrained`. The folder never holds half a model."""
         self._check_restored()

@@ -137,3 +137,16 @@ async def test_a_full_disk_does_not_hide_the_failure(simulate, monkeypatch, capl
             monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
             await trainer.run(lambda step: 1 / 0)
     assert saved(config) == [] and caplog.text.count("No last checkpoint could be saved") == 1
+
+
+async def test_a_run_that_was_stopped_once_and_has_finished_is_not_trained_again(configure):
+    config, inputs = configure({"ckpt.load_enable": True}), {"prompts": runs.prompts(12), "reward": runs.letters}
+    async with Trainer(config, **inputs) as trainer:
+        await anext(trainer.steps())
+        await trainer.stop()
+    assert (await train(config, **inputs)).steps == 3
+    records = runs.lines(config, "metrics")
+    async with Trainer(config, **inputs) as trainer:
+        assert trainer.completed_steps == 3
+        await trainer.run()
+    assert runs.lines(config, "metrics") == records and len(records) == 3

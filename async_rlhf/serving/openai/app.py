@@ -249,6 +249,7 @@ def _describe(error: Exception) -> tuple[int, Json]:
         refusal = Refusal(str(error), status=507, code="insufficient_storage")
     elif isinstance(error, HTTPException):
         routes = "This server has POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+        routes += ", and in a live run POST /v1/feedback and DELETE /v1/chat/completions/ID"
         advice = "In the Agents SDK, use OpenAIChatCompletionsModel."
         refusal = Refusal(f"{error.detail}. {routes}. {advice}", status=error.status_code)
     else:

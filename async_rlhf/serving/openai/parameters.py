@@ -252,4 +252,6 @@ def _refusal(error: ValidationError) -> Refusal:
     if first["type"] == "extra_forbidden":
         whole = ".".join(map(str, first["loc"]))[:100]
         return Refusal(f"{whole} is not supported here. Leave it out.", name, code="unsupported_parameter")
+    if first["type"] == "missing":
+        return Refusal(f"{'.'.join(map(str, first['loc']))[:100]} is missing.", name, code="invalid_value")
     return Refusal(f"{name} is not valid here: {first['msg']}.", name, code="invalid_value")
