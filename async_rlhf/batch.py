@@ -130,7 +130,7 @@ def select(groups: Iterable[Group], keys: list[Key] | None = None, **columns: Se
 
 def share_out(groups: Sequence[Group], ranks: int) -> list[Selection]:
     """Equal shares of the tokens, as runs of consecutive samples, so that groups mostly stay together."""
-    # Every role does this for every sample, so it makes nothing but the keys.
+    # This runs for every role and sample, so it builds plain keys, and no `SampleRef`s.
     keys = [(group.id, index) for group in groups for index in range(len(group.stats))]
     sizes = [each.prompt_length + each.response_length for group in groups for each in group.stats]
     shares: list[list[Key]] = [[] for _ in range(ranks)]

@@ -29,7 +29,7 @@ class TrainedStep:
     batch: Batch
     experiences: ExperienceBatch
     metrics: dict[str, float]
-    sync_failure: Exception | None  # to be raised once the step is recorded, so that its update can be saved
+    sync_failure: Exception | None  # `finish` raises it after recording the step, so that the update can be saved
     evaluation: dict[str, float] = field(default_factory=dict)  # its metrics, which choose the best checkpoint
 
 
@@ -67,7 +67,7 @@ class Loop:
                 metrics |= role_metrics
             if "kl" in metrics:
                 progress.kl_coef = next_kl_coef(self._config.algo.kl, progress.kl_coef, metrics["kl"], experiences.size)
-            # The largest spread of rewards so far is the scale by which rounding is told from real differences.
+            # The algorithm reports the largest spread of rewards so far. It takes far smaller ones for float error.
             progress.reward_range = metrics.get("reward_range", progress.reward_range)
             return await finish(TrainedStep(batch, experiences, metrics, self._sync_failure))
 

@@ -153,7 +153,7 @@ class TokenSequence:
     action_mask: NDArray[np.bool_]  # per response token
     arrays: TokenArrays = field(default_factory=dict)  # per action
     images: Images = ()  # in the prompt and the response together
-    # Every token that the policy wrote, for telling turns apart. None unless a turn was greedy, and so is no action.
+    # Marks every token that the policy wrote, with greedy turns, which are not actions. None if it is `action_mask`.
     reply_mask: NDArray[np.bool_] | None = None
 
     @classmethod
@@ -229,7 +229,7 @@ Outcome = Reward | Failure
 class TrajectoryStats(NamedTuple):
     """The sizes and the age of a trajectory, which is all that the driver needs to know about it."""
 
-    prompt_length: int  # with several sequences, it is set so that both lengths add up to the tokens to compute
+    prompt_length: int  # of several sequences: their tokens, with a shared prefix once, less `response_length`
     response_length: int  # of all its sequences
     actions: int  # how many
     version: int | None  # of its oldest action, if it has any
@@ -289,7 +289,8 @@ class Experience:
     old_log_probs: Floats | None = None  # None: the training forward itself gives them
     ref_log_probs: Floats | None = None  # when the loss reads them
     pair: int | None = None  # the two samples of a preference pair share an id, and are computed together
-    offset: float = 0.0  # what a pair's loss subtracts from its output: rm's margin, or DPO's reference log-prob
+    # For pairs. In DPO it is this sample's log-prob under the reference. In rm, both samples have the margin.
+    offset: float = 0.0
     episode: int | None = None  # after `split`: the sequences of one episode share an id
     episode_actions: int | None = None  # after `split`: the actions of all of them
 

@@ -10,16 +10,16 @@ from async_rlhf.options.sections import Sections
 class Kind:
     """A kind of run. This class is RL on the run's own rollouts, and each other kind overrides what differs."""
 
-    name = "rollouts"  # by which placement/plan/text.py picks the lines of its plan
+    name = "rollouts"  # a key in placement/plan/text.py; a subclass keeps it unless it adds plan lines there
     switch = ""  # the option that asks for it, such as "live.enable"
     ends_with_its_rows = True  # or else only --train.max_steps gives it a length
     left_open: tuple[str, ...] = ()  # further options whose default is worked out from the data as the run starts
     logged_samples = 8  # in each step, unless --logger.samples_per_step is given
     cpu_token_budget = 1024  # samples need this many to share their prompts; more are no faster on a CPU
     counted_engines = "rollout"  # the role that --vllm.num_engines counts
-    own_records: tuple[str, ...] = ()  # files in the run's folder that only this kind writes
-    own_inputs: tuple[str, ...] = ()  # files there from which it can start again without a checkpoint
-    spare_column = "not shown; rewards get it"  # what becomes of a column that no option names
+    reserved_names: tuple[str, ...] = ()  # further files that it writes; one that `RunFolder` does not know is refused
+    own_inputs: tuple[str, ...] = ()  # files in the run's folder from which it can start again without a checkpoint
+    spare_column = "not shown; rewards get it"  # what `preview` prints beside a column that the model is not shown
     if_diverged = "Check the scale of the rewards, or lower"  # the learning rate's flag follows
 
     def __init__(self, options: Sections) -> None:

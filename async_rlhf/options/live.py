@@ -24,7 +24,7 @@ class LiveKind(Kind):
     ends_with_its_rows = False
     logged_samples = 0  # users' text is private
     counted_engines = "serve"  # its rollout engines fill the actor's devices
-    own_records = (RATINGS,)
+    reserved_names = (RATINGS,)
     own_inputs = (JOURNAL,)
     splits_steps = True  # under a backlog
     off_policy = True  # a rating may wait for some steps, whatever the bound

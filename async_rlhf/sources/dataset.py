@@ -17,7 +17,7 @@ from async_rlhf.config import Config
 from async_rlhf.data.example_set import ExampleSet
 from async_rlhf.inputs.examples import ExampleInputs
 from async_rlhf.sources.source import BatchSource, Summary
-from async_rlhf.sources.summary import samples_per_step, text_fields, token_fields
+from async_rlhf.sources.summary import logged_per_step, text_fields, token_fields
 from async_rlhf.tasks import in_thread
 from async_rlhf.types import Example
 from async_rlhf.worker.messages import Selection
@@ -89,7 +89,7 @@ class DatasetSource(BatchSource):
             "truncated": fmean(truncated for group in groups for truncated in group.example.truncated),
             **counts,
         }
-        wanted = samples_per_step(self._config, streamed=False)
+        wanted = logged_per_step(self._config, streamed=False)
         samples = [(group.example, index) for group in groups for index in range(len(group.stats))]
         return metrics, [self._record(*sample) for sample in samples[: None if wanted < 0 else wanted]]
 

@@ -36,7 +36,8 @@ class RolloutSource(BatchSource):
         self._failures.counts.update(resumed.counters if resumed else {})
         self._reported = self._left_out() if resumed else Counter()
         self._failed_in_a_row = 0
-        self._unrewarded: dict[int, Prompt] = {}  # by id: later than any trained one, and all of their rewards failed
+        # The prompts after the last trained one whose rewards have all failed, by group id. A resume may retry them.
+        self._unrewarded: dict[int, Prompt] = {}
         self._all_have_failed = False
         self._filter = DynamicFilter(config, shares)
         self.pipeline = Pipeline(config, self._feed, self, resumed.step if resumed else 0)

@@ -72,7 +72,7 @@ def _reward_metrics(responses: Sequence[Response], others: Mapping[str, float]) 
     }
 
 
-def samples_per_step(config: Config, streamed: bool) -> int:
+def logged_per_step(config: Config, streamed: bool) -> int:
     """How many samples are saved, or -1 for all. With 0, no text is written to disk."""
     wanted = config.logger.samples_per_step
     if wanted is None:
@@ -82,7 +82,7 @@ def samples_per_step(config: Config, streamed: bool) -> int:
 
 def logged_positions(config: Config, inputs: PromptInputs, total: int) -> list[int]:
     """Which of a step's samples are logged. They are spread evenly."""
-    wanted = samples_per_step(config, streamed=inputs.feed.size is None)
+    wanted = logged_per_step(config, streamed=inputs.feed.size is None)
     count = total if wanted < 0 else min(wanted, total)
     return [i * total // count for i in range(count)]
 

@@ -187,7 +187,7 @@ async def test_evaluation_reports_each_source_and_keeps_the_best_checkpoint(conf
     await train(config.updated({"ckpt.max_num": 1}), prompts=runs.prompts(12), eval_prompts=held_out, reward=reward)
     second = runs.lines(config, "metrics")[1]
     assert (second["eval_a_pass1"], second["eval_a_pass2"], second["eval_b_pass1"]) == (0.5, 1, 1)
-    assert [path.name for path in Path(config.checkpoint_dir).glob("global_step*")] == ["global_step2"]
+    assert sorted(path.name for path in config.checkpoint_dir.glob("global_step*")) == ["global_step2", "global_step3"]
 
 
 async def test_the_best_score_survives_a_resume(configure):

@@ -21,7 +21,7 @@ from async_rlhf.environments.failures import FailureCounter
 from async_rlhf.inputs.prompts import PromptInputs
 from async_rlhf.policy import Policy
 from async_rlhf.run.evaluation.evaluator import Evaluator
-from async_rlhf.sources.summary import records_of, samples_per_step
+from async_rlhf.sources.summary import logged_per_step, records_of
 from async_rlhf.tasks import gather, in_thread
 from async_rlhf.tracking.unsolved import LowestRewards, Rewards
 from async_rlhf.types import Reward
@@ -172,7 +172,7 @@ class RewardEvaluator(Evaluator[PromptInputs]):
         rewarded, setup = [reward for own in rewards for reward in own], self._setup()
         by_sample = records_of(samples, rewarded, step, self._inputs.prompter.tokenizer)
         # A model that learns from private traffic may repeat it, whatever it is asked.
-        if not samples_per_step(self._config, streamed=self._inputs.feed.size is None):
+        if not logged_per_step(self._config, streamed=self._inputs.feed.size is None):
             by_sample = [
                 [{name: line[name] for name in _WITHOUT_TEXT if name in line} for line in own] for own in by_sample
             ]

@@ -144,7 +144,7 @@ def _protect_earlier_work(config: Config) -> None:
     if found := run.foreign_model_files(run.run_id):
         name = found[0].relative_to(output)
         raise FolderError(f"{output} holds a model that is not from a run here ({name}). {replace}")
-    if found := run.foreign_records(*config.kind.own_records):
+    if found := run.foreign_records(*config.kind.reserved_names):
         raise FolderError(
             f"{found[0]} is not from a run, and this run would write a file of that name. Rename it. Or: {replace}"
         )
