@@ -51,6 +51,7 @@ class DsOptions(Section):
         "bf16", "Compute type on GPUs, over float32 master weights. fp16 scales the loss."
     )
     tensor_parallel_size: int = translated(1, "Devices that split each layer between them.", ge=1)
+    expert_parallel_size: int = option(1, "Devices that split each layer's experts between them.", ge=1)
     ring_attn_size: int = translated(1, "Devices that split each sequence between them.")
     adam_offload: bool = translated(False, "Keep optimizer state in host memory.")
     enable_sleep: bool = translated(False, "Keep a role in host memory while another uses its devices.")

@@ -79,7 +79,8 @@ def agreed_size(config: Options, roles: Roles) -> tuple[int | None, int | None]:
 def size_step(config: Options) -> int:
     """The actor's devices per node can be fitted in multiples of this."""
     follows_actor = config.vllm.num_engines is None or any(role in ENGINE_ROLES for role in share_devices(config)[0])
-    return math.lcm(config.ds.tensor_parallel_size, config.vllm.tensor_parallel_size if follows_actor else 1)
+    layer = config.ds.tensor_parallel_size * config.ds.expert_parallel_size
+    return math.lcm(layer, config.vllm.tensor_parallel_size if follows_actor else 1)
 
 
 def smallest_actor(config: Options) -> tuple[int, ...]:
@@ -146,6 +147,7 @@ def _check_models(config: Options, group: GroupLayout) -> None:
 def check_inline(config: Options) -> None:
     sizes = given_sizes(config) | {
         "ds.tensor_parallel_size": config.ds.tensor_parallel_size,
+        "ds.expert_parallel_size": config.ds.expert_parallel_size,
         "vllm.tensor_parallel_size": config.vllm.tensor_parallel_size,
     }
     if flags := [f"--{name} {size}" for name, size in sizes.items() if size > 1]:

@@ -11,18 +11,23 @@ class Parallelism(NamedTuple):
 
     With `data` 2, `sequence` 2 and `tensor` 2, ranks 0 to 3 share one half of the samples. Ranks 0 and 1 have the first
     half of each pack's tokens, and half of each layer. FSDP shards the weights over `data` and `sequence` together.
+
+    `experts` is no further dimension. Among those shards, so many neighbours split each layer's experts, and send each
+    other their tokens. A dense model ignores it.
     """
 
     data: int = 1  # each has other samples
     sequence: int = 1  # each has other tokens of the same pack
     tensor: int = 1  # each has another part of every layer
+    experts: int = 1  # each has other experts
 
     @classmethod
     def of(cls, config: Options, ranks: int) -> Self:
         """The split of sequences changes nothing but memory, so a role takes as much of it as divides its ranks."""
         tensor = config.ds.tensor_parallel_size if ranks % config.ds.tensor_parallel_size == 0 else 1
         sequence = math.gcd(max(config.ds.ring_attn_size, 1), ranks // tensor)
-        return cls(ranks // (sequence * tensor), sequence, tensor)
+        experts = config.ds.expert_parallel_size if ranks // tensor % config.ds.expert_parallel_size == 0 else 1
+        return cls(ranks // (sequence * tensor), sequence, tensor, experts)
 
     @property
     def width(self) -> int:
@@ -32,3 +37,8 @@ class Parallelism(NamedTuple):
     @property
     def shards(self) -> int:
         return self.data * self.sequence
+
+    @property
+    def expert_shards(self) -> int:
+        """The ranks that have the same experts. FSDP shards those over them."""
+        return self.shards // self.experts

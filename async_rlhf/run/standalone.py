@@ -172,7 +172,8 @@ def _beside_roles(config: Config, machine: Machine, specs: Mapping[str, RoleSpec
 
 def _engines_alone(config: Config, machine: Machine) -> Layout:
     """--vllm.num_engines engines, or else as many as fill the devices that an actor would have."""
-    changes: dict[str, Any] = {"train.colocate_all": True, "vllm.num_engines": None, "ds.tensor_parallel_size": 1}
+    changes: dict[str, Any] = {"train.colocate_all": True, "vllm.num_engines": None}
+    changes |= {"ds.tensor_parallel_size": 1, "ds.expert_parallel_size": 1}
     changes |= {"train.async_enable": False, "train.partial_rollout_enable": False}
     if number := config.vllm.num_engines:
         changes |= {"actor.num_nodes": None, "actor.num_gpus_per_node": None}

@@ -47,7 +47,8 @@ class Sharding:
             self._mesh = init_device_mesh(device.torch.type, (ranks.size,), mesh_dim_names=("data",))
         self.split: SequenceSplit | None = None
         if ranks.grid.sequence > 1:
-            self.split = SequenceSplit(init_device_mesh(device.torch.type, tuple(ranks.grid)).get_group(1))
+            grid = (ranks.grid.data, ranks.grid.sequence, ranks.grid.tensor)
+            self.split = SequenceSplit(init_device_mesh(device.torch.type, grid).get_group(1))
         tower = tower_parameters(model) if sees else {}
         precision = MixedPrecisionPolicy(device.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
 

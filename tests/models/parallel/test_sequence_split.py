@@ -38,7 +38,7 @@ RECOMPUTING = {"actor.gradient_checkpointing_enable": True}
 )
 def test_a_role_takes_as_much_of_the_split_as_divides_its_ranks(ranks, tensor, asked, grid):
     config = make_config("model", {"ds.tensor_parallel_size": tensor, "ds.ring_attn_size": asked})
-    assert Parallelism.of(config, ranks) == grid
+    assert Parallelism.of(config, ranks) == Parallelism(*grid)
 
 
 @pytest.mark.parametrize(
