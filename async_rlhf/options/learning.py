@@ -255,7 +255,8 @@ class TrainOptions(Section):
     )
     max_tokens_per_gpu: int | None = option(
         None,
-        f"Token budget of a training pass. Left out: 16192 on a GPU, and on CPU 1024, or 256 in {OFFLINE_IN_WORDS}.",
+        "Token budget of a training pass. Left out: 16192 on a GPU, halved until a pass fits, "
+        f"and on CPU 1024, or 256 in {OFFLINE_IN_WORDS}.",
         ge=1,
     )
     dynamic_batch_enable: bool = option(False, "Size micro-batches by their token budgets alone.")

@@ -9,6 +9,7 @@ from async_rlhf.config.environments import NO_PROMPTS, NO_REWARDS
 from async_rlhf.errors import OptionsError
 from async_rlhf.inputs.base import open_prompter, read_models
 from async_rlhf.options.tree import OPTIONS
+from async_rlhf.placement import plan
 from async_rlhf.pool.base import SharedBase
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.run.starting_models import with_starting_models
@@ -48,6 +49,7 @@ async def open_base(stack: contextlib.AsyncExitStack, asked: Config, cluster: Cl
     workers = OwnWorkers(cluster)
     machine = await workers.machine(stack, config)
     layout = await workers.layout(config, machine)
+    config = await in_thread(plan.with_fitting_budget, config, layout, machine)
     devices = await workers.reserve(stack, layout, config.cluster.placement_timeout)
     settings = WorkerSettings(config, layout, machine, devices, None, workers.worker_class)
     base = SharedBase(workers.backend, settings, asked)

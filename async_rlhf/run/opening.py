@@ -60,6 +60,7 @@ async def open_run(
 
     machine = await workers.machine(stack, config)
     layout = await workers.layout(config, machine)
+    config = await in_thread(plan.with_fitting_budget, config, layout, machine)
     functions = await in_thread(PackedFunctions.pack, given.functions, inline=machine.inline)
     if shows_plan := logger.isEnabledFor(logging.INFO):
         logger.info("%s", await in_thread(plan.describe, config, layout, machine, inputs.feed.size))

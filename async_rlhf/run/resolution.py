@@ -5,6 +5,7 @@ An option that the user has left out is filled in from these, in this order:
 1. the checkpoint of a run that resumes, and the run's inputs, such as a `loss` function: `check_quickly`
 2. the models, which have their own folders and template: `with_starting_models`, and the kind's `open_inputs`
 3. the rows, to which the length of a sample may be fitted: `resolve_options`
+4. the GPUs, to which the token budget is fitted: `plan.with_fitting_budget`
 """
 
 from dataclasses import dataclass

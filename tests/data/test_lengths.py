@@ -76,7 +76,9 @@ def test_the_longest_in_memory_is_the_last_that_the_plan_does_not_warn_of(tmp_pa
 
     def warns(length):
         options = config.updated({"data.max_len": length})
-        return "not fit" in "".join(plan.cautions(options, plan_layout(options, machine), machine, 1000))
+        layout = plan_layout(options, machine)
+        options = plan.with_fitting_budget(options, layout, machine)
+        return "not fit" in "".join(plan.cautions(options, layout, machine, 1000))
 
     longest = plan.longest_in_memory(config, machine, 10**6)
     assert 2048 < longest < 10**6 and (warns(longest), warns(longest + 128)) == (False, True)

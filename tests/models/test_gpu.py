@@ -27,6 +27,13 @@ from tests.models.support import (
 pytestmark = pytest.mark.gpu
 
 
+def assert_same_update(gpu, cpu, experiences):
+    metrics = train_step(gpu, experiences)
+    metrics.pop("mfu", None)  # which only a known GPU has
+    assert metrics == pytest.approx(train_step(cpu, experiences), rel=0.05, abs=0.02)
+    assert_close(first_gradients(gpu), first_gradients(cpu), atol=0.05)
+
+
 @pytest.mark.parametrize("kind", tiny.KINDS)
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_a_gpu_agrees_with_the_cpu(model_of, kind, dtype):
@@ -35,8 +42,7 @@ def test_a_gpu_agrees_with_the_cpu(model_of, kind, dtype):
     assert gpu.network.packs and gpu.network.slices_head
     assert_close(gpu.forward(make_trajectories()), cpu.forward(make_trajectories()), atol=0.1)
     experiences = [replace(experience, old_log_probs=None) for experience in make_experiences()]
-    assert train_step(gpu, experiences) == pytest.approx(train_step(cpu, experiences), rel=0.05, abs=0.02)
-    assert_close(first_gradients(gpu), first_gradients(cpu), atol=0.05)
+    assert_same_update(gpu, cpu, experiences)
 
 
 @pytest.mark.parametrize("loss", ["ppo", "gspo"])
@@ -47,8 +53,7 @@ def test_a_gpu_agrees_with_the_cpu_on_episodes_of_several_sequences(model_of, bu
     gpu, cpu = Actor(config, Device.detect(config, gpu=True), 1), Actor(config, CPU, 1)
     assert_close(gpu.forward(make_episodes()), cpu.forward(make_episodes()), atol=0.2)
     experiences = [replace(experience, old_log_probs=None) for experience in make_experiences(make_episodes())]
-    assert train_step(gpu, experiences) == pytest.approx(train_step(cpu, experiences), rel=0.05, abs=0.02)
-    assert_close(first_gradients(gpu), first_gradients(cpu), atol=0.05)
+    assert_same_update(gpu, cpu, experiences)
 
 
 def test_the_flash_kernel_honours_a_sliding_window(tiny_model):

@@ -3,6 +3,15 @@
 from async_rlhf.placement.plan.advice import memory_advice
 from async_rlhf.placement.plan.finding import models_at_hand
 from async_rlhf.placement.plan.fitting import longest_in_memory
+from async_rlhf.placement.plan.passes import with_fitting_budget
 from async_rlhf.placement.plan.text import cautions, describe, lack_of_memory_to_save
 
-__all__ = ["cautions", "describe", "lack_of_memory_to_save", "longest_in_memory", "memory_advice", "models_at_hand"]
+__all__ = [
+    "cautions",
+    "describe",
+    "lack_of_memory_to_save",
+    "longest_in_memory",
+    "memory_advice",
+    "models_at_hand",
+    "with_fitting_budget",
+]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from async_rlhf.placement.budget import token_budget
 from async_rlhf.placement.groups import GroupLayout
 from async_rlhf.placement.layout import Layout
 from async_rlhf.placement.machine import Machine
@@ -40,6 +41,8 @@ def device_lines(model: MemoryModel, machine: Machine) -> Iterator[str]:
             yield paragraph(f"For the {roles}, each sample's tokens are split over {split} devices.")
     if any(peaks):
         yield paragraph(f"Memory is estimated for samples that fill --data.max_len {model.config.data.max_len}.")
+    if layout.gpu:
+        yield paragraph(f"A training pass takes up to {token_budget(model.config, gpu=True):,} tokens on each GPU.")
     if layout.gpu and (needs := node_needs(model, machine)):
         present = f", and the smallest has {gibibytes(machine.memory)}" if machine.memory else ""
         yield paragraph(f"A node needs up to {gibibytes(sum(needs.values()))} of host memory{present}.")

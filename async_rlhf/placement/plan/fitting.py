@@ -15,6 +15,7 @@ from async_rlhf.placement.plan import host
 from async_rlhf.placement.plan.advice import make_fit
 from async_rlhf.placement.plan.finding import role_shapes
 from async_rlhf.placement.plan.memory import LeaseMemory, MemoryModel
+from async_rlhf.placement.plan.passes import with_fitting_budget
 from async_rlhf.placement.plan.words import count, gibibytes, listing
 
 USABLE = 0.97  # of a device's memory; the rest is lost to fragmentation
@@ -46,7 +47,7 @@ def longest_in_memory(config: Config, machine: Machine, most: int) -> int:
     """
 
     def is_too_long(length: int) -> bool:
-        options = config.updated({"data.max_len": length})
+        options = with_fitting_budget(config.updated({"data.max_len": length}), layout, machine)
         model = MemoryModel(options, layout, role_shapes(options), machine.gpu_memory)
         if not layout.gpu:
             return bool(beyond_a_node(model, machine))

@@ -154,7 +154,7 @@ async def test_float32_weights_decode_under_autocast(start, caplog, kind, device
 
 @pytest.mark.gpu
 async def test_vacate_gives_back_the_gpu(start):
-    engine = start(None, device=Device(torch.device("cuda", 0), torch.bfloat16), vllm={"enable_sleep": True})
+    engine = start(None, device=Device(torch.device("cuda", 0), torch.bfloat16), ds={"enable_sleep": True})
     request = Request(np.int32([5, 6, 7]), (1,), Sampling(8))
     [before] = await engine.generate(request)
     held = torch.cuda.memory_allocated()
