@@ -1,6 +1,7 @@
-"""Spread a model over its ranks, a block at a time: tensor parallelism within a block, and FSDP2 across the rest."""
+"""Spread a model over its ranks, a block at a time: its layers and experts are split, and FSDP2 shards the rest."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers import PreTrainedModel
 
 from async_rlhf.models.io.loading import named_blocks
+from async_rlhf.models.parallel.experts import ExpertSplit, planned_experts
 from async_rlhf.models.parallel.ranks import Ranks, local
 from async_rlhf.models.parallel.ulysses import SequenceSplit
 from async_rlhf.models.transformers_private import set_weight_conversions, weight_conversions
@@ -51,6 +53,12 @@ class Sharding:
             self.split = SequenceSplit(init_device_mesh(device.torch.type, grid).get_group(1))
         tower = tower_parameters(model) if sees else {}
         precision = MixedPrecisionPolicy(device.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        shard = partial(fully_shard, mp_policy=precision, reshard_after_forward=reshard_after_forward)
+        experts = planned_experts(model) if ranks.grid.experts > 1 else []
+        self._expert_splits: list[ExpertSplit] = []
+        if experts:
+            grid = (ranks.grid.expert_shards, ranks.grid.experts, ranks.grid.tensor)
+            by_experts = init_device_mesh(device.torch.type, grid, mesh_dim_names=("shards", "experts", "copies"))
 
         for number, (name, block) in enumerate(list(named_blocks(model))):
             self._receive(block, owner=number % ranks.size)
@@ -58,10 +66,11 @@ class Sharding:
                 continue
             if ranks.grid.tensor > 1:
                 self._split(block, model.config.get_text_config().base_model_tp_plan or {}, self._mesh["tensor"])
-            fully_shard(
-                block, mesh=self._mesh["data"], mp_policy=precision, reshard_after_forward=reshard_after_forward
-            )
-        fully_shard(root, mesh=self._mesh["data"], mp_policy=precision, reshard_after_forward=False)
+            for module in [module for module in block.modules() if module in experts]:
+                self._expert_splits.append(split := ExpertSplit(module, by_experts["experts"]))
+                shard(split.experts, mesh=by_experts["shards"])
+            shard(block, mesh=self._mesh["data"])
+        shard(root, mesh=self._mesh["data"], reshard_after_forward=False)
 
         # transformers remembers the renamings that it used, and a rank has used only those of its own blocks.
         renamings: list[Any] = [None] * ranks.size
@@ -90,6 +99,11 @@ class Sharding:
             for parameter in module.parameters():
                 if parameter.grad is not None:
                     dist.all_reduce(local(parameter.grad), group=self._mesh.get_group("tensor"))
+        # An expert's gradient comes from the tokens of all ranks, but FSDP has averaged it over only those that hold it.
+        for split in self._expert_splits:
+            for parameter in split.experts.parameters():
+                if parameter.grad is not None:
+                    local(parameter.grad).div_(self._ranks.grid.experts)
 
     def _receive(self, block: nn.Module, owner: int) -> None:
         """Give every rank the block that its owner loaded."""
