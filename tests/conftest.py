@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 import secrets
@@ -23,6 +24,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 # Without an address, Tinker's SDK and cookbook would call their vendor's host.
 os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_TELEMETRY="0")
+# Many images turn the cache of bytecode off, and then each of the tests' processes compiles all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# A full collection walks the million objects of the imports and the collected tests, for a second.
+gc.set_threshold(*gc.get_threshold()[:2], 200)
 
 
 @pytest.fixture(scope="session")
