@@ -5,6 +5,8 @@ import pytest
 from async_rlhf import cli
 from async_rlhf.placement import plan
 from async_rlhf.placement.layout import Machine, plan_layout
+from async_rlhf.placement.plan.finding import role_shapes
+from async_rlhf.placement.plan.memory import MemoryModel
 from testkit.model_sizes import LLAMA_8B
 from tests.config.helpers import GPU_80_GB, model_folder, parse
 
@@ -35,9 +37,15 @@ def fitted(flags, memory=GPU_80_GB):
     return config.train.max_tokens_per_gpu, "not fit" in "".join(plan.cautions(config, layout, machine, 4096))
 
 
-def test_the_default_budget_is_halved_until_a_pass_fits(flags):
-    assert fitted(flags) == (8096, False)
-    assert fitted(flags, GPU_80_GB * 7 // 10) == (4048, False)
+@pytest.mark.parametrize("memory", [GPU_80_GB, 56 * 10**9])
+def test_the_default_budget_is_halved_until_a_pass_fits_and_no_further(flags, memory):
+    def peak(budget):
+        config = parse(f"{flags} --train.max_tokens_per_gpu {budget}")
+        layout = plan_layout(config, Machine((1,), 16))
+        return MemoryModel(config, layout, role_shapes(config), memory).peak(layout.groups[0]).bytes
+
+    budget, warned = fitted(flags, memory)
+    assert not warned and peak(budget) <= 0.9 * memory < peak(2 * budget)
 
 
 def test_a_budget_that_fits_or_was_given_stays(flags):
