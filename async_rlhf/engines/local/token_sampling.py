@@ -78,7 +78,7 @@ def _distributions(logits: Tensor, rows: Sequence[PartialCompletion]) -> Tensor:
     temperatures = [row.request.sampling.temperature or 1.0 for row in rows]
     if any(temperature != 1 for temperature in temperatures):
         logits /= logits.new_tensor(temperatures)[:, None]
-    probs = logits.softmax(dim=1)
+    probs = torch.softmax(logits, dim=1, out=logits)
     for (top_k, top_p), indices in cuts.items():
         kept = probs[indices]
         if 0 < top_k < vocabulary:
@@ -109,11 +109,13 @@ def _nucleus_floor(probs: Tensor, top_p: float, guess: int = NUCLEUS_GUESS) -> T
 def _draw(probs: Tensor, rows: Sequence[PartialCompletion]) -> Tensor:
     count, vocabulary = probs.shape
     side = math.isqrt(vocabulary - 1) + 1
-    blocks = torch.nn.functional.pad(probs, (0, side * side - vocabulary)).view(count, side, side)
+    whole = (vocabulary - 1) // side  # the last block may be shorter. Padding it would copy all the others
+    totals = [probs[:, : whole * side].view(count, whole, side).sum(dim=2), probs[:, whole * side :].sum(1, True)]
     clocks = torch.from_numpy(_exponentials(rows, 2 * side)).to(probs.device)
-    block = (blocks.sum(dim=2) / clocks[:, :side]).argmax(dim=1)
-    inside = (blocks[torch.arange(count, device=probs.device), block] / clocks[:, side:]).argmax(dim=1)
-    return (block * side + inside).clamp(max=vocabulary - 1)  # only a row of NaN can land in the padding
+    block = (torch.cat(totals, dim=1) / clocks[:, : whole + 1]).argmax(dim=1, keepdim=True)
+    ids = block * side + torch.arange(side, device=probs.device)
+    inside = probs.gather(1, ids.clamp(max=vocabulary - 1)).masked_fill_(ids >= vocabulary, 0)
+    return ids.gather(1, (inside / clocks[:, side:]).argmax(dim=1, keepdim=True))[:, 0]
 
 
 def _exponentials(rows: Sequence[PartialCompletion], count: int) -> NDArray[np.float32]:
