@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,10 +10,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, dtype
 
+from async_rlhf.models.openmp import release_team
+
 if TYPE_CHECKING:
     from async_rlhf.config import Config
 
-OMP_PAUSE_SOFT = 1
 _PLAIN = (Tensor, torch.nn.Parameter)  # as opposed to a DTensor
 
 
@@ -56,9 +56,8 @@ class Device:
         if self.is_gpu:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
-        elif pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
-            # OpenMP keeps a team for each caller. Once the teams outnumber the cores, they sleep after every operation.
-            pause(OMP_PAUSE_SOFT)
+        else:
+            release_team()
 
 
 def has_flash_attention(query: Tensor) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from async_rlhf.models.openmp import releasing_team
 from async_rlhf.weight_sync.checksum import WeightChecksum
 from async_rlhf.weight_sync.update import WeightUpdate
 
@@ -41,6 +42,7 @@ class WeightHasher:
             self.add(name, tensor)
             yield name, tensor
 
+    @releasing_team()  # engines ask for it on their event loop
     def checksum(self, version: int) -> WeightChecksum:
         self._fetch()
         names = sorted(self._digests)

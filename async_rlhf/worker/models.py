@@ -20,6 +20,7 @@ from async_rlhf.cluster.user_code import PackedFunctions
 from async_rlhf.config import Config
 from async_rlhf.errors import CheckpointError
 from async_rlhf.models.device import Device
+from async_rlhf.models.openmp import releasing_team
 from async_rlhf.models.roles.actor import Actor
 from async_rlhf.models.roles.critic import Critic
 from async_rlhf.models.roles.objective import Objective, objective_of
@@ -120,6 +121,7 @@ class WorkerModels:
             scored = ScoredSamples(samples.trajectories(), groups, samples.columns, by_role, kl_coef, reward_range)
             return self.algorithm.prepare(scored)
 
+        @releasing_team()
         def prepare_all() -> tuple[Prepared, list[Experience]]:
             experiences, metrics = prepare_both(samples, prepare)
             means = [float(e.advantages.mean(dtype=float)) if len(e.advantages) else math.nan for e in experiences]

@@ -26,6 +26,7 @@ from async_rlhf.models.io.loading import load_policy
 from async_rlhf.models.io.nf4 import unpack_for_good
 from async_rlhf.models.io.ties import untie_head
 from async_rlhf.models.io.weights import Part, in_part
+from async_rlhf.models.openmp import releasing_team
 from async_rlhf.models.parallel.ranks import Ranks
 from async_rlhf.models.vision.images import Vision
 from async_rlhf.placement.budget import token_budget
@@ -92,12 +93,14 @@ class BatchDecoder:
     def busy(self) -> bool:
         return bool(self._scheduler.jobs)
 
+    @releasing_team()
     def measure(self, images: Images) -> None:
         """Have the processor work out the images' tokens, which `add` checks. Any thread may call this."""
         if self._vision:
             for each in images:
                 self._vision.processor.expansion(each.image.size)
 
+    @releasing_team()
     def read_adapter(self, snapshot: Snapshot) -> DeviceAdapter:
         """Read a snapshot to the device. Any thread may call this."""
         factors, device = self._reader.read(snapshot), self._device.torch

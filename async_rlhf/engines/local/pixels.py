@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from async_rlhf.models.openmp import releasing_team
 from async_rlhf.models.vision.images import Vision
 from async_rlhf.types import Image, Images
 
@@ -31,7 +32,7 @@ class PixelSupply:
         earlier, self._pixels = self._pixels, {}
         for image in dict.fromkeys(images):
             if image not in earlier:
-                earlier[image] = self._thread.submit(self._vision.processor.inputs, image)
+                earlier[image] = self._thread.submit(releasing_team()(self._vision.processor.inputs), image)
             self._pixels[image] = earlier.pop(image)
         for unwanted in earlier.values():
             unwanted.cancel()
