@@ -169,6 +169,16 @@ class TokenSequence:
     def actions(self) -> int:
         return int(np.count_nonzero(self.action_mask))
 
+    @property
+    def reads(self) -> NDArray[np.intp]:
+        """The position before each action, in the prompt and the response together."""
+        return len(self.prompt_ids) - 1 + np.flatnonzero(self.action_mask)
+
+    @property
+    def content(self) -> NDArray[np.int64]:
+        """All its tokens, as `with_images` gives them."""
+        return with_images(np.concatenate([self.prompt_ids, self.response_ids]), self.images)
+
     def __len__(self) -> int:
         return len(self.prompt_ids) + len(self.response_ids)
 
@@ -256,15 +266,15 @@ class TrajectoryStats(NamedTuple):
 
 def _distinct_tokens(sequences: Sequence[TokenSequence]) -> int:
     """A prefix that sequences share counts once, as it is computed once."""
-    ordered = sorted(map(_content, sequences), key=np.ndarray.tobytes)
+    ordered = sorted((each.content for each in sequences), key=np.ndarray.tobytes)
     shared = (np.cumprod(a[: len(b)] == b[: len(a)]).sum() for a, b in pairwise(ordered))
     return int(sum(map(len, ordered)) - sum(shared))
 
 
-def _content(sequence: TokenSequence) -> np.ndarray:
-    """Its tokens, with a number for each image at that image's positions."""
-    content = np.concatenate([sequence.prompt_ids, sequence.response_ids], dtype=np.int64)
-    for image, start, end in sequence.images:
+def with_images(tokens: Ints, images: Images) -> NDArray[np.int64]:
+    """The tokens, with a number for each image at that image's positions."""
+    content = tokens.astype(np.int64)
+    for image, start, end in images:
         content[start:end] = -1 - int.from_bytes(image.digest[:7])
     return content
 

@@ -15,7 +15,8 @@ ORDER = [
     *("worker", "cluster", "placement.plan", "checkpoints", "tracking", "compat.flags", "environments.rewards"),
     "serving",
     *("engines", "weight_sync", "data", "models", "text", "model_files", "processes", "config", "placement"),
-    *("algorithms", "options", "recipes", "types", "token_arrays", "tasks", "stopwatch", "periods", "errors", "tls"),
+    *("algorithms", "options", "recipes", "types", "routing", "token_arrays", "tasks", "stopwatch", "periods"),
+    *("errors", "tls"),
 ]
 
 

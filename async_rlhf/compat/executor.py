@@ -129,6 +129,7 @@ class ExecutorAdapter:
                     raise EpisodeOver("No token is left for another turn.")
                 request = episode.turns.request(context, sampling, getattr(params, "n", 1), images)
                 if shared:
+                    request = replace(request, known_experts=0)  # the episode that trains it has seen none
                     episode.lent.add(call)
             try:
                 completions = await episode.generate(request, shared)

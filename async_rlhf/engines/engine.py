@@ -29,6 +29,7 @@ class Sampling:
     listed: int = 0  # how many it lists for the caller, in arrays that are never trained or stored
     ignore_eos: bool = False
     grammar: str = ""  # in llguidance's Lark syntax. Only tokens that it allows are drawn, and then an end token
+    routed: bool = False  # a mixture of experts reports the experts that its tokens take, if the engine can
 
     @classmethod
     def of(cls, rollout: RolloutOptions, max_len: int) -> Self:
@@ -113,6 +114,8 @@ class Request:
     images: Images = ()  # in the prompt
     origin: str = ""  # the id of its HTTP request, whose replies together get a bounded share of the engine
     adapter: Snapshot | None = None  # it is added to the engine's weights, and its version labels the tokens
+    # The caller has the experts of so many of the prompt's first tokens. None leaves that to its episode.
+    known_experts: int | None = None
 
     @property
     def adapter_key(self) -> str | None:
@@ -130,6 +133,8 @@ class Completion:
     - "kept_ids": all that top-p or top-k left, in ascending order. A token whose mask is unknown has no entry.
     - "barred_ids": for a token without "kept_ids", those that `min_new_tokens` ruled out.
     - "allowed": those that the grammar allowed, in the form of text/allowed.py. The cuts above apply to these.
+
+    It may also ask for "experts" and "context_experts", which routing.py describes.
     """
 
     token_ids: Ints  # with the token that stopped it; nothing is added to a cut-off one

@@ -11,6 +11,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from async_rlhf.engines.engine import Completion, Request
+from async_rlhf.engines.expert_trace import ExpertTrace
 from async_rlhf.engines.guide import Guide
 from async_rlhf.errors import DataError, DivergedError
 from async_rlhf.models.vision.processor import ImageProcessor
@@ -38,6 +39,7 @@ class PartialCompletion:
     position_shift: int = 0  # a new token's position less its index, since an image may take fewer than its tokens
     adapter: Any = None  # the request's, as the transformers engine holds it on its device
     guide: Guide | None = None  # under a grammar
+    experts: ExpertTrace = field(default_factory=ExpertTrace)
 
     @property
     def generated(self) -> int:
@@ -68,9 +70,12 @@ class PartialCompletion:
         assert self.finish_reason is not None
         border = len(self.tokens) - self.generated
         prompt, response = self.tokens[:border], self.tokens[border:]
+        arrays = self.response.arrays() if response else _NO_TOKENS
+        if response and self.request.sampling.routed:
+            arrays = {**arrays, **self.experts.arrays(len(response), border - 1 - (self.request.known_experts or 0))}
         return Completion(
             token_ids=np.array(response, dtype=np.int32),
-            arrays=self.response.arrays() if response else _NO_TOKENS,
+            arrays=arrays,
             finish_reason=self.finish_reason,
             text=decode_after(tokenizer, prompt, response, special=False),
             raw_text=decode_after(tokenizer, prompt, response, special=True),

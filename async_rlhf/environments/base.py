@@ -101,7 +101,8 @@ class BaseEnvironment(ABC):
         usual = Sampling.of(self.config.rollout, self._prompter.max_len)
         if evaluating:
             return replace(usual, temperature=self.config.eval.temperature)
-        return replace(usual, trained=True, top_log_probs=self.config.algo.score_centering)
+        likeliest = self.config.algo.score_centering
+        return replace(usual, trained=True, top_log_probs=likeliest, routed=self.config.replays_routing)
 
     async def grade(self, group: PromptGroup, timeline: Timeline) -> None:
         """Have each grader judge the whole group, or each player's part of it.

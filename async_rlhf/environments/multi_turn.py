@@ -6,6 +6,7 @@ from dataclasses import replace
 from async_rlhf.batch import PromptGroup
 from async_rlhf.environments.agents import AgentRunner, open_agent
 from async_rlhf.environments.agents.endings import AgentFailure
+from async_rlhf.environments.agents.routing_log import RoutingLog
 from async_rlhf.environments.agents.timing import EpisodeTimer
 from async_rlhf.environments.base import FAILURE_REWARD, BaseEnvironment
 from async_rlhf.environments.spec import EnvironmentSpec
@@ -35,14 +36,18 @@ class AgentEnvironment(BaseEnvironment):
     async def rollout(self, group: PromptGroup, policy: PolicyRoles, step: int, *, evaluating: bool) -> list[Failure]:
         sampling, tools = self.sampling(evaluating), policy.timeline.phases["tools"]
 
-        async def play(index: int) -> Response | Failure:
+        async def play(index: int) -> list[Response] | Failure:
             async with self._slots:
-                with policy.episode(step) as generate, EpisodeTimer(generate, tools) as timer:
-                    ending = await self._agent.run(group.prompt, index, sampling, timer.generate, evaluating)
+                with policy.episode(step) as generate:
+                    log = RoutingLog(generate)
+                    with EpisodeTimer(log.generate, tools) as timer:
+                        ending = await self._agent.run(group.prompt, index, sampling, timer.generate, evaluating)
             group.history = timer.history  # that of the episode that ends last
-            return ending
+            if not isinstance(players := self._with_failure_reward(ending), Failure):
+                await log.complete(players)
+            return players
 
-        episodes = list(map(self._with_failure_reward, await gather(*map(play, range(self.group_size(evaluating))))))
+        episodes = await gather(*map(play, range(self.group_size(evaluating))))
         played = [episode for episode in episodes if not isinstance(episode, Failure)]
         responses = [
             replace(response, others=(), episode=number)

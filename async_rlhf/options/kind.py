@@ -24,6 +24,7 @@ class Kind:
     own_inputs: tuple[str, ...] = ()  # files in the run's folder from which it can start again without a checkpoint
     spare_column = "not shown; rewards get it"  # what `preview` prints beside a column that the model is not shown
     explores = True  # its steps show fresh replies of the policy, so a collapse or a lack of entropy shows there too
+    replays_routing = True  # its samples come from the engines with the experts that they took
     if_diverged = "Check the scale of the rewards, or lower"  # the learning rate's flag follows
 
     def __init__(self, options: Sections) -> None:

@@ -25,6 +25,7 @@ class LiveKind(Kind):
     ends_with_its_rows = False
     logged_samples = 0  # users' text is private
     holds_users_text = True
+    replays_routing = False  # the journal would grow a hundredfold, to hold the choices of weights that are long gone
     counted_engines = "serve"  # its rollout engines fill the actor's devices
     reserved_names = (RATINGS,)
     own_inputs = (JOURNAL,)

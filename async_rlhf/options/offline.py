@@ -16,6 +16,7 @@ class OfflineKind(Kind):
     cpu_token_budget = 256  # rows share nothing, and so lose little speed in smaller passes
     spare_column = "not used"
     explores = False
+    replays_routing = False
     if_diverged = "Lower"
     update_size = sys.maxsize  # a row may have any number of samples, and a step is one update
     passes = 1

@@ -81,6 +81,11 @@ class Options(Sections):
         return self.has_reference and self.algo.kl.use_loss
 
     @property
+    def replays_routing(self) -> bool:
+        """Whether a mixture of experts is sampled with a record of its experts, and trained with those."""
+        return self.actor.routing_replay and self.kind.replays_routing
+
+    @property
     def has_user_loss(self) -> bool:
         return self.actor.policy_loss_type == "custom"
 

@@ -17,6 +17,7 @@ import numpy as np
 from async_rlhf.cluster.worker import portable
 from async_rlhf.engines.engine import Completion, Engine
 from async_rlhf.errors import WorkerLostError
+from async_rlhf.routing import share_contexts
 from async_rlhf.tasks import Changes, cancel
 from async_rlhf.token_arrays import SampledTokens
 from async_rlhf.types import TokenSequence, Trajectory, TrajectoryStats
@@ -116,6 +117,7 @@ class EngineServer:
             self._results[number] = EngineResult(start, time.time(), [], portable(error))
         elif request.for_training:
             completions = task.result()
+            share_contexts(completion.arrays for completion in completions)
             tokens = self._tokens[number] = [_trajectory(request, completion) for completion in completions]
             self._results[number] = EngineResult(start, time.time(), _replies(completions, tokens))
         else:

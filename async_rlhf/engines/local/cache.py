@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from async_rlhf.engines.partial_completion import PartialCompletion
+from async_rlhf.token_arrays import Array
 
 CACHE_PAGE = 256  # the cache grows by this many positions at a time
 LengthClass = tuple[int, int]
@@ -58,6 +59,7 @@ class Cache:
 
     def __init__(self) -> None:
         self.slots = self.positions = 0
+        self.experts: Array | None = None  # the routing of a prefix, which has one slot
         self._layers: list[tuple[Tensor, Tensor]] = []
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,6 +86,7 @@ class Cache:
         """The start of one slot, in the same memory."""
         view, part = Cache(), (slice(slot, slot + 1), slice(None), slice(length))
         view.slots, view.positions = 1, length
+        view.experts = None if self.experts is None else self.experts[:length]
         view._layers = [(keys[part], values[part]) for keys, values in self._layers]
         return view
 

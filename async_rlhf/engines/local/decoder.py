@@ -11,6 +11,7 @@ from async_rlhf.config import Config
 from async_rlhf.engines.factors import FactorReader, LowRank
 from async_rlhf.engines.local.adapters import DeviceAdapter
 from async_rlhf.engines.local.choice import choose_runner, vocabulary_size
+from async_rlhf.engines.local.experts import prepare_recording
 from async_rlhf.engines.local.jobs import Job, reject
 from async_rlhf.engines.local.pixels import PixelSupply
 from async_rlhf.engines.local.runners import PlainRunner
@@ -68,6 +69,8 @@ class BatchDecoder:
         if vision:
             with decoding(self._model, PlainRunner.attention), torch.no_grad(), device.autocast():
                 vision.survey()
+        if model is None and config.replays_routing:
+            prepare_recording(self._model, device)
         runner = choose_runner(self._model, device, vision)
         self._attention = runner.attention
         tokenizer = load_tokenizer(files.path, config)

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from async_rlhf.engines.local.adapters import AdapterMix, DeviceAdapter
 from async_rlhf.engines.local.attention import IMPLEMENTATION, Decode, DecodeStep, Prefill
 from async_rlhf.engines.local.cache import Cache, Footprint, LengthClass, length_class
+from async_rlhf.engines.local.experts import ExpertRecorder
 from async_rlhf.engines.local.images import Blocks, opening_masks, position_ids, slots_from
 from async_rlhf.engines.partial_completion import PartialCompletion
 from async_rlhf.models.vision.images import Slots, Vision
@@ -33,6 +34,7 @@ class Runner(Protocol):
     attention: str  # the attention implementation that the model must be switched to
     rows: list[PartialCompletion]  # the batch, in the order of the logits
     bytes_per_token: int  # of cache, as last measured
+    experts: Tensor | None  # the routing of the last step's tokens: the running rows', then the admitted groups'
 
     @property
     def allocated(self) -> int:
@@ -73,6 +75,8 @@ class PackedRunner:
         self._classes: defaultdict[LengthClass, _Slots] = defaultdict(_Slots)
         self._options = _quiet_options(model)
         self._mix = AdapterMix([None])  # of the last step
+        self._recorder = ExpertRecorder(model)
+        self.experts: Tensor | None = None
 
     @property
     def allocated(self) -> int:
@@ -115,6 +119,7 @@ class PackedRunner:
         if self._mix.numbers.keys() != set(owners):
             self._mix = AdapterMix(owners)
         logits = self._forward(input_ids, rotary, kept, [*parts, *prefills], shown, self._mix.applied(owners, kept))
+        self.experts = self._recorder.last
         self.bytes_per_token = self.bytes_per_token or next(iter(self._classes.values())).cache.bytes_per_token()
         return logits[[logit_rows[row] for row in self.rows]] if admitted else logits
 
@@ -135,6 +140,7 @@ class PackedRunner:
         prefill = Prefill(slice(end - start), cache, slice(1), prefix, self.blocks(images))
         adapted = AdapterMix([adapter]).applied()
         self._forward(input_ids, cache_indices, cache_indices.new_zeros(1), [prefill], shown, adapted)[0, 0].item()
+        self._recorder.add_to(cache, start)
 
     def blocks(self, images: Images) -> Blocks:
         return self._vision.blocks(images) if self._vision else ()
@@ -150,7 +156,7 @@ class PackedRunner:
     ) -> Tensor:
         """The logits at the indices in `kept`."""
         vision = self._vision
-        with vision.showing(shown) if vision else nullcontext(), adapted:
+        with vision.showing(shown) if vision else nullcontext(), adapted, self._recorder.recording():
             return self._model(
                 input_ids=input_ids,
                 position_ids=positions,
@@ -163,7 +169,9 @@ class PackedRunner:
 
     def cache_of(self, row: PartialCompletion) -> Cache:
         slots = self._classes[length_class(row)]
-        return slots.cache.view(slots.rows.index(row), len(row.tokens) - 1)
+        view = slots.cache.view(slots.rows.index(row), len(row.tokens) - 1)
+        view.experts = row.experts.cached()
+        return view
 
     def drop(self, rows: set[PartialCompletion]) -> None:
         for key, slots in list(self._classes.items()):
@@ -260,6 +268,7 @@ class PlainRunner:
 
     def __init__(self, model: PreTrainedModel, device: torch.device, vision: Vision | None, *, cached: bool) -> None:
         self.rows: list[PartialCompletion] = []
+        self.experts: Tensor | None = None
         self._vision = vision
         config = model.config.get_text_config()
         # The model's cache is opaque, so assume plain multi-head attention in every layer.
@@ -268,6 +277,8 @@ class PlainRunner:
         self._device = device
         self._cohorts: list[_Cohort] = []
         self._cached = cached
+        self._recorder = ExpertRecorder(model)
+        self._routings: list[Tensor] = []  # of this step's forwards
         self.continues = False  # the model's cache is known to take several more tokens at once
         self._parameters = inspect.signature(model.forward).parameters
         self._options = _quiet_options(model) | ({"logits_to_keep": 1} if "logits_to_keep" in self._parameters else {})
@@ -277,6 +288,7 @@ class PlainRunner:
         return sum(len(row.tokens) for row in self.rows)
 
     def step(self, admitted: Sequence[PromptRows], cache_tokens: int, prefixes: Prefixes) -> Tensor:
+        self._routings = []
         logits = [self._forward(cohort, cohort.rows) for cohort in self._cohorts]
         for group in admitted:
             cohort = _Cohort(group, AdapterMix([group[0].adapter]))
@@ -289,6 +301,7 @@ class PlainRunner:
                 first = self._forward(cohort, group[:1])
             logits.append(first.expand(len(group), -1))
             self._select(cohort, [0] * len(group))
+        self.experts = torch.cat(self._routings) if self._routings else None
         return torch.cat(logits)
 
     def prompt_cache(self, length: int, images: Images) -> Cache | None:
@@ -345,8 +358,10 @@ class PlainRunner:
             return self._call(cohort, inputs)
 
     def _call(self, cohort: _Cohort, inputs: dict[str, Tensor]) -> Tensor:
-        with cohort.mix.applied():
+        with cohort.mix.applied(), self._recorder.recording():
             output = self._model(**inputs, **cohort.caches, use_cache=self._cached, **self._options)
+        if self._recorder.last is not None:
+            self._routings.append(self._recorder.last)
         if self._cached:
             cohort.caches = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
         return output.logits[:, -1]

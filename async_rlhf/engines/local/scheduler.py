@@ -13,6 +13,7 @@ from async_rlhf.engines.engine import Completion
 from async_rlhf.engines.factors import not_finite
 from async_rlhf.engines.guide import Guide
 from async_rlhf.engines.local.cache import Footprint, room
+from async_rlhf.engines.local.experts import StepRows
 from async_rlhf.engines.local.intake import Intake
 from async_rlhf.engines.local.jobs import Job
 from async_rlhf.engines.local.kept import Episodes, KeptTurns
@@ -94,7 +95,9 @@ class Scheduler:
                 self._pixels.encode(images)
         # The runner takes what its rows need, and spare slots only from what no turn will be kept in.
         for_turns = self._kept.tokens + sum(room(row) for rows in self.jobs.values() for row in rows if row.is_turn)
-        logits = self._runner.step(admitted, cache_tokens - for_turns, self._prefixes(admitted))
+        step_rows = StepRows(self._runner.rows, admitted, prefixes := self._prefixes(admitted))
+        logits = self._runner.step(admitted, cache_tokens - for_turns, prefixes)
+        del prefixes  # or a turn that is evicted below would keep its memory
         rows = self._runner.rows
         allowed = self._allowed(rows)  # a GPU is still at work meanwhile
         if self._find_broken(logits, rows):
@@ -102,6 +105,8 @@ class Scheduler:
         if allowed:
             AllowedBits.of(allowed, logits.shape[1], logits.device).bar_(logits, -math.inf)
         tokens, entries = sample(logits, rows)
+        if self._runner.experts is not None:
+            step_rows.hand_out(self._runner.experts)
         entries |= {"allowed": allowed} if allowed else {}
         entries["versions"] = [own.version if (own := row.request.adapter) else version for row in rows]
         for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):

@@ -7,6 +7,7 @@ from typing import Any
 from async_rlhf.config import Config
 from async_rlhf.config.vllm_arguments import check_names
 from async_rlhf.engines.vllm.environment import borrowed_environment, child_environment
+from async_rlhf.engines.vllm.experts import ask_for_experts
 from async_rlhf.engines.vllm.likeliest import MOST_LOG_PROBS
 from async_rlhf.engines.vllm.parent_watchdog import ParentWatchdog
 from async_rlhf.engines.vllm.patches import Patches
@@ -42,15 +43,20 @@ def launch(config: Config, gpu: bool, colocated: bool, for_adapters: dict[str, A
             )
         transfer = WeightTransferConfig(backend=TRANSFER_BACKEND)
         vars(transfer).update(parent_watchdog=ParentWatchdog(), patches=Patches(bool(for_adapters), config))
+        settings = None
         try:
             settings = AsyncEngineArgs(**arguments, weight_transfer_config=transfer)
             if settings.enable_prefix_caching is None:
                 # A recurrent layer's state is cached only every few hundred tokens, and takes the room of as many.
                 settings.enable_prefix_caching = settings.create_model_config().attn_type == "decoder"
+            if config.replays_routing:
+                ask_for_experts(settings, UsageContext.LLM_CLASS)
             # The context of offline batches, for which vLLM picks the most tokens a step that the hardware is good for.
             return AsyncLLM.from_engine_args(settings, usage_context=UsageContext.LLM_CLASS)
         except Exception as error:
             suspect = "Check --vllm.engine_kwargs. " if config.vllm.engine_kwargs else ""
+            if config.replays_routing and settings and settings.aux_output_config.enabled:
+                suspect += "If its kernels cannot report their experts, pass --actor.no_routing_replay. "
             if for_adapters:
                 suspect += "A pool needs a model that vLLM has LoRA for, and memory for --ds.lora.max_active. "
             raise WorkerError(

@@ -6,6 +6,7 @@ from typing import Any
 from async_rlhf.config import Config
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.engines.partial_completion import CompletionFactory, PartialCompletion, check_finite
+from async_rlhf.engines.vllm.experts import note_experts, skipped_tokens
 from async_rlhf.engines.vllm.guidance import follow, guide_arguments
 from async_rlhf.engines.vllm.launch import max_model_len
 from async_rlhf.engines.vllm.likeliest import likeliest_first, log_probs_to_ask, reported_entries
@@ -77,6 +78,7 @@ class Sequences:
             # The core labels the tokens of each step itself, so a label is never that of weights that came later.
             versions = [int(span.version) for span in reply.weight_versions for _ in range(span.start, span.end)]
             row.response.entries["versions"][earlier:] = versions[: row.generated - earlier]
+        note_experts(llm, row, reply.routed_experts)
         return row.completion(self._tokenizer)
 
     def _extend(self, row: PartialCompletion, reply: Any, allowed: list[bytes]) -> None:
@@ -125,6 +127,7 @@ def sampling_params(row: PartialCompletion, vocabulary: int) -> Any:
         ignore_eos=True,  # the end tokens are among the stop tokens
         logprobs=log_probs_to_ask(sampling, vocabulary),  # beside the sampled token's
         flat_logprobs=True,
+        routed_experts_prompt_start=skipped_tokens(row),
         detokenize=False,
         output_kind=RequestOutputKind.DELTA if by_token else RequestOutputKind.FINAL_ONLY,
         skip_clone=True,  # a clone is a call of the constructor

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -67,4 +68,5 @@ def _compiled_for_packs(eager: Forward, compiled: Forward, *args: Any, **kwargs:
 def _checkpointed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    # The recomputation needs this forward's context, which says what experts its tokens take.
+    return checkpoint(partial(copy_context().run, forward, **kwargs), *args, use_reentrant=False)

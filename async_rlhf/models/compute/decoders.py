@@ -33,12 +33,13 @@ from async_rlhf.models.compute.network import Network
 from async_rlhf.models.compute.pack import Pack
 from async_rlhf.models.compute.packing import ModelInput, micro_batches
 from async_rlhf.models.compute.picks import SamplerPicks, without_barred
+from async_rlhf.models.compute.replay import Replay
 from async_rlhf.models.parallel.ranks import Ranks
 from async_rlhf.models.parallel.ulysses import SequenceSplit
 from async_rlhf.models.vision.images import Vision
 from async_rlhf.models.vision.towers import reaching_tower
 from async_rlhf.text.tokenizer import first_line
-from async_rlhf.types import Floats
+from async_rlhf.types import Floats, TokenSequence
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Decoder(Network):
     def __init__(self, model: PreTrainedModel, config: Config, ranks: Ranks, vision: Vision | None = None) -> None:
         super().__init__(model, config, ranks, sees=vision is not None)
         self.packs, self.vision = False, vision
+        self.replay: Replay | None = None
         with torch.no_grad(), self.computing():
             row = shortcuts.probe_rows(model)[-1]
             try:
@@ -120,6 +122,10 @@ class Decoder(Network):
         with super().computing(), packed_attention(self.model) if self.packs else nullcontext():
             yield
 
+    def input_of(self, sequence: TokenSequence) -> ModelInput:
+        """The row that reads before each of a sequence's actions."""
+        return ModelInput.of_actions(sequence, routed=self.replay is not None)
+
     def batches(self, rows: Sequence[ModelInput], *, training: bool) -> list[list[int]]:
         """Collective: this rank's micro-batches, as indices into `rows`."""
         tokens, samples = self.limits(training=training)
@@ -145,7 +151,7 @@ class Decoder(Network):
             inputs["output_router_logits"] = True
 
         def forward() -> Output:
-            with self._showing(pack):
+            with self._showing(pack), self.replay.following(pack, rows) if self.replay else nullcontext():
                 result, own = self._read(pack, inputs, wanted)
             output = Output._make(None if each is None else pack.gather(each) for each in own)
             return output._replace(imbalance=self._imbalance(result.router_logits, pack) if wanted.imbalance else None)

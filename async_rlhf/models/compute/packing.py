@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from async_rlhf.models.compute.prefixes import PrefixTree
+from async_rlhf.routing import EXPERTS, Routing
 from async_rlhf.token_arrays import TokenArrays, read_ids
 from async_rlhf.types import Image, Images, Ints, TokenSequence
 
@@ -29,9 +30,10 @@ class ModelInput:
     unit: int | None = None  # consecutive rows with one number are never split over ranks or micro-batches
     arrays: TokenArrays = field(default_factory=dict)  # per read
     images: Images = ()
+    routing: Routing | None = None  # the experts that its tokens are to take
 
     @classmethod
-    def of_actions(cls, sequence: TokenSequence) -> Self:
+    def of_actions(cls, sequence: TokenSequence, *, routed: bool = False) -> Self:
         """Read before each action. The last action, and whatever follows it, is never fed.
 
         The array "targets" names other tokens to read than the actions.
@@ -41,7 +43,9 @@ class ModelInput:
         rest = response[: actions.max(initial=0)]
         images = tuple(placed for placed in sequence.images if placed.start < len(prompt) + len(rest))
         targets = sequence.arrays.get("targets", response[actions])
-        return cls(prompt, rest, len(prompt) - 1 + actions, targets, arrays=sequence.arrays, images=images)
+        reads, arrays = sequence.reads, sequence.arrays
+        routing = Routing(arrays, reads) if routed and len(reads) and EXPERTS in arrays else None
+        return cls(prompt, rest, reads, targets, arrays=arrays, images=images, routing=routing)
 
     @classmethod
     def of_last_token(cls, prompt: ArrayLike, rest: ArrayLike = (), images: Images = ()) -> Self:
@@ -77,12 +81,18 @@ class ModelInput:
 
 
 def prefix_tree(rows: Sequence[ModelInput]) -> PrefixTree:
-    """The rows' tree. A prefix is the same only if its images are, so each image counts as a token of its own."""
+    """The rows' tree. A prefix is the same only if its images are, so each image counts as a token of its own.
+
+    Nor is it the same if its tokens took other experts: each sample keeps its sampler's, whatever it is packed with.
+    """
     numbers: dict[Image, int] = {}
     sequences = [row.tokens for row in rows]
     for row, tokens in zip(rows, sequences, strict=True):
         for image, start, end in row.images:
             tokens[start:end] = numbers.setdefault(image, FIRST_IMAGE_KEY + len(numbers))
+    if any(row.routing for row in rows):
+        pairs = zip(rows, sequences, strict=True)
+        sequences = [own.astype(np.int64) << 32 | (row.routing.digests if row.routing else 0) for row, own in pairs]
     return PrefixTree.of(sequences)
 
 

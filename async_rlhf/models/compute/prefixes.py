@@ -6,8 +6,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from async_rlhf.types import Ints
-
 
 class PrefixTree(NamedTuple):
     """The prefix tree of some sequences, as their sorted order.
@@ -22,15 +20,15 @@ class PrefixTree(NamedTuple):
     added: np.ndarray  # likewise: how many follow those. The sum is the number of distinct tokens
 
     @classmethod
-    def of(cls, sequences: Sequence[Ints]) -> Self:
+    def of(cls, sequences: Sequence[np.ndarray]) -> Self:
         # Big-endian bytes sort as the ids do. The last byte puts a sequence after those that go on from it.
-        order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes() + b"\xff")
+        order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u8").tobytes() + b"\xff")
         walk = [sequences[index] for index in order]
         shared = np.zeros(len(walk), np.int64)
-        shared[1:] = [_common_length(*pair) for pair in pairwise(walk)]
+        shared[1:] = [common_length(*pair) for pair in pairwise(walk)]
         return cls(order, shared, np.fromiter(map(len, walk), np.int64) - shared)
 
 
-def _common_length(first: Ints, second: Ints) -> int:
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())

@@ -15,6 +15,7 @@ from async_rlhf.algorithms.outputs import Output
 from async_rlhf.config import Config
 from async_rlhf.models.adapters.targets import pool_targets
 from async_rlhf.models.compute.decoders import Decoder, PolicyNetwork
+from async_rlhf.models.compute.replay import Replay
 from async_rlhf.models.device import Device
 from async_rlhf.models.io.export import with_checkpoint_names
 from async_rlhf.models.io.formats import ModelFiles
@@ -40,6 +41,7 @@ class Actor(TrainedRole):
         model = load_policy(files, config, ranks, device.compute_dtype if config.uses_lora else torch.float32)
         adapter = self._prepare(model, config, files)
         network = PolicyNetwork(model, config, ranks, Vision.of(model, files, config, trained=True))
+        network.replay = Replay.of(network, warns=True)
         self._train(network, adapter, total_updates)
 
     def _prepare(self, model: PreTrainedModel, config: Config, files: ModelFiles) -> "Adapter | None":

@@ -7,6 +7,7 @@ from async_rlhf.config import Config
 from async_rlhf.models.compute.decoders import PolicyNetwork
 from async_rlhf.models.compute.network import FrozenRole
 from async_rlhf.models.compute.packing import ModelInput
+from async_rlhf.models.compute.replay import Replay
 from async_rlhf.models.device import Device
 from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.io.loading import load_policy
@@ -28,12 +29,15 @@ class Reference(FrozenRole):
         files, ranks = ModelFiles.read(config, config.model_section(role)), Ranks(device, config)
         model = load_policy(files, config, ranks, device.compute_dtype).requires_grad_(False)
         self.network = PolicyNetwork(model, config, ranks, Vision.of(model, files, config, trained=False))
+        # Under the same experts as the actor, so that the KL is 0 until the weights differ. Another model has its own.
+        if role == "ref" and config.ref.model_name_or_path in (None, config.actor.model_name_or_path):
+            self.network.replay = Replay.of(self.network, warns=False)
         self.offloads = config.ds.enable_sleep or (role != "actor" and getattr(config, role).offload)
         self._vocabulary = model.config.get_text_config().vocab_size
 
     def forward(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
         """Collective: the log-probability per action, for this rank's share of the samples."""
-        return score_episodes(self._score, trajectories, ModelInput.of_actions)
+        return score_episodes(self._score, trajectories, self.network.input_of)
 
     def _score(self, rows: Sequence[ModelInput]) -> list[Floats]:
         # An actor that pads its vocabulary further can sample ids that this model lacks. They are read as id 0.

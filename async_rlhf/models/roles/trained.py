@@ -138,7 +138,10 @@ class TrainedRole:
         """
         pending = self._pending = self._pending or _Pending(monotonic())
         self._wake()
+        if replay := self.network.replay:
+            replay.start_counting()
         metrics = self._accumulate(experiences, objective, just_scored=just_scored, share=share)
+        metrics |= replay.metrics() if replay else {}
         pending.learnt_from += filter(objective.has_gradient, experiences)
         pending.finite &= all(math.isfinite(value) for name, value in metrics.items() if not name.startswith(LOGGED))
         self.probe = min(_sequences_of(experiences), key=len, default=self.probe)
@@ -286,7 +289,7 @@ class TrainedRole:
         return self.adapter.dropping_out(seed + spanning, self.network.device.torch)
 
     def _input(self, sequence: TokenSequence) -> ModelInput:
-        return ModelInput.of_actions(sequence)
+        return self.network.input_of(sequence)
 
     def _known_output(self, experiences: Sequence[Experience]) -> Output | None:
         """What the model gave when it scored these samples, if they carry that."""
