@@ -96,7 +96,7 @@ class Writer(_Folder, StorageWriter):
             for item in plan.items:
                 tensor = planner.resolve_data(item)
                 assert isinstance(tensor, Tensor) and item.tensor_data is not None
-                box, data = item.tensor_data.chunk, _bytes_of(tensor.contiguous())
+                box, data = item.tensor_data.chunk, _bytes_of(tensor.cpu().contiguous())
                 chunk = StoredChunk(
                     offsets=list(box.offsets),
                     sizes=list(box.sizes),

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from async_rlhf.checkpoints import tensors
 from async_rlhf.checkpoints.compatibility import check_resumable
 from async_rlhf.checkpoints.storage import Writer
 from async_rlhf.checkpoints.store import CheckpointStore
@@ -81,8 +82,9 @@ def test_parameters_load_in_place(tmp_path):
 
 
 @pytest.mark.gpu
-def test_gpu_tensors(tmp_path):
-    save({"weight": torch.arange(4.0, device="cuda")}, tmp_path)
+@pytest.mark.parametrize("write", [save, tensors.save], ids=["from a copy", "in place"])
+def test_gpu_tensors(tmp_path, write):
+    write({"weight": torch.arange(4.0, device="cuda")}, tmp_path)
     state = {"weight": torch.zeros(4, device="cuda")}
     load(state, tmp_path)
     assert state["weight"].tolist() == [0, 1, 2, 3]

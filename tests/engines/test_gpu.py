@@ -66,18 +66,22 @@ def host_engine(config, pipe):
     asyncio.run(serve())
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
-async def test_nccl_to_another_gpu_and_the_actor_survives_its_loss(tiny_model, monkeypatch, engine):
-    if torch.cuda.device_count() < 2:
+@pytest.mark.parametrize(
+    ("transport", "engine"),
+    [("ipc", "transformers"), ("broadcast", "transformers"), pytest.param("broadcast", "vllm", marks=pytest.mark.vllm)],
+)
+async def test_a_sync_to_another_process_and_the_actor_survives_its_loss(tiny_model, monkeypatch, transport, engine):
+    gpu = int(transport == "broadcast")  # NCCL takes one process on each GPU
+    if torch.cuda.device_count() <= gpu:
         pytest.skip("needs two CUDA devices")
     config = make_config(tiny_model("qwen"), engine)
     device = Device.detect(config, gpu=True)
-    rig = Rig(config, device, Actor(config, device, None), [])
+    rig = Rig(config, device, Actor(config, device, None), [], transport)
     spawn = multiprocessing.get_context("spawn")
     pipe, far_end = spawn.Pipe()
     host = spawn.Process(target=host_engine, args=(config, far_end))
     with monkeypatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1])
+        patch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[gpu])
         host.start()
     far_end.close()
     try:
