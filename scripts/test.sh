@@ -3,7 +3,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
+# Each process starts a Ray of its own. Quick tests often wait for timers, and slow ones start several processes.
 case "$*" in
-"" | "-m slow") set -- "$@" --numprocesses 2 --dist loadfile ;; # each process starts a Ray of its own
+"") set -- --numprocesses 3 --dist loadfile ;;
+"-m slow") set -- "$@" --numprocesses 2 --dist loadfile ;;
 esac
 exec .venv/bin/python -m pytest -q "$@"

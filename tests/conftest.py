@@ -1,5 +1,4 @@
 import functools
-import gc
 import importlib.util
 import os
 import secrets
@@ -18,17 +17,20 @@ from async_rlhf.cluster import connection
 from async_rlhf.cluster.inline import InlineBackend
 from testkit import tiny
 from tests.nvidia import write_nvidia_smi
+from tests.startup import sitecustomize
 
 # Tiny models gain nothing from threads, and collectives stay on loopback.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+# A run gives its workers all cores. Their threads would spin for each other while other tests have those cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Without an address, Tinker's SDK and cookbook would call their vendor's host.
 os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_TELEMETRY="0")
 # Many images turn the cache of bytecode off, and then each of the tests' processes compiles all that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
-# A full collection walks the million objects of the imports and the collected tests, for a second.
-gc.set_threshold(*gc.get_threshold()[:2], 200)
+STARTUP = os.path.dirname(sitecustomize.__file__)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
 
 
 @pytest.fixture(scope="session")
@@ -75,6 +77,7 @@ def ray_address(programs):
         patch.setenv("RAY_AUTH_TOKEN_PATH", f"{folder}/token")
         environment = os.environ | connection.loopback_environment(Path(folder)) | {"RAY_TMPDIR": folder}
         environment["PATH"] = f"{programs}{os.pathsep}{environment['PATH']}"
+        environment["RAY_num_workers_soft_limit"] = "1"  # as on users' clusters, an idle process serves the next task
         command = [sys.executable, "-m", "tests.ray_nodes"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as nodes:
