@@ -137,6 +137,11 @@ def _four_bits(options: Options) -> Iterator[str]:
             "--ds.tensor_parallel_size cannot split the packed weights of --ds.load_in_4bit. Leave it out: the model "
             "is sharded over all ranks without it."
         )
+    if options.ds.load_in_4bit and options.ds.expert_parallel_size > 1:
+        yield (
+            "--ds.expert_parallel_size cannot split the experts of --ds.load_in_4bit, which packs all of a layer's "
+            "into one weight. Leave out either: the model is sharded over all ranks without them."
+        )
 
 
 def _data(options: Options) -> Iterator[str]:

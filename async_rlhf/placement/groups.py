@@ -79,8 +79,12 @@ def agreed_size(config: Options, roles: Roles) -> tuple[int | None, int | None]:
 def size_step(config: Options) -> int:
     """The actor's devices per node can be fitted in multiples of this."""
     follows_actor = config.vllm.num_engines is None or any(role in ENGINE_ROLES for role in share_devices(config)[0])
-    layer = config.ds.tensor_parallel_size * config.ds.expert_parallel_size
-    return math.lcm(layer, config.vllm.tensor_parallel_size if follows_actor else 1)
+    return math.lcm(config.ds.tensor_parallel_size, config.vllm.tensor_parallel_size if follows_actor else 1)
+
+
+def layer_size(config: Options) -> int:
+    """The devices that split one layer of a mixture of experts. They may be on several nodes."""
+    return config.ds.tensor_parallel_size * config.ds.expert_parallel_size
 
 
 def smallest_actor(config: Options) -> tuple[int, ...]:
@@ -90,7 +94,8 @@ def smallest_actor(config: Options) -> tuple[int, ...]:
     if config.kind.counted_engines in roles and config.vllm.num_engines:
         devices = config.vllm.num_engines * config.vllm.tensor_parallel_size
         per_node = per_node or max(devices // (nodes or 1), 1)
-    return (per_node or size_step(config),) * (nodes or 1)
+    for_experts = layer_size(config) // math.gcd(layer_size(config), nodes or 1)
+    return (per_node or math.lcm(size_step(config), for_experts),) * (nodes or 1)
 
 
 def arrange(config: Options, actor: tuple[int, ...], inline: bool = False) -> tuple[GroupLayout, ...]:

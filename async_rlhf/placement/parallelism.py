@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple, Self
 
+from async_rlhf.errors import OptionsError
 from async_rlhf.options.tree import Options
 
 
@@ -42,3 +43,14 @@ class Parallelism(NamedTuple):
     def expert_shards(self) -> int:
         """The ranks that have the same experts. FSDP shards those over them."""
         return self.shards // self.experts
+
+
+def check_expert_ranks(config: Options, role: str, ranks: int) -> None:
+    """Refuse a mixture of experts on ranks that cannot split it as asked. A dense model may have any number."""
+    experts, tensor = config.ds.expert_parallel_size, config.ds.tensor_parallel_size
+    if Parallelism.of(config, ranks).experts != experts:
+        asked = f"--ds.expert_parallel_size {experts}" + f" x --ds.tensor_parallel_size {tensor}" * (tensor > 1)
+        raise OptionsError(
+            f"{asked} must divide the {role}'s size of {ranks}, since it is a mixture of experts. Give it a multiple "
+            f"of {experts * tensor} devices, or choose another --ds.expert_parallel_size."
+        )

@@ -19,6 +19,7 @@ from async_rlhf.errors import OptionsError
 from async_rlhf.models.compute import shortcuts
 from async_rlhf.models.compute.allowed import AllowedBits
 from async_rlhf.models.compute.attention import packed_attention
+from async_rlhf.models.compute.expert_load import ExpertLoad
 from async_rlhf.models.compute.head import (
     BARRED_LOGIT,
     HeadOutput,
@@ -57,6 +58,7 @@ class Decoder(Network):
         super().__init__(model, config, ranks, sees=vision is not None)
         self.packs, self.vision = False, vision
         self.replay: Replay | None = None
+        self.load = ExpertLoad(model)
         with torch.no_grad(), self.computing():
             row = shortcuts.probe_rows(model)[-1]
             try:
@@ -153,6 +155,8 @@ class Decoder(Network):
         def forward() -> Output:
             with self._showing(pack), self.replay.following(pack, rows) if self.replay else nullcontext():
                 result, own = self._read(pack, inputs, wanted)
+            if rows:
+                self.load.add(pack)
             output = Output._make(None if each is None else pack.gather(each) for each in own)
             return output._replace(imbalance=self._imbalance(result.router_logits, pack) if wanted.imbalance else None)
 

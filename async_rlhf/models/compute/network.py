@@ -14,9 +14,11 @@ from async_rlhf.models.compute.blocks import compiling, prepare_blocks
 from async_rlhf.models.compute.kernels import use_fast_kernels
 from async_rlhf.models.compute.offloading import Offloader
 from async_rlhf.models.compute.precision import narrowed
+from async_rlhf.models.parallel.experts import planned_experts
 from async_rlhf.models.parallel.ranks import Ranks
 from async_rlhf.models.parallel.ulysses import SequenceSplit
 from async_rlhf.placement.budget import token_budget
+from async_rlhf.placement.parallelism import check_expert_ranks
 
 if TYPE_CHECKING:
     from async_rlhf.models.parallel.sharding import Sharding
@@ -54,6 +56,8 @@ class Network:
         if ranks.size > 1:
             from async_rlhf.models.parallel import sharding
 
+            if config.ds.expert_parallel_size > 1 and planned_experts(model):  # sizes that were fitted to the machine
+                check_expert_ranks(config, "model", ranks.size)
             reshard = config.ds.zero_stage in (None, 3)
             self.sharding = sharding.Sharding(self._root, model, ranks, reshard_after_forward=reshard, sees=sees)
         else:

@@ -36,14 +36,17 @@ def check_models(config: Config, *, weights: bool = True) -> ModelFacts:
     actor = _read_backbone(config) if trains_rewards else _read_policy(config, "actor")
     tokenizer = load_tokenizer(actor.path, config)
     readers, judges = [actor], []  # the first read the actor's tokens, and the others its text
+    by_role = {"actor": actor}
 
     if config.has_reward_model:
         judges.append(reward := ModelFiles.read(config, "reward"))
+        by_role["reward"] = reward
         reward_label(reward, config)
         reward.normalisation(config)
         load_tokenizer(reward.path, config)
     if config.has_critic:
         readers.append(critic := critic_files(config))
+        by_role["critic"] = critic
         critic.normalisation(config)
         if config.critic.model_name_or_path and critic.path != actor.path:
             _check_critic(critic, actor, tokenizer, config)
@@ -51,6 +54,9 @@ def check_models(config: Config, *, weights: bool = True) -> ModelFacts:
         if spec.output == "log_probs" and config.model_section(role) != "actor":
             readers.append(policy := _read_policy(config, role))
             _check_vocabulary(policy, actor, tokenizer, config, exact=True)
+            by_role[role] = policy
+        elif spec.output == "log_probs":
+            by_role[role] = actor
     smallest = min(readers, key=lambda files: files.vocabulary_size)
     _check_rows(smallest, tokenizer)
     for files in (*readers, *judges) if weights else ():
@@ -58,6 +64,10 @@ def check_models(config: Config, *, weights: bool = True) -> ModelFacts:
     if config.ds.tensor_parallel_size > 1:
         for files in readers:
             _check_tensor_parallel(files, config.ds.tensor_parallel_size)
+    if config.ds.expert_parallel_size > 1:
+        from async_rlhf.models.io.mixtures import check_expert_split  # it imports the models' code
+
+        check_expert_split(by_role, config)
     if config.data.max_images_per_prompt:
         _check_sight(readers, judges, config)
     _say_limits(readers, judges, config)

@@ -29,7 +29,7 @@ def planned_experts(model: PreTrainedModel) -> list[nn.Module]:
     for name, module in model.named_modules():
         own = re.sub(r"\.\d+\.", ".*.", f".{name}")
         if pattern := next((each for each in plan if own.endswith(f".{each}")), None):
-            experts = _unwrapped(module)[-1]
+            experts = unwrapped(module)[-1]
             count = getattr(experts, "num_experts", None)
             weights = experts.named_parameters(pattern)
             if count and all(plan.get(key) == _BY_EXPERT and len(weight) == count for key, weight in weights):
@@ -37,9 +37,9 @@ def planned_experts(model: PreTrainedModel) -> list[nn.Module]:
     return found
 
 
-def _unwrapped(module: Any) -> list[Any]:
+def unwrapped(module: Any) -> list[Any]:
     """peft puts a layer around the experts for each weight that it adapts. These, and last the experts."""
-    return [module, *_unwrapped(module.base_layer)] if hasattr(module, "base_layer") else [module]
+    return [module, *unwrapped(module.base_layer)] if hasattr(module, "base_layer") else [module]
 
 
 class ExpertSplit:
@@ -49,7 +49,7 @@ class ExpertSplit:
     """
 
     def __init__(self, module: nn.Module, mesh: DeviceMesh) -> None:
-        *self._adapters, self.experts = _unwrapped(module)
+        *self._adapters, self.experts = unwrapped(module)
         self.group = mesh.get_group()
         self._count = self.experts.num_experts // mesh.size()  # on each rank
         self._own = slice(self.group.rank() * self._count, (self.group.rank() + 1) * self._count)

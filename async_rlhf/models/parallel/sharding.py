@@ -99,7 +99,7 @@ class Sharding:
             for parameter in module.parameters():
                 if parameter.grad is not None:
                     dist.all_reduce(local(parameter.grad), group=self._mesh.get_group("tensor"))
-        # An expert's gradient comes from the tokens of all ranks, but FSDP has averaged it over only those that hold it.
+        # An expert's gradient comes from all ranks' tokens, but FSDP has averaged it over only those that hold it.
         for split in self._expert_splits:
             for parameter in split.experts.parameters():
                 if parameter.grad is not None:

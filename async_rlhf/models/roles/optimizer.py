@@ -165,10 +165,14 @@ class Optimizer:
         decay = adam.weight_decay if parameter.dim() >= 2 else 0.0  # biases and norms are exempt
         if "momentum" in state:
             momentum = state["momentum"].lerp_(grad, 1 - muon.momentum)
-            direction = whole(grad.lerp(momentum, muon.momentum) if muon.nesterov else momentum)
-            direction = orthogonalise(direction, muon.ns_steps, self._ranks.device.compute_dtype)
+            direction = grad.lerp(momentum, muon.momentum) if muon.nesterov else momentum
+            how = muon.ns_steps, self._ranks.device.compute_dtype
+            if parameter.dim() == 3 and weight.shape[1:] == parameter.shape[1:]:  # a rank has whole experts
+                direction = orthogonalise(local(direction), *how)
+            else:
+                direction = local(spread_like(orthogonalise(whole(direction), *how), parameter))
             rate = factor * muon.lr
-            weight.mul_(1 - rate * decay).sub_(local(spread_like(direction, parameter)), alpha=rate)
+            weight.mul_(1 - rate * decay).sub_(direction, alpha=rate)
         elif weight.numel():
             adamw(
                 [weight],

@@ -61,6 +61,7 @@ class _Pending:
 
     started: float
     learnt_from: list[Experience] = field(default_factory=list)
+    load: dict[str, Tensor] = field(default_factory=dict)  # the tokens of each layer's experts
     finite: bool = True  # every loss was
 
 
@@ -140,8 +141,12 @@ class TrainedRole:
         self._wake()
         if replay := self.network.replay:
             replay.start_counting()
-        metrics = self._accumulate(experiences, objective, just_scored=just_scored, share=share)
+        try:
+            metrics = self._accumulate(experiences, objective, just_scored=just_scored, share=share)
+        finally:  # a pool's policies share the network
+            load = self.network.load.take()
         metrics |= replay.metrics() if replay else {}
+        pending.load |= {layer: counts + pending.load.get(layer, 0) for layer, counts in load.items()}
         pending.learnt_from += filter(objective.has_gradient, experiences)
         pending.finite &= all(math.isfinite(value) for name, value in metrics.items() if not name.startswith(LOGGED))
         self.probe = min(_sequences_of(experiences), key=len, default=self.probe)
@@ -171,6 +176,8 @@ class TrainedRole:
             "skipped_updates": float(skipped),
             "update_size": self._optimizer.update_size,
         }
+        if peaks := self.network.load.peaks(pending.load, self._ranks):
+            own |= {"expert_load": max(peaks.values())} | {f"expert_load/{n}": peak for n, peak in peaks.items()}
         return {f"{self.name}_{name}": value for name, value in own.items()} | self._utilisation(pending)
 
     def _wake(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from async_rlhf.tracking.report.charts import POINTS, Chart, build_chart
-from async_rlhf.tracking.report.run import RecordedRun
+from async_rlhf.tracking.report.run import BY_LAYER, RecordedRun
 from async_rlhf.tracking.report.timing import charted
 from async_rlhf.tracking.text import duration, number
 
@@ -53,7 +53,8 @@ def curves_of(run: RecordedRun) -> Curves:
     if latencies := {name.removeprefix("live/"): run.series[name] for name in _LATENCIES if name in run.series}:
         serving.append(build_chart("seconds for a reply", latencies, run.step, from_zero=True))
     rest = sorted(run.series.keys() - {*main_metrics(run), *_TRAFFIC, *_LATENCIES, *charted(run)})
-    varying = [name for name in rest if run.series[name].whole.low < run.series[name].whole.high][:MAX_OTHER_CHARTS]
+    plotted = [name for name in rest if BY_LAYER not in name]
+    varying = [name for name in plotted if run.series[name].whole.low < run.series[name].whole.high][:MAX_OTHER_CHARTS]
     last_values = {name: run.series[name].last for name in rest if name not in varying}
     return Curves(_charts(run, main, held_out=run.is_offline), serving, _charts(run, varying), last_values)
 

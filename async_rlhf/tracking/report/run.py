@@ -22,6 +22,7 @@ from async_rlhf.tracking.series import Series
 from async_rlhf.tracking.status import RunStatus, RunWarning, read_status
 
 _MAX_METRICS = 256  # of each kind, so that many environments cannot crowd out the rest
+BY_LAYER = "_expert_load/"  # in the names of metrics that each layer has, which would crowd out all others
 _LARGEST = 1e150  # beyond this a chart's arithmetic overflows
 
 
@@ -112,6 +113,8 @@ def read_run(folder: Path) -> RecordedRun:
 def _kind(metric: str) -> str:
     if metric.startswith("env/"):
         return "environment's reward" if metric.split("/")[2:] == ["reward"] else "environment"
+    if BY_LAYER in metric:
+        return "layer"
     return "evaluation" if metric.startswith("eval_") else "run"
 
 
