@@ -18,7 +18,7 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def onednn_packed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
     """The same as a function of x, on a copy of the weight in the layout that suits about `rows` rows."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-    linear = torch.ops.mkldnn._linear_pointwise.default
+    linear = torch.ops.mkldnn._linear_pointwise.default.op
     return lambda x: linear(x, packed, bias, "none", [], "")
 
 

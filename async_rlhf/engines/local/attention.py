@@ -69,19 +69,19 @@ class Decode:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
         keys, values = self._cache.layer(layer, key, value)
-        keys[self._slots, :, self._positions] = key[0, :, self._span].transpose(0, 1)
+        keys[self._slots, :, self._positions] = key[0, :, self._span].transpose(0, 1).to(keys.dtype)
         values[self._slots, :, self._positions] = value[0, :, self._span].transpose(0, 1)
         return self._attend_cache(query[0, :, self._span].transpose(0, 1), keys, values, rule, kernel)
 
     def _attend_cache(self, query: Tensor, keys: Tensor, values: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
         if rule not in self._masks:
-            self._masks[rule] = _additive_mask(rule, self._positions, self._longest, values.dtype)[:, None, None]
+            self._masks[rule] = _additive_mask(rule, self._positions, self._longest, keys.dtype)[:, None, None]
         mask = self._masks[rule]
         # Query heads that share a key head pose as its tokens, so the cache is never repeated.
         query = query.unflatten(1, (keys.shape[1], -1))
         if transposes(keys):
-            scores = self._product(query, keys.mT)[..., : self._longest]
-            return self._product(kernel.weights(scores, mask), values).flatten(1, 2)
+            scores = self._product(query.float(), keys.mT)[..., : self._longest]
+            return self._product(kernel.weights(scores, mask).to(values.dtype), values).flatten(1, 2)
         seen = (slice(len(query)), slice(None), slice(self._longest))
         return kernel(query, keys[seen], values[seen], mask).flatten(1, 2)
 
@@ -96,9 +96,7 @@ class Decode:
             lines = (first_lines + torch.arange(terms, dtype=torch.int32)).expand_as(weights).flatten()
             self._bags[shapes] = lines, torch.arange(0, len(lines), terms, dtype=torch.int32)
         lines, offsets = self._bags[shapes]
-        sums = nn.functional.embedding_bag(
-            lines, table.flatten(0, 2), offsets, mode="sum", per_sample_weights=weights.flatten()
-        )
+        sums, *_ = torch.embedding_bag(table.flatten(0, 2), lines, offsets, per_sample_weights=weights.flatten())
         return sums.view(*weights.shape[:3], -1)
 
 
@@ -145,10 +143,10 @@ def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, ke
     """Attend over a prompt. The queries belong to its last tokens, since a prefix may be cached."""
     attend, length = kernel.__call__, key.shape[2]
     # Keys in a CPU's cache lie channel by channel. For a few queries, reordering them would cost more than attending.
-    if key.stride(3) != 1 and query.shape[2] < query.shape[3]:
+    if key.stride(3) != 1 and key.dtype == query.dtype and query.shape[2] < query.shape[3]:
         attend = kernel.grouped
     else:
-        key = key if key.stride(3) == 1 else key.contiguous()
+        key = key if key.stride(3) == 1 else query.new_empty(key.shape).copy_(key)
         if (groups := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     outputs, end = [], length - query.shape[2]

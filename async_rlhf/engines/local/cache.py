@@ -101,10 +101,14 @@ class Cache:
         heads, channels = key.shape[1], key.shape[3]
         values = value.new_zeros(self.slots, heads, self.positions, value.shape[3])
         if transposes(key):
-            return key.new_zeros(self.slots, heads, channels, self.positions).mT, values
+            return key.new_zeros(self.slots, heads, channels, self.positions, dtype=torch.float32).mT, values
         return key.new_zeros(self.slots, heads, self.positions, channels), values
 
 
 def transposes(keys: Tensor) -> bool:
-    """Whether such keys lie in memory channel by channel, which suits a CPU and not a GPU's fused kernels."""
-    return keys.is_cpu and keys.dtype == torch.float32
+    """Whether such keys lie in memory channel by channel, which suits a CPU and not a GPU's fused kernels.
+
+    They are then float32 whatever the model's type, since their product gives scores in their own type. Fused kernels
+    never round those, and some models' are too large for 16 bits.
+    """
+    return keys.is_cpu

@@ -13,10 +13,11 @@ from async_rlhf.engines.local.adapters import DeviceAdapter
 from async_rlhf.engines.local.choice import choose_runner, vocabulary_size
 from async_rlhf.engines.local.experts import prepare_recording
 from async_rlhf.engines.local.jobs import Job, reject
+from async_rlhf.engines.local.packed_layers import Packed, pack_weights
 from async_rlhf.engines.local.pixels import PixelSupply
 from async_rlhf.engines.local.runners import PlainRunner
 from async_rlhf.engines.local.scheduler import Scheduler
-from async_rlhf.engines.local.switch import Packed, decoding, pack_weights
+from async_rlhf.engines.local.switch import decoding
 from async_rlhf.engines.partial_completion import CompletionFactory, PartialCompletion
 from async_rlhf.errors import WorkerError, WorkerLostError
 from async_rlhf.models.compute.kernels import use_fast_kernels

@@ -8,7 +8,7 @@ import torch
 
 from async_rlhf import Config, train
 from async_rlhf.engines.engine import Request, Sampling
-from async_rlhf.engines.local import attention, cache, decoder, kept, switch
+from async_rlhf.engines.local import attention, cache, decoder, kept, packed_layers
 from async_rlhf.engines.local.jobs import Job
 from async_rlhf.models.device import Device
 from async_rlhf.models.roles.actor import Actor
@@ -123,7 +123,7 @@ def test_a_request_outside_an_episode_neither_keeps_nor_reuses(start):
 
 @pytest.mark.parametrize("how", ["load", "load in place", "vacate"])
 def test_new_weights_and_vacating_free_what_is_kept(start, monkeypatch, how):
-    bench, packings, pack = start(intermediate_size=1024), [], switch.pack_weights  # wide enough to be packed
+    bench, packings, pack = start(intermediate_size=1024), [], packed_layers.pack_weights  # wide enough to be packed
     monkeypatch.setattr(decoder, "pack_weights", lambda model: packings.append(1) or pack(model))
     history, _ = bench.turn(bench.turn(text(20))[0])
     assert bench.held() and len(packings) == 1
@@ -138,7 +138,7 @@ def test_new_weights_and_vacating_free_what_is_kept(start, monkeypatch, how):
 
 
 def test_an_idle_engine_keeps_its_packed_weights_until_they_change(start, monkeypatch):
-    bench, packings, pack = start(intermediate_size=1024), [], switch.pack_weights
+    bench, packings, pack = start(intermediate_size=1024), [], packed_layers.pack_weights
     monkeypatch.setattr(decoder, "pack_weights", lambda model: packings.append(1) or pack(model))
     for _ in range(2):
         bench.turn(text(20), episode=None)

@@ -14,7 +14,7 @@ from peft import PeftModel
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from async_rlhf.engines.local.switch import pack_weights
+from async_rlhf.engines.local.packed_layers import pack_weights
 from async_rlhf.errors import OptionsError
 from async_rlhf.models.compute.flops import training_flops
 from async_rlhf.models.compute.packing import ModelInput
@@ -149,7 +149,7 @@ def test_no_plain_matrix_outlasts_its_packing_or_its_block(trained, monkeypatch)
 
 
 def test_the_engine_makes_no_copy_of_a_packed_layer(trained, monkeypatch):
-    monkeypatch.setattr("async_rlhf.engines.local.switch.prepacked", lambda weight, bias: print)
+    monkeypatch.setattr("async_rlhf.engines.local.packed_layers.prepacked", lambda weight, bias: print)
     model = Reference(make_config(trained[0], NF4), CPU).network.model
     assert list(pack_weights(model)) == [model.lm_head]
 
