@@ -60,6 +60,11 @@ class Device:
             release_team()
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A host's tensor on the device. Unlike a plain copy, this does not wait for the work that a GPU has queued."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 def has_flash_attention(query: Tensor) -> bool:
     """Whether torch's variable-length flash kernel takes states like these."""
     width = query.shape[-1]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -54,6 +55,12 @@ def compile_error() -> type[Exception]:
 def set_allocator_settings(settings: str) -> None:
     """Takes what PYTORCH_ALLOC_CONF does, and resets every setting that is left out."""
     torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """Tell the allocator that a CUDA graph's capture has failed. Newer releases of torch have done so, and raise."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index or 0, pool)
 
 
 def gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta, address: str) -> Any:

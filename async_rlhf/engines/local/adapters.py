@@ -5,12 +5,13 @@ layer takes the same few operators however many adapters there are.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -37,12 +38,16 @@ class AdapterMix:
         for layer in dict.fromkeys(layer for own in changes for layer in own):
             ranks = tuple(len(own[layer].a) if layer in own else 0 for own in changes)
             self._layers[ranks][layer] = side_by_side([own[layer] for own in changes if layer in own])
+        self._rank_owners = {  # the number of each rank's adapter
+            ranks: torch.arange(len(ranks)).repeat_interleave(torch.tensor(ranks)).to(factors.a.device)
+            for ranks, (factors, *_) in ((ranks, layers.values()) for ranks, layers in self._layers.items())
+        }
 
     @contextmanager
-    def applied(self, owners: Sequence[DeviceAdapter | None] = (), kept: Tensor | None = None) -> Iterator[None]:
+    def applied(self, owners: Tensor | None = None, kept: Tensor | None = None) -> Iterator[None]:
         """Inside, the layers compute with the adapters.
 
-        A mix of several needs each token's adapter, and the indices of the tokens that are `kept` for the head.
+        A mix of several needs each token's adapter by its number, and the indices of the tokens `kept` for the head.
         """
         before = [(layer, vars(layer).get("forward")) for layers in self._layers.values() for layer in layers]
         try:
@@ -57,15 +62,14 @@ class AdapterMix:
                 if forward:
                     vars(layer)["forward"] = forward
 
-    def _masks(self, owners: Sequence[DeviceAdapter | None], kept: Tensor | None) -> dict[_Ranks, dict[int, Tensor]]:
+    def _masks(self, owners: Tensor | None, kept: Tensor | None) -> dict[_Ranks, dict[int, Tensor]]:
         """Which ranks are another adapter's, as [token, rank], by the number of tokens that a layer may be given."""
         if len(self.numbers) == 1:
             return {ranks: {} for ranks in self._layers}
-        assert kept is not None
-        of_tokens = kept.new_tensor([self.numbers[owner] for owner in owners])[:, None]
+        assert owners is not None and kept is not None
         masks = {}
-        for ranks in self._layers:
-            foreign = of_tokens != kept.new_tensor([number for number, rank in enumerate(ranks) for _ in range(rank)])
+        for ranks, of_ranks in self._rank_owners.items():
+            foreign = owners[:, None] != of_ranks
             masks[ranks] = {len(kept): foreign[kept], len(foreign): foreign}
         return masks
 

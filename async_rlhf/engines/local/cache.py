@@ -60,6 +60,7 @@ class Cache:
     def __init__(self) -> None:
         self.slots = self.positions = 0
         self.experts: Array | None = None  # the routing of a prefix, which has one slot
+        self.memory = object()  # another one whenever the tensors have moved
         self._layers: list[tuple[Tensor, Tensor]] = []
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,7 +71,7 @@ class Cache:
 
     def resize(self, slots: int, positions: int) -> None:
         kept = (slice(min(slots, self.slots)), slice(None), slice(min(positions, self.positions)))
-        self.slots, self.positions = slots, positions
+        self.slots, self.positions, self.memory = slots, positions, object()
         for index, old in enumerate(self._layers):  # one at a time, so that the cache never exists twice
             self._layers[index] = self._allocate(*old)
             for target, held in zip(self._layers[index], old, strict=True):

@@ -8,6 +8,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from async_rlhf.engines.engine import Request, Sampling
+from async_rlhf.engines.local.cuda_graphs import CudaGraphs
+from async_rlhf.engines.local.graphed_runner import EAGER_STEPS, GraphedRunner
 from async_rlhf.engines.local.runners import PackedRunner, PlainRunner, Runner
 from async_rlhf.engines.local.switch import decoding
 from async_rlhf.engines.partial_completion import PartialCompletion
@@ -24,7 +26,7 @@ def choose_runner(model: PreTrainedModel, device: Device, vision: Vision | None)
     packed = PackedRunner(model, device.torch, vision)
     obstacle = _known_obstacle(model) or _disagreement(packed, model, device, expected)
     if obstacle is None:
-        return packed
+        return _with_graphs(packed, model, device, vision) if device.is_gpu else packed
     cached = PlainRunner(model, device.torch, vision, cached=True)
     runner = plainest if _disagreement(cached, model, device, expected) else cached
     if runner is cached and not _has_longrope(model):
@@ -37,6 +39,23 @@ def choose_runner(model: PreTrainedModel, device: Device, vision: Vision | None)
         obstacle,
     )
     return runner
+
+
+def _with_graphs(packed: PackedRunner, model: PreTrainedModel, device: Device, vision: Vision | None) -> Runner:
+    graphed = GraphedRunner(model, device.torch, vision, CudaGraphs(device.torch))
+    steps = EAGER_STEPS + 3  # so that a graph is replayed on other tokens and positions than its first
+    graphed.on_trial = True
+    obstacle = _disagreement(graphed, model, device, _trial(packed, model, device, steps), steps)
+    graphed.on_trial = False
+    if obstacle is None:
+        return graphed
+    logger.warning(
+        "Generation will be slow: the transformers engine runs %s without CUDA graphs, because %s. "
+        "Try --rollout.engine vllm.",
+        type(model).__name__,
+        obstacle,
+    )
+    return packed
 
 
 def _known_obstacle(model: PreTrainedModel) -> str | None:
@@ -80,9 +99,11 @@ def _allow_slices(runner: PlainRunner, model: PreTrainedModel, device: Device) -
         runner.drop({whole, sliced})
 
 
-def _disagreement(runner: Runner, model: PreTrainedModel, device: Device, expected: Tensor) -> str | None:
+def _disagreement(
+    runner: Runner, model: PreTrainedModel, device: Device, expected: Tensor, steps: int = 1
+) -> str | None:
     try:
-        logits = _trial(runner, model, device)
+        logits = _trial(runner, model, device, steps)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an architecture can reject a shortcut in any way at all
@@ -93,20 +114,23 @@ def _disagreement(runner: Runner, model: PreTrainedModel, device: Device, expect
     return None
 
 
-def _trial(runner: Runner, model: PreTrainedModel, device: Device) -> Tensor:
+def _trial(runner: Runner, model: PreTrainedModel, device: Device, steps: int = 1) -> Tensor:
     """The centred logits of two rows that have parted ways after a shared prompt, and of a row that joins them.
 
-    A last step admits nothing, as most steps do.
+    The last `steps` admit nothing, as most steps do.
     """
-    *pair, late = rows = [_trial_row(model, tenths, limit=8) for tenths in ((3, 1, 4, 5), (3, 1, 4, 5), (2, 7, 6))]
+    prompts = (3, 1, 4, 5), (3, 1, 4, 5), (2, 7, 6)
+    *pair, late = rows = [_trial_row(model, tenths, limit=7 + steps) for tenths in prompts]
     with decoding(model, runner.attention), torch.inference_mode(), device.autocast():
         runner.step([pair], cache_tokens=0, prefixes={})
         for row, token in zip(pair, late.tokens, strict=False):
             row.tokens.append(token)
-        joined = runner.step([[late]], cache_tokens=0, prefixes={})
-        for row in rows:
-            row.tokens.append(row.tokens[0])
-        logits = torch.cat([joined, runner.step([], cache_tokens=0, prefixes={})]).float()
+        found = [runner.step([[late]], cache_tokens=0, prefixes={})]
+        for step in range(steps):
+            for row in rows:
+                row.tokens.append(row.tokens[step])
+            found.append(runner.step([], cache_tokens=0, prefixes={}))
+        logits = torch.cat(found).float()
         runner.drop(set(rows))
     return logits - logits.mean(dim=1, keepdim=True)
 

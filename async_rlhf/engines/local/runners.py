@@ -43,6 +43,9 @@ class Runner(Protocol):
     def step(self, admitted: Sequence[PromptRows], cache_tokens: int, prefixes: Prefixes) -> Tensor:
         """Add these groups to the batch, and return every row's logits for the token after its last."""
 
+    def look_ahead(self, tokens: Sequence[int]) -> None:
+        """Each row is about to get its token here, or else to leave. A device may start on the next step meanwhile."""
+
     def prompt_cache(self, length: int, images: Images) -> Cache | None:
         """An empty cache for `extend`. None if such a prompt cannot be computed in slices."""
 
@@ -118,10 +121,18 @@ class PackedRunner:
         )
         if self._mix.numbers.keys() != set(owners):
             self._mix = AdapterMix(owners)
+<<<<<<< HEAD
         logits = self._forward(input_ids, rotary, kept, [*parts, *prefills], shown, self._mix.applied(owners, kept))
         self.experts = self._recorder.last
+=======
+        numbers = kept.new_tensor([self._mix.numbers[own] for own in owners]) if len(self._mix.numbers) > 1 else None
+        logits = self._forward(input_ids, rotary, kept, [*parts, *prefills], shown, self._mix.applied(numbers, kept))
+>>>>>>> 38dfb00 (Replay the decode step as a CUDA graph)
         self.bytes_per_token = self.bytes_per_token or next(iter(self._classes.values())).cache.bytes_per_token()
         return logits[[logit_rows[row] for row in self.rows]] if admitted else logits
+
+    def look_ahead(self, tokens: Sequence[int]) -> None:
+        pass
 
     def prompt_cache(self, length: int, images: Images) -> Cache:
         (cache := Cache()).resize(1, length)
@@ -303,6 +314,9 @@ class PlainRunner:
             self._select(cohort, [0] * len(group))
         self.experts = torch.cat(self._routings) if self._routings else None
         return torch.cat(logits)
+
+    def look_ahead(self, tokens: Sequence[int]) -> None:
+        pass
 
     def prompt_cache(self, length: int, images: Images) -> Cache | None:
         return _OwnCache() if self.continues and not images else None

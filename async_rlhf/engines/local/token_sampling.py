@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from async_rlhf.engines.partial_completion import PartialCompletion, check_finite, likeliest_entries
+from async_rlhf.models.device import upload
 
 NUCLEUS_GUESS = 512  # most nuclei are smaller than this, which saves sorting the vocabulary
 WIDEST_MASK = 4096  # tokens; a wider one is sampled from all the same, and the loss approximates it
@@ -77,7 +78,7 @@ def _distributions(logits: Tensor, rows: Sequence[PartialCompletion]) -> Tensor:
 
     temperatures = [row.request.sampling.temperature or 1.0 for row in rows]
     if any(temperature != 1 for temperature in temperatures):
-        logits /= logits.new_tensor(temperatures)[:, None]
+        logits /= upload(torch.tensor(temperatures), logits.device)[:, None]
     probs = torch.softmax(logits, dim=1, out=logits)
     for (top_k, top_p), indices in cuts.items():
         kept = probs[indices]
@@ -111,7 +112,7 @@ def _draw(probs: Tensor, rows: Sequence[PartialCompletion]) -> Tensor:
     side = math.isqrt(vocabulary - 1) + 1
     whole = (vocabulary - 1) // side  # the last block may be shorter. Padding it would copy all the others
     totals = [probs[:, : whole * side].view(count, whole, side).sum(dim=2), probs[:, whole * side :].sum(1, True)]
-    clocks = torch.from_numpy(_exponentials(rows, 2 * side)).to(probs.device)
+    clocks = upload(torch.from_numpy(_exponentials(rows, 2 * side)), probs.device)
     block = (torch.cat(totals, dim=1) / clocks[:, : whole + 1]).argmax(dim=1, keepdim=True)
     ids = block * side + torch.arange(side, device=probs.device)
     inside = probs.gather(1, ids.clamp(max=vocabulary - 1)).masked_fill_(ids >= vocabulary, 0)
