@@ -121,13 +121,9 @@ class PackedRunner:
         )
         if self._mix.numbers.keys() != set(owners):
             self._mix = AdapterMix(owners)
-<<<<<<< HEAD
-        logits = self._forward(input_ids, rotary, kept, [*parts, *prefills], shown, self._mix.applied(owners, kept))
-        self.experts = self._recorder.last
-=======
         numbers = kept.new_tensor([self._mix.numbers[own] for own in owners]) if len(self._mix.numbers) > 1 else None
         logits = self._forward(input_ids, rotary, kept, [*parts, *prefills], shown, self._mix.applied(numbers, kept))
->>>>>>> 38dfb00 (Replay the decode step as a CUDA graph)
+        self.experts = self._recorder.last
         self.bytes_per_token = self.bytes_per_token or next(iter(self._classes.values())).cache.bytes_per_token()
         return logits[[logit_rows[row] for row in self.rows]] if admitted else logits
 

@@ -105,12 +105,9 @@ class Scheduler:
         if allowed:
             AllowedBits.of(allowed, logits.shape[1], logits.device).bar_(logits, -math.inf)
         tokens, entries = sample(logits, rows)
-<<<<<<< HEAD
         if self._runner.experts is not None:
             step_rows.hand_out(self._runner.experts)
         self._runner.look_ahead(tokens)
-=======
->>>>>>> 38dfb00 (Replay the decode step as a CUDA graph)
         entries |= {"allowed": allowed} if allowed else {}
         entries["versions"] = [own.version if (own := row.request.adapter) else version for row in rows]
         for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
