@@ -28,9 +28,8 @@ RESERVED = {
     "*quantization*": "The actor's weights are sent unquantised after every step, and could not be confirmed.",
     "load_format model_loader_extra_config weight_transfer_config worker_*cls": "The weight sync depends on it.",
     "model_share_config": "An engine gets its weights from the actor, and hands them to no one.",
-    "*offload_* enable_lora *eplb* spec_* speculative_config": (
-        "The weight sync must reach every weight that the engine samples with."
-    ),
+    "*offload_* enable_lora *eplb*": "The weight sync must reach every weight that the engine samples with.",
+    "spec_*": 'Give it in speculative_config, as in {"method": "ngram", "num_speculative_tokens": 4}.',
     "max_loras max_cpu_loras max_lora_rank": "Use --ds.lora.max_active and --ds.lora.max_rank.",
     "*sleep_* enable_cumem_allocator": "The run decides when an engine sleeps, and what it keeps.",
     "kv_transfer_config kv_offloading_*": "A cache outside the engine could outlive the weights that filled it.",
@@ -41,6 +40,8 @@ RESERVED = {
         "Training relies on responses being sampled just as the options under --rollout say."
     ),
 }
+# What speculative_config may hold. Its other fields concern a draft model, or accept tokens by another rule.
+SPECULATION = "method num_speculative_tokens prompt_lookup_min prompt_lookup_max suffix_decoding_*"
 
 
 def refused_arguments(options: Options) -> Iterator[str]:
@@ -54,6 +55,25 @@ def refused_arguments(options: Options) -> Iterator[str]:
             yield f"--vllm.engine_kwargs takes Python's names. Write {plain!r} for {name!r}."
     if options.vllm.enable_prefix_caching and not given.get("enable_prefix_caching", True):
         yield "--vllm.engine_kwargs turns off the cache that --vllm.enable_prefix_caching asks for. Leave one out."
+    if (speculation := given.get("speculative_config")) is not None:
+        yield from (f"--vllm.engine_kwargs: speculative_config {problem}" for problem in _speculation(speculation))
+
+
+def _speculation(asked: object) -> Iterator[str]:
+    if not isinstance(asked, dict):
+        yield 'must be an object, such as {"method": "ngram", "num_speculative_tokens": 4}.'
+    elif asked.get("method") not in ("ngram", "suffix"):
+        yield (
+            "needs the method ngram or suffix, which draft from earlier text. "
+            "The weight sync does not reach the weights of a draft model."
+        )
+    elif others := [name for name in asked if not _matches(name, SPECULATION)]:
+        yield (
+            f"cannot hold {others[0]!r}, since the engine must sample from the actor's distribution with no other "
+            f"weights. It takes {SPECULATION.replace(' ', ', ')}."
+        )
+    elif asked["method"] == "ngram" and "num_speculative_tokens" not in asked:
+        yield "needs num_speculative_tokens, the most tokens in a draft. 4 is usual."
 
 
 def check_names(options: Options, known: Collection[str]) -> None:
@@ -66,5 +86,8 @@ def check_names(options: Options, known: Collection[str]) -> None:
 
 
 def _reason_to_refuse(name: str) -> str | None:
-    matching = (why for patterns, why in RESERVED.items() if any(fnmatchcase(name, p) for p in patterns.split()))
-    return next(matching, None)
+    return next((why for patterns, why in RESERVED.items() if _matches(name, patterns)), None)
+
+
+def _matches(name: str, patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns.split())

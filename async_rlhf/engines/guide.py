@@ -1,6 +1,7 @@
 """Holds replies to their grammars. Both engines use this, so they allow the same tokens."""
 
-from collections.abc import Collection, Iterable, Sequence
+import copy
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from async_rlhf.errors import DataError
 from async_rlhf.text.grammar import Matcher
@@ -28,6 +29,23 @@ class Guide:
             guide._length, guide._unread = guide._length + len(guide._unread), []
         pairs = zip(guides, found, strict=True)
         return [guide._going_on(bits) if isinstance(bits, bytes) else bits for guide, bits in pairs]
+
+    def allowed_along(self, bits: bytes, draft: Iterable[int]) -> Iterator[bytes]:
+        """What `allowed` would give after each token of a draft, for as long as the reply could go on so. Blocking.
+
+        `bits` is what it gave last. The guide stays where it is.
+        """
+        ahead = copy.copy(self)
+        for token in draft:
+            if token < 0 or token in self._stop_ids or not bits[token // 8] >> token % 8 & 1:
+                return
+            if ahead._matcher is self._matcher:
+                ahead._matcher = self._matcher.copy()
+            ahead._unread = [token]
+            [found] = Guide.allowed([ahead])
+            if isinstance(found, DataError):
+                return
+            yield (bits := found)
 
     def _going_on(self, bits: bytes) -> bytes:
         if self._length >= self._least:

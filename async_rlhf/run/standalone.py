@@ -130,7 +130,7 @@ class _CheckedModel:
         machine, specs = await reservations.backend.machine(config), _frozen_roles(config)
         layout = _beside_roles(config, machine, specs) if specs else _engines_alone(config, machine)
         if layout.engine == "vllm":
-            await in_thread(require_vllm)
+            await in_thread(require_vllm, config)
         return cls(config, inputs, saved, scratch, specs, cluster.worker_class, reservations, machine, layout)
 
     async def reserve(self, stack: contextlib.AsyncExitStack) -> tuple[PolicyRoles, RoleSet]:

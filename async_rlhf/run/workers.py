@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from async_rlhf.cluster.cluster import Backend, Cluster, Devices, Reservations
 from async_rlhf.config import Config
+from async_rlhf.engines.vllm.speculation import check_package
 from async_rlhf.errors import OptionsError, PlacementError
 from async_rlhf.placement import plan
 from async_rlhf.placement.layout import Layout, check_gpus, plan_layout
@@ -64,7 +65,7 @@ class OwnWorkers(RunWorkers):
 
     async def open(self, stack: contextlib.AsyncExitStack, config: Config) -> Config:
         if config.rollout.engine == "vllm" and config.cluster.device == "cpu":  # a fault of the GPUs would come first
-            await in_thread(require_vllm)
+            await in_thread(require_vllm, config)
         return config
 
     async def preload(self, stack: contextlib.AsyncExitStack, config: Config, start: Preload) -> None:
@@ -88,7 +89,7 @@ class OwnWorkers(RunWorkers):
         check_gpus(config, machine)
         layout = plan_layout(config, machine)
         if layout.engine == "vllm":
-            await in_thread(require_vllm)
+            await in_thread(require_vllm, config)
         return layout
 
     async def reserve(self, stack: contextlib.AsyncExitStack, layout: Layout, timeout: float) -> Mapping[str, Devices]:
@@ -107,9 +108,10 @@ def _starts_workers_early(config: Config) -> bool:
         return "transformers" not in sys.modules and not config.cluster.address and plan.models_at_hand(config)
 
 
-def require_vllm() -> None:
+def require_vllm(config: Config) -> None:
     if not importlib.util.find_spec("vllm"):
         raise OptionsError(
             "This run generates with vLLM, which is not installed. Install this package with its vllm extra "
             "(pip install '.[vllm]' in the checkout), or pass --rollout.engine transformers, which is slower on GPUs."
         )
+    check_package(config)

@@ -7,6 +7,7 @@ token, cannot go on from a paused reply, and read the tokenizer otherwise than t
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ class _GuidedRequest:
         self._grammars, self._text, self._arguments = grammars, text, arguments
         self._start: Future[Matcher] | None = None
         self._guide: Guide | None = None
-        self.failed = False
+        self.guided = 0  # how many tokens of the step have the grammar's bits
 
     @property
     def grammar(self) -> Guide | Exception | None:
@@ -72,7 +73,8 @@ def _read_grammars(config: Config) -> Grammars:
 
 
 def use_guides(config: Config) -> None:
-    """Change vLLM in this process. No request has several tokens in a step, since speculation is refused."""
+    """Change vLLM in this process."""
+    from vllm import __version_tuple__ as release
     from vllm.v1.structured_output import StructuredOutputManager
     from vllm.v1.structured_output.request import StructuredOutputRequest
 
@@ -86,12 +88,16 @@ def use_guides(config: Config) -> None:
 
     def grammar_bitmask(manager: Any, requests: dict[str, Any], names: list[str], drafts: Any) -> np.ndarray:
         guided = [requests[name].structured_output_request for name in names]
-        bitmask = np.full((len(names), -(-manager.vllm_config.model_config.get_vocab_size() // 32)), -1, np.int32)
-        for own, row, bits in zip(guided, bitmask, Guide.allowed([own.grammar for own in guided]), strict=True):
-            if isinstance(bits, DataError):
-                own.failed = True
-            else:
-                row[:] = np.frombuffer(bits, np.int32, len(row))
+        # A request has a row before each token of its draft, and one after. From 0.33 all are padded to the longest.
+        settings, own_drafts = manager.vllm_config, [drafts.get(name, ()) for name in names]
+        sizes = [1 + (settings.num_speculative_tokens if release >= (0, 33) else len(draft)) for draft in own_drafts]
+        bitmask = np.full((sum(sizes), -(-settings.model_config.get_vocab_size() // 32)), -1, np.int32)
+        starts, firsts = accumulate(sizes, initial=0), Guide.allowed([own.grammar for own in guided])
+        for own, draft, first, start in zip(guided, own_drafts, firsts, starts, strict=False):
+            rows = [] if isinstance(first, DataError) else [first, *own.grammar.allowed_along(first, draft)]
+            own.guided = len(rows)
+            for index, bits in enumerate(rows, start):
+                bitmask[index] = np.frombuffer(bits, np.int32, bitmask.shape[1])
         return bitmask
 
     def accept_tokens(manager: Any, request: Any, tokens: list[int]) -> bool:
@@ -99,7 +105,7 @@ def use_guides(config: Config) -> None:
             return True
         for token in tokens:
             guided.grammar.advance(token)
-        return not guided.failed
+        return len(tokens) <= guided.guided
 
     StructuredOutputRequest.from_sampling_params = staticmethod(from_sampling_params)
     StructuredOutputManager.grammar_init = lambda manager, request: None

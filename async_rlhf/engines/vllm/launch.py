@@ -11,6 +11,7 @@ from async_rlhf.engines.vllm.experts import ask_for_experts
 from async_rlhf.engines.vllm.likeliest import MOST_LOG_PROBS
 from async_rlhf.engines.vllm.parent_watchdog import ParentWatchdog
 from async_rlhf.engines.vllm.patches import Patches
+from async_rlhf.engines.vllm.speculation import check_model, check_package, speculation_arguments
 from async_rlhf.errors import OptionsError, WorkerError
 from async_rlhf.models.device import Device
 from async_rlhf.models.io.formats import ModelFiles
@@ -36,16 +37,19 @@ def launch(config: Config, gpu: bool, colocated: bool, for_adapters: dict[str, A
                 f"vLLM cannot be imported ({error}). Install the vllm extra, or pass --rollout.engine transformers."
             ) from error
         check_names(config, [field.name for field in fields(AsyncEngineArgs)])
+        check_package(config)
         if current_platform.is_cpu() == gpu or current_platform.is_unspecified():
             raise OptionsError(
                 f"The installed vLLM cannot run on this machine's {'GPUs' if gpu else 'CPUs'}. "
                 "Install a build for them, or pass --rollout.engine transformers."
             )
         transfer = WeightTransferConfig(backend=TRANSFER_BACKEND)
-        vars(transfer).update(parent_watchdog=ParentWatchdog(), patches=Patches(bool(for_adapters), config))
+        patches = Patches(bool(for_adapters), bool(arguments.get("speculative_config")), config)
+        vars(transfer).update(parent_watchdog=ParentWatchdog(), patches=patches)
         settings = None
         try:
             settings = AsyncEngineArgs(**arguments, weight_transfer_config=transfer)
+            check_model(settings)
             if settings.enable_prefix_caching is None:
                 # A recurrent layer's state is cached only every few hundred tokens, and takes the room of as many.
                 settings.enable_prefix_caching = settings.create_model_config().attn_type == "decoder"
@@ -53,6 +57,8 @@ def launch(config: Config, gpu: bool, colocated: bool, for_adapters: dict[str, A
                 ask_for_experts(settings, UsageContext.LLM_CLASS)
             # The context of offline batches, for which vLLM picks the most tokens a step that the hardware is good for.
             return AsyncLLM.from_engine_args(settings, usage_context=UsageContext.LLM_CLASS)
+        except OptionsError:
+            raise
         except Exception as error:
             suspect = "Check --vllm.engine_kwargs. " if config.vllm.engine_kwargs else ""
             if config.replays_routing and settings and settings.aux_output_config.enabled:
@@ -108,7 +114,8 @@ def engine_arguments(config: Config, gpu: bool, colocated: bool) -> dict[str, An
         arguments["enable_sleep_mode"] = sleeps(config, colocated)
     else:
         arguments["kv_cache_memory_bytes"] = CPU_CACHE_BYTES
-    return arguments | deepcopy(options.engine_kwargs) | {"max_logprobs": MOST_LOG_PROBS}  # only a check on requests
+    arguments |= deepcopy(options.engine_kwargs) | speculation_arguments(config)
+    return arguments | {"max_logprobs": MOST_LOG_PROBS}  # only a check on requests
 
 
 def without_quantization(settings: Any) -> Any:

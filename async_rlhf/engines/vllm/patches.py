@@ -9,27 +9,30 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from async_rlhf.config import Config
+from async_rlhf.engines.vllm.drafts import mend_drafts
 from async_rlhf.engines.vllm.guidance import use_guides
 
 
 class Patches:
     """An argument for a spawned process, which makes the changes when that process unpickles it."""
 
-    def __init__(self, adapters: bool = False, config: Config | None = None) -> None:
-        self._adapters, self._config = adapters, config
+    def __init__(self, adapters: bool = False, speculates: bool = False, config: Config | None = None) -> None:
+        self._uses, self._config = (adapters, speculates), config
 
     def __reduce__(self) -> tuple[Callable[..., "Patches"], tuple[Any, ...]]:
-        return (_apply, (self._adapters, self._config)) if get_spawning_popen() else (Patches, (self._adapters,))
+        return (_apply, (*self._uses, self._config)) if get_spawning_popen() else (Patches, self._uses)
 
 
-def _apply(adapters: bool, config: Config | None) -> Patches:
+def _apply(adapters: bool, speculates: bool, config: Config | None) -> Patches:
     _keep_pixels()
     _take_any_temperature()
     if adapters:
         _zero_new_blocks()
+    if speculates:
+        mend_drafts()
     if config:
         use_guides(config)
-    return Patches(adapters)  # the core's own children schedule nothing, and need no guides
+    return Patches(adapters, speculates)  # the core's own children schedule nothing, and need no guides
 
 
 def _keep_pixels() -> None:

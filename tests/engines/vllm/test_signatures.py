@@ -1,7 +1,7 @@
 """Binds what the package asks of vLLM to the installed release, GPU paths included. No engine is started."""
 
 import ast
-import importlib
+import importlib.util
 import inspect
 import logging
 import re
@@ -16,6 +16,7 @@ import torch.distributed as dist
 import async_rlhf.engines.vllm
 from async_rlhf.engines.vllm.adapters import RANKS, WIDEST_HEAD, Loras
 from async_rlhf.engines.vllm.launch import engine_arguments
+from async_rlhf.engines.vllm.speculation import borrows_suffixes
 from async_rlhf.weight_sync import wires
 from tests.engines.rig import make_config
 
@@ -85,6 +86,7 @@ def test_the_scheduler_strips_pixels_through_the_name_that_is_replaced():
 
 
 def test_the_scheduler_asks_for_grammars_through_the_names_that_are_replaced():
+    from vllm import __version_tuple__ as release
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.request import Request
@@ -95,9 +97,20 @@ def test_the_scheduler_asks_for_grammars_through_the_names_that_are_replaced():
     used = set(re.findall(r"structured_output_manager\.(\w+)", source))
     for_speculation = {"validate_tokens", "trim_spec_tokens"}
     assert used - for_speculation == {"grammar_init", "grammar_bitmask", "accept_tokens", "clear_backend"}
+    assert used & for_speculation
+    # Whether each request has as many rows of bits as the longest draft needs.
+    assert ("mask_stride" in inspect.getsource(StructuredOutputManager)) == (release >= (0, 33))
     assert set(re.findall(r"struct_output_req\.(\w+)", source)) == {"grammar"}
     for name, count in (("grammar_init", 2), ("grammar_bitmask", 4), ("accept_tokens", 3)):
         assert len(inspect.signature(getattr(StructuredOutputManager, name)).parameters) == count
+
+
+def test_the_releases_that_need_a_package_for_suffixes_are_recognised():
+    import vllm.config.speculative
+
+    needs = "arctic_inference" in inspect.getsource(vllm.config.speculative)
+    assert needs == borrows_suffixes({"speculative_config": {"method": "suffix"}})
+    assert needs == bool(importlib.util.find_spec("vllm.v1.sample.rejection_sampler")), "the older model runner's"
 
 
 def test_the_cache_is_cleared_through_the_name_that_is_replaced():
