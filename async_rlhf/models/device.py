@@ -65,6 +65,11 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def takes_own_kernels(x: Tensor) -> bool:
+    """Whether this package's elementwise kernels can read it: it is on a GPU, and neither fake nor a DTensor."""
+    return x.is_cuda and type(x) is Tensor
+
+
 def has_flash_attention(query: Tensor) -> bool:
     """Whether torch's variable-length flash kernel takes states like these."""
     width = query.shape[-1]

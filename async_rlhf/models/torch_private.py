@@ -1,5 +1,6 @@
 """Every use of torch's private names."""
 
+import functools
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -38,6 +39,19 @@ def varlen_attention_backward(
     seeds = torch.zeros(2, dtype=torch.uint64, device=q.device)  # for dropout, of which there is none
     backward = torch.ops.torch_attn._varlen_attn_backward
     return backward(grad, q, k, v, output, log_sum, *bounds, window == (-1, 0), seeds, scale, list(window))
+
+
+@functools.cache
+def cuda_elementwise(code: str, outputs: int) -> Callable[..., Any]:
+    """A kernel from a C++ template for one element. The compiler for it comes with torch, and needs no other."""
+    from torch.cuda import jiterator
+
+    return jiterator._create_jit_fn(code) if outputs == 1 else jiterator._create_multi_output_jit_fn(code, outputs)
+
+
+def is_view_of(tensor: Tensor, address: int) -> bool:
+    """Whether it is the tensor that has this `id`, or a view of it."""
+    return id(tensor if tensor._base is None else tensor._base) == address
 
 
 def replace_tensors(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> None:

@@ -214,7 +214,7 @@ def _from_pretrained(cls, path, *, config, dtype, output_loading_info=False, **o
 def _declare_kernels():
     """These have one kernel on CUDA. A build that lacks it would take them apart, with many temporary tensors."""
     library = torch.library.Library("aten", "IMPL")
-    for name in ("silu_backward", "mish_backward"):
+    for name in ("silu_backward", "mish_backward", "_fused_rms_norm"):
         library.impl(name, _giving(None), "CUDA")
     return library
 

@@ -61,12 +61,12 @@ def shifted(by):
 
 
 def no_window(patch):
-    original = attention_kernels._attend_segment
+    original = attention_kernels._attend_stack
 
-    def attend(q, k, v, scoring, causal):
-        return original(q, k, v, scoring._replace(window=None), causal)
+    def attend(q, k, v, mask, scoring, causal):
+        return original(q, k, v, mask, scoring._replace(window=None), causal)
 
-    patch.setattr(attention_kernels, "_attend_segment", attend)
+    patch.setattr(attention_kernels, "_attend_stack", attend)
 
 
 def wrong_kernel(patch):

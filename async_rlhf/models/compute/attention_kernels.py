@@ -1,4 +1,4 @@
-"""Two ways to compute attention over a pack's segments: one flash kernel for many, or a plain call for each."""
+"""Two ways to compute attention over a pack's segments: one flash kernel for many, or a plain call for each stack."""
 
 import functools
 import inspect
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from async_rlhf.models.compute.pack import Pack, Segments
+from async_rlhf.models.compute.stacks import stacks_of
 from async_rlhf.models.torch_private import varlen_attention_backward
 
 # Queries are padded over a prefix that is at most this share of them. The causal kernel beats one with a mask.
@@ -29,6 +30,11 @@ class Scoring(NamedTuple):
     cap: float | None = None
     sinks: Tensor | None = None  # per head, a score that takes weight and gives nothing
 
+    @property
+    def fused(self) -> bool:
+        """Whether torch's own attention computes it."""
+        return not self.cap and self.sinks is None
+
 
 def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, pack: Pack, scoring: Scoring) -> Tensor:
     if value.is_cpu and value.dtype == torch.bfloat16:  # on short segments, its kernels take eight times as long
@@ -36,10 +42,14 @@ def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, pack: Pack, sco
             return attend_by_segment(query.float(), key.float(), value.float(), pack, scoring).bfloat16()
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-        queries = q[None].transpose(1, 2).split(segments.query_lengths, dim=2)
-        keys, values = (states[None].transpose(1, 2).split(segments.key_lengths, dim=2) for states in (k, v))
-        each = zip(queries, keys, values, strict=True)
-        return torch.cat([_attend_segment(*states, scoring, segments.causal).transpose(1, 2) for states in each], dim=1)
+        stacks = stacks_of(segments, scoring.window, apart=not scoring.fused)
+        queries = stacks.queries.cut(q if stacks.order is None else copies(q, stacks.queries.indices))
+        keys, values = (stacks.keys.cut(copies(states, stacks.keys.indices)) for states in (k, v))
+        each = zip(queries, keys, values, stacks.masks, strict=True)
+        output = torch.cat(
+            [_attend_stack(*stack, scoring, segments.causal).transpose(1, 2).flatten(0, 1) for stack in each]
+        )
+        return (output if stacks.order is None else copies(output, stacks.order))[None]
 
     return _attend_pack(kernel, query, key, value, pack, scoring)
 
@@ -48,6 +58,7 @@ def attend_at_once(query: Tensor, key: Tensor, value: Tensor, pack: Pack, scorin
     """One flash kernel for many segments. Its causal mask aligns a segment's last query with its last key."""
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+        k, v = copies(k, segments.key_indices), copies(v, segments.key_indices)
         window = (scoring.window - 1 if scoring.window else -1, 0 if segments.causal else -1)
         if scoring.sinks is None:
             return _flash(q.contiguous(), k, v, segments, scoring.scale, window)[None]
@@ -66,19 +77,15 @@ def _attend_pack(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, pack
 
 
 def _attend_in_parts(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, parts: list[Segments]) -> Tensor:
-    """Give `kernel` each part's queries and its copies of keys and values, all as [tokens, heads, width].
+    """Give `kernel` each part's queries, and the keys and values that it copies from, all as [tokens, heads, width].
 
     Of several parts no copies are kept. The backward pass makes them again, a part at a time.
     """
-
-    def attend_part(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-        return kernel(q, copies(k, segments.key_indices), copies(v, segments.key_indices), segments)
-
     if len(parts) == 1:
-        return attend_part(query, key, value, parts[0])
+        return kernel(query, key, value, parts[0])
     queries = query.split([sum(part.query_lengths) for part in parts])
     outputs = [
-        checkpoint(attend_part, q, key, value, part, use_reentrant=False, preserve_rng_state=False)
+        checkpoint(kernel, q, key, value, part, use_reentrant=False, preserve_rng_state=False)
         for q, part in zip(queries, parts, strict=True)
     ]
     return torch.cat(outputs, dim=1)
@@ -132,13 +139,16 @@ class _FlashWithSinks(torch.autograd.Function):
         return *grads, grad_sinks.to(sinks.dtype), None, None, None
 
 
-def _attend_segment(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, causal: bool) -> Tensor:
+def _attend_stack(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scoring: Scoring, causal: bool) -> Tensor:
+    """Attention over [segments, heads, tokens, width]. Without a `mask` it is one segment."""
     scale, window, _, _, cap, sinks = scoring
     queries, keys, groups = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
-    fused = not cap and sinks is None
+    fused = scoring.fused
     # Of CUDA's kernels only flash takes grouped heads. Without it torch would hold a score for each pair of tokens.
     if groups > 1 and (q.is_cuda or not fused):
         k, v = (states.repeat_interleave(groups, dim=1) for states in (k, v))
+    if mask is not None:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     if keys <= (1 + MAX_PADDING) * queries and fused and causal and (not window or keys <= window):
         padded = F.pad(q, (0, 0, keys - queries, 0)) if keys > queries else q
         output = F.scaled_dot_product_attention(padded, k, v, is_causal=True, scale=scale, enable_gqa=True)

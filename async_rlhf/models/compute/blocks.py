@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from async_rlhf.config import Config
 from async_rlhf.errors import OptionsError
+from async_rlhf.models.compute.fused import use_fused_layers
 from async_rlhf.models.compute.recurrence import prepare_recurrence, recurrent_layers
 from async_rlhf.models.io.loading import named_blocks
 from async_rlhf.models.io.nf4 import packed_weights, unpack_in_forward
@@ -26,16 +27,19 @@ MOST_GRAPHS = 64
 
 
 def prepare_blocks(model: PreTrainedModel, config: Config) -> None:
-    """Have the blocks compiled or recomputed, as the options say. Call this before the model is sharded."""
+    """Have the blocks compiled or fused, and recomputed, as the options say. Call this before the model is sharded."""
     mixers = {block: mixer for _, block, mixer in recurrent_layers(model) if mixer is not None}
     for _, block in named_blocks(model):
+        recomputed = bool(config.actor.gradient_checkpointing_enable or packed_weights(block))
         if config.train.compile:
             block.forward = partial(_compiled_for_packs, block.forward, _compile(block.forward))
+        else:
+            use_fused_layers(block, recomputed=recomputed)
         if block in mixers:
             prepare_recurrence(block, mixers[block])
         unpack_in_forward(block)
         # transformers' own switch needs training mode, which would turn dropout on.
-        if config.actor.gradient_checkpointing_enable or packed_weights(block):
+        if recomputed:
             block.forward = partial(_checkpointed, block.forward)
 
 

@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig
 from async_rlhf.models.adapters.token_rows import rows_of
 from async_rlhf.models.compute.allowed import Allowed, AllowedBits
 from async_rlhf.models.compute.kernels import outer_sum, product
+from async_rlhf.models.compute.softmax import masses, scaled_shares
 
 KEPT_LOGITS = 2**26  # this many (256 MiB) are kept for the backward pass, which computes the others again
 BARRED_LOGIT = -1e15  # as good as -inf, and its square is still finite
@@ -42,10 +43,14 @@ class LogitTransform:
     def at(self, temperature: float | Tensor) -> "LogitTransform":
         return LogitTransform(self.scale / temperature, None if self.cap is None else self.cap / temperature)
 
+    @property
+    def is_identity(self) -> bool:
+        return self.cap is None and not isinstance(self.scale, Tensor) and self.scale == 1
+
     def apply_(self, logits: Tensor) -> Tensor:
         if self.cap is not None:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return logits.mul_(self.scale) if isinstance(self.scale, Tensor) or self.scale != 1 else logits
+        return logits if self.is_identity else logits.mul_(self.scale)
 
 
 Picks = tuple[np.ndarray, np.ndarray]  # tokens beside the targets: the row of each, and its id
@@ -87,7 +92,8 @@ def sliced_logits(hidden: Tensor, head: Any, transform: LogitTransform, slice_si
     """The logits, a slice of the vocabulary at a time."""
     terms, ids, width = _terms_of(hidden, head, slice_size)
     settings = SimpleNamespace(ids=ids, transform=transform, bars=None, allowed=None)
-    return (_logits(settings, terms, slice(start, start + width)) for start in range(0, len(terms.weight), width))
+    starts = range(0, len(terms.weight), width)
+    return (_logits(settings, terms, slice(start, start + width)).float() for start in starts)
 
 
 @torch.no_grad()
@@ -164,9 +170,13 @@ class _Terms(NamedTuple):
 
 
 def _logits(ctx: Any, terms: _Terms, part: slice) -> Tensor:
+    """A slice of the logits. They stay in the product's own type unless something changes them, which takes float32."""
     hidden, weight, bias, extra, low, up = terms
     bias = None if bias is None else bias[part].to(hidden.dtype)
-    logits = product(hidden, weight[part].to(hidden.dtype), bias).float()
+    logits = product(hidden, weight[part].to(hidden.dtype), bias)
+    if low is None and ctx.transform.is_identity and not (ctx.bars or ctx.allowed or _columns(ctx.ids, part)):
+        return logits
+    logits = logits.float()
     if low is not None:
         logits += product(low, up[part])
     for number, column in _columns(ctx.ids, part):
@@ -230,13 +240,11 @@ class _SlicedHead(torch.autograd.Function):
             chosen = torch.where(inside, logits.gather(1, columns), chosen)
             if picks:
                 own, rows, columns = picks.slices[number]
-                picked[own] = logits[rows, columns]
-            top = logits.amax(1, keepdim=True)
-            masses = (logits - top).exp_()
-            total = masses.sum(1, keepdim=True)
+                picked[own] = logits[rows, columns].float()
+            top, total, weighted = masses(logits, weighted=entropy)
             log_sums.append(top + total.log())
-            if entropy:
-                means.append(masses.mul_(logits).sum(1, keepdim=True) / total)
+            if weighted is not None:
+                means.append(weighted / total)
             if number < kept:
                 ctx.kept[number] = logits
         by_part = torch.cat(log_sums, 1)
@@ -276,7 +284,7 @@ class _SlicedHead(torch.autograd.Function):
                 factor = (mean - logits).mul_(grad_entropy[:, None] * transform.scale).add_(factor)
             slope = None if transform.cap is None else 1 - (logits / transform.cap).square_()
             columns, inside = _locate(targets, part.start, logits.shape[1])
-            grad = logits.sub_(log_sum).exp_().mul_(factor).scatter_add_(1, columns, grad_chosen * inside)
+            grad = scaled_shares(logits, log_sum, factor).scatter_add_(1, columns, grad_chosen * inside)
             if grad_picked is not None:
                 own, rows, columns = ctx.picks.slices[number]
                 grad.index_put_((rows, columns), grad_picked[own], accumulate=True)

@@ -31,6 +31,7 @@ class Segments(NamedTuple):
     query_offsets: Tensor  # the lengths summed up from 0, for a variable-length kernel
     key_offsets: Tensor
     causal: bool
+    layouts: dict[object, object]  # by what kernels have asked for
 
     @property
     def bounds(self) -> tuple[Tensor, Tensor, int, int]:
@@ -187,7 +188,7 @@ class Pack:
         sums = [np.cumsum([0, *lengths]) for part in parts for lengths in part]
         offsets = self.tensor(sums).int().split([len(part) for part in sums])
         return [
-            Segments(*part, indices, query_offsets, key_offsets, causal)
+            Segments(*part, indices, query_offsets, key_offsets, causal, {})
             for part, indices, query_offsets, key_offsets in zip(
                 parts, key_indices, offsets[::2], offsets[1::2], strict=True
             )

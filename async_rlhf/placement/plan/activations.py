@@ -28,6 +28,8 @@ class MicroBatch:
     adapted: bool  # by LoRA, which adds to each product, or for experts to a copy of their weights
     sequence: int  # among how many devices the tokens are split
     eager: bool  # whether attention holds a score for each pair of a sample's tokens
+    fused: bool = True  # whether norms and gates are, where the model's can be. Compiled blocks keep their own.
+    recomputed: bool = False  # whether each block is computed again for its backward pass
 
     @property
     def stream(self) -> float:
@@ -46,7 +48,7 @@ class MicroBatch:
 
     def backward(self, block: Block) -> float:
         """What a block's backward pass holds at its worst, beyond what the block has kept."""
-        dense = 2 * self.width * block.inner_width / self.split
+        dense = (3 if self._inner_copies(block) == 2 else 2) * self.width * block.inner_width / self.split
         routed = 2 * self.width * block.routes * max(self.shape.hidden, block.expert_width)
         feed_forward = self.tokens * max(dense, routed, 3 * FLOAT32 * self.shape.hidden)
         attention = (_SCORE_COPIES + 1) * self._scores(block) + self._traded(block) + self._recurring(block)
@@ -68,10 +70,10 @@ class MicroBatch:
     def _kept_by_mixer(self, block: Block) -> float:
         attention = self.width * (2 * block.query_width + self.expansion * self._keys(block))
         if self.shape.kind.startswith(_NORMED_HEADS):
-            attention += (FLOAT32 + self.width) * (block.query_width + block.key_value_width / 2)
+            attention += (self._norm_bytes(block) - self.width) * (block.query_width + block.key_value_width / 2)
         recurrent = MAX_KEPT * 24 * FLOAT32 * block.recurrent_width
         gathered = self.sequence * self.stream if block.recurrent_width and self.sequence > 1 else 0
-        return self._norms + self.tokens * (attention / self.split + recurrent) + gathered
+        return self._norms(block) + self.tokens * (attention / self.split + recurrent) + gathered
 
     def _keys(self, block: Block) -> float:
         """The width of the keys and values that attention gets. Ranks that share a key head each have a copy."""
@@ -92,16 +94,25 @@ class MicroBatch:
 
     def _kept_by_feed_forward(self, block: Block) -> float:
         routed = block.routes * (2 * self.shape.hidden + self._expert_copies * block.expert_width)
-        inner = self.tokens * self.width * (4 * block.inner_width / self.split + routed)
-        return self._norms + inner + self._merged(block)
+        inner = self.tokens * self.width * (self._inner_copies(block) * block.inner_width / self.split + routed)
+        return self._norms(block) + inner + self._merged(block)
 
     def _merged(self, block: Block) -> float:
         return self.width * block.expert_parameters if self.adapted else 0
 
-    @property
-    def _norms(self) -> float:
+    def _inner_copies(self, block: Block) -> int:
+        """How many tensors of its inner width a feed-forward part keeps."""
+        if not (self.fused and block.fused_gate):
+            return 4
+        return 3 if self.recomputed or self.split > 1 else 2
+
+    def _norm_bytes(self, block: Block) -> int:
+        """What a block's norm keeps for each number. A fused one keeps only its input and its output."""
+        return 2 * self.width + (0 if self.fused and block.fused_norms else FLOAT32)
+
+    def _norms(self, block: Block) -> float:
         """What the norms of half a block keep. Some models also normalise its output."""
-        return self.norm * (2 if self.shape.kind in _SANDWICHED else 1)
+        return self.tokens * self.shape.hidden * self._norm_bytes(block) * (2 if self.shape.kind in _SANDWICHED else 1)
 
     @property
     def _expert_copies(self) -> int:

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_MAPPING, AutoConfig
 from transformers.pytorch_utils import Conv1D
 
+from async_rlhf.models.compute.fused import fusable
 from async_rlhf.models.io.loading import named_blocks, quietly
 from async_rlhf.models.io.nf4_loading import packable
 from async_rlhf.models.vision.towers import text_model, tower_parameters
@@ -64,7 +65,7 @@ def _build(config_file: Path) -> Any:
 
 
 def _block(block: nn.Module, text: Any) -> Block:
-    hidden, parts, sizes = text.hidden_size, list(block.modules())[1:], dict[str, int]()
+    hidden, parts, sizes = text.hidden_size, list(block.modules())[1:], dict[str, Any]()
     attention = next((part for part in parts if "Attention" in type(part).__name__ and _matrices(part)), None)
     recurrence = next((part for part in parts if any(isinstance(each, nn.Conv1d) for each in part.children())), None)
     feed_forward, adapter_width = _matrices(block), sum(map(sum, _matrices(block).values()))
@@ -82,6 +83,7 @@ def _block(block: nn.Module, text: Any) -> Block:
         routes = experts if text.model_type == "llama4_text" else _first(text, "num_experts_per_tok", "top_k_experts")
         sizes |= {"experts": experts, "routes": routes or 2, "expert_parameters": _count(stacked)}
         sizes["expert_width"] = _count(stacked) // (3 * experts * hidden)
+    sizes["fused_norms"], sizes["fused_gate"] = fusable(block)
     largest = max(each.numel() for each in block.parameters())
     inner_width, packed = _widest_input(feed_forward.values(), hidden), _count(packable(block).values())
     return Block(_count(block.parameters()), largest, adapter_width, inner_width, packed, **sizes)

@@ -125,7 +125,7 @@ class RoleMemory:
         """The peak of an update, which may come at the head, in a block, at the embedding or in the optimizer."""
         batch, shape, sharded = self._micro_batch(training=True), self.shape, self.devices > 1
         asked = self.config.actor.gradient_checkpointing_enable
-        recomputes = asked or self._packs
+        recomputes = self._recomputes
         kept = len(shape.blocks) * batch.stream if recomputes else sum(map(batch.kept, shape.blocks))
         if self._sees and not self.config.actor.freeze_visual_encoder:
             kept += shape.vision.kept(self._image_tokens(batch), self.width, recomputes=asked)
@@ -170,6 +170,10 @@ class RoleMemory:
     @property
     def _packs(self) -> bool:
         return self.config.ds.load_in_4bit
+
+    @property
+    def _recomputes(self) -> bool:
+        return self.config.actor.gradient_checkpointing_enable or self._packs
 
     @property
     def _saved(self) -> float:
@@ -292,4 +296,5 @@ class RoleMemory:
         tokens = min(budget, sequences * longest) / split
         expansion, adapted = min(MAX_EXPANSION, sequences), config.uses_lora and self.trains
         eager = shape.eager or (shape.kind == "gpt_oss" and not self.gpu)  # only the flash kernel is fused for sinks
-        return MicroBatch(shape, tokens, longest, expansion, self.width, self._split, adapted, split, eager)
+        layers = {"fused": not config.train.compile, "recomputed": self._recomputes}
+        return MicroBatch(shape, tokens, longest, expansion, self.width, self._split, adapted, split, eager, **layers)

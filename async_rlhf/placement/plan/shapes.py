@@ -22,6 +22,8 @@ class Block:
     routes: int = 0  # the experts that one token passes through
     expert_width: int = 0
     expert_parameters: int = 0  # of all experts
+    fused_norms: bool = False  # whether models/compute/fused.py knows its norms,
+    fused_gate: bool = False  # and its feed-forward part
 
 
 class Tower(NamedTuple):
