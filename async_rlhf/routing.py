@@ -11,7 +11,7 @@ Arrays have an entry only per sampled token, so it is divided at the *reads*, wh
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -51,6 +51,12 @@ class Routing:
 
     arrays: TokenArrays
     reads: Array
+
+    @classmethod
+    def of(cls, arrays: TokenArrays, reads: Array) -> Self | None:
+        """None if no read has its experts."""
+        own = arrays.get(EXPERTS, ())
+        return cls(arrays, reads) if len(own.values if isinstance(own, Ragged) else own) else None
 
     def whole(self) -> Array:
         """Where a later turn has computed a token again, the token keeps its first experts."""

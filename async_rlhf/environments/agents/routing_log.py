@@ -8,7 +8,7 @@ import numpy as np
 from async_rlhf.engines.engine import Completion, Request
 from async_rlhf.environments.agents.turns import Generate
 from async_rlhf.models.compute.prefixes import common_length
-from async_rlhf.routing import CONTEXT, EXPERTS, Routing, routing_arrays
+from async_rlhf.routing import CONTEXT, Routing, routing_arrays
 from async_rlhf.tasks import in_thread
 from async_rlhf.token_arrays import Array
 from async_rlhf.types import Response, TokenSequence, Trajectory, with_images
@@ -28,8 +28,8 @@ class RoutingLog:
         known = self._known(prompt[:-1]) if self._paths else None
         completions = await self._generate(replace(request, known_experts=0 if known is None else len(known)))
         for each in completions:
-            if EXPERTS in each.arrays:
-                routing = Routing(each.arrays, len(prompt) - 1 + np.arange(len(each.token_ids))).whole()
+            if own := Routing.of(each.arrays, len(prompt) - 1 + np.arange(len(each.token_ids))):
+                routing = own.whole()
                 if known is not None:
                     routing[: len(known)] = known
                 self._add(np.concatenate([prompt, each.token_ids[:-1]]), routing)
@@ -42,12 +42,12 @@ class RoutingLog:
                 each.trajectory = Trajectory(await in_thread(list, map(self._completed, each.trajectory.sequences)))
 
     def _completed(self, sequence: TokenSequence) -> TokenSequence:
-        if not (sequence.actions and EXPERTS in sequence.arrays):
+        if not (own := Routing.of(sequence.arrays, sequence.reads)):
             return sequence
-        routing = Routing(sequence.arrays, reads := sequence.reads).whole()
+        routing = own.whole()
         known = self._known(sequence.content[: len(routing)])
         np.copyto(routing[: len(known)], known, where=routing[: len(known)] < 0)
-        return replace(sequence, arrays={**sequence.arrays, **routing_arrays(routing, reads)})
+        return replace(sequence, arrays={**sequence.arrays, **routing_arrays(routing, own.reads)})
 
     def _known(self, tokens: Array) -> Array:
         """The routing of as many of the first tokens as any turn has had."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from async_rlhf.models.compute.prefixes import PrefixTree
-from async_rlhf.routing import EXPERTS, Routing
+from async_rlhf.routing import Routing
 from async_rlhf.token_arrays import TokenArrays, read_ids
 from async_rlhf.types import Image, Images, Ints, TokenSequence
 
@@ -44,7 +44,7 @@ class ModelInput:
         images = tuple(placed for placed in sequence.images if placed.start < len(prompt) + len(rest))
         targets = sequence.arrays.get("targets", response[actions])
         reads, arrays = sequence.reads, sequence.arrays
-        routing = Routing(arrays, reads) if routed and len(reads) and EXPERTS in arrays else None
+        routing = Routing.of(arrays, reads) if routed else None
         return cls(prompt, rest, reads, targets, arrays=arrays, images=images, routing=routing)
 
     @classmethod

@@ -61,7 +61,7 @@ class Replay:
             return
         routing, uses = self._of_pack(pack, rows)
         experts = torch.from_numpy(np.ascontiguousarray(routing.swapaxes(0, 1))).to(pack.device)
-        counts = self._counts
+        counts, weights = self._counts, pack.tensor([uses])  # a later copy would wait for the forward
         differs: list[Tensor] = []  # per layer
 
         def choose(layer: int, own: Tensor) -> Tensor:
@@ -73,7 +73,6 @@ class Replay:
         with choosing(choose):
             yield
         if counts is not None:
-            weights = pack.tensor([uses])
             counts.append(torch.stack([(weights * torch.stack(differs).any(0)).sum(), weights.sum()]))
 
     def start_counting(self) -> None:

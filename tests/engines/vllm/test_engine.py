@@ -143,9 +143,11 @@ async def test_a_cancelled_start_ends_a_stuck_core_and_its_workers(tiny_model, m
 
 
 @pytest.mark.vllm
-async def test_a_mixture_of_experts_then_a_cancellation_then_a_dead_core(tiny_model):
+async def test_a_mixture_of_experts_then_a_cancellation_then_a_dead_core(tiny_model, caplog):
     rig = await Rig.start(make_config(tiny_model("moe"), "vllm"))
     try:
+        assert caplog.text.count('no routing replay, since vLLM cannot report its experts here: it says "Aux') == 1
+        assert "experts" not in (await rig.engine.generate(request(routed=True)))[0].arrays
         await check_updates(rig)
         cancelled = await in_flight(rig)
         cancelled.cancel()
