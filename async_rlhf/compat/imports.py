@@ -3,32 +3,35 @@
 import logging
 import sys
 from collections.abc import Mapping
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 
-from async_rlhf.compat.agent import AgentExecutorBase, AgentInstanceBase, MultiTurnAgentExecutor
 from async_rlhf.environments.rewards.maths import is_equal, last_boxed
 
 
 def provide_openrlhf() -> None:
     """Makes the modules importable. They also hide an installed OpenRLHF, whose executors would expect its engine."""
     maths = {"extract_boxed_answer": last_boxed, "grade_answer": is_equal}
-    agents = (AgentExecutorBase, AgentInstanceBase, MultiTurnAgentExecutor)
+    agents = ["AgentExecutorBase", "AgentInstanceBase", "MultiTurnAgentExecutor"]
+    images = ["load_images", "process_prompt_with_images", "accumulate_mm_inputs"]
     _provide("openrlhf", {})
     _provide("openrlhf.utils", maths)
     _provide("openrlhf.utils.math_utils", maths)
     _provide("openrlhf.utils.logging_utils", {"init_logger": _init_logger})
-    _provide("openrlhf.utils.agent", {cls.__name__: cls for cls in agents})
-    _provide("openrlhf.utils.vlm_utils", {"__getattr__": _image_helper})
+    _provide("openrlhf.utils.agent", _on_first_use("async_rlhf.compat.agent", agents))
+    _provide("openrlhf.utils.vlm_utils", _on_first_use("async_rlhf.compat.images", images))
 
 
-def _image_helper(name: str) -> object:
-    """Imports a helper on first use, since the data package would double the start of every reward process."""
-    if name not in ("load_images", "process_prompt_with_images", "accumulate_mm_inputs"):
-        raise AttributeError(name)
-    from async_rlhf.compat import images
+def _on_first_use(module: str, names: list[str]) -> dict[str, object]:
+    """Members that are imported late, since the options and the data package would double a reward process's start."""
 
-    return getattr(images, name)
+    def member(name: str) -> object:
+        if name not in names:
+            raise AttributeError(name)
+        return getattr(import_module(module), name)
+
+    return {"__getattr__": member, "__all__": names}
 
 
 def _provide(name: str, members: Mapping[str, object]) -> None:

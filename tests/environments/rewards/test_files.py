@@ -79,6 +79,19 @@ async def test_a_file_in_openrlhfs_form(tmp_path, capfd):
     assert "openrlhf" not in sys.modules
 
 
+async def test_a_files_process_imports_the_agents_classes_only_when_it_asks_for_them(tmp_path):
+    code = """
+        import sys
+        assert "async_rlhf.config" not in sys.modules
+        from openrlhf.utils.agent import *
+
+        def reward(sample):
+            return float(issubclass(MultiTurnAgentExecutor, AgentExecutorBase))
+    """
+    async with grader(remote_url=write(tmp_path / "reward.py", code)) as file:
+        assert rewards(await file.compute_rewards(samples("a"))) == [1.0]
+
+
 async def test_a_native_async_file_keeps_its_loop_and_gets_to_exit_cleanly(tmp_path):
     code = """
         import asyncio, atexit, pathlib
