@@ -59,6 +59,11 @@ def replace_tensors(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> N
     module._apply(replace)
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than its `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def compile_error() -> type[Exception]:
     """The base class of what `torch.compile` raises. The compiler is slow to import."""
     from torch._dynamo.exc import TorchDynamoException

@@ -65,39 +65,37 @@ class Decode:
         self._slots = torch.arange(len(positions), device=positions.device)
         self._longest = longest
         self._masks: dict[MaskRule, Tensor] = {}
-        self._bags: dict[torch.Size, tuple[Tensor, Tensor]] = {}
+        self._bags: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
         keys, values = self._cache.layer(layer, key, value)
-        keys[self._slots, :, self._positions] = key[0, :, self._span].transpose(0, 1).to(keys.dtype)
-        values[self._slots, :, self._positions] = value[0, :, self._span].transpose(0, 1)
-        return self._attend_cache(query[0, :, self._span].transpose(0, 1), keys, values, rule, kernel)
-
-    def _attend_cache(self, query: Tensor, keys: Tensor, values: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
-        if rule not in self._masks:
-            self._masks[rule] = _additive_mask(rule, self._positions, self._longest, keys.dtype)[:, None, None]
-        mask = self._masks[rule]
+        rows, heads, room, channels = self._slots.shape[0], *keys.shape[1:]
+        if query.shape[0] != rows:
+            query, key, value = query[self._span], key[self._span], value[self._span]
+        keys[self._slots, :, self._positions] = key if key.dtype == keys.dtype else key.float()
+        values[self._slots, :, self._positions] = value
+        if (mask := self._masks.get(rule)) is None:
+            mask = self._masks[rule] = _additive_mask(rule, self._positions, self._longest, keys.dtype)[:, None, None]
         # Query heads that share a key head pose as its tokens, so the cache is never repeated.
-        query = query.unflatten(1, (keys.shape[1], -1))
-        if transposes(keys):
-            scores = self._product(query.float(), keys.mT)[..., : self._longest]
-            return self._product(kernel.weights(scores, mask).to(values.dtype), values).flatten(1, 2)
-        seen = (slice(len(query)), slice(None), slice(self._longest))
-        return kernel(query, keys[seen], values[seen], mask).flatten(1, 2)
+        if not transposes(keys):
+            seen = (slice(rows), slice(None), slice(self._longest))
+            return kernel(query.unflatten(1, (heads, -1)), keys[seen], values[seen], mask).flatten(1, 2)
+        scores = self._product(query.float(), keys.mT, channels).view(rows, heads, -1, room)
+        weights = kernel.weights(scores.narrow(3, 0, self._longest), mask).to(values.dtype)
+        return self._product(weights, values, self._longest).view(rows, query.shape[1], -1)
 
-    def _product(self, weights: Tensor, table: Tensor) -> Tensor:
-        """`weights @ table[:rows, :, :terms]`, as weighted sums of the table's lines.
+    def _product(self, weights: Tensor, table: Tensor, terms: int) -> Tensor:
+        """`weights.view(rows, heads, -1, terms) @ table[:rows, :, :terms]` as a matrix, by sums of the table's lines.
 
         For hundreds of products this thin, a CPU's embedding kernel is several times as fast as its BLAS.
         """
-        rows, heads, _, terms = weights.shape
-        if (shapes := weights.shape + table.shape) not in self._bags:
-            first_lines = torch.arange(rows * heads, dtype=torch.int32).view(rows, heads, 1, 1) * table.shape[2]
-            lines = (first_lines + torch.arange(terms, dtype=torch.int32)).expand_as(weights).flatten()
-            self._bags[shapes] = lines, torch.arange(0, len(lines), terms, dtype=torch.int32)
-        lines, offsets = self._bags[shapes]
-        sums, *_ = torch.embedding_bag(table.flatten(0, 2), lines, offsets, per_sample_weights=weights.flatten())
-        return sums.view(*weights.shape[:3], -1)
+        weights, (_, heads, height, width) = weights.reshape(-1), table.shape
+        if (bags := self._bags.get(shapes := (weights.shape[0], heads, height, terms))) is None:
+            first_lines = torch.arange(len(self._slots) * heads, dtype=torch.int32).view(-1, 1, 1) * height
+            lines = first_lines + torch.arange(terms, dtype=torch.int32)
+            lines = lines.expand(-1, len(weights) // lines.numel(), -1).flatten()
+            bags = self._bags[shapes] = lines, torch.arange(0, len(lines), terms, dtype=torch.int32)
+        return torch.embedding_bag(table.view(-1, width), *bags, per_sample_weights=weights)[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +113,7 @@ class Prefill:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
         keys, values = (tensor[self.slots] for tensor in self.cache.layer(layer, key, value))
-        query, key, value = (tensor[:, :, self.span] for tensor in (query, key, value))
+        query, key, value = (tensor[self.span].transpose(0, 1)[None] for tensor in (query, key, value))
         start = self.prefix.positions if self.prefix else 0
         end = start + query.shape[2]
         keys[:, :, start:end], values[:, :, start:end] = key, value
@@ -130,11 +128,14 @@ class DecodeStep:
 
     def __init__(self, parts: list[Decode | Prefill], two_way: frozenset[str]) -> None:
         self.two_way = two_way  # types of layer
+        self.rotations: tuple[Tensor, Tensor] | None = None  # a `LeanBlock` leaves them here for the next
         self._parts = parts
         self._layers = 0  # counting calls also serves models that run a layer twice
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
-        """Takes [1, head, token, channel] and returns [token, head, channel]."""
+        """Takes and returns [token, head, channel]."""
+        if query.dtype != value.dtype or key.dtype != value.dtype:  # under autocast, rotary embeddings give float32
+            query, key = query.to(value.dtype), key.to(value.dtype)
         layer, self._layers = self._layers, self._layers + 1
         return _joined([part.attend(layer, query, key, value, rule, kernel) for part in self._parts])
 
@@ -188,8 +189,7 @@ def _attention(
             raise NotImplementedError(f"its attention takes `{name}`")
     two_way = ("sliding_attention" if others.get("sliding_window") else "full_attention") in rollout_step.two_way
     kernel = Kernel(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux, two_way)
-    if query.dtype != value.dtype or key.dtype != value.dtype:  # under autocast, rotary embeddings give float32
-        query, key = query.to(value.dtype), key.to(value.dtype)
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     return rollout_step.attend(query, key, value, attention_mask, kernel)[None].contiguous(), None
 
 

@@ -64,7 +64,7 @@ class Cache:
         self._layers: list[tuple[Tensor, Tensor]] = []
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """A layer is made on its first use, to suit its keys and values."""
+        """A layer is made on its first use, to suit keys and values with heads second and channels last."""
         if index == len(self._layers):
             self._layers.append(self._allocate(key, value))
         return self._layers[index]
@@ -99,8 +99,8 @@ class Cache:
         return sum(tensor[0, :, 0].nbytes for layer in self._layers for tensor in layer)
 
     def _allocate(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        heads, channels = key.shape[1], key.shape[3]
-        values = value.new_zeros(self.slots, heads, self.positions, value.shape[3])
+        heads, channels = key.shape[1], key.shape[-1]
+        values = value.new_zeros(self.slots, heads, self.positions, value.shape[-1])
         if transposes(key):
             return key.new_zeros(self.slots, heads, channels, self.positions, dtype=torch.float32).mT, values
         return key.new_zeros(self.slots, heads, self.positions, channels), values

@@ -5,6 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from async_rlhf.engines.local.attention import IMPLEMENTATION
+from async_rlhf.engines.local.lean_blocks import lean_blocks
 from async_rlhf.engines.local.packed_layers import Packed
 from async_rlhf.models.transformers_private import OWN_ATTENTION
 
@@ -35,4 +37,7 @@ def decoding(model: PreTrainedModel, attention: str, packed: Packed | None = Non
                 override(config, OWN_ATTENTION, attention)
             if packed and (forward := packed.get(module)):
                 override(module, "forward", forward)
+        if attention == IMPLEMENTATION:
+            for block, lean in lean_blocks(model):
+                override(block, "forward", lean)
         yield
