@@ -1,7 +1,7 @@
 """What routing replay does to `logprob_gap` in bf16, and what it costs, through the real trainer.
 
 A random Qwen3-MoE with 128 experts, of which a token takes 8, is trained for a few steps with replay and without.
-It is small on a CPU, and has 0.7 billion parameters with `--gpu`. Options of the trainer may follow.
+It is small on a CPU, and has 0.3 billion parameters with `--gpu`. Options of the trainer may follow.
 """
 
 import argparse
@@ -15,8 +15,8 @@ from testkit import architectures, runs
 
 ROUTERS = {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 SMALL = {"num_hidden_layers": 6, "hidden_size": 128, "moe_intermediate_size": 32, "initializer_range": 0.08}
-LARGE = {"num_hidden_layers": 8, "hidden_size": 1024, "moe_intermediate_size": 224, "initializer_range": 0.03}
-STEPS = 3  # the first is left out of the times
+LARGE = {"num_hidden_layers": 8, "hidden_size": 768, "moe_intermediate_size": 128, "initializer_range": 0.03}
+STEPS = 4  # the first is left out of the times
 
 
 async def measure(config, label):

@@ -75,10 +75,10 @@ async def through_the_endpoint(episode):
 
         chats = await asyncio.gather(*(answered([{"role": "user", "content": "q"}]) for _ in range(2)))
         await answered(await answered(chats[0], temperature=0))
-        return float(len((await answered(chats[1]))[1]["content"]))
+        return float(sum((await answered(chats[1]))[1]["content"].encode()))
 
 
-@pytest.mark.parametrize("agent", [in_turns, through_the_endpoint])
+@pytest.mark.parametrize("agent", [in_turns, pytest.param(through_the_endpoint, marks=pytest.mark.slow)])
 async def test_an_agents_tokens_all_have_their_experts_and_each_is_sent_once(
     configure, path, replayed, monkeypatch, agent
 ):
