@@ -82,7 +82,7 @@ def run_ours(name, config, precision):
 
 
 def run_trl(config, setting, vllm_python):
-    variables = {}
+    variables = {"GLIBC_TUNABLES": ""}
     if "heap" in setting.extras:
         from async_rlhf.cluster.ray_backend import ALLOCATOR
 

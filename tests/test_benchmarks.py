@@ -1,0 +1,45 @@
+"""The comparison with TRL, as far as it runs without TRL."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+PROMPTS, SAMPLES, PROMPT_TOKENS = 2, 16, 90
+
+
+def products(run):
+    """The operations of the products with weights, by torch's own count."""
+    with FlopCounterMode(display=False) as counter:
+        run()
+    return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+
+
+@pytest.mark.slow
+def test_the_floors_count_what_torch_counts_with_each_prompt_once(tmp_path):
+    arguments = ["gsm8k", "--random", "tiny", "--device", "cpu", "--steps", "2", "--ours", "fp32", "--trl", "--output"]
+    command = [sys.executable, "-m", "scripts.benchmarks.versus_trl", *arguments, tmp_path / "results.jsonl"]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
+    assert ended.returncode == 0, ended.stderr
+    assert "of its floor" in ended.stdout
+    result = json.loads((tmp_path / "results.jsonl").read_text())
+    assert (result["samples"], result["prompt_tokens"]) == (SAMPLES, pytest.approx(SAMPLES * PROMPT_TOKENS))
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=512, num_hidden_layers=2, **sizes))
+    prompts, responses = (torch.zeros(1, n, dtype=torch.long) for n in (PROMPTS * PROMPT_TOKENS, int(result["tokens"])))
+
+    def forward():
+        return model.model(prompts).last_hidden_state.sum() + model(responses).logits.sum()
+
+    counted = {"scoring": products(forward), "update": products(lambda: forward().backward())}
+    assert result["operations"] == pytest.approx(counted | {"generation": counted["scoring"]})
+    rates, prefill = result["rates"], products(lambda: model.model(prompts))
+    generation = prefill / rates["many_rows"] + products(lambda: model(responses)) / rates["decoding"]
+    floors = {phase: count / rates["many_rows"] for phase, count in counted.items()}
+    assert result["floors"] == pytest.approx(floors | {"generation": generation})
