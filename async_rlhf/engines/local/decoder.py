@@ -20,11 +20,12 @@ from async_rlhf.engines.local.scheduler import Scheduler
 from async_rlhf.engines.local.switch import decoding
 from async_rlhf.engines.partial_completion import CompletionFactory, PartialCompletion
 from async_rlhf.errors import WorkerError, WorkerLostError
+from async_rlhf.models.compute.fused import use_fused_layers
 from async_rlhf.models.compute.kernels import use_fast_kernels
 from async_rlhf.models.compute.offloading import Offloader
 from async_rlhf.models.device import Device
 from async_rlhf.models.io.formats import ModelFiles
-from async_rlhf.models.io.loading import load_policy
+from async_rlhf.models.io.loading import load_policy, named_blocks
 from async_rlhf.models.io.nf4 import unpack_for_good
 from async_rlhf.models.io.ties import untie_head
 from async_rlhf.models.io.weights import Part, in_part
@@ -262,6 +263,9 @@ def _load_model(files: ModelFiles, config: Config, device: Device) -> PreTrained
     if files.unties_head:
         untie_head(model)
     use_fast_kernels(model, products=not device.is_gpu)
+    if not config.train.compile:  # as in the actor, so that both round alike
+        for _, block in named_blocks(model):
+            use_fused_layers(block)
     return torch.nn.Module.to(model.requires_grad_(False), device.torch)
 
 

@@ -261,10 +261,12 @@ class Scheduler:
 
     def _make_room(self, cache_tokens: int) -> None:
         """When the rows have outgrown the cache, the latest arrivals wait again. One row always runs."""
-        if Footprint(self._runner.rows).tokens <= cache_tokens:
+        running = self._runner.rows
+        at_most = len(running) * max((row.limit for row in running), default=0)  # which is quicker to find
+        if at_most <= cache_tokens or Footprint(running).tokens <= cache_tokens:
             return
         kept, leaving = Footprint(), []
-        rows = sorted(self._runner.rows, key=lambda row: row.arrival)
+        rows = sorted(running, key=lambda row: row.arrival)
         for row in [row for row in rows if not self._goes_first(row, kept, cache_tokens)]:
             if kept.rows and not kept.free_rows(row, self._max_rows, cache_tokens):
                 leaving.append(row)

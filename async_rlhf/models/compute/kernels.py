@@ -47,7 +47,7 @@ def prepacked(weight: Tensor, bias: Tensor | None) -> Product | None:
         return wide and (lambda x: wide(x.bfloat16().float()).bfloat16())
     if weight.is_cpu and weight.dtype == torch.bfloat16 and _packs_bfloat16():
         narrow = _pack(weight.contiguous(), bias)
-        return lambda x: narrow(x.bfloat16())
+        return lambda x: narrow(x if x.dtype == torch.bfloat16 else x.bfloat16())
     return _pack(weight, bias) if suits_onednn(weight.new_empty(DECODED_ROWS, 0), weight) else None
 
 
