@@ -134,6 +134,7 @@ class MemoryModel:
         if role == "rollout":
             sequences = min(math.ceil(config.kind.samples_per_step / self.layout.engines), sequences)
         cache = length * sum(block.key_value_width for block in shape.blocks)
+        cache *= 1 if self.layout.gpu else (4 / self._width + 1) / 2  # a CPU keeps keys in float32
         shared = role == "rollout" and self._shares_model(group)
         weights = self.models(group)[0].unpacked if shared else self.engine_weights(group, role)
         return weights + min(sequences * cache, max(LOCAL_CACHE, cache))
