@@ -33,6 +33,9 @@ ALLOCATOR = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("arena_max=1", "mmap_max=0", f"trim_threshold={2**40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
 )
+# oneDNN builds a kernel of about 1 MiB for each shape of a product, and each step brings new shapes. Both its cache and
+# torch's around it would keep 1,024.
+KERNEL_CACHES = dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "256")
 
 
 async def _living_ray() -> Lifeline:
@@ -124,7 +127,7 @@ class RayPlacement:
             strategy = self._strategy(self._bundle_of[devices[0]])
             options: dict[str, Any] = {"num_cpus": 0, "enable_task_events": False}
             if not self._gpu:  # beside a GPU it would only keep offloaded copies for ever
-                options["runtime_env"] = {"env_vars": {"GLIBC_TUNABLES": ALLOCATOR}}
+                options["runtime_env"] = {"env_vars": {"GLIBC_TUNABLES": ALLOCATOR, **KERNEL_CACHES}}
             return (
                 ray.remote(RayWorker).options(scheduling_strategy=strategy, **options).remote(environment, os.getcwd())
             )

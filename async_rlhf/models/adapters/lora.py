@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -96,6 +98,9 @@ class Adapter:
                 ) from error
         model.eval()
         self._layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
+        for layer in self._layers:
+            if type(layer) is LoraLinear and not config.train.compile:
+                layer.forward = partial(_adapted_product, layer)  # type: ignore[method-assign]
         for parameter in model.parameters():
             if parameter.requires_grad:  # master weights, beside a frozen model in the compute dtype
                 parameter.data = parameter.data.float()
@@ -210,6 +215,15 @@ class Adapter:
         tensors = {named(name): tensor for name, tensor in tensors.items()} | others
         tensors = {f"base_model.model.{name}": tensor.contiguous() for name, tensor in tensors.items()}
         save_file(tensors, folder / "adapter_model.safetensors", self._metadata)
+
+
+def _adapted_product(layer: Any, x: Tensor) -> Tensor:
+    """What peft's linear layer gives. It scales the narrow product, and at a scale of 0 skips the adapter."""
+    result = layer.base_layer(x)
+    if not (scale := layer.scaling[_NAME]):
+        return result
+    low = layer.lora_A[_NAME](layer.lora_dropout[_NAME](x)) * scale
+    return result + layer.lora_B[_NAME](low).to(result.dtype)
 
 
 def round_fairly(value: Tensor, dtype: torch.dtype, seed: int) -> Tensor:

@@ -209,6 +209,10 @@ class PolicyNetwork(Decoder):
         super()._choose_shortcuts(hidden, tolerance)
         fault = self.run(lambda: shortcuts.head_fault(self.model, hidden, tolerance))
         self.slices_head = self._accept(fault, "computes the logits of every token")
+        table, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        if isinstance(table, nn.Embedding) and self.slices_head and not (self.sharding or self.device.is_gpu):
+            # Its few rows are added to the head's gradient, where a dense one would be another whole table.
+            table.sparse = table.weight is head.weight
 
     def _read(self, pack: Pack, inputs: dict[str, Any], wanted: Wanted) -> tuple[Any, Output]:
         temperature, sampler, allowed = self._temperature(pack), SamplerPicks(pack, wanted), pack.allowed()

@@ -265,7 +265,9 @@ class _SlicedHead(torch.autograd.Function):
         terms = _Terms(hidden, weight, bias, extra, low, up)
         transform = ctx.transform
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        # An earlier micro-batch's gradient is added to in place. A second table would lie beside all the activations.
+        earlier = weight.grad if ctx.needs_input_grad[1] and weight.is_leaf else None
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and earlier is None else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         grad_extra = None if extra is None else torch.empty_like(extra)
         grad_low = None if low is None else torch.zeros_like(low, dtype=torch.float32)
@@ -290,7 +292,9 @@ class _SlicedHead(torch.autograd.Function):
                 grad.index_put_((rows, columns), grad_picked[own], accumulate=True)
             grad = (grad if slope is None else grad.mul_(slope)).to(hidden.dtype)
             grad_hidden += product(grad, weight[part].to(hidden.dtype).T)
-            if grad_weight is not None:
+            if earlier is not None:
+                earlier[part].add_(outer_sum(grad, hidden))
+            elif grad_weight is not None:
                 grad_weight[part] = outer_sum(grad, hidden)
             if grad_bias is not None:
                 grad_bias[part] = grad.sum(0)

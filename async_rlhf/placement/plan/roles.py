@@ -141,7 +141,8 @@ class RoleMemory:
 
         at_head = kept + head + batch.norm + 5 * batch.stream + self._logits(batch, 5)
         waiting = head if sharded or not shape.head_parameters else 0  # for the embedding's gradient
-        at_blocks = kept + waiting + self._largest(in_block)
+        freed = 0 if recomputes else min(reducing, *map(batch.kept, shape.blocks))  # by the block that is being reduced
+        at_blocks = kept - freed + waiting + self._largest(in_block)
         at_embedding = reducing + 2 * batch.stream + self.width * tables + (0 if shape.head_parameters else 2 * head)
         backward = self._compute_weights + max(self._gathering, at_head, at_blocks, at_embedding, self._encoding(batch))
         at_end = reducing + 2 * batch.stream + (self.width + FLOAT32 + FLOAT32 / self._shards) * tables * sharded

@@ -9,6 +9,7 @@ from async_rlhf.models.compute.attention_kernels import Scoring
 from async_rlhf.models.compute.attention_trial import attend_by_definition
 from async_rlhf.models.compute.pack import MAX_EXPANSION, Pack
 from async_rlhf.models.compute.packing import ModelInput
+from async_rlhf.models.compute.stacks import stacks_of
 from async_rlhf.models.roles.actor import Actor
 from tests.models import matrix
 from tests.models.flash import stand_in
@@ -92,3 +93,11 @@ def test_a_deep_episode_keeps_no_copies_of_its_trunk_for_the_backward_pass(atten
 def test_the_last_probe_row_is_a_branch_of_a_branch(model_of):
     pack = Pack(shortcuts.probe_rows(plain_model(model_of("llama"))), CPU.torch)
     assert pack.indices[-1].tolist() == [5, 6, 7, 8, 13, 14, 17, 18]
+
+
+@pytest.mark.parametrize(("lengths", "calls"), [(range(20, 26), 2), ([24, 2, 2, 24, 25, 25], 3), ([300] * 3, 3)])
+def test_short_branches_of_similar_lengths_share_a_call(lengths, calls):
+    """The first branch brings the prompt, which makes it longer than the others."""
+    rows = [ModelInput.of_last_token([1] * 30, [4 + number] * length) for number, length in enumerate(lengths)]
+    [segments] = Pack(rows[::-1], CPU.torch).layout(None)
+    assert len(stacks_of(segments, None, apart=False).masks) == calls
