@@ -20,6 +20,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import PreTrainedModel
 
 _BY_EXPERT = "grouped_gemm"  # the plans' style for a weight whose first dimension counts the experts
+SCORED_ROWS = 2**15  # at once, since the module copies its rows several times, and a rank may get all ranks' tokens
 
 
 def planned_experts(model: PreTrainedModel) -> list[nn.Module]:
@@ -86,7 +87,10 @@ class ExpertSplit:
         if not len(rows):  # a spare row keeps the weights in the backward, whose collectives the other ranks wait for
             return self._own_outputs(F.pad(rows, (0, 0, 0, 1)), experts.new_zeros(1))[:0]
         with self._as_own():
-            return self._compute(rows, experts[:, None], rows.new_ones(len(rows), 1))
+            size = len(rows) if torch.is_grad_enabled() else SCORED_ROWS  # a backward would keep all parts anyway
+            parts = zip(rows.split(size), experts[:, None].split(size), strict=True)
+            outputs = [self._compute(part, ids, part.new_ones(ids.shape)) for part, ids in parts]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     @contextmanager
     def _as_own(self) -> Iterator[None]:

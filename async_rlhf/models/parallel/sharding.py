@@ -1,7 +1,8 @@
 """Spread a model over its ranks, a block at a time: its layers and experts are split, and FSDP2 shards the rest."""
 
+import logging
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from async_rlhf.models.parallel.ranks import Ranks, local
 from async_rlhf.models.parallel.ulysses import SequenceSplit
 from async_rlhf.models.transformers_private import set_weight_conversions, weight_conversions
 from async_rlhf.models.vision.towers import tower_parameters
+
+# It warns of every gather over two dimensions of a mesh, as of split experts, which users can do nothing about.
+logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 # The styles in transformers' tensor-parallel plans that are understood here.
 _LINEAR_STYLES = {
@@ -42,15 +46,16 @@ class Sharding:
         self._root, self._ranks = root, ranks
         self._shared_by_heads: list[nn.Module] = []
         device = ranks.device
+        mesh = partial(_mesh, dist.group.WORLD, device.torch.type)
         if ranks.grid.tensor > 1:
             shape = (ranks.grid.shards, ranks.grid.tensor)
-            self._mesh = init_device_mesh(device.torch.type, shape, mesh_dim_names=("data", "tensor"))
+            self._mesh = mesh(shape, ("data", "tensor"))
         else:
-            self._mesh = init_device_mesh(device.torch.type, (ranks.size,), mesh_dim_names=("data",))
+            self._mesh = mesh((ranks.size,), ("data",))
         self.split: SequenceSplit | None = None
         if ranks.grid.sequence > 1:
             grid = (ranks.grid.data, ranks.grid.sequence, ranks.grid.tensor)
-            self.split = SequenceSplit(init_device_mesh(device.torch.type, grid).get_group(1))
+            self.split = SequenceSplit(mesh(grid, ("data", "sequence", "tensor")).get_group("sequence"))
         tower = tower_parameters(model) if sees else {}
         precision = MixedPrecisionPolicy(device.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         shard = partial(fully_shard, mp_policy=precision, reshard_after_forward=reshard_after_forward)
@@ -58,7 +63,7 @@ class Sharding:
         self._expert_splits: list[ExpertSplit] = []
         if experts:
             grid = (ranks.grid.expert_shards, ranks.grid.experts, ranks.grid.tensor)
-            by_experts = init_device_mesh(device.torch.type, grid, mesh_dim_names=("shards", "experts", "copies"))
+            by_experts = mesh(grid, ("shards", "experts", "copies"))
 
         for number, (name, block) in enumerate(list(named_blocks(model))):
             self._receive(block, owner=number % ranks.size)
@@ -132,6 +137,12 @@ class Sharding:
                 parts = [layer.base_layer, *factors.values()]
             for part in parts:
                 parallelize_module(part, mesh, _LINEAR_STYLES[style], src_data_rank=None)
+
+
+@lru_cache(maxsize=16)
+def _mesh(world: object, device: str, shape: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
+    """Collective. The roles of a `world` take turns, so they share meshes, whose groups cost threads and GPU memory."""
+    return init_device_mesh(device, shape, mesh_dim_names=names)
 
 
 def _planned_layers(block: nn.Module, plan: dict[str, str]) -> Iterator[tuple[nn.Module, str]]:

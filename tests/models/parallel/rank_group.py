@@ -12,6 +12,7 @@ from async_rlhf.models.parallel.ranks import join_ranks
 from tests.models.support import CPU
 
 PRELOADED = ["tests.models.parallel.support", "async_rlhf.models.adapters.lora", "async_rlhf.models.parallel.sharding"]
+PRELOADED += ["peft.tuners.lora.bnb", "transformers.models.qwen3_moe.modeling_qwen3_moe"]  # seconds on every rank
 
 
 class RankDiedError(Exception):

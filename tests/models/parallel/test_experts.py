@@ -1,6 +1,7 @@
 """Ranks that split a mixture's experts give one rank's results. The groups of processes serve every case."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -45,19 +46,23 @@ def mixture(tmp_path_factory):
     return build
 
 
-def update(config, folder, *, resumes):
-    """The first update's gradient, which is saved. Or the weights and moments after a second, from that checkpoint."""
-    actor = Actor(config, CPU, 2)
-    if resumes:
-        tensors.load(state := actor.state_dict(), folder)
-        actor.load_state_dict(state)
+def update(actor):
+    """AdamW's first moments add up the clipped gradients, so they show each update's."""
     metrics = train_step(actor, make_experiences(), 0.1)
     del metrics["actor_update_size"]  # an estimate, from a sample of each shard
-    if not resumes:
-        saver = tensors.Saver()
-        saver.start(actor.state_dict(), folder)
-        saver.close()
     return {"metrics": metrics, "moments": first_gradients(actor), "weights": trained_weights(actor)}
+
+
+def resume_and_update(config, folder, step):
+    actor = Actor(config, CPU, 5)
+    if step:
+        tensors.load(state := actor.state_dict(), folder / str(step))
+        actor.load_state_dict(state)
+    report, saver = update(actor), tensors.Saver()
+    saver.start(actor.state_dict(), folder / str(step + 1))
+    saver.wait()
+    saver.close()
+    return report
 
 
 @pytest.mark.parametrize(
@@ -72,26 +77,19 @@ def test_every_layout_has_one_ranks_gradient_and_resumes_from_another(
     two_ranks, four_ranks, mixture, tmp_path, kind, changes
 ):
     config = make_config(mixture(kind, **changes), {"actor.adam.lr": 1e-3, "actor.max_norm": 0.05})
-    layouts = {
-        "one": (lambda function, *arguments: [function(*arguments)], {}),
-        "two": (two_ranks, HALVES),
-        "fsdp": (four_ranks, HALVES | RECOMPUTING),
-        "sequences": (four_ranks, HALVES | SEQUENCES),
-    }
-
-    def results(folders, *, resumes):
-        step = functools.partial(update, resumes=resumes)
-        return [
-            run(step, config.updated(options), tmp_path / folder)[-1]
-            for (run, options), folder in zip(layouts.values(), folders, strict=True)
-        ]
-
-    first, *others = results(layouts, resumes=False)
-    assert first["metrics"]["actor_grad_norm"] > config.actor.max_norm
-    assert all(moment.any() for name, moment in first["moments"].items() if "experts" in name)
-    assert_close(others, [first] * 3, atol=2e-6)
-    second, *others = results(["fsdp", "sequences", "one", "two"], resumes=True)
-    assert_close(others, [second] * 3, atol=2e-6)
+    one_rank, unbroken = lambda function, *arguments: [function(*arguments)], Actor(config, CPU, 5)
+    layouts = [
+        (one_rank, {}),
+        (four_ranks, HALVES | RECOMPUTING),
+        (two_ranks, HALVES),
+        (four_ranks, HALVES | SEQUENCES),
+        (one_rank, {}),
+    ]
+    for step, (run, layout) in enumerate(layouts):
+        expected = update(unbroken)
+        assert expected["metrics"]["actor_grad_norm"] > config.actor.max_norm
+        assert all(moment.any() for name, moment in expected["moments"].items() if "experts" in name)
+        assert_close(run(resume_and_update, config.updated(layout), tmp_path, step)[-1], expected, atol=2e-6)
 
 
 @pytest.mark.parametrize(
@@ -129,11 +127,16 @@ def test_ranks_without_samples_and_experts_without_tokens_take_part(four_ranks, 
     assert_same_as_one_rank(four_ranks, Actor, str(tmp_path), options, layout, make_experiences()[:1])
 
 
+def score_in_parts(config):
+    with mock.patch("async_rlhf.models.parallel.experts.SCORED_ROWS", 25):
+        return score_frozen(config)
+
+
 def test_frozen_mixtures_and_a_dense_model_beside_them(two_ranks, model_of, tmp_path):
     for kind in ("moe", "llama"):
         (folder := tmp_path / kind).mkdir()
         config = make_config(model_of("moe"), {"reward.model_name_or_path": save_value_model(folder, kind)[0]})
-        assert_close(two_ranks(score_frozen, config.updated(HALVES))[-1], score_frozen(config), atol=5e-5)
+        assert_close(two_ranks(score_in_parts, config.updated(HALVES))[-1], score_frozen(config), atol=5e-5)
 
 
 def train_on_pool(config):
