@@ -44,10 +44,10 @@ YARDSTICK = "bf16+4"  # for memory, on a CPU
 # By device and workload. docs/background/performance.md says what else was tried.
 CONTENDERS = {
     "cpu": {
-        "gsm8k": [YARDSTICK, "bf16+4+heap+vllm"],
+        "gsm8k": [YARDSTICK, "bf16+8+heap+vllm"],
         "sentiment": [YARDSTICK, "bf16+16+heap", "bf16+16+heap+vllm"],
         "large": [YARDSTICK],
-        "sft": ["bf16+2+heap"],
+        "sft": ["bf16+1+heap", "bf16+2+heap"],
         "dpo": ["bf16+1+heap"],
         "kto": ["bf16+2+heap"],
     },
