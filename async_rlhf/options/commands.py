@@ -48,7 +48,7 @@ SPELLINGS = {
 _SCOPES: dict[tuple[str, ...], str] = {
     ("rl",): """reward. rollout. algo. critic. teacher. agent. vllm. environments eval.n_samples eval.temperature
         actor.policy_loss actor.loss_agg actor.eps_clip actor.dual_clip actor.entropy data.flush_timeout
-        serve. live. data.response_template actor.routing_replay
+        serve. live. data.response_template actor.no_routing_replay
         train.num_episodes train.agent train.async train.max_staleness train.partial train.no_streaming
         train.colocate_critic""",
     ("rl", *OFFLINE): "algo.name rollout.max_tokens_per_gpu",

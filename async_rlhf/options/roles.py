@@ -97,7 +97,7 @@ class ActorOptions(TrainedOptions):
     dual_clip: float | None = option(None, "Largest ratio that counts where the advantage is negative.", gt=1)
     entropy_coef: float | None = option(None, "Weight of the entropy bonus.")
     aux_loss_coef: float = option(0.0, "Weight of a mixture of experts' load-balancing loss.", ge=0)
-    routing_replay: bool = option(True, "Train a mixture of experts with the experts that its sampler took.")
+    no_routing_replay: bool = option(False, "A mixture of experts routes by itself, and not as its sampler did.")
     gradient_checkpointing_enable: bool = option(False, "Recompute activations in the backward pass to save memory.")
     gradient_checkpointing_reentrant: bool = without_effect(False, "Recomputation is always non-reentrant.")
     freeze_visual_encoder: bool = option(False, "Do not train the vision tower and its projector.")

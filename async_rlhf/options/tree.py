@@ -83,7 +83,7 @@ class Options(Sections):
     @property
     def replays_routing(self) -> bool:
         """Whether a mixture of experts is sampled with a record of its experts, and trained with those."""
-        return self.actor.routing_replay and self.kind.replays_routing
+        return self.kind.replays_routing and not self.actor.no_routing_replay
 
     @property
     def has_user_loss(self) -> bool:

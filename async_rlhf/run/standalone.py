@@ -123,7 +123,9 @@ class _CheckedModel:
         others = [flag for flag in MODEL_OPTIONS if flag != _MODEL]
         reading = await in_thread(with_starting_models, reading, scratch, others)
         inputs = await open_inputs(stack, reading, UserInputs(trains=False), trained=saved.template if saved else None)
-        config = with_models_of(inputs.config, config).updated({"actor.routing_replay": False})  # nothing is trained
+        config = with_models_of(inputs.config, config)
+        if config.replays_routing:  # nothing is trained, so the engines need record no experts
+            config = config.updated({"actor.no_routing_replay": True})
         logger.info("%s %s.", verb, saved or name)
 
         reservations = Reservations(await stack.enter_async_context(cluster))

@@ -11,11 +11,9 @@ import tempfile
 from statistics import fmean
 
 from async_rlhf import Config, train
-from testkit import architectures, runs
+from testkit import routing, runs
 
-ROUTERS = {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 SMALL = {"num_hidden_layers": 6, "hidden_size": 128, "moe_intermediate_size": 32, "initializer_range": 0.08}
-LARGE = {"num_hidden_layers": 8, "hidden_size": 768, "moe_intermediate_size": 128, "initializer_range": 0.03}
 STEPS = 4  # the first is left out of the times
 
 
@@ -26,7 +24,7 @@ async def measure(config, label):
     times = ", ".join(
         f"{name} {fmean(step[f'timing/{name}'] for step in steps[1:]):.2f} s" for name in ("generation", "ppo_train")
     )
-    share = f", rerouted_tokens {rerouted:.3f}" * config.actor.routing_replay
+    share = f", rerouted_tokens {rerouted:.3f}" * config.replays_routing
     print(f"{label}: logprob_gap {gap:.4f}{share}, first kl {steps[0]['kl']:.1e}; {times}", flush=True)
     return gap
 
@@ -38,7 +36,7 @@ async def main():
     changes = dict(zip((flag.lstrip("-") for flag in rest[::2]), rest[1::2], strict=True))
     device = {"device": "cuda"} if arguments.gpu else {"device": "cpu", "cpu_dtype": "bf16"}
     with tempfile.TemporaryDirectory() as folder:
-        model = architectures.save(f"{folder}/model", "qwen3_moe", **ROUTERS, **LARGE if arguments.gpu else SMALL)
+        model = routing.save(f"{folder}/model", **routing.MID_SIZED | ({} if arguments.gpu else SMALL))
         config = Config(
             actor={"model_name_or_path": model},
             algo={"advantage": {"estimator": "group_norm"}},
@@ -47,8 +45,8 @@ async def main():
             cluster={"address": "inline", **device},
         ).updated(changes)
         without, replayed = [
-            await measure(config.updated({"actor.routing_replay": on, "ckpt.output_dir": f"{folder}/{on}"}), label)
-            for on, label in ((False, "without replay"), (True, "with replay"))
+            await measure(config.updated({"actor.no_routing_replay": off, "ckpt.output_dir": f"{folder}/{off}"}), label)
+            for off, label in ((True, "without replay"), (False, "with replay"))
         ]
     print(f"Replay leaves {replayed / without:.2f} of the gap.")
     return int(replayed >= without)

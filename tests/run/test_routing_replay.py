@@ -13,7 +13,12 @@ from async_rlhf.routing import CONTEXT
 from testkit import routing, runs
 
 BF16 = {"cluster.cpu_dtype": "bf16", "rollout.max_new_tokens": 24, "train.max_steps": 1}
-ON_A_GPU = {"cluster.device": "cuda", "rollout.engine": "transformers", "ds.param_dtype": "bf16"}
+ON_A_GPU = {
+    "cluster.device": "cuda",
+    "rollout.engine": "transformers",
+    "rollout.n_samples_per_prompt": 8,
+    "rollout.max_new_tokens": 32,
+}
 
 
 @pytest.fixture(scope="module")
@@ -42,14 +47,17 @@ def replayed(monkeypatch):
 @pytest.mark.parametrize(
     "device", [pytest.param({}, id="cpu"), pytest.param(ON_A_GPU, id="gpu", marks=pytest.mark.gpu)]
 )
-async def test_every_token_takes_its_samplers_experts_and_the_gap_falls(configure, path, replayed, device):
+async def test_every_token_takes_its_samplers_experts_and_the_gap_falls(configure, path, replayed, tmp_path, device):
+    if device:
+        path = routing.save(tmp_path / "model", **routing.MID_SIZED)
+
     async def step(replay):
-        options = BF16 | device | {"actor.model_name_or_path": path, "actor.routing_replay": replay}
+        options = BF16 | device | {"actor.model_name_or_path": path, "actor.no_routing_replay": not replay}
         await train(config := configure(options, str(replay)), prompts=runs.prompts(4), reward=runs.letters)
         return runs.lines(config, "metrics")[0]
 
     on, off = await step(True), await step(False)
-    assert len(replayed) >= 2 * 16 and len({id(row.arrays[CONTEXT][0]) for row in replayed[:16]}) == 4
+    assert len(replayed) >= 2 * 16 and len({id(row.arrays[CONTEXT][0]) for row in replayed}) == 4
     assert on["reward"] == off["reward"] and on["kl"] == pytest.approx(0, abs=1e-3)
     assert on["rerouted_tokens"] > 0 and "rerouted_tokens" not in off
     assert on["logprob_gap"] < 0.9 * off["logprob_gap"]

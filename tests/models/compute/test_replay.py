@@ -120,7 +120,7 @@ def test_the_actors_own_start_replays_as_its_reference_and_another_model_does_no
     assert_close(
         Reference(config.updated({"ref.model_name_or_path": routing.save(tmp_path)}), CPU).forward(samples), own
     )
-    assert_close(Actor(config.updated({"actor.routing_replay": False}), CPU, 1).forward(samples), own)
+    assert_close(Actor(config.updated({"actor.no_routing_replay": True}), CPU, 1).forward(samples), own)
 
 
 def test_vllms_dense_layers_are_skipped_and_a_layer_that_it_missed_is_refused(moe):
