@@ -35,7 +35,9 @@ CHECKS = (
     ),
     Check("attention", BUILD),
     Check("storage", "Put --ckpt.output_dir and --ckpt.path on writable storage that all nodes share."),
-    Check("sharding", f"Try without --ds.tensor_parallel_size, or on one device. {REPORT}"),
+    Check(
+        "sharding", f"Try without --ds.tensor_parallel_size and --ds.expert_parallel_size, or on one device. {REPORT}"
+    ),
     Check("precision", f"Try another --ds.param_dtype, or --cluster.cpu_dtype on CPUs. {BUILD}"),
     Check("update", f"{BUILD} {REPORT}"),
     Check("offload", f"Leave out --ds.enable_sleep, --ds.adam_offload, --ref.offload and --reward.offload. {REPORT}"),

@@ -80,7 +80,7 @@ async def collectives(bench: Bench) -> str:
     for ranks in sharded:
         replies = await ranks.call(ranks.each(Call.of(worker.collectives)), label="A collective")
     sizes = " and ".join(str(ranks.size) for ranks in sharded)
-    return f"{replies[0].value} reduces, broadcasts, gathers and scatters exactly, over {sizes} ranks"
+    return f"{replies[0].value} reduces, broadcasts, gathers, scatters and trades exactly, over {sizes} ranks"
 
 
 async def attention(bench: Bench) -> str:

@@ -8,7 +8,7 @@ from async_rlhf.config import Config
 from async_rlhf.doctor.checks import Case
 from async_rlhf.options.tree import OPTIONS
 
-SIZES = ("num_nodes", "num_gpus_per_node", "num_engines", "tensor_parallel_size")
+SIZES = ("num_nodes", "num_gpus_per_node", "num_engines", "tensor_parallel_size", "expert_parallel_size")
 SHARING = ("train.colocate_", "train.async_enable", "train.partial_rollout_enable")
 # The other options that choose a path through the code. The rest, such as a model or a folder, is never used.
 PATHS = (

@@ -10,7 +10,16 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models
 from torch import Tensor
-from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    LlamaForSequenceClassification,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+    Qwen3MoeConfig,
+    Qwen3MoeForCausalLM,
+)
 
 from async_rlhf.config import Config
 from async_rlhf.doctor.checks import MismatchError
@@ -23,7 +32,10 @@ HEAD_WIDTH = 64
 
 
 def save_models(folder: Path, config: Config) -> None:
-    """Save a Llama policy whose grouped heads split over the tensor-parallel ranks, and a reward model like it."""
+    """Save a Llama policy whose grouped heads split over the tensor-parallel ranks, and a reward model like it.
+
+    For a run that splits experts, the policy is a mixture of them.
+    """
     keys = math.lcm(2, config.ds.tensor_parallel_size, config.vllm.tensor_parallel_size)
     settings: dict[str, Any] = {
         "vocab_size": len(TOKENS),
@@ -42,13 +54,24 @@ def save_models(folder: Path, config: Config) -> None:
     core.decoder = decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>", unk_token="<unk>")
     torch.manual_seed(0)
-    policy = LlamaForCausalLM(LlamaConfig(**settings))
+    split = config.ds.expert_parallel_size
+    policy = _mixture(settings, 4 * split) if split > 1 else LlamaForCausalLM(LlamaConfig(**settings))
     reward = LlamaForSequenceClassification(LlamaConfig(**settings, id2label={0: "reward"}))
     for name, model in (("policy", policy), ("reward", reward)):
         if config.ds.load_in_4bit:
             _round_to_nf4(model.model.layers)
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
+
+
+def _mixture(settings: dict[str, Any], experts: int) -> Qwen3MoeForCausalLM:
+    """Its routers give a token's last expert little weight, so that a near tie in 16 bits is not taken for a fault."""
+    routing: dict[str, Any] = {"num_experts": experts, "num_experts_per_tok": 6, "norm_topk_prob": True}
+    model = Qwen3MoeForCausalLM(Qwen3MoeConfig(**settings, **routing, moe_intermediate_size=settings["hidden_size"]))
+    for name, weight in model.named_parameters():
+        if name.endswith("mlp.gate.weight"):
+            torch.nn.init.normal_(weight, std=2 / math.sqrt(settings["hidden_size"]))
+    return model
 
 
 def _round_to_nf4(blocks: torch.nn.Module) -> None:
@@ -60,8 +83,9 @@ def _round_to_nf4(blocks: torch.nn.Module) -> None:
             weight.replace(weight.unpack(pack(layer.weight)))
 
 
-def load(folder: str | Path) -> LlamaForCausalLM:
-    return LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+def load(folder: str | Path) -> PreTrainedModel:
+    plainest = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plainest)
 
 
 def prompts(count: int) -> list[Ints]:
@@ -82,14 +106,14 @@ def experiences() -> list[Experience]:
     return made
 
 
-def log_probs(model: LlamaForCausalLM, prompt: Ints, response: Ints) -> Tensor:
+def log_probs(model: PreTrainedModel, prompt: Ints, response: Ints) -> Tensor:
     tokens = torch.from_numpy(np.concatenate([prompt, response], dtype=np.int64))
     logits = model(tokens[None]).logits[0, len(prompt) - 1 : -1]
     return logits.log_softmax(-1).gather(1, tokens[len(prompt) :, None])[:, 0]
 
 
 @torch.no_grad()
-def score(model: LlamaForCausalLM, samples: Iterable[tuple[Ints, Ints]]) -> Floats:
+def score(model: PreTrainedModel, samples: Iterable[tuple[Ints, Ints]]) -> Floats:
     return torch.cat([log_probs(model, *sample) for sample in samples]).numpy()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from async_rlhf.doctor import plain, system
 from async_rlhf.doctor.checks import MismatchError
@@ -42,7 +43,7 @@ class DoctorWorker(ModelWorker):
         }
 
     def collectives(self) -> str:
-        """Try the collectives that FSDP uses, on tensors that are large enough to leave the small-message paths."""
+        """Try the collectives of FSDP and the splits, on tensors large enough to leave the small-message paths."""
         rank, size, device = dist.get_rank(), dist.get_world_size(), self.device.torch
         total, length = size * (size + 1) / 2, 2**20 // size
 
@@ -55,11 +56,17 @@ class DoctorWorker(ModelWorker):
         dist.broadcast(sent, size - 1)
         dist.all_gather_into_tensor(gathered, full(length, rank))
         dist.reduce_scatter_tensor(scattered, gathered * (rank + 1))
+        # As with experts, each pair of ranks trades another amount.
+        ranks = torch.arange(size, device=device)
+        sizes, amounts = [length + rank + peer for peer in range(size)], length + rank + ranks
+        traded = full(sum(sizes), 0)
+        dist.all_to_all_single(traded, (rank * size + ranks).repeat_interleave(amounts).float(), sizes, sizes)
         for name, actual, expected in (
             ("all_reduce", summed, total),
             ("broadcast", sent, size - 1),
             ("all_gather", gathered, torch.arange(size, device=device).repeat_interleave(length)),
             ("reduce_scatter", scattered, rank * total),
+            ("all_to_all", traded, (ranks * size + rank).repeat_interleave(amounts)),
         ):
             if not (actual == expected).all():
                 raise MismatchError(f"{name} gave wrong numbers.")
@@ -98,7 +105,12 @@ class DoctorWorker(ModelWorker):
         share = _held_bytes(actor) / sum(tensor.nbytes for tensor in expected.values())
         if share > 1.5 / dist.get_world_size() + 0.05:  # tensor parallelism leaves the embeddings whole
             raise MismatchError(f"A rank holds {share:.0%} of the weights, so they are not sharded.")
-        return f"{dist.get_world_size()} ranks hold {share:.0%} of the weights each, and gather them exactly"
+        found = f"{dist.get_world_size()} ranks hold {share:.0%} of the weights each, and gather them exactly"
+        if (split := self.config.ds.expert_parallel_size) == 1:
+            return found
+        if _expert_ranks(actor) != {split}:
+            raise MismatchError(f"The experts are not split over {split} ranks.")
+        return f"{found}; {split} ranks split each layer's experts"
 
     def precision(self) -> str:
         _, expected = next(plain.updates(self.config, plain.experiences()))
@@ -183,6 +195,14 @@ class DoctorWorker(ModelWorker):
 
 def _score(role: Actor | Reference) -> Floats:
     return np.concatenate(role.forward([experience.trajectory for experience in plain.experiences()]))
+
+
+def _expert_ranks(actor: Actor) -> set[int]:
+    """Over how many ranks the experts' weights are split, beside FSDP's sharding."""
+    meshes = [
+        each.device_mesh for each in actor.network.model.parameters() if isinstance(each, DTensor) and each.ndim == 3
+    ]
+    return {mesh.size() // mesh.size(0) for mesh in meshes}
 
 
 def _held_bytes(role: Actor | Reference) -> int:

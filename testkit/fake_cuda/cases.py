@@ -26,6 +26,7 @@ class Case:
     recipe: str | None = None
     nodes: int = 1  # of 8 GPUs
     fault: str | None = None  # a name in faults.py
+    load: int = 1  # with split experts, how many times its share of the tokens the GPU gets
     pooled: bool = False  # a pool's calls are made, and not a run's step
 
     @property
@@ -72,6 +73,7 @@ def simulate(cases, folder):
 
 
 def main(folder):
+    import functools
     import gc
     import tempfile
     import traceback
@@ -88,7 +90,8 @@ def main(folder):
                 tiny.make_tokenizer().save_pretrained(path)
             fault = [getattr(faults, case.fault)] if case.fault else []
             try:
-                results[name] = (pool if case.pooled else step).simulate(config, case.machine, *fault)
+                simulate = pool.simulate if case.pooled else functools.partial(step.simulate, load=case.load)
+                results[name] = simulate(config, case.machine, *fault)
             except Exception:
                 results[name] = traceback.format_exc()
         gc.collect()

@@ -82,5 +82,12 @@ def compare_host(plan, calls):
     return Comparison("host", max(call["host_peak"] for call in calls) + allowance, sum(needs.values()), allowance)
 
 
+def sent_in_update(calls):
+    """The bytes that the actor's update sends, by kind of collective."""
+    return sum(
+        (Counter(call["sent"]) for call in named(calls, *COMPUTING) if call["lease"] == "actor update"), Counter()
+    )
+
+
 def update_of(case, calls, folder):
     return next(lease for lease in compare(plan_of(case, folder), calls) if lease.lease == "actor update")

@@ -1,7 +1,7 @@
 """One GPU of a job, without a GPU: tensors have a shape and a device but no values, and collectives do nothing.
 
 torch's fake tensors refuse mixed devices as CUDA does. This adds a meter, and stands in for what needs a driver or
-weights. Only this module and replay.py use private names of torch and transformers.
+weights. Only this module, collectives.py and replay.py use private names of torch and transformers.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
 
 from async_rlhf.models.parallel import sharding
+from testkit.fake_cuda import collectives
 from testkit.fake_cuda.replay import ReplayingMode
 
 aten = torch.ops.aten
@@ -44,6 +45,7 @@ class Usage:
     host_peak: int = 0
     to_host: int = 0
     to_gpu: int = 0
+    sent: Counter = field(default_factory=Counter)  # to other ranks, by kind of collective
     syncs: Counter = field(default_factory=Counter)  # how often the host waited for the GPU, by place in the code
 
 
@@ -91,7 +93,9 @@ class FakeGpu(ReplayingMode):
             result = self.dispatch(func, types, args, kwargs)
         finally:
             self._depth -= 1
-        if func is aten._to_copy.default and result is not NotImplemented:
+        if func.namespace in collectives.NAMESPACES and result is not NotImplemented:
+            self.usage.sent.update(dict(filter(None, [collectives.sent(func, args)])))
+        elif func is aten._to_copy.default and result is not NotImplemented:
             self._copied(args[0], result, (kwargs or {}).get("non_blocking"))
         elif func is aten.copy_.default and result is not NotImplemented:
             self._copied(args[1], args[0], args[2:] == (True,))

@@ -1,7 +1,10 @@
 """The sizes of published models, and the runs that are simulated with them. A simulation needs no weights."""
 
+from dataclasses import replace
+
+from async_rlhf.placement.plan.activations import BUSIEST
 from testkit.fake_cuda.cases import Case
-from testkit.model_sizes import LLAMA_8B, LLAMA_70B
+from testkit.model_sizes import LLAMA_8B, LLAMA_70B, QWEN3_30B
 
 UNTIED = {"tie_word_embeddings": False}
 MODELS = {
@@ -10,10 +13,7 @@ MODELS = {
     "Qwen2.5-7B": UNTIED
     | {"model_type": "qwen2", "vocab_size": 152064, "num_hidden_layers": 28, "hidden_size": 3584}
     | {"intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4},
-    "Qwen3-30B-A3B": UNTIED
-    | {"model_type": "qwen3_moe", "vocab_size": 151936, "num_hidden_layers": 48, "hidden_size": 2048}
-    | {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "intermediate_size": 6144}
-    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "Qwen3-30B-A3B": QWEN3_30B,
     "gpt-oss-20b": UNTIED
     | {"model_type": "gpt_oss", "vocab_size": 201088, "num_hidden_layers": 24, "hidden_size": 2880}
     | {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128}
@@ -67,7 +67,14 @@ RECIPES = {
     "ppo-8b": Case(MODELS["Llama-3-8B"], recipe="ppo-8b"),
     "dapo": Case(MODELS["Qwen2.5-7B"], recipe="dapo"),
     "grpo-70b": Case(MODELS["Llama-3.3-70B"], recipe="grpo-70b", nodes=6),
+    "grpo-30b-a3b": Case(MODELS["Qwen3-30B-A3B"], recipe="grpo-30b-a3b", load=BUSIEST),
 }
+
+
+def expert_packs(split, load=1, layers=48):
+    """The recipe for Qwen3-30B-A3B, with packs of 4,096 tokens."""
+    options = tokens(4096) | {"train.max_tokens_per_gpu": 4096, "ds.expert_parallel_size": split, "ckpt.save_steps": -1}
+    return Case(shallow("Qwen3-30B-A3B", layers), options, "grpo-30b-a3b", load=load)
 
 
 def long_samples(length, split):
@@ -104,6 +111,10 @@ def variant(name, options, layers=2, **changes):
     return Case(shallow(name, layers, **{"vocab_size": 8192} | changes), options, "dapo")
 
 
+def split_experts(name, split, options):
+    return replace(variant(name, options | {"ds.expert_parallel_size": split}), load=BUSIEST)
+
+
 QWEN, LORA, KL = "Qwen2.5-7B", {"ds.lora.rank": 16}, {"algo.kl.init_coef": 0.01}
 TIED = {"vocab_size": 152064, "tie_word_embeddings": True}
 VARIANTS = {
@@ -122,6 +133,8 @@ VARIANTS = {
     "4 bits beside vLLM": variant(QWEN, NF4 | KEEPING | KL),
     "experts in 4 bits": variant("Qwen3-30B-A3B", NF4 | ALONE),
     "experts without recomputation": variant("Qwen3-30B-A3B", KEEPING | {"actor.aux_loss_coef": 0.001}),
+    "split experts without recomputation": split_experts("Qwen3-30B-A3B", 4, KEEPING | KL),
+    "LoRA on split experts": split_experts("Moonlight-16B-A3B", 8, LORA),
     "sinks without recomputation": variant("gpt-oss-20b", KEEPING | tokens(4096)),
     "latent attention": variant("Moonlight-16B-A3B", KEEPING),
     "recurrent layers": variant(

@@ -24,14 +24,17 @@ from async_rlhf.cluster.remote_value import RemoteValue
 from async_rlhf.cluster.worker import CallResult
 from async_rlhf.models.compute.packing import ModelInput, micro_batches
 from async_rlhf.models.io.nf4 import plain_shapes
+from async_rlhf.models.parallel.experts import ExpertSplit
 from async_rlhf.models.parallel.ranks import Ranks
 from async_rlhf.models.parallel.ulysses import SequenceSplit
 from async_rlhf.placement.budget import engine_share, token_budget
 from async_rlhf.placement.layout import plan_layout
 from async_rlhf.placement.parallelism import Parallelism
+from async_rlhf.placement.plan.finding import find_shape
 from async_rlhf.roles.model_role import ExperienceBatch
 from async_rlhf.roles.role import WorkerSettings
 from async_rlhf.roles.role_set import RoleSet
+from async_rlhf.routing import expert_dtype, routing_arrays
 from async_rlhf.text.allowed import pack_allowed
 from async_rlhf.types import Experience, Prompt, Response, Sample, TrajectoryStats
 from async_rlhf.worker.messages import TrajectoryRef
@@ -42,8 +45,8 @@ from testkit.fake_cuda.gpu import fake_gpu
 MICRO_BATCHES = 2  # per lease; from the second on, the gradients lie beside the activations
 
 
-def sampled(config, prompt, response):
-    """A trajectory with the masks and the likeliest tokens that an engine would report."""
+def sampled(config, shape, prompt, response):
+    """A trajectory with the masks, the likeliest tokens and the experts that an engine would report."""
     trajectory, kept, top = tiny.trajectory(prompt, response), config.rollout.top_k, config.algo.score_centering
     ids = np.tile(np.arange(max(kept, top), dtype=np.int32), (len(response), 1))
     arrays = {"kept_ids": ids[:, :kept]} if kept else {}
@@ -53,6 +56,10 @@ def sampled(config, prompt, response):
         )
     if top:
         arrays |= {"top_ids": ids[:, :top], "top_log_probs": np.full((len(response), top), -3, np.float32)}
+    routed = [block for block in shape.blocks if block.experts]
+    if routed and config.replays_routing:
+        length, chosen = len(prompt) + len(response), np.arange(routed[0].routes, dtype=expert_dtype(routed[0].experts))
+        arrays |= routing_arrays(np.tile(chosen, (length, len(routed), 1)), np.arange(len(prompt), length) - 1)
     return tiny.changed(trajectory, arrays=trajectory.last.arrays | arrays)
 
 
@@ -78,9 +85,9 @@ class Process:
 
 
 class Simulation:
-    def __init__(self, config, machine, gpu):
+    def __init__(self, config, machine, gpu, shape):
         self.config, self.layout, self.machine, self.gpu = config, plan_layout(config, machine), machine, gpu
-        self.calls = []
+        self.calls, self._shape = [], shape
         self.worker = None
         self._colocated = "rollout" in self.layout.groups[0].roles
         self._engine = 0  # the bytes that vLLM holds on this GPU
@@ -127,10 +134,10 @@ class Simulation:
             groups = math.ceil(budget / (prompt + most * longest))
             size = min(most, math.ceil((budget // groups - prompt) / longest))
             length = (budget // groups - prompt) // size
-        ranks = grid.data
+        ranks, shape = grid.data, self._shape
         forking = [[4] * fork + [3] * (length - fork) for fork in range(size)]  # a tree as deep as it can be
         made = [
-            [sampled(config, [number + 3] * prompt, response) for response in forking]
+            [sampled(config, shape, [number + 3] * prompt, response) for response in forking]
             for number in range(groups * MICRO_BATCHES * ranks)
         ]
         mine = [
@@ -208,9 +215,10 @@ class Discard:
         pass
 
 
-def simulate(config, machine, fault=contextlib.nullcontext):
+def simulate(config, machine, fault=contextlib.nullcontext, load=1):
     """The calls that the first GPU served, in order, each with its `Usage` and what it left behind."""
-    real_max, copies = Ranks.max, []
+    real_max, real_sizes, copies = Ranks.max, ExpertSplit.sizes, []
+    shape = find_shape(config.actor.model_name_or_path)
 
     def same_on_all_ranks(ranks, value):
         real_max(ranks, value)
@@ -218,6 +226,12 @@ def simulate(config, machine, fault=contextlib.nullcontext):
 
     def on_the_last_stretch(split, group):  # whose recurrent layers take a sample whole
         split.group, split.rank, split.size = group, group.size() - 1, group.size()
+
+    def by_load(split, leaving, arriving, routes):  # every rank sends the first `load` times its share
+        real_sizes(split, leaving, arriving, routes)
+        ranks = split.group.size()
+        first = routes * min(load, ranks) // ranks
+        return [first, *map(len, np.array_split(np.empty(routes - first), ranks - 1))], [first] * ranks
 
     def hold(saver, state, folder, outcome):  # all roles' copies wait for the disk together
         copies.append(state)
@@ -227,11 +241,12 @@ def simulate(config, machine, fault=contextlib.nullcontext):
         fake_gpu(machine.gpu_memory) as gpu,
         mock.patch.object(Ranks, "max", same_on_all_ranks),
         mock.patch.object(SequenceSplit, "__init__", on_the_last_stretch),
+        mock.patch.object(ExpertSplit, "sizes", by_load),
         mock.patch.object(Saver, "_write", hold),
         mock.patch.object(dist, "new_group"),
         mock.patch("async_rlhf.weight_sync.connection.open_wire", lambda *_: Discard()),
         fault(),
     ):
-        simulation = Simulation(config, machine, gpu)
+        simulation = Simulation(config, machine, gpu, shape)
         asyncio.run(simulation.run())
         return simulation.calls

@@ -8,7 +8,7 @@ from async_rlhf.config import Config
 from async_rlhf.placement.layout import plan_layout
 from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan import describe
-from testkit.model_sizes import LLAMA_8B, LLAMA_70B
+from testkit.model_sizes import LLAMA_8B, LLAMA_70B, QWEN3_30B
 from tests.config.helpers import GPU_80_GB, model_folder
 
 ROOT = Path(__file__).parents[2]
@@ -37,7 +37,8 @@ def test_the_sentiment_recipes_make_20_steps_of_one_update(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "sizes", "nodes"), [("ppo-8b", LLAMA_8B, 1), ("dapo", LLAMA_8B, 1), ("grpo-70b", LLAMA_70B, 6)]
+    ("name", "sizes", "nodes"),
+    [("ppo-8b", LLAMA_8B, 1), ("dapo", LLAMA_8B, 1), ("grpo-70b", LLAMA_70B, 6), ("grpo-30b-a3b", QWEN3_30B, 1)],
 )
 def test_the_large_recipes_fit_80_gb_by_the_estimate(tmp_path, name, sizes, nodes):
     config, folder = Config.from_file(RECIPES / f"{name}.yaml"), model_folder(tmp_path, sizes)

@@ -1,5 +1,6 @@
 """Stand-ins that run in other processes: workers with faults, and a child that crashes, hangs or talks."""
 
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -8,6 +9,8 @@ import time
 from unittest import mock
 
 from async_rlhf.doctor.checks import CheckResult
+
+SHARDING = "async_rlhf.models.parallel.sharding"
 
 
 def faulty_worker(ip, *args):
@@ -30,6 +33,29 @@ def faulty_worker(ip, *args):
         def sharding(self):
             with mock.patch.object(sharding, "fully_shard"):
                 return super().sharding()
+
+    return Faulty(ip, *args)
+
+
+def worker_with_faulty_trades(ip, *args):
+    """The second time for each check, it trades nothing, splits no experts, or leaves their gradient too large."""
+    import torch.distributed as dist
+
+    from async_rlhf.doctor.worker import DoctorWorker
+
+    def second_time(check, fault):
+        faults = iter([contextlib.nullcontext(), fault])
+
+        def run(*arguments):
+            with next(faults):
+                return check(*arguments)
+
+        return run
+
+    class Faulty(DoctorWorker):
+        collectives = second_time(DoctorWorker.collectives, mock.patch.object(dist, "all_to_all_single"))
+        update = second_time(DoctorWorker.update, mock.patch(f"{SHARDING}.Sharding.finish_gradients"))
+        sharding = second_time(DoctorWorker.sharding, mock.patch(f"{SHARDING}.planned_experts", return_value=[]))
 
     return Faulty(ip, *args)
 

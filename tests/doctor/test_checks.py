@@ -204,7 +204,7 @@ async def test_a_missing_package_fails_only_a_run_that_needs_it(is_run, status, 
             assert result.status == status and "not installed" in result.text
 
 
-@pytest.mark.parametrize("recipe", ["ppo-8b", "dapo", "grpo-70b"])
+@pytest.mark.parametrize("recipe", ["ppo-8b", "dapo", "grpo-70b", "grpo-30b-a3b"])
 @pytest.mark.parametrize("failed", [None, *options.FALLBACKS])
 def test_the_tiny_run_has_a_recipes_layout_and_none_of_its_files(recipe, failed, tmp_path, monkeypatch):
     monkeypatch.setattr(options, "is_installed", lambda _: True)
@@ -229,6 +229,25 @@ async def test_faults_between_nodes(examine, ray_address, monkeypatch):
             ("sharding", "holds 100% of the weights"),
             ("collectives", "rank 0. broadcast gave wrong numbers"),
             ("storage", f"The node {socket.gethostname()} cannot use what the driver has made"),
+        ]:
+            status, text = await check(name)
+            assert status == "FAIL" and message in text, text
+
+
+SPLIT = {"ds.expert_parallel_size": 2, "actor.num_gpus_per_node": 2, "train.colocate_all": True}
+
+
+@pytest.mark.slow
+async def test_split_experts_pass_in_16_bits_and_their_faults_fail(examine, ray_address, monkeypatch):
+    monkeypatch.setattr(Bench, "worker_class", "tests.doctor.faulty:worker_with_faulty_trades")
+    async with examine(SPLIT | {"cluster.address": ray_address, "cluster.cpu_dtype": "bf16"}) as check:
+        results = {name: await check(name) for name in ("collectives", "sharding", "precision", "update")}
+        assert all(result.status == "ok" for result in results.values()), results
+        assert "2 ranks split each layer's experts" in results["sharding"].text
+        for name, message in [
+            ("collectives", "all_to_all gave wrong numbers"),
+            ("sharding", "not split over 2 ranks"),
+            ("update", "is off by"),
         ]:
             status, text = await check(name)
             assert status == "FAIL" and message in text, text

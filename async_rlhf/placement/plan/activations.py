@@ -10,6 +10,7 @@ from async_rlhf.placement.plan.shapes import Block, Shape
 
 FLOAT32 = 4
 MAX_KEPT = 1.5  # as in models/compute/recurrence.py, which imports torch
+BUSIEST = 2  # times its share of the tokens, which a rank with split experts is taken to get in any layer
 _SCORE_COPIES = 4  # the softmax is taken in float32, and kept in both types
 _NORMED_HEADS = ("qwen3", "gemma3", "gemma4", "olmo", "glm4_moe", "llama4")
 _SANDWICHED = ("gemma2", "gemma3_text", "gemma4_text", "glm4")
@@ -30,6 +31,7 @@ class MicroBatch:
     eager: bool  # whether attention holds a score for each pair of a sample's tokens
     fused: bool = True  # whether norms and gates are, where the model's can be. Compiled blocks keep their own.
     recomputed: bool = False  # whether each block is computed again for its backward pass
+    experts: int = 1  # among how many devices the experts are split
 
     @property
     def stream(self) -> float:
@@ -49,7 +51,8 @@ class MicroBatch:
     def backward(self, block: Block) -> float:
         """What a block's backward pass holds at its worst, beyond what the block has kept."""
         dense = (3 if self._inner_copies(block) == 2 else 2) * self.width * block.inner_width / self.split
-        routed = 2 * self.width * block.routes * max(self.shape.hidden, block.expert_width)
+        routed = 2 * self.width * self._routes(block) * max(self.shape.hidden, block.expert_width)
+        routed += self._arrived(block)
         feed_forward = self.tokens * max(dense, routed, 3 * FLOAT32 * self.shape.hidden)
         attention = (_SCORE_COPIES + 1) * self._scores(block) + self._traded(block) + self._recurring(block)
         attention -= self._kept_by_feed_forward(block)
@@ -62,7 +65,8 @@ class MicroBatch:
         attention = self.tokens * heads + self._traded(block) + (_SCORE_COPIES + 2) * self._scores(block)
         dense = (5 if self.adapted else 3) * width * block.inner_width / self.split
         copies = self._expert_copies + (self.shape.kind == "gpt_oss")  # its experts' biases, gathered by token
-        routed = width * block.routes * max(3.5 * hidden, hidden + copies * block.expert_width)
+        routed = width * self._routes(block) * max(3.5 * hidden, hidden + copies * block.expert_width)
+        routed += 2.5 * self._arrived(block)
         recurrent = 18 * FLOAT32 * block.recurrent_width * max(self.tokens, self.longest) + self._traded(block)
         widest = max(attention, recurrent, self.tokens * max(dense, routed), self.norm)
         return 4 * self.stream + self._masks + 2 * self._merged(block) + widest
@@ -93,12 +97,21 @@ class MicroBatch:
         return 24 * FLOAT32 * block.recurrent_width * max(self.longest - MAX_KEPT * self.tokens, 0)
 
     def _kept_by_feed_forward(self, block: Block) -> float:
-        routed = block.routes * (2 * self.shape.hidden + self._expert_copies * block.expert_width)
+        routed = self._routes(block) * (2 * self.shape.hidden + self._expert_copies * block.expert_width)
+        routed += block.routes * self.shape.hidden * (self.experts > 1)  # the outputs that came back
         inner = self.tokens * self.width * (self._inner_copies(block) * block.inner_width / self.split + routed)
         return self._norms(block) + inner + self._merged(block)
 
     def _merged(self, block: Block) -> float:
-        return self.width * block.expert_parameters if self.adapted else 0
+        return self.width * block.expert_parameters / self.experts if self.adapted else 0
+
+    def _arrived(self, block: Block) -> float:
+        """The hidden states that come to split experts, for each token of the device's own."""
+        return self.width * self._routes(block) * self.shape.hidden if self.experts > 1 else 0
+
+    def _routes(self, block: Block) -> float:
+        """How many times a token passes through this device's experts, for each token of its own."""
+        return block.routes * min(BUSIEST, self.experts)
 
     def _inner_copies(self, block: Block) -> int:
         """How many tensors of its inner width a feed-forward part keeps."""

@@ -8,7 +8,10 @@ from async_rlhf.config import Config
 from async_rlhf.placement.budget import token_budget
 from async_rlhf.placement.groups import ENGINE_ROLES, GroupLayout, share_devices
 from async_rlhf.placement.parallelism import Parallelism
+from async_rlhf.placement.plan.experts import wider_split
 from async_rlhf.placement.plan.memory import GIB, LeaseMemory, MemoryModel
+
+_SPLIT = "set higher, has each device gather fewer experts, if the model is a mixture"
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ def make_fit(model: MemoryModel, group: GroupLayout, available: float) -> tuple[
     worthwhile = 0.01 * min(max(lease.bytes for lease in model.leases(group)), max(available, GIB))
     while before := excess(model):
         roles = dict.fromkeys(lease.role for lease in model.leases(group) if lease.bytes > available)
-        for remedy in (r for role in roles for r in _free_remedies(role, model.config, model.layout.gpu, group.size)):
+        remedies = [r for role in roles for r in _free_remedies(role, model.config, model.layout.gpu, group.size)]
+        for remedy in [Remedy("ds.expert_parallel_size", _SPLIT, wider_split(model)), *remedies]:
             if remedy.value is None:
                 continue
             trial = replace(model, config=model.config.updated({remedy.option: remedy.value}))
@@ -104,6 +108,7 @@ def _costly_remedies(role: str, config: Config) -> Iterator[Remedy]:
         yield Remedy(f"{owner}.num_gpus_per_node", "set higher, shards the model over more devices")
         if not config.ds.load_in_4bit:
             yield Remedy("ds.tensor_parallel_size", "set higher, splits activations as well")
+            yield Remedy("ds.expert_parallel_size", _SPLIT)
     if role == "actor" and "rollout" in share_devices(config)[0] and config.rollout.engine != "transformers":
         yield Remedy("vllm.tensor_parallel_size", "set higher, leaves more room beside vLLM during the weight sync")
     spec = algorithm_of(config).roles.get(role)

@@ -7,6 +7,7 @@ from async_rlhf.placement.groups import GroupLayout
 from async_rlhf.placement.layout import Layout
 from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.parallelism import Parallelism
+from async_rlhf.placement.plan.experts import expert_lines
 from async_rlhf.placement.plan.host import node_needs
 from async_rlhf.placement.plan.memory import LeaseMemory, MemoryModel
 from async_rlhf.placement.plan.words import count, gibibytes, listing, paragraph, table
@@ -39,6 +40,7 @@ def device_lines(model: MemoryModel, machine: Machine) -> Iterator[str]:
         if group.spread and (split := Parallelism.of(model.config, group.size).sequence) > 1:
             roles = listing([role for role in group.roles if role not in group.engine_roles])
             yield paragraph(f"For the {roles}, each sample's tokens are split over {split} devices.")
+    yield from map(paragraph, expert_lines(model))
     if any(peaks):
         yield paragraph(f"Memory is estimated for samples that fill --data.max_len {model.config.data.max_len}.")
     if layout.gpu:

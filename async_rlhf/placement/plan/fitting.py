@@ -27,6 +27,7 @@ _HOST_REMEDIES = {
     host.ENGINES: "a higher --vllm.tensor_parallel_size",
     host.CHECKPOINT: "--ckpt.disable_ds with --ckpt.save_hf (such a checkpoint cannot be resumed)",
     host.LOADING: "fewer GPUs per node",
+    host.ROUTING: "a lower --rollout.batch_size",
 }
 
 

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from async_rlhf.placement.groups import GroupLayout
 from async_rlhf.placement.machine import Machine
 from async_rlhf.placement.plan.memory import GIB, MARGIN, MemoryModel
+from async_rlhf.routing import expert_dtype
 
 # What takes it, in the plan's words.
 WORKERS, WAITING, OPTIMIZER = "the workers", "roles that wait", "the optimizer's state"
 ENGINES, CHECKPOINT, LOADING = "sleeping engines", "a checkpoint's copy", "loading the models"
+ROUTING = "the samples' experts"
 
 # Allowances per GPU. Neither has been measured beside one.
 MODEL_PROCESS = 3 * GIB  # Python with torch, transformers and CUDA's libraries
@@ -42,11 +44,22 @@ def device_needs(model: MemoryModel, group: GroupLayout, saving: bool = False) -
     """The host memory that goes with one device of a group, whose shapes must be known."""
     needs = dict(_beside_gpu(model, group) if model.layout.gpu else _on_cpu(model, group))
     config, models = model.config, model.models(group)
+    if "actor" in group.roles:
+        needs[ROUTING] = _routing(model) / per_node(model, group)
     saves = (saving or config.ckpt.save_steps > 0 or config.eval.interval > 0) and not config.ckpt.disable_ds
     copy = MARGIN * sum(role.trained_weights + role.optimizer for role in models) if saves else 0
     # On a CPU, what is loaded becomes the model.
     loading = MARGIN * max((role.loading for role in models), default=0) if model.layout.gpu else 0
     return needs | ({CHECKPOINT: copy} if copy > loading else {LOADING: loading})
+
+
+def _routing(model: MemoryModel) -> float:
+    """What routing replay keeps on a node: a step's samples as they came, were prepared and are shared."""
+    config, shape = model.config, model.shapes["actor"]
+    if not (shape and config.replays_routing and (experts := max(block.experts for block in shape.blocks))):
+        return 0
+    token = len(shape.blocks) * max(block.routes for block in shape.blocks) * expert_dtype(experts).itemsize
+    return (3 + config.staleness) * config.kind.samples_per_step * config.data.max_len * token
 
 
 def _on_cpu(model: MemoryModel, group: GroupLayout) -> Iterator[tuple[str, float]]:

@@ -67,7 +67,9 @@ class RoleMemory:
         tower = (self.shape.tower_parameters - self._trained_tower) / self._shards
         if not self._frozen:
             return FLOAT32 * tower
-        return self.width * tower + (self.width * self._tables + sum(map(self._held, self.shape.blocks))) / self._shards
+        return (
+            self.width * tower + (self.width * self._tables + sum(map(self._stored, self.shape.blocks))) / self._shards
+        )
 
     @property
     def weights(self) -> float:
@@ -157,6 +159,17 @@ class RoleMemory:
         bucket = max(bucket, self.width * shape.largest_tensor)
         return self.weights + bucket + max(2 * bucket, merging)
 
+    def traffic(self) -> float:
+        """The bytes that a device sends for one pass, in gathering, reducing and trading tokens with split experts."""
+        grid, batch, blocks = self._grid, self._micro_batch(training=self.trains), self.shape.blocks
+        gathers = 2 if self.trains and self.config.ds.zero_stage in (None, 3) else 1
+        each = gathers * self.width + (0 if self._frozen else FLOAT32)
+        dense = sum(map(self._dense, blocks))
+        experts = sum(map(self._whole, blocks)) - dense
+        weights = (self._tables + dense) * (1 - 1 / grid.shards) + experts * (1 - 1 / grid.expert_shards)
+        trades = 4 + 2 * self.config.actor.gradient_checkpointing_enable if self.trains else 2
+        return each * weights + trades * batch.stream * sum(block.routes for block in blocks) * (1 - 1 / grid.experts)
+
     # The parts of those
 
     @property
@@ -223,12 +236,23 @@ class RoleMemory:
 
     @cached_property
     def _own_parameters(self) -> float:
-        return (self._tables + sum(map(self._whole, self.shape.blocks))) / self._shards
+        return (self._tables + sum(map(self._sharded, self.shape.blocks))) / self._shards
+
+    def _sharded(self, block: Block) -> float:
+        """A block's parameters over all shards. Experts are sharded by their number, with padding."""
+        padded = math.ceil(block.experts / self._shards) * self._shards / (block.experts or 1)
+        return self._dense(block) + padded * block.expert_parameters
 
     def _whole(self, block: Block) -> float:
-        """A block's parameters once they are gathered. Experts are sharded by their number, with padding."""
-        padded = math.ceil(block.experts / self._shards) * self._shards / (block.experts or 1)
-        return (block.parameters - block.expert_parameters) / self._split + padded * block.expert_parameters
+        """A block's parameters once they are gathered. Of split experts, a device gathers only its own."""
+        return self._dense(block) + (self._sharded(block) - self._dense(block)) / self._grid.experts
+
+    def _dense(self, block: Block) -> float:
+        return (block.parameters - block.expert_parameters) / self._split
+
+    def _stored(self, block: Block) -> float:
+        """The bytes of a frozen block over all shards."""
+        return self._held(block) if self._packs else self.width * self._sharded(block)
 
     def _held(self, block: Block) -> float:
         """The bytes of a gathered block, in the compute type or in 4 bits."""
@@ -298,4 +322,5 @@ class RoleMemory:
         expansion, adapted = min(MAX_EXPANSION, sequences), config.uses_lora and self.trains
         eager = shape.eager or (shape.kind == "gpt_oss" and not self.gpu)  # only the flash kernel is fused for sinks
         layers = {"fused": not config.train.compile, "recomputed": self._recomputes}
-        return MicroBatch(shape, tokens, longest, expansion, self.width, self._split, adapted, split, eager, **layers)
+        batch = MicroBatch(shape, tokens, longest, expansion, self.width, self._split, adapted, split, eager, **layers)
+        return replace(batch, experts=self._grid.experts)

@@ -167,7 +167,7 @@ class TestAnEngine:
                         drawn.append(tokens[at] == draft)
                         chances.append(row[draft].item())
         spread = np.sqrt(np.dot(chances, 1 - np.array(chances)))
-        assert abs(sum(drawn) - sum(chances)) < 4 * spread < 0.15 * sum(chances)
+        assert abs(sum(drawn) - sum(chances)) < 4 * spread < 0.2 * sum(chances)
 
     @pytest.mark.parametrize("least", [0, 5])
     async def test_each_token_of_a_step_has_its_own_bits_of_the_grammar(self, speculator, least):

@@ -5,16 +5,17 @@ import pytest
 from async_rlhf.placement.plan.fitting import USABLE
 from testkit.fake_cuda import checks
 from testkit.fake_cuda.cases import H100
-from testkit.fake_cuda.models import FULL_SIZE, NF4_70B, RECIPES, VARIANTS, long_samples
+from testkit.fake_cuda.models import FULL_SIZE, NF4_70B, RECIPES, VARIANTS, expert_packs, long_samples
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 UNSPLIT = {"short": long_samples(2048, 1), "long": long_samples(128_000, 1)}
+PACKS = {"whole": expert_packs(1, layers=1), "split": expert_packs(4, layers=1)}
 
 
 @pytest.fixture(scope="module")
 def calls(fake_cuda):
-    return fake_cuda(FULL_SIZE | VARIANTS | UNSPLIT).of
+    return fake_cuda(FULL_SIZE | VARIANTS | UNSPLIT | PACKS).of
 
 
 @pytest.mark.parametrize("name", FULL_SIZE | VARIANTS)
@@ -45,6 +46,14 @@ def test_samples_of_128000_tokens_fit_eight_gpus_only_when_they_are_split(calls,
     )
     assert split < H100 < whole
     assert whole - short >= 3.5 * (split - short) > 0
+
+
+def test_the_plan_knows_what_an_update_sends_with_and_without_split_experts(calls, tmp_path):
+    for name, case in PACKS.items():
+        plan = checks.plan_of(case, tmp_path)
+        sent = checks.sent_in_update(calls(name))
+        assert ("all-to-all" in sent) == (name == "split")
+        assert sent.total() == pytest.approx(2 * plan.models(plan.layout.groups[0])[0].traffic(), rel=0.01)
 
 
 def test_an_update_of_70b_in_4_bits_fits_one_gpu(calls, tmp_path):
