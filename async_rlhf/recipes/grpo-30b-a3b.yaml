@@ -1,6 +1,6 @@
 # GRPO for a mixture of experts on competition maths, for one node of 8 GPUs with 80 GB each. Each GPU trains 16 of a
-# layer's 128 experts, and the update takes the experts that the sampler took. The node needs about HOST GB of host memory
-# at a checkpoint. Not yet run on GPUs.
+# layer's 128 experts, and the update takes the experts that the sampler took. The node needs about 950 GB of host
+# memory at a checkpoint. Not yet run on GPUs.
 #
 #   async-rlhf train --recipe grpo-30b-a3b
 actor:

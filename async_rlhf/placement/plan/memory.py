@@ -20,6 +20,7 @@ CUDA_PROCESS = 1.5 * GIB  # a CUDA context with NCCL's buffers and, for a sleepi
 CPU_PROCESS = 0.6 * GIB  # Python with torch and transformers
 VLLM_WORK = 2 * GIB  # its activations, at the least
 LOCAL_CACHE = 4 * GIB  # the transformers engine's, which takes less if it finds less
+LOCAL_GRAPH = GIB // 4  # its CUDA graphs' activations and workspace
 MARGIN = 1.02  # on a model's tensors, for the small ones that are not counted
 
 
@@ -137,7 +138,9 @@ class MemoryModel:
         cache *= 1 if self.layout.gpu else (4 / self._width + 1) / 2  # a CPU keeps keys in float32
         shared = role == "rollout" and self._shares_model(group)
         weights = self.models(group)[0].unpacked if shared else self.engine_weights(group, role)
-        return weights + min(sequences * cache, max(LOCAL_CACHE, cache))
+        # On a GPU, a step's logits are the graph's, a copy, and probabilities in float32.
+        step = LOCAL_GRAPH + sequences * shape.vocabulary * (2 * self._width + 4) if self.layout.gpu else 0
+        return weights + min(sequences * cache, max(LOCAL_CACHE, cache)) + step
 
     def _loading(self, group: GroupLayout) -> float:
         """What an engine needs to take weights: a bucket, and in vLLM a layer, both whole and as its own part."""
