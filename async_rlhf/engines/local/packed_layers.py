@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +50,8 @@ class _JointProduct:
     def forward(self, number: int, x: Tensor) -> Tensor:
         if x is not self._input or number not in self._outputs:
             # Copies, since a model may take any view of a layer's output.
-            self._outputs = dict(enumerate(torch.split_with_sizes_copy(self._product(x), self._widths, -1)))
+            outputs: Any = torch.split_with_sizes_copy(self._product(x), self._widths, -1)  # type: ignore[func-returns-value]
+            self._outputs = dict(enumerate(outputs))
         output = self._outputs.pop(number)
         self._input = x if self._outputs else None
         return output

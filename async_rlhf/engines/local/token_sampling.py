@@ -27,7 +27,7 @@ def sample(logits: Tensor, rows: Sequence[PartialCompletion]) -> tuple[list[int]
 
     Each array comes to the host in one piece, so the number of waits for the device does not grow with the rows.
     """
-    probs = _distributions(logits.float(), rows)
+    probs = _distributions(logits.float().contiguous(), rows)
     entries = _masks(probs, rows)
     tokens = _draw(probs, rows)
     if greedy := [index for index, row in enumerate(rows) if row.request.sampling.temperature == 0]:
