@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -68,6 +69,20 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 def takes_own_kernels(x: Tensor) -> bool:
     """Whether this package's elementwise kernels can read it: it is on a GPU, and neither fake nor a DTensor."""
     return x.is_cuda and type(x) is Tensor
+
+
+def download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start a copy to the host. The function waits for it, and not for the work that a GPU is given after it."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    copy = tensor.to("cpu", non_blocking=True)
+    done = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return wait
 
 
 def has_flash_attention(query: Tensor) -> bool:

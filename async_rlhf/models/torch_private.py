@@ -24,6 +24,39 @@ def onednn_packed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Call
     return lambda x: linear(x, packed, bias, "none", [], "")
 
 
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    key_lengths: Tensor,
+    *,
+    longest: tuple[int, int],
+    scale: float,
+    window: int | None = None,
+) -> Tensor:
+    """`varlen_attn` outside autograd, on keys with gaps between their sequences, which torch 2.11's does not take.
+
+    With `window` it is causal, and a sequence's queries are its last tokens.
+    """
+    sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    return torch.ops.aten._flash_attention_forward(
+        q,
+        k,
+        v,
+        query_starts,
+        key_starts,
+        *longest,
+        0.0,
+        bool(sides),
+        False,
+        scale=scale,
+        seqused_k=key_lengths,
+        **sides,
+    )[0]
+
+
 def varlen_attention_backward(
     grad: Tensor,
     q: Tensor,

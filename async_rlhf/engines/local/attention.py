@@ -6,9 +6,9 @@ nothing is padded.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +53,13 @@ class Kernel:
             return scores.softmax(dim=-1)
         sinks = self.sinks.view(1, scores.shape[1], -1, 1).expand(*scores.shape[:3], 1)
         return torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
+
+
+class Part(Protocol):
+    """Some of a step's tokens."""
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, kernel: Kernel) -> Tensor:
+        """Cache their keys and values, and return their outputs. It is given all of the step's tokens."""
 
 
 class Decode:
@@ -126,7 +133,7 @@ class Prefill:
 class DecodeStep:
     """The layout of one forward pass."""
 
-    def __init__(self, parts: list[Decode | Prefill], two_way: frozenset[str]) -> None:
+    def __init__(self, parts: Sequence[Part], two_way: frozenset[str]) -> None:
         self.two_way = two_way  # types of layer
         self.rotations: tuple[Tensor, Tensor] | None = None  # a `LeanBlock` leaves them here for the next
         self._parts = parts

@@ -17,7 +17,7 @@ from async_rlhf.models.torch_private import stop_allocating_to_pool
 
 T = TypeVar("T")
 
-_ONE_AT_A_TIME = threading.Lock()  # torch allows a process one capture
+_ONE_AT_A_TIME = threading.RLock()  # torch allows a process one capture
 _SYNC_WARNING = "called a synchronizing CUDA operation"
 _BROKEN: list[torch.cuda.CUDAGraph] = []  # the allocator of pinned memory keeps a pointer to a failed capture
 
@@ -33,7 +33,7 @@ class CudaGraphs:
         """A replay of the function, which has not run yet. Every replay overwrites and returns the same tensors."""
         graph, last, self._last = torch.cuda.CUDAGraph(), self._last, None
         pool = last.pool() if last else torch.cuda.graph_pool_handle()
-        with _ONE_AT_A_TIME:
+        with _ONE_AT_A_TIME, _holding_up_synchronize():
             if not last:
                 torch.cuda.empty_cache()  # a capture can neither use nor free what torch has cached
             with torch.cuda.stream(_capture_stream(self._device)), _without_cached_casts():
@@ -93,6 +93,24 @@ class CudaGraphs:
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """Nothing runs on it outside a capture, since deleting a graph frees the stream's workspace of cuBLAS."""
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _holding_up_synchronize() -> Iterator[None]:
+    """CUDA fails any thread that waits for the whole device during a capture, such as a reward's. So it waits here."""
+
+    def later(synchronize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with _ONE_AT_A_TIME:
+            synchronize(*args, **kwargs)
+
+    own = {module: module.synchronize for module in (torch.cuda, torch.accelerator)}
+    try:
+        for module, synchronize in own.items():
+            vars(module)["synchronize"] = functools.partial(later, synchronize)
+        yield
+    finally:
+        for module, synchronize in own.items():
+            vars(module)["synchronize"] = synchronize
 
 
 @contextmanager

@@ -12,13 +12,15 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from async_rlhf.engines.local.adapters import AdapterMix
-from async_rlhf.engines.local.attention import Decode, Prefill
 from async_rlhf.engines.local.cuda_graphs import CudaGraphs
+from async_rlhf.engines.local.flash import FlashDecode
 from async_rlhf.engines.local.runners import PackedRunner, Prefixes, PromptRows
 from async_rlhf.engines.partial_completion import PartialCompletion
 from async_rlhf.models.device import upload
@@ -81,13 +83,13 @@ class GraphedRunner(PackedRunner):
         if admitted or self._failed:
             return super().step(admitted, cache_tokens, prefixes)
         self._reserve(cache_tokens)
-        computed = ahead or self._compute([row.tokens[-1] for row in self.rows], -1)
-        indices = upload(torch.tensor([computed.indices[row] for row in self.rows]), self._device)
+        computed = ahead or self._compute(self._upload([row.tokens[-1] for row in self.rows]), -1)
+        indices = self._upload([computed.indices[row] for row in self.rows])
         logits, experts = computed.outputs
         self.experts = None if experts is None else experts.index_select(0, indices)
         return logits.index_select(0, indices)
 
-    def look_ahead(self, tokens: Sequence[int]) -> None:
+    def look_ahead(self, tokens: Tensor) -> None:
         # With adapters, a row's last token could leave a NaN in its slot that nobody would notice.
         if not (self._graph and self._graph.shape.holds(self._shape()) and self._mix.numbers.keys() == {None}):
             return
@@ -104,6 +106,9 @@ class GraphedRunner(PackedRunner):
             self._graph, self._ahead, self._failed = None, None, False
             self._graphs.release()
 
+    def _upload(self, numbers: ArrayLike) -> Tensor:
+        return upload(torch.from_numpy(np.asarray(numbers, np.int64)), self._device)
+
     def _shape(self) -> _Shape:
         classes = self._classes.values()
         return _Shape(
@@ -112,7 +117,7 @@ class GraphedRunner(PackedRunner):
             tuple(min(_padded(len(slots.rows)), slots.cache.slots) for slots in classes),
         )
 
-    def _compute(self, tokens: Sequence[int], offset: int) -> _Computed:
+    def _compute(self, tokens: Tensor, offset: int) -> _Computed:
         """Compute a token for each row, whose position is the row's length plus `offset`."""
         if self._mix.numbers.keys() != (owners := {row.adapter for row in self.rows}):
             self._mix = AdapterMix(owners)
@@ -125,14 +130,14 @@ class GraphedRunner(PackedRunner):
             for slots, start in zip(self._classes.values(), starts, strict=False)
             for index in range(start, start + len(slots.rows))
         ]
-        inputs = torch.zeros(4, sum(shape.rows), dtype=torch.int64)
-        inputs.numpy()[:, indices] = (
-            tokens,
+        host = np.zeros((4, sum(shape.rows)), np.int64)
+        host[1:, indices] = (
             [len(row.tokens) + offset for row in self.rows],
             [row.position_shift for row in self.rows],
             [self._mix.numbers[row.adapter] for row in self.rows],
         )
-        inputs = upload(inputs, self._device)
+        inputs = self._upload(host)
+        inputs[0].index_copy_(0, self._upload(indices), tokens)
         if graph:
             graph.inputs.copy_(inputs)
             outputs = graph.replay()
@@ -167,8 +172,8 @@ class GraphedRunner(PackedRunner):
         """A forward of the rows and their padding. All that differs between steps of one shape is in `inputs`."""
         tokens, positions, shifts, owners = inputs
         spans = [slice(*span) for span in pairwise(accumulate(shape.rows, initial=0))]
-        parts: list[Decode | Prefill] = [
-            Decode(span, slots.cache, positions[span], slots.cache.positions)
+        parts = [
+            FlashDecode(span, slots.cache, positions[span], slots.cache.positions)
             for slots, span in zip(self._classes.values(), spans, strict=True)
         ]
         kept = torch.arange(len(tokens), device=self._device)

@@ -16,9 +16,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from async_rlhf.engines.local.adapters import AdapterMix, DeviceAdapter
-from async_rlhf.engines.local.attention import IMPLEMENTATION, Decode, DecodeStep, Prefill
+from async_rlhf.engines.local.attention import IMPLEMENTATION, Decode, DecodeStep, Part, Prefill
 from async_rlhf.engines.local.cache import Cache, Footprint, LengthClass, length_class
 from async_rlhf.engines.local.experts import ExpertRecorder
+from async_rlhf.engines.local.flash import FlashDecode, flash_prefills
 from async_rlhf.engines.local.images import Blocks, opening_masks, position_ids, slots_from
 from async_rlhf.engines.partial_completion import PartialCompletion
 from async_rlhf.models.vision.images import Slots, Vision
@@ -43,7 +44,7 @@ class Runner(Protocol):
     def step(self, admitted: Sequence[PromptRows], cache_tokens: int, prefixes: Prefixes) -> Tensor:
         """Add these groups to the batch, and return every row's logits for the token after its last."""
 
-    def look_ahead(self, tokens: Sequence[int]) -> None:
+    def look_ahead(self, tokens: Tensor) -> None:
         """Each row is about to get its token here, or else to leave. A device may start on the next step meanwhile."""
 
     def prompt_cache(self, length: int, images: Images) -> Cache | None:
@@ -78,6 +79,7 @@ class PackedRunner:
         self._classes: defaultdict[LengthClass, _Slots] = defaultdict(_Slots)
         self._options = _quiet_options(model)
         self._mix = AdapterMix([None])  # of the last step
+        self._flash = device.type == "cuda"
         self._recorder = ExpertRecorder(model)
         self.experts: Tensor | None = None
 
@@ -114,7 +116,9 @@ class PackedRunner:
         input_ids, cache_indices = torch.tensor([[tokens], [positions]], device=self._device)
         # Always indices: given a number, Gemma 4 cuts its masks to it, and here they are rules.
         kept = torch.tensor(last, device=self._device) if admitted else torch.arange(decoding, device=self._device)
-        parts = [Decode(span, cache, cache_indices[0, span], max(positions[span]) + 1) for cache, span in spans]
+        decode = FlashDecode if self._flash else Decode
+        parts: list[Part] = [decode(at, cache, cache_indices[0, at], max(positions[at]) + 1) for cache, at in spans]
+        parts += flash_prefills(prefills, self._device) if self._flash else prefills
         vision = self._vision
         rotary, shown = (
             self._with_images(vision, cache_indices, running, admitted, prefills) if vision else (cache_indices, [])
@@ -122,12 +126,12 @@ class PackedRunner:
         if self._mix.numbers.keys() != set(owners):
             self._mix = AdapterMix(owners)
         numbers = kept.new_tensor([self._mix.numbers[own] for own in owners]) if len(self._mix.numbers) > 1 else None
-        logits = self._forward(input_ids, rotary, kept, [*parts, *prefills], shown, self._mix.applied(numbers, kept))
+        logits = self._forward(input_ids, rotary, kept, parts, shown, self._mix.applied(numbers, kept))
         self.experts = self._recorder.last
         self.bytes_per_token = self.bytes_per_token or next(iter(self._classes.values())).cache.bytes_per_token()
         return logits[[logit_rows[row] for row in self.rows]] if admitted else logits
 
-    def look_ahead(self, tokens: Sequence[int]) -> None:
+    def look_ahead(self, tokens: Tensor) -> None:
         pass
 
     def prompt_cache(self, length: int, images: Images) -> Cache:
@@ -157,7 +161,7 @@ class PackedRunner:
         input_ids: Tensor,
         positions: Tensor,
         kept: Tensor,
-        parts: list[Decode | Prefill],
+        parts: Sequence[Part],
         shown: list[Slots],
         adapted: AbstractContextManager[None],
     ) -> Tensor:
@@ -311,7 +315,7 @@ class PlainRunner:
         self.experts = torch.cat(self._routings) if self._routings else None
         return torch.cat(logits)
 
-    def look_ahead(self, tokens: Sequence[int]) -> None:
+    def look_ahead(self, tokens: Tensor) -> None:
         pass
 
     def prompt_cache(self, length: int, images: Images) -> Cache | None:

@@ -23,6 +23,7 @@ from async_rlhf.engines.local.token_sampling import sample
 from async_rlhf.engines.partial_completion import CompletionFactory, PartialCompletion
 from async_rlhf.errors import DataError
 from async_rlhf.models.compute.allowed import AllowedBits
+from async_rlhf.models.device import download
 from async_rlhf.text.allowed import pack_allowed
 from async_rlhf.types import Image
 
@@ -104,10 +105,10 @@ class Scheduler:
             return
         if allowed:
             AllowedBits.of(allowed, logits.shape[1], logits.device).bar_(logits, -math.inf)
-        tokens, entries = sample(logits, rows)
-        if self._runner.experts is not None:
-            step_rows.hand_out(self._runner.experts)
-        self._runner.look_ahead(tokens)
+        experts = None if self._runner.experts is None else download(self._runner.experts)
+        tokens, entries = sample(logits, rows, self._runner.look_ahead)
+        if experts:
+            step_rows.hand_out(experts())
         entries |= {"allowed": allowed} if allowed else {}
         entries["versions"] = [own.version if (own := row.request.adapter) else version for row in rows]
         for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):

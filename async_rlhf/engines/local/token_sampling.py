@@ -7,44 +7,54 @@ would often change a token. A race changes its winner only at a near tie.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from async_rlhf.engines.partial_completion import PartialCompletion, check_finite, likeliest_entries
-from async_rlhf.models.device import upload
+from async_rlhf.models.device import download, upload
 
 NUCLEUS_GUESS = 512  # most nuclei are smaller than this, which saves sorting the vocabulary
 WIDEST_MASK = 4096  # tokens; a wider one is sampled from all the same, and the loss approximates it
 
 
-def sample(logits: Tensor, rows: Sequence[PartialCompletion]) -> tuple[list[int], dict[str, list[Any]]]:
+def sample(
+    logits: Tensor, rows: Sequence[PartialCompletion], drawn: Callable[[Tensor], None] = lambda _: None
+) -> tuple[list[int], dict[str, list[Any]]]:
     """Each row's next token, and for each per-token array a list of the rows' entries. `logits` is overwritten.
 
     Each array comes to the host in one piece, so the number of waits for the device does not grow with the rows.
+    `drawn` gets the tokens on the device before the last wait, and may give the device more work.
     """
     probs = _distributions(logits.float().contiguous(), rows)
     entries = _masks(probs, rows)
     tokens = _draw(probs, rows)
     if greedy := [index for index, row in enumerate(rows) if row.request.sampling.temperature == 0]:
-        tokens[greedy] = probs[greedy].argmax(dim=1)
-    log_probs = probs.gather(1, tokens[:, None]).squeeze(1).log().tolist()
-    check_finite(log_probs)
+        own = _index(greedy, probs)
+        tokens[own] = probs[own].argmax(dim=1)
     wanted = [row.request.sampling.likeliest for row in rows]
     for name in wanted[0]:
         entries |= _likeliest(probs, name, [counts[name] for counts in wanted])
-    return tokens.tolist(), {"log_probs": log_probs, **entries}
+    downloads = download(tokens), download(probs.gather(1, tokens[:, None]).squeeze(1).log())
+    drawn(tokens)
+    ids, log_probs = (wait().tolist() for wait in downloads)
+    check_finite(log_probs)
+    return ids, {"log_probs": log_probs, **entries}
+
+
+def _index(indices: list[int], tensor: Tensor) -> Tensor | slice:
+    """Selects these of the tensor's rows. All of them take no copy."""
+    return slice(None) if len(indices) == len(tensor) else upload(torch.tensor(indices), tensor.device)
 
 
 def _masks(probs: Tensor, rows: Sequence[PartialCompletion]) -> dict[str, list[Any]]:
     """The ids that the cut has left each trained row, unless they are more than `WIDEST_MASK`."""
     if not (indices := [index for index, row in enumerate(rows) if row.request.sampling.reports_mask]):
         return {}
-    possible = probs[indices] > 0
+    possible = probs[_index(indices, probs)] > 0
     possible &= possible.sum(dim=1, keepdim=True) <= WIDEST_MASK
     numbers, ids = possible.nonzero().int().cpu().numpy().T
     kept: list[Any] = [None] * len(rows)
@@ -57,7 +67,7 @@ def _likeliest(probs: Tensor, name: str, counts: Sequence[int]) -> dict[str, lis
     """The ids and log-probs of so many of each row's likeliest tokens."""
     if not (indices := [index for index, count in enumerate(counts) if count]):
         return {}
-    top = (probs if all(counts) else probs[indices]).topk(min(max(counts), probs.shape[1]))
+    top = probs[_index(indices, probs)].topk(min(max(counts), probs.shape[1]))
     found = likeliest_entries(top.indices.int().cpu().numpy(), top.values.log().cpu().numpy())
     entries: dict[str, list[Any]] = {f"{name}_ids": [None] * len(counts), f"{name}_log_probs": [None] * len(counts)}
     for own, array in zip(entries.values(), found, strict=True):
@@ -69,30 +79,33 @@ def _likeliest(probs: Tensor, name: str, counts: Sequence[int]) -> dict[str, lis
 def _distributions(logits: Tensor, rows: Sequence[PartialCompletion]) -> Tensor:
     vocabulary = logits.shape[1]
     cuts: dict[tuple[int, float], list[int]] = {}
+    barred: list[tuple[int, int]] = []
     for index, row in enumerate(rows):
         sampling = row.request.sampling
         if row.generated < sampling.min_new_tokens and not row.guide:  # a guide has seen to that
-            logits[index, list(row.stop_ids)] = -math.inf
+            barred += ((index, token) for token in row.stop_ids)
         if sampling.temperature > 0 and (0 < sampling.top_k < vocabulary or sampling.top_p < 1):
             cuts.setdefault((sampling.top_k, sampling.top_p), []).append(index)
 
+    if barred:
+        logits.index_put_(upload(torch.tensor(barred), logits.device).unbind(1), logits.new_full((), -math.inf))
     temperatures = [row.request.sampling.temperature or 1.0 for row in rows]
     if any(temperature != 1 for temperature in temperatures):
         logits /= upload(torch.tensor(temperatures), logits.device)[:, None]
     probs = torch.softmax(logits, dim=1, out=logits)
     for (top_k, top_p), indices in cuts.items():
-        kept = probs[indices]
+        kept = probs[own := _index(indices, probs)]
         if 0 < top_k < vocabulary:
             kept = _keep_from(kept, kept.topk(top_k).values[:, -1:])
         if top_p < 1:
             kept = _keep_from(kept, _nucleus_floor(kept, top_p))
-        probs[indices] = kept
+        probs[own] = kept
     return probs
 
 
 def _keep_from(probs: Tensor, floor: Tensor) -> Tensor:
-    probs = probs.masked_fill(probs < floor, 0)
-    return probs / probs.sum(dim=1, keepdim=True)
+    probs.masked_fill_(probs < floor, 0)
+    return probs.div_(probs.sum(dim=1, keepdim=True))
 
 
 def _nucleus_floor(probs: Tensor, top_p: float, guess: int = NUCLEUS_GUESS) -> Tensor:
@@ -112,26 +125,30 @@ def _draw(probs: Tensor, rows: Sequence[PartialCompletion]) -> Tensor:
     side = math.isqrt(vocabulary - 1) + 1
     whole = (vocabulary - 1) // side  # the last block may be shorter. Padding it would copy all the others
     totals = [probs[:, : whole * side].view(count, whole, side).sum(dim=2), probs[:, whole * side :].sum(1, True)]
-    clocks = upload(torch.from_numpy(_exponentials(rows, 2 * side)), probs.device)
+    clocks = _exponentials(rows, 2 * side, probs.device)
     block = (torch.cat(totals, dim=1) / clocks[:, : whole + 1]).argmax(dim=1, keepdim=True)
     ids = block * side + torch.arange(side, device=probs.device)
     inside = probs.gather(1, ids.clamp(max=vocabulary - 1)).masked_fill_(ids >= vocabulary, 0)
     return ids.gather(1, (inside / clocks[:, side:]).argmax(dim=1, keepdim=True))[:, 0]
 
 
-def _exponentials(rows: Sequence[PartialCompletion], count: int) -> NDArray[np.float32]:
+def _exponentials(rows: Sequence[PartialCompletion], count: int, device: torch.device) -> Tensor:
     """`count` standard exponential numbers per row, all above zero."""
-    seeds = np.array([row.seed % 2**64 for row in rows], dtype=np.uint64)
-    positions = np.array([row.generated for row in rows], dtype=np.uint64)
-    streams = _splitmix(_splitmix(seeds, np.zeros_like(seeds)), positions)
-    bits = _splitmix(streams[:, None], np.arange(count, dtype=np.uint64))
-    uniform = ((bits >> 12) + 0.5) * 2.0**-52
-    return (-np.log(uniform)).astype(np.float32)
+    seeds = torch.from_numpy(np.array([row.seed % 2**64 for row in rows], np.uint64).view(np.int64))
+    positions = torch.from_numpy(np.array([row.generated for row in rows], np.int64))
+    streams = upload(_splitmix(_splitmix(seeds, 0), positions), device)
+    bits = _splitmix(streams[:, None], torch.arange(count, device=device))
+    return _shifted(bits, 12).double().add_(0.5).mul_(2.0**-52).log_().neg_().float()
 
 
-def _splitmix(seed: NDArray[np.integer], index: NDArray[np.integer]) -> NDArray[np.integer]:
-    """Output number `index` of the SplitMix64 generator, which needs no state. All are uint64."""
-    bits = seed + (index + 1) * 0x9E3779B97F4A7C15
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    return bits ^ (bits >> 31)
+def _splitmix(seed: Tensor, index: Tensor | int) -> Tensor:
+    """Output number `index` of the SplitMix64 generator, which needs no state. It has uint64's bits in int64."""
+    bits = seed + (index + 1) * (0x9E3779B97F4A7C15 - 2**64)
+    bits = _shifted(bits, 30).bitwise_xor_(bits).mul_(0xBF58476D1CE4E5B9 - 2**64)
+    bits = _shifted(bits, 27).bitwise_xor_(bits).mul_(0x94D049BB133111EB - 2**64)
+    return _shifted(bits, 31).bitwise_xor_(bits)
+
+
+def _shifted(bits: Tensor, places: int) -> Tensor:
+    """To the right, as if they had no sign."""
+    return (bits >> places).bitwise_and_(2 ** (64 - places) - 1)

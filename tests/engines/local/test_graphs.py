@@ -6,6 +6,7 @@ A CPU replays a recording of the step's operators. Like a CUDA graph, that runs 
 import logging
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import numpy as np
@@ -299,6 +300,20 @@ def test_another_thread_computes_and_draws_during_a_capture():
     x += 1
     assert replay().tolist() == [4] * 4
     assert results == [pytest.approx(0.5, abs=0.01), 3]
+
+
+@pytest.mark.gpu
+def test_another_thread_that_waits_for_the_device_waits_for_the_capture_first():
+    x, waits = torch.ones(4, device=CUDA), []
+    with ThreadPoolExecutor(1) as threads:
+
+        def step():
+            waits.append(threads.submit(torch.cuda.synchronize))
+            assert not wait(waits, timeout=0.2).done
+            return 2 * x
+
+        assert CudaGraphs(CUDA).capture(step)().tolist() == [2] * 4
+    waits[0].result()
 
 
 @pytest.mark.gpu

@@ -108,6 +108,12 @@ def test_waits_for_the_device_do_not_grow_with_the_rows():
     assert 0 < reads(3) == reads(12)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_seed_gives_the_same_tokens_on_every_device(device):
+    rows = [row(seed, 3) for seed in (0, 1, -1, 2**63 + 5)]
+    assert sample(torch.zeros(4, 1000, device=device), rows)[0] == [392, 56, 816, 373]
+
+
 def test_temperature_is_part_of_the_log_prob():
     tokens, log_probs = sample(torch.tensor([[2.0, 0.0]]), [row(0, temperature=0.5)])
     assert (tokens, log_probs) == ([0], [pytest.approx(-0.01815, abs=1e-5)])
