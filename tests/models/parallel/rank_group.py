@@ -19,14 +19,18 @@ class RankDiedError(Exception):
     """A rank's process ended during a call."""
 
 
+def join_on_cpus(store, rank, size):
+    join_ranks(CPU, store, rank, size, timedelta(seconds=120))
+
+
 class RankGroup:
     """Processes in one gloo group. Calling it runs a function on every rank, and gives their results.
 
     After a failure the ranks are out of step, so the next call starts new ones.
     """
 
-    def __init__(self, size, tmp_path_factory):
-        self.size, self.tmp_path_factory = size, tmp_path_factory
+    def __init__(self, size, tmp_path_factory, join=join_on_cpus, start="forkserver"):
+        self.size, self.tmp_path_factory, self.join, self.start = size, tmp_path_factory, join, start
         self.processes = {}  # by the pipe to each
 
     def __call__(self, function, *arguments):
@@ -56,11 +60,11 @@ class RankGroup:
 
     def _start(self):
         self.folder = self.tmp_path_factory.mktemp("ranks")
-        context = multiprocessing.get_context("forkserver")
+        context = multiprocessing.get_context(self.start)
         context.set_forkserver_preload(PRELOADED)
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(theirs, self.folder, rank, self.size))
+            process = context.Process(target=serve, args=(theirs, self.folder, rank, self.size, self.join))
             with theirs:
                 process.start()
             self.processes[ours] = process
@@ -81,10 +85,10 @@ class RankGroup:
         )
 
 
-def serve(pipe, folder, rank, size):
+def serve(pipe, folder, rank, size, join):
     with open(folder / f"crash{rank}", "w") as crash:
         faulthandler.enable(crash)
-        join_ranks(CPU, dist.FileStore(str(folder / "store"), size), rank, size, timedelta(seconds=120))
+        join(dist.FileStore(str(folder / "store"), size), rank, size)
         while True:
             function, arguments = pipe.recv()
             try:
