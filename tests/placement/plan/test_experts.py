@@ -64,6 +64,6 @@ def test_a_split_is_a_way_out_for_an_update_that_does_not_fit(configured):
 
 
 def test_the_samples_experts_count_in_host_memory(configured):
-    with_replay, without = (host.node_needs(memory(configured(f)), NODE) for f in ("", "--actor.routing_replay=false"))
+    with_replay, without = (host.node_needs(memory(configured(f)), NODE) for f in ("", "--actor.no_routing_replay"))
     step = configured().kind.samples_per_step * 4096 * 48 * 8
     assert with_replay == without | {host.ROUTING: 3 * step}
