@@ -13,6 +13,7 @@ from async_rlhf.engines.local.adapters import DeviceAdapter
 from async_rlhf.engines.local.choice import choose_runner, vocabulary_size
 from async_rlhf.engines.local.experts import prepare_recording
 from async_rlhf.engines.local.jobs import Job, reject
+from async_rlhf.engines.local.narrowed_lora import narrow_lora
 from async_rlhf.engines.local.packed_layers import Packed, pack_weights
 from async_rlhf.engines.local.pixels import PixelSupply
 from async_rlhf.engines.local.runners import PlainRunner
@@ -227,7 +228,9 @@ class BatchDecoder:
         if self._awake is None:
             self._offloader.restore()
             self._cache_bytes = _cache_budget(self._device, self._scheduler.kept_bytes)
-            if self._packed is None:
+            if self._packed is None and self._device.is_gpu:
+                self._packed = narrow_lora(self._model, self._device.compute_dtype)
+            elif self._packed is None:
                 self._packed = pack_weights(self._model) if _has_room_to_pack(self._model) else {}
             awake = ExitStack()
             awake.enter_context(decoding(self._model, self._attention, self._packed))

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import numpy as np
+import peft
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,6 +22,7 @@ from async_rlhf.engines.local import cache, choice, decoder, graphed_runner, run
 from async_rlhf.engines.local.cuda_graphs import CudaGraphs
 from async_rlhf.engines.local.experts import prepare_recording
 from async_rlhf.engines.local.jobs import Job
+from async_rlhf.engines.local.narrowed_lora import narrow_lora
 from async_rlhf.engines.local.runners import PackedRunner
 from async_rlhf.models.device import Device
 from async_rlhf.models.vision.processor import ImageProcessor
@@ -227,6 +229,19 @@ def test_adapters_share_a_graph_which_keeps_none_that_has_left(start, device):
     assert bench.replays and first() is None
     for job, policy in zip(jobs, policies, strict=True):
         bench.check(policy.model, job)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dora", [False, True])
+def test_an_actors_lora_layers_are_narrowed_again_after_an_update(start, monkeypatch, dora, device):
+    settings = peft.LoraConfig(r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False, use_dora=dora)
+    bench = start(model := peft.inject_adapter_in_model(settings, build("llama")), device)
+    monkeypatch.setattr(decoder, "pack_weights", lambda model: narrow_lora(model, torch.float32))
+    for version in (1, 2):
+        bench.check(model, bench.ask(3, 2, 5))
+        assert len(bench.engine._packed) == (0 if dora else 14)
+        model.model.layers[0].mlp.up_proj.lora_B["default"].weight.data *= 2
+        bench.engine.load(None, version, None)
 
 
 @pytest.mark.parametrize("device", DEVICES)
