@@ -14,7 +14,7 @@ MANY = {
     "gpt_oss": {"num_local_experts": 16, "num_experts_per_tok": 4},
     "deepseek_v3": GROUPS | {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
 }
-# For Qwen3-MoE, with 0.3 billion parameters. On a GPU, the engine and the actor of a tiny model round alike.
+# For Qwen3-MoE, with 0.3 billion parameters.
 MID_SIZED = {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True, "initializer_range": 0.03}
 MID_SIZED |= {"num_hidden_layers": 8, "hidden_size": 768, "moe_intermediate_size": 128}
 

@@ -48,8 +48,8 @@ async def main():
             await measure(config.updated({"actor.no_routing_replay": off, "ckpt.output_dir": f"{folder}/{off}"}), label)
             for off, label in ((True, "without replay"), (False, "with replay"))
         ]
-    print(f"Replay leaves {replayed / without:.2f} of the gap.")
-    return int(replayed >= without)
+    print(f"Replay leaves {replayed / without:.2f} of the gap." if without else "There is no gap to close.")
+    return int(replayed > without)
 
 
 if __name__ == "__main__":

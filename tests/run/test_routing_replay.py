@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from async_rlhf import train
+from async_rlhf.engines.local import decoder
+from async_rlhf.engines.local.runners import PlainRunner
 from async_rlhf.models.compute.decoders import Decoder
 from async_rlhf.models.compute.pack import Pack
 from async_rlhf.roles.engine_access import EngineAccess
@@ -44,23 +46,35 @@ def replayed(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param({}, id="cpu"), pytest.param(ON_A_GPU, id="gpu", marks=pytest.mark.gpu)]
-)
-async def test_every_token_takes_its_samplers_experts_and_the_gap_falls(configure, path, replayed, tmp_path, device):
-    if device:
+async def first_step(configure, path, options):
+    config = configure(BF16 | {"actor.model_name_or_path": path} | options, str(len(options)))
+    await train(config, prompts=runs.prompts(4), reward=runs.letters)
+    return runs.lines(config, "metrics")[0]
+
+
+@pytest.mark.parametrize("gpu", [pytest.param(False, id="cpu"), pytest.param(True, id="gpu", marks=pytest.mark.gpu)])
+async def test_every_token_takes_its_samplers_experts_and_the_gap_falls(
+    configure, path, replayed, tmp_path, monkeypatch, gpu
+):
+    if gpu:  # the fast runner has the actor's kernels there, and rounds alike. This one has others, as vLLM does
         path = routing.save(tmp_path / "model", **routing.MID_SIZED)
-
-    async def step(replay):
-        options = BF16 | device | {"actor.model_name_or_path": path, "actor.no_routing_replay": not replay}
-        await train(config := configure(options, str(replay)), prompts=runs.prompts(4), reward=runs.letters)
-        return runs.lines(config, "metrics")[0]
-
-    on, off = await step(True), await step(False)
+        monkeypatch.setattr(
+            decoder, "choose_runner", lambda model, device, *_: PlainRunner(model, device.torch, None, cached=True)
+        )
+    options = ON_A_GPU if gpu else {}
+    on = await first_step(configure, path, options)
+    off = await first_step(configure, path, options | {"actor.no_routing_replay": True})
     assert len(replayed) >= 2 * 16 and len({id(row.arrays[CONTEXT][0]) for row in replayed}) == 4
     assert on["reward"] == off["reward"] and on["kl"] == pytest.approx(0, abs=1e-3)
     assert on["rerouted_tokens"] > 0 and "rerouted_tokens" not in off
     assert on["logprob_gap"] < 0.9 * off["logprob_gap"]
+
+
+@pytest.mark.gpu
+async def test_steps_in_a_cuda_graph_report_their_experts(configure, path, replayed):
+    metrics = await first_step(configure, path, ON_A_GPU)
+    # Another step's or another row's experts would nearly all count as rerouted.
+    assert len(replayed) >= 2 * 32 and metrics["rerouted_tokens"] < 0.1 and metrics["logprob_gap"] < 0.01
 
 
 async def in_turns(episode):
