@@ -24,6 +24,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 # A run gives its workers all cores. Their threads would spin for each other while other tests have those cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Ray gives its workers a low priority, so other tests' processes could starve them.
+os.environ.setdefault("RAY_worker_niceness", "0")
 # Without an address, Tinker's SDK and cookbook would call their vendor's host.
 os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_TELEMETRY="0")
 # Many images turn the cache of bytecode off, and then each of the tests' processes compiles all that it imports.
@@ -77,7 +79,8 @@ def ray_address(programs):
         patch.setenv("RAY_AUTH_TOKEN_PATH", f"{folder}/token")
         environment = os.environ | connection.loopback_environment(Path(folder)) | {"RAY_TMPDIR": folder}
         environment["PATH"] = f"{programs}{os.pathsep}{environment['PATH']}"
-        environment["RAY_num_workers_soft_limit"] = "1"  # as on users' clusters, an idle process serves the next task
+        # The nodes have another home. Without its notes on the models, vLLM would inspect each in a new process.
+        environment.setdefault("VLLM_CACHE_ROOT", os.path.expanduser("~/.cache/vllm"))
         command = [sys.executable, "-m", "tests.ray_nodes"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as nodes:

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 def launch(*command, **environment):
     """In a session of its own, as from a terminal, and without the token of the tests' Ray unless it is given."""
     base = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    base["RAY_worker_niceness"] = "0"  # as in conftest.py
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(
         [sys.executable, *command], env=base | environment, start_new_session=True, cwd=ROOT, **pipes
