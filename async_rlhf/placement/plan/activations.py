@@ -52,7 +52,7 @@ class MicroBatch:
         """What a block's backward pass holds at its worst, beyond what the block has kept."""
         dense = (3 if self._inner_copies(block) == 2 else 2) * self.width * block.inner_width / self.split
         routed = 2 * self.width * self._routes(block) * max(self.shape.hidden, block.expert_width)
-        routed += self._arrived(block)
+        routed += 1.5 * self._arrived(block)
         feed_forward = self.tokens * max(dense, routed, 3 * FLOAT32 * self.shape.hidden)
         attention = (_SCORE_COPIES + 1) * self._scores(block) + self._traded(block) + self._recurring(block)
         attention -= self._kept_by_feed_forward(block)
@@ -66,7 +66,6 @@ class MicroBatch:
         dense = (5 if self.adapted else 3) * width * block.inner_width / self.split
         copies = self._expert_copies + (self.shape.kind == "gpt_oss")  # its experts' biases, gathered by token
         routed = width * self._routes(block) * max(3.5 * hidden, hidden + copies * block.expert_width)
-        routed += 2.5 * self._arrived(block)
         recurrent = 18 * FLOAT32 * block.recurrent_width * max(self.tokens, self.longest) + self._traded(block)
         widest = max(attention, recurrent, self.tokens * max(dense, routed), self.norm)
         return 4 * self.stream + self._masks + 2 * self._merged(block) + widest

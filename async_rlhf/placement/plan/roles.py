@@ -162,13 +162,14 @@ class RoleMemory:
     def traffic(self) -> float:
         """The bytes that a device sends for one pass, in gathering, reducing and trading tokens with split experts."""
         grid, batch, blocks = self._grid, self._micro_batch(training=self.trains), self.shape.blocks
-        gathers = 2 if self.trains and self.config.ds.zero_stage in (None, 3) else 1
-        each = gathers * self.width + (0 if self._frozen else FLOAT32)
+        once = self.width + (0 if self._frozen else FLOAT32)
+        again = self.width if self.trains and self.config.ds.zero_stage in (None, 3) else 0  # a block, for its backward
         dense = sum(map(self._dense, blocks))
         experts = sum(map(self._whole, blocks)) - dense
-        weights = (self._tables + dense) * (1 - 1 / grid.shards) + experts * (1 - 1 / grid.expert_shards)
+        weights = (once * self._tables + (once + again) * dense) * (1 - 1 / grid.shards)
+        weights += (once + again) * experts * (1 - 1 / grid.expert_shards)
         trades = 4 + 2 * self.config.actor.gradient_checkpointing_enable if self.trains else 2
-        return each * weights + trades * batch.stream * sum(block.routes for block in blocks) * (1 - 1 / grid.experts)
+        return weights + trades * batch.stream * sum(block.routes for block in blocks) * (1 - 1 / grid.experts)
 
     # The parts of those
 
