@@ -36,14 +36,14 @@ _Outputs = tuple[Tensor, Tensor | None]  # the logits and the routing, with thei
 
 
 @dataclass(frozen=True, slots=True)
-class _Shape:
+class _StepShape:
     """What a graph is captured for."""
 
     mix: AdapterMix
     caches: tuple[object, ...]  # the `memory` of each
     rows: tuple[int, ...]  # in each cache, with the padding
 
-    def holds(self, other: "_Shape") -> bool:
+    def holds(self, other: "_StepShape") -> bool:
         same = self.mix is other.mix and self.caches == other.caches
         return same and all(own >= needed for own, needed in zip(self.rows, other.rows, strict=True))
 
@@ -52,13 +52,13 @@ class _Shape:
 class _Graph:
     """A captured step, with the tensor that it reads its inputs from."""
 
-    shape: _Shape
+    shape: _StepShape
     inputs: Tensor
     replay: Callable[[], _Outputs]
 
 
 @dataclass(frozen=True, slots=True)
-class _Computed:
+class _StepOutputs:
     """A step's outputs, and each row's index in them."""
 
     outputs: _Outputs
@@ -73,10 +73,10 @@ class GraphedRunner(PackedRunner):
         self.on_trial = False  # then a step that cannot be captured raises
         self._graphs = graphs
         self._graph: _Graph | None = None
-        self._wanted: _Shape | None = None
+        self._wanted: _StepShape | None = None
         self._waited = 0  # steps of that shape
         self._failed = False  # a capture, since the batch was last empty
-        self._ahead: _Computed | None = None
+        self._ahead: _StepOutputs | None = None
 
     def step(self, admitted: Sequence[PromptRows], cache_tokens: int, prefixes: Prefixes) -> Tensor:
         ahead, self._ahead = self._ahead, None
@@ -109,15 +109,15 @@ class GraphedRunner(PackedRunner):
     def _upload(self, numbers: ArrayLike) -> Tensor:
         return upload(torch.from_numpy(np.asarray(numbers, np.int64)), self._device)
 
-    def _shape(self) -> _Shape:
+    def _shape(self) -> _StepShape:
         classes = self._classes.values()
-        return _Shape(
+        return _StepShape(
             self._mix,
             tuple(slots.cache.memory for slots in classes),
             tuple(min(_padded(len(slots.rows)), slots.cache.slots) for slots in classes),
         )
 
-    def _compute(self, tokens: Tensor, offset: int) -> _Computed:
+    def _compute(self, tokens: Tensor, offset: int) -> _StepOutputs:
         """Compute a token for each row, whose position is the row's length plus `offset`."""
         if self._mix.numbers.keys() != (owners := {row.adapter for row in self.rows}):
             self._mix = AdapterMix(owners)
@@ -144,9 +144,9 @@ class GraphedRunner(PackedRunner):
         else:
             step = partial(self._fixed_step, shape, inputs)
             outputs = self._graphs.check(step) if self.on_trial and self._waited == EAGER_STEPS else step()
-        return _Computed(outputs, dict(zip(self.rows, indices, strict=True)))
+        return _StepOutputs(outputs, dict(zip(self.rows, indices, strict=True)))
 
-    def _graph_for(self, shape: _Shape) -> _Graph | None:
+    def _graph_for(self, shape: _StepShape) -> _Graph | None:
         """The graph to replay for this shape. A new one is captured once the shape has lasted."""
         if self._graph and not self._graph.shape.holds(shape):
             self._graph = None
@@ -157,7 +157,7 @@ class GraphedRunner(PackedRunner):
             self._graph = self._capture(shape)
         return self._graph
 
-    def _capture(self, shape: _Shape) -> _Graph | None:
+    def _capture(self, shape: _StepShape) -> _Graph | None:
         inputs = torch.zeros(4, sum(shape.rows), dtype=torch.int64, device=self._device)
         try:
             return _Graph(shape, inputs, self._graphs.capture(partial(self._fixed_step, shape, inputs)))
@@ -168,7 +168,7 @@ class GraphedRunner(PackedRunner):
             self._failed = True
             return None
 
-    def _fixed_step(self, shape: _Shape, inputs: Tensor) -> _Outputs:
+    def _fixed_step(self, shape: _StepShape, inputs: Tensor) -> _Outputs:
         """A forward of the rows and their padding. All that differs between steps of one shape is in `inputs`."""
         tokens, positions, shifts, owners = inputs
         spans = [slice(*span) for span in pairwise(accumulate(shape.rows, initial=0))]
