@@ -125,7 +125,7 @@ def _without_cached_casts() -> Iterator[None]:
 
 @contextmanager
 def _own_random_state(device: torch.device) -> Iterator[None]:
-    """A capture that begins inside locks a copy of the generator's state, so other threads can still draw numbers."""
+    """A capture that begins inside locks a copy of the generator's state, so other threads can draw once this ends."""
     generator = torch.cuda.default_generators[device.index or 0]
     state = generator.graphsafe_get_state()
     generator.graphsafe_set_state(generator.clone_state())
