@@ -13,7 +13,7 @@ from tests.config.helpers import GPU_80_GB, model_folder, parse
 SMALL = LLAMA_8B | {
     "hidden_size": 1536,
     "intermediate_size": 8960,
-    "num_hidden_layers": 28,
+    "num_hidden_layers": 34,
     "num_attention_heads": 12,
     "num_key_value_heads": 2,
     "vocab_size": 151936,
@@ -23,7 +23,7 @@ SMALL = LLAMA_8B | {
 
 @pytest.fixture
 def flags(tmp_path):
-    """GRPO of a model of 1.5B parameters, which an H100 cannot train in passes of 16,192 tokens."""
+    """GRPO of a model of 1.8B parameters, which an H100 cannot train in passes of 16,192 tokens."""
     return (
         f"--actor.model_name_or_path {model_folder(tmp_path / 'model', SMALL)} --rollout.engine transformers "
         "--algo.advantage.estimator group_norm --rollout.n_samples_per_prompt 8 --data.max_len 512"
