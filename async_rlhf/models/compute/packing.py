@@ -84,12 +84,14 @@ def prefix_tree(rows: Sequence[ModelInput]) -> PrefixTree:
     """The rows' tree. A prefix is the same only if its images are, so each image counts as a token of its own.
 
     Nor is it the same if its tokens took other experts: each sample keeps its sampler's, whatever it is packed with.
+    A pack fills in an image's tokens together, so it is shared only if all of them took the same.
     """
-    numbers: dict[Image, int] = {}
+    numbers: dict[tuple[Image, bytes], int] = {}
     sequences = [row.tokens for row in rows]
     for row, tokens in zip(rows, sequences, strict=True):
         for image, start, end in row.images:
-            tokens[start:end] = numbers.setdefault(image, FIRST_IMAGE_KEY + len(numbers))
+            experts = row.routing.digests[start:end].tobytes() if row.routing else b""
+            tokens[start:end] = numbers.setdefault((image, experts), FIRST_IMAGE_KEY + len(numbers))
     if any(row.routing for row in rows):
         pairs = zip(rows, sequences, strict=True)
         sequences = [own.astype(np.int64) << 32 | (row.routing.digests if row.routing else 0) for row, own in pairs]

@@ -12,6 +12,8 @@ import torch
 from async_rlhf.errors import OptionsError
 from async_rlhf.models.compute import attention, shortcuts
 from async_rlhf.models.compute.attention_trial import kernel_fault
+from async_rlhf.models.compute.choices import tapped_kind
+from async_rlhf.models.compute.routers import routed_layers
 from async_rlhf.models.device import Device
 from async_rlhf.models.io.checks import check_models
 from async_rlhf.models.roles.actor import Actor
@@ -22,6 +24,7 @@ from async_rlhf.models.vision import images as vision
 from async_rlhf.models.vision.processor import ImageProcessor
 from async_rlhf.models.vision.towers import tower_parameters
 from async_rlhf.placement.plan.finding import find_shape
+from async_rlhf.routing import routing_arrays
 from testkit import tiny, vision_models
 from testkit.training import train_step
 from testkit.vision_models import encode, image, own_log_probs, own_model
@@ -114,6 +117,18 @@ def test_a_pack_equals_the_models_own_forward_and_so_does_the_export(saved, kind
     after = actor.forward(samples(processor))
     matrix.same(as_arrays(own_scores(own_model(tmp_path), processor, samples(processor))), after)
     matrix.same(Reference(make_config(str(tmp_path), IMAGES), CPU).forward(samples(processor)), after)
+
+
+def test_samples_whose_experts_part_inside_an_image_each_see_all_of_it(saved):
+    actor = Actor(make_config(saved("gemma4"), IMAGES), CPU, 1)
+    model, [plain, *_] = actor.network.model, samples(actor.network.vision.processor)
+    kind, [placed] = tapped_kind(model), plain.last.images
+    first = np.tile(np.arange(kind.chosen, dtype=np.int8), (len(plain.last), len(routed_layers(model)), 1))
+    second = first.copy()
+    second[(placed.start + placed.end) // 2] += 1
+    pair = [tiny.changed(plain, arrays=routing_arrays(each, plain.last.reads)) for each in (first, second)]
+    assert actor.network.packs
+    matrix.same(actor.forward(pair), [actor.forward([each])[0] for each in pair])
 
 
 def test_the_flash_kernel_lets_an_images_tokens_see_each_other(saved, monkeypatch):
