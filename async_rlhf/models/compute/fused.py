@@ -50,10 +50,10 @@ def _norm_forward(layer: nn.Module) -> Callable[..., Tensor] | None:
     return None
 
 
-def _normalise(layer: Any, eps: float, offset: int, x: Tensor, *more: Any, **named: Any) -> Tensor:
+def _normalise(layer: Any, eps: float, offset: int, *args: Any, **named: Any) -> Tensor:
     weight = layer.weight
-    if more or named or x.dtype != weight.dtype or isinstance(weight, DTensor):
-        return type(layer).forward(layer, x, *more, **named)
+    if len(args) != 1 or named or (x := args[0]).dtype != weight.dtype or isinstance(weight, DTensor):
+        return type(layer).forward(layer, *args, **named)
     if x.is_cpu or offset:  # torch's kernel would need the sum rounded to 16 bits
         scale = weight.float() + offset if offset else weight
         return _Norm.apply(x, scale, eps) if torch.is_grad_enabled() else _normed(x, scale, eps)[0]
@@ -92,6 +92,9 @@ def _gated_forward(layer: nn.Module, recomputed: bool) -> Callable[..., Tensor] 
     others = [part for name, part in parts.items() if name not in _PROJECTIONS]
     if len(parts) != 4 or len(others) != 1 or not (gate := gate_of(others[0])):
         return None
+    # A tensor of its own may hold a value that the trial cannot see, such as a factor of 1, and change later.
+    if [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]:
+        return None
     # Its matrices may be anywhere, so the trial has others. Their outputs are so large that a clamp shows.
     x, trial = _drawn(1, 4, 8), copy(layer)
     first, second, last = (partial(F.linear, weight=matrix) for matrix in 20 * _drawn(3, 8, 8))
@@ -101,10 +104,10 @@ def _gated_forward(layer: nn.Module, recomputed: bool) -> Callable[..., Tensor] 
     return partial(_feed_forward, layer, gate, recomputed)
 
 
-def _feed_forward(layer: Any, gate: Gate, recomputed: bool, x: Tensor, *more: Any, **named: Any) -> Tensor:
-    if more or named:
-        return type(layer).forward(layer, x, *more, **named)
-    return through_gate(gate, layer, x, remake=not recomputed)
+def _feed_forward(layer: Any, gate: Gate, recomputed: bool, *args: Any, **named: Any) -> Tensor:
+    if len(args) != 1 or named:
+        return type(layer).forward(layer, *args, **named)
+    return through_gate(gate, layer, args[0], remake=not recomputed)
 
 
 def _drawn(*shape: int) -> Tensor:

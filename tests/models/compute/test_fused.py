@@ -73,6 +73,17 @@ class ClampedMLP(LlamaMLP):
         return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=30)) * self.up_proj(x))
 
 
+class ScaledMLP(LlamaMLP):
+    """As Inkling's, whose trained factor starts where no trial can see it."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.scale = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
 class CentredRMSNorm(LlamaRMSNorm):
     """A layer norm under another name."""
 
@@ -97,8 +108,17 @@ class GatedRMSNorm(LlamaRMSNorm):
 def test_layers_that_only_look_alike_compute_as_before():
     others = [CentredRMSNorm(16), OutsideRMSNorm(16), ClampedMLP(transformers.LlamaConfig(**SIZES))]
     others.append(LlamaMLP(transformers.LlamaConfig(**SIZES, hidden_act="gelu")))
+    others.append(ScaledMLP(transformers.LlamaConfig(**SIZES)))
     gated, (x, gate) = GatedRMSNorm(16), torch.randn(2, 3, 16)
     expected = gated(x, gate=gate)
     use_fused_layers(nn.ModuleList([*others, gated]))
     assert not any("forward" in vars(layer) for layer in others)
     assert torch.equal(gated(x, gate=gate), expected)
+
+
+@pytest.mark.parametrize(("name", "argument"), [("norm", "hidden_states"), ("silu", "x")])
+def test_a_fused_layer_takes_its_input_by_its_own_name(name, argument):
+    layer, x = LAYERS[name](), torch.randn(3, 16)
+    expected = layer(x)
+    use_fused_layers(layer)
+    assert torch.equal(layer(**{argument: x}), expected)
