@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 from async_rlhf import OptionsError, train
+from async_rlhf.engines.vllm.drafts import _within_least_length
 from async_rlhf.engines.vllm.launch import engine_arguments
 from async_rlhf.errors import DataError
 from async_rlhf.token_arrays import SampledTokens, read
@@ -47,6 +49,12 @@ def test_other_speculation_is_refused(asked, message):
 def test_suffixes_come_from_other_replies_only_on_request(tiny_model, given, kept):
     arguments = engine_arguments(speculating(tiny_model(), {"method": "suffix", **given}), gpu=True, colocated=False)
     assert arguments["speculative_config"] == {"method": "suffix", "suffix_decoding_max_cached_requests": kept}
+
+
+@pytest.mark.parametrize(("sampled", "kept"), [(1, 3), (2, 3), (3, 2), (4, 1), (5, 0), (6, 3), (7, 3)])
+def test_the_token_after_a_draft_is_on_the_same_side_of_the_least_length_as_the_first(sampled, kept):
+    asked = SimpleNamespace(sampling_params=SimpleNamespace(min_tokens=6), num_output_tokens=sampled)
+    assert _within_least_length(None, asked, [7, 8, 9]) == [7, 8, 9][:kept]
 
 
 @pytest.mark.vllm
@@ -102,13 +110,13 @@ class Speculator:
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def speculator(tmp_path_factory):
-    """Its model mostly keeps to the digits and the end token, so it repeats itself, and could stop at any token."""
+    """Its model mostly keeps to four tokens and the end token, so it repeats itself, and could stop at any token."""
     folder = tmp_path_factory.mktemp("llama")
     model = AutoModelForCausalLM.from_pretrained(tiny.save_model(folder, initializer_range=0.1))
     with torch.no_grad():
         model.model.embed_tokens.weight[:, 0] = 5
         model.lm_head.weight[:, 0] = 0
-        model.lm_head.weight[grammars.DIGITS[:3], 0] = 1.2
+        model.lm_head.weight[[A, B, C, LAST], 0] = 1.2
         model.lm_head.weight[tiny.EOS, 0] = 1.0
     model.save_pretrained(folder)
     config = speculating(str(folder), NGRAM, per_request_spec_decode_metrics="summary")
@@ -119,7 +127,7 @@ async def speculator(tmp_path_factory):
 
 # Drafts from it hold the end token, and digits where a grammar allows them and where it does not.
 A, B, C = grammars.DIGITS[:3]
-LAST = tiny.make_tokenizer().decode([63])
+LAST = 63  # of the vocabulary
 PROMPT = [tiny.BOS, grammars.X, grammars.EQUALS, A, B, A, A, tiny.EOS, C, B, B, C, A, C, C, tiny.EOS, B]
 
 
@@ -150,13 +158,13 @@ class TestAnEngine:
         """With one token left to compute, vLLM pads the step. Its kernel would read the chance of the last token."""
         prompt = (PROMPT * 8)[:129]
         await speculator.rig.engine.generate(request(prompt, [0], 1))
-        asked = request(prompt, range(16), 4, grammar=f'start: "{LAST}" /[0-9]+/')
-        [forced, free] = await speculator.generate(asked, request(prompt, range(16), 4))
+        asked = request(prompt, range(4), 4, grammar="start: /[0-9]+/")
+        [forced, free] = await speculator.generate(asked, request(prompt, range(48), 4))
         speculator.assert_actor_agrees(prompt, forced + free)
 
     async def test_tokens_are_drawn_as_often_as_the_policy_gives_them(self, speculator):
         """A fault would favour the drafted token, which followed the same two earlier on, or would shun it."""
-        [completions] = await speculator.generate(request(PROMPT, range(128), 20, ignore_eos=True))
+        [completions] = await speculator.generate(request(PROMPT, range(128), 26, ignore_eos=True))
         drawn, chances = [], []
         for completion in completions:
             tokens = [*PROMPT, *completion.token_ids.tolist()]
