@@ -4,6 +4,7 @@ A small model spends a quarter of a decoding step between its products, and on a
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,28 +27,25 @@ class LeanBlock:
 
     def __init__(self, block: Any) -> None:
         attention, mlp = block.self_attn, block.mlp
+        self._own = partial(type(block).forward, block)
         self._norms = block.input_layernorm, block.post_attention_layernorm
         self._attention = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
         self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
         self._channels, self._kernel = attention.head_dim, Kernel(attention.scaling, None, None)
         self._mlp = mlp
-        self._dense = (mlp.gate_proj, mlp.act_fn, mlp.up_proj, mlp.down_proj) if hasattr(mlp, "gate_proj") else ()
+        is_dense = hasattr(mlp, "gate_proj") and _is_stock(mlp)
+        self._dense = (mlp.gate_proj, mlp.act_fn, mlp.up_proj, mlp.down_proj) if is_dense else ()
         bypassed = [*self._norms, *attention.modules(), *(mlp.modules() if self._dense else ())]
         self.misses_hooks = any(map(has_forward_hooks, bypassed))
 
-    def __call__(
-        self,
-        hidden: Tensor,
-        *,
-        attention_mask: MaskRule,
-        position_embeddings: tuple[Tensor, Tensor],
-        rollout_step: DecodeStep,
-        **_: Any,
-    ) -> Tensor:
-        if rollout_step.rotations is None:
-            rollout_step.rotations = _rotations(*position_embeddings)
+    def __call__(self, hidden: Tensor, **given: Any) -> Tensor:
+        step: DecodeStep | None = given.get("rollout_step")
+        if step is None or step.two_way:  # the block is a tower's, or an image's tokens see ahead
+            return self._own(hidden, **given)
+        if step.rotations is None:
+            step.rotations = _rotations(*given["position_embeddings"])
         first, second = self._norms
-        hidden = hidden + self._attend(first.forward(hidden), attention_mask, rollout_step, *rollout_step.rotations)
+        hidden = hidden + self._attend(first.forward(hidden), given["attention_mask"], step, *step.rotations)
         x = second.forward(hidden)
         if not self._dense:
             return hidden + self._mlp(x)
@@ -70,10 +68,18 @@ class LeanBlock:
 def lean_blocks(model: nn.Module) -> Iterator[tuple[nn.Module, LeanBlock]]:
     """Those of the model's blocks that have a lean forward, each with it. One in 4 bits unpacks them in its own."""
     for block in model.modules():
-        if type(block).__module__ in _MODULES and hasattr(block, "self_attn") and not packed_weights(block):
+        attention = getattr(block, "self_attn", None)
+        if attention and _is_stock(block) and _is_stock(attention) and not packed_weights(block):
             lean = LeanBlock(block)
             if not lean.misses_hooks:
                 yield block, lean
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Whether it computes what its family does. Remote code may put its own class or forward in a known block."""
+    own = getattr(getattr(module.forward, "func", module.forward), "__module__", None) or ""
+    is_known = {type(module).__module__, type(module).forward.__module__} <= _MODULES
+    return is_known and (own in _MODULES or own.startswith("async_rlhf."))
 
 
 def _rotations(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
