@@ -228,10 +228,11 @@ class BatchDecoder:
         if self._awake is None:
             self._offloader.restore()
             self._cache_bytes = _cache_budget(self._device, self._scheduler.kept_bytes)
+            dtype = self._device.compute_dtype
             if self._packed is None and self._device.is_gpu:
-                self._packed = narrow_lora(self._model, self._device.compute_dtype)
+                self._packed = narrow_lora(self._model, dtype)
             elif self._packed is None:
-                self._packed = pack_weights(self._model) if _has_room_to_pack(self._model) else {}
+                self._packed = pack_weights(self._model, dtype) if _has_room_to_pack(self._model) else {}
             awake = ExitStack()
             awake.enter_context(decoding(self._model, self._attention, self._packed))
             if self._vision:

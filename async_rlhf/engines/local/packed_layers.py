@@ -19,18 +19,21 @@ Packed = Mapping[nn.Module, Product]
 _SAME_INPUT = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}  # as a rule, among siblings
 
 
-def pack_weights(model: PreTrainedModel) -> Packed:
+def pack_weights(model: PreTrainedModel, compute_dtype: torch.dtype) -> Packed:
     """The forwards of linear layers on prepared copies of their weights, where that is faster.
 
-    That leaves out the towers, and layers in 4 bits, whose copies would take all the memory that those save.
+    That leaves out the towers, and layers in 4 bits, whose copies would take all the memory that those save. It also
+    leaves out those that autocast narrows, such as an actor's LoRA factors, since it does not reach a packed product.
     """
     left_out = {model.get_submodule(name.rpartition(".")[0]) for name in tower_parameters(model)}
     left_out |= {weight.layer for weight in packed_weights(model)}
     groups: defaultdict[object, list[nn.Module]] = defaultdict(list)
     for name, layer in model.named_modules():
-        if type(layer) in (nn.Linear, Conv1D) and layer not in left_out and (weight := _weight(layer)).is_cpu:
+        if type(layer) not in (nn.Linear, Conv1D) or layer in left_out:
+            continue
+        if (weight := _weight(layer)).is_cpu and weight.dtype == compute_dtype:
             parent, _, own = name.removesuffix(".base_layer").rpartition(".")
-            groups[parent, _SAME_INPUT.get(own, own), weight.shape[1], weight.dtype].append(layer)
+            groups[parent, _SAME_INPUT.get(own, own), weight.shape[1]].append(layer)
     # The largest first, so that the others can use the memory that its packing has needed.
     ordered = sorted(groups.values(), key=lambda layers: -sum(_weight(layer).numel() for layer in layers))
     return {layer: forward for layers in ordered for layer, forward in _forwards(layers).items()}

@@ -236,7 +236,7 @@ def test_adapters_share_a_graph_which_keeps_none_that_has_left(start, device):
 def test_an_actors_lora_layers_are_narrowed_again_after_an_update(start, monkeypatch, dora, device):
     settings = peft.LoraConfig(r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False, use_dora=dora)
     bench = start(model := peft.inject_adapter_in_model(settings, build("llama")), device)
-    monkeypatch.setattr(decoder, "pack_weights", lambda model: narrow_lora(model, torch.float32))
+    monkeypatch.setattr(decoder, "pack_weights", narrow_lora)
     for version in (1, 2):
         bench.check(model, bench.ask(3, 2, 5))
         assert len(bench.engine._packed) == (0 if dora else 14)

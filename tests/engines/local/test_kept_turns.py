@@ -124,7 +124,7 @@ def test_a_request_outside_an_episode_neither_keeps_nor_reuses(start):
 @pytest.mark.parametrize("how", ["load", "load in place", "vacate"])
 def test_new_weights_and_vacating_free_what_is_kept(start, monkeypatch, how):
     bench, packings, pack = start(intermediate_size=1024), [], packed_layers.pack_weights  # wide enough to be packed
-    monkeypatch.setattr(decoder, "pack_weights", lambda model: packings.append(1) or pack(model))
+    monkeypatch.setattr(decoder, "pack_weights", lambda *args: packings.append(1) or pack(*args))
     history, _ = bench.turn(bench.turn(text(20))[0])
     assert bench.held() and len(packings) == 1
     weights = {name: tensor * 1.5 for name, tensor in bench.model.state_dict().items()}
@@ -139,7 +139,7 @@ def test_new_weights_and_vacating_free_what_is_kept(start, monkeypatch, how):
 
 def test_an_idle_engine_keeps_its_packed_weights_until_they_change(start, monkeypatch):
     bench, packings, pack = start(intermediate_size=1024), [], packed_layers.pack_weights
-    monkeypatch.setattr(decoder, "pack_weights", lambda model: packings.append(1) or pack(model))
+    monkeypatch.setattr(decoder, "pack_weights", lambda *args: packings.append(1) or pack(*args))
     for _ in range(2):
         bench.turn(text(20), episode=None)
     assert len(packings) == 1

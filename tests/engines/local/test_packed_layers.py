@@ -30,15 +30,31 @@ def test_layers_with_one_input_take_one_product(products, lora):
 
         peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False), model)
     expected = model(ids).logits
-    with decoding(model, "eager", packed_layers.pack_weights(model)), torch.inference_mode():
+    with decoding(model, "eager", packed_layers.pack_weights(model, torch.float32)), torch.inference_mode():
         torch.testing.assert_close(model(ids).logits, expected)
     assert products == [32 + 16 + 16, *([2, 16] if lora else []), 32, 2 * 40, 32, 64]
+
+
+def test_an_actors_float32_factors_decode_in_bf16():
+    """A rank of 16 on 4,096 inputs is large enough to be packed."""
+    import peft
+
+    model, ids = build("mistral", num_hidden_layers=1, intermediate_size=4096).bfloat16(), torch.tensor([[5, 9, 20]])
+    peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules=["down_proj"], init_lora_weights=False), model)
+    layer = model.model.layers[0].mlp.down_proj
+    layer.lora_A.float(), layer.lora_B.float()
+    layer.cast_input_dtype_enabled = False  # as in the actor
+    packed = packed_layers.pack_weights(model, torch.bfloat16)
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        expected = model(ids).logits
+        with decoding(model, "eager", packed):
+            torch.testing.assert_close(model(ids).logits, expected, atol=0.03, rtol=0)
 
 
 @torch.inference_mode()
 def test_joint_layers_are_right_on_other_inputs_and_in_any_order(products):
     model = build("mistral")
-    attention, packed = model.model.layers[0].self_attn, packed_layers.pack_weights(model)
+    attention, packed = model.model.layers[0].self_attn, packed_layers.pack_weights(model, torch.float32)
     first, second = torch.randn(2, 1, 3, 32)
     for name, x in [("k", first), ("q", second), ("k", second), ("k", second), ("v", first), ("q", first)]:
         layer = attention.get_submodule(f"{name}_proj")

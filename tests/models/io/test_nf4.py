@@ -151,7 +151,7 @@ def test_no_plain_matrix_outlasts_its_packing_or_its_block(trained, monkeypatch)
 def test_the_engine_makes_no_copy_of_a_packed_layer(trained, monkeypatch):
     monkeypatch.setattr("async_rlhf.engines.local.packed_layers.prepacked", lambda weight, bias: print)
     model = Reference(make_config(trained[0], NF4), CPU).network.model
-    assert list(pack_weights(model)) == [model.lm_head]
+    assert list(pack_weights(model, model.lm_head.weight.dtype)) == [model.lm_head]
 
 
 def test_the_codes_are_the_same_in_every_compute_type(trained):
