@@ -8,7 +8,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ from async_rlhf.models.torch_private import stop_allocating_to_pool
 T = TypeVar("T")
 
 _ONE_AT_A_TIME = threading.RLock()  # torch allows a process one capture
+_LOCKS_GENERATOR = torch.__version__ < "2.13"  # later, each capture has a random state of its own
 _SYNC_WARNING = "called a synchronizing CUDA operation"
 _BROKEN: list[torch.cuda.CUDAGraph] = []  # the allocator of pinned memory keeps a pointer to a failed capture
 
@@ -37,7 +38,7 @@ class CudaGraphs:
             if not last:
                 torch.cuda.empty_cache()  # a capture can neither use nor free what torch has cached
             with torch.cuda.stream(_capture_stream(self._device)), _without_cached_casts():
-                with _own_random_state(self._device):
+                with _own_random_state(self._device) if _LOCKS_GENERATOR else nullcontext():
                     graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     outputs = function()
@@ -125,10 +126,11 @@ def _without_cached_casts() -> Iterator[None]:
 
 @contextmanager
 def _own_random_state(device: torch.device) -> Iterator[None]:
-    """A capture that begins inside locks a copy of the generator's state, so other threads can draw once this ends."""
+    """A capture that begins inside locks a spare state of the generator, so other threads can draw once this ends."""
     generator = torch.cuda.default_generators[device.index or 0]
-    state = generator.graphsafe_get_state()
-    generator.graphsafe_set_state(generator.clone_state())
+    state, spare = generator.graphsafe_get_state(), generator.clone_state()
+    spare.seed()  # or what another thread draws meanwhile would come again afterwards
+    generator.graphsafe_set_state(spare)
     try:
         yield
     finally:

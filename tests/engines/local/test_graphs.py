@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from async_rlhf import Config
 from async_rlhf.engines.engine import Request, Sampling
 from async_rlhf.engines.local import cache, choice, decoder, graphed_runner, runners
-from async_rlhf.engines.local.cuda_graphs import CudaGraphs
+from async_rlhf.engines.local.cuda_graphs import CudaGraphs, _own_random_state
 from async_rlhf.engines.local.experts import prepare_recording
 from async_rlhf.engines.local.jobs import Job
 from async_rlhf.engines.local.narrowed_lora import narrow_lora
@@ -315,6 +315,15 @@ def test_another_thread_computes_and_draws_during_a_capture():
     x += 1
     assert replay().tolist() == [4] * 4
     assert results == [pytest.approx(0.5, abs=0.01), 3]
+
+
+@pytest.mark.gpu
+def test_what_is_drawn_as_a_capture_begins_does_not_come_again():
+    seed = torch.cuda.initial_seed()
+    with _own_random_state(CUDA):
+        drawn = torch.rand(8, device=CUDA)
+    assert torch.cuda.initial_seed() == seed
+    assert not torch.equal(drawn, torch.rand(8, device=CUDA))
 
 
 @pytest.mark.gpu
