@@ -61,6 +61,7 @@ def _dry_run(config: Config) -> None:
     kind.check_files(config, given, warnings.append)
     machine = local_machine(config)
     layout = plan_layout(config, machine, dry_run=True)
+    plan.check_known_experts(config)
     config = plan.with_fitting_budget(config, layout, machine)
     print(plan.describe(config, layout, machine, kind.count_rows(config)))
     if layout.gpu and not any(machine.gpus_per_node):

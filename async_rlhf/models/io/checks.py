@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from async_rlhf.algorithms import algorithm_of
 from async_rlhf.errors import OptionsError
 from async_rlhf.models.io.formats import ModelFiles, critic_files, judges_images, reward_label
+from async_rlhf.placement.mixtures import check_expert_split
 from async_rlhf.text.template_tokens import template_tokens
 from async_rlhf.text.tokenizer import load_tokenizer
 
@@ -65,9 +66,9 @@ def check_models(config: Config, *, weights: bool = True) -> ModelFacts:
         for files in readers:
             _check_tensor_parallel(files, config.ds.tensor_parallel_size)
     if config.ds.expert_parallel_size > 1:
-        from async_rlhf.models.io.mixtures import check_expert_split  # it imports the models' code
+        from async_rlhf.models.io.mixtures import read_mixture  # it imports the models' code
 
-        check_expert_split(by_role, config)
+        check_expert_split(config, {role: read_mixture(files) for role, files in by_role.items()})
     if config.data.max_images_per_prompt:
         _check_sight(readers, judges, config)
     _say_limits(readers, judges, config)

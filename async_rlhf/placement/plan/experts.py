@@ -3,14 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from async_rlhf.config import Config
 from async_rlhf.placement.groups import GroupLayout
+from async_rlhf.placement.mixtures import check_expert_split
 from async_rlhf.placement.parallelism import Parallelism
 from async_rlhf.placement.plan.activations import BUSIEST
+from async_rlhf.placement.plan.finding import role_shapes
 from async_rlhf.placement.plan.memory import MemoryModel
 from async_rlhf.placement.plan.roles import RoleMemory
 from async_rlhf.placement.plan.words import listing
 
 WORTHWHILE = 0.5  # of the bytes. A split also has the ranks wait for the busiest, in every layer
+
+
+def check_known_experts(config: Config) -> None:
+    """Refuse a split that the run would refuse, as far as the models' configs are at hand. Blocking."""
+    check_expert_split(config, {role: shape.mixture for role, shape in role_shapes(config).items() if shape})
 
 
 def expert_lines(model: MemoryModel) -> Iterator[str]:
@@ -20,6 +28,15 @@ def expert_lines(model: MemoryModel) -> Iterator[str]:
             yield (
                 f"For the {listing(roles)}, each layer's experts are split over {split} devices. The estimate lets the "
                 f"busiest get {min(BUSIEST, split)} times its share of the tokens."
+            )
+        unknown = [role for role in group.roles if role not in group.engine_roles and not model.shapes[role]]
+        if unknown and (asked := model.config.ds.expert_parallel_size) > 1:
+            yield (
+                f"For the {listing(unknown)}, each layer's experts are split over {split} devices, if the model is a "
+                f"mixture and {split} divides their number. The run checks that as it starts."
+                if split > 1
+                else f"--ds.expert_parallel_size {asked} cannot split experts over the devices of the "
+                f"{listing(unknown)}, so the run will refuse a mixture there."
             )
     if model.layout.gpu and model.config.ds.expert_parallel_size == 1 and (size := wider_split(model)):
         split_model = replace(model, config=model.config.updated({"ds.expert_parallel_size": size}))
@@ -39,7 +56,8 @@ def wider_split(model: MemoryModel) -> int | None:
 
     def is_allowed(size: int) -> bool:
         return all(
-            role.shape.splits_experts
+            role.shape.mixture
+            and role.shape.mixture.counts
             and not any(gpus % (size * config.ds.tensor_parallel_size) for gpus in group.bundles)
             and not any(block.experts % size for block in role.shape.blocks)
             for group, role in mixtures

@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from async_rlhf.models.compute.fused import fusable
 from async_rlhf.models.io.loading import named_blocks, quietly
+from async_rlhf.models.io.mixtures import mixture_of
 from async_rlhf.models.io.nf4_loading import packable
-from async_rlhf.models.parallel.experts import planned_experts
 from async_rlhf.models.vision.towers import text_model, tower_parameters
 from async_rlhf.placement.plan.shapes import Block, Shape, Tower
 
@@ -45,7 +45,7 @@ def measure(config_file: Path) -> tuple[Shape, int | None]:
         packs=text.model_type not in _UNPACKED,
         eager=text.model_type in _EAGER or bool(_first(text, "attn_logit_softcapping")),
         context=_first(text, "max_position_embeddings") or None,
-        splits_experts=bool(planned_experts(model)),
+        mixture=mixture_of(model),
     )
     if not blocks:
         raise ValueError("it has no repeated layers")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from async_rlhf.placement.mixtures import Mixture
+
 
 @dataclass(frozen=True)
 class Block:
@@ -59,7 +61,7 @@ class Shape:
     packs: bool  # whether a micro-batch may hold several samples, and be split over ranks
     eager: bool  # whether attention holds a score for each pair of a sample's tokens
     context: int | None
-    splits_experts: bool = False  # whether --ds.expert_parallel_size can
+    mixture: Mixture | None = None
 
     @property
     def text_parameters(self) -> int:

@@ -3,7 +3,7 @@
 import pytest
 
 from async_rlhf.placement.layout import Machine, plan_layout
-from async_rlhf.placement.plan import describe, host
+from async_rlhf.placement.plan import check_known_experts, describe, host
 from async_rlhf.placement.plan.finding import role_shapes
 from async_rlhf.placement.plan.memory import GIB, MemoryModel
 from testkit.model_sizes import LLAMA_8B, QWEN3_30B
@@ -67,3 +67,12 @@ def test_the_samples_experts_count_in_host_memory(configured):
     with_replay, without = (host.node_needs(memory(configured(f)), NODE) for f in ("", "--actor.no_routing_replay"))
     step = configured().kind.samples_per_step * 4096 * 48 * 8
     assert with_replay == without | {host.ROUTING: 3 * step}
+
+
+def test_the_split_is_shown_and_not_refused_where_a_config_is_not_at_hand(configured):
+    unknown = configured("--ds.expert_parallel_size 8 --actor.model_name_or_path nobody/nothing")
+    assert "For the actor, each layer's experts are split over 8 devices, if the model is a mixture" in plan(unknown)
+    assert "the run will refuse a mixture there" in plan(unknown.updated({"ds.expert_parallel_size": 3}))
+    assert "experts" not in plan(unknown.updated({"ds.expert_parallel_size": 1}))
+    dense = configured("--ds.expert_parallel_size 8", LLAMA_8B)
+    check_known_experts(dense.updated({"reward.model_name_or_path": "nobody/nothing", "reward.remote_url": None}))
