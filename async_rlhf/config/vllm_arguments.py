@@ -40,12 +40,14 @@ RESERVED = {
         "Training relies on responses being sampled just as the options under --rollout say."
     ),
 }
+METHODS = ("ngram", "suffix")  # of speculation
+DRAFT_METHODS = "draft_model eagle* medusa mlp_speculator *mtp dflash"  # those that have weights
 # What speculative_config may hold. Its other fields concern a draft model, or accept tokens by another rule.
 SPECULATION = "method num_speculative_tokens prompt_lookup_min prompt_lookup_max suffix_decoding_*"
 
 
 def refused_arguments(options: Options) -> Iterator[str]:
-    """The problems that do not depend on vLLM's release. No message shows a value."""
+    """The problems that do not depend on vLLM's release. No message shows a value but a method's name."""
     given = options.vllm.engine_kwargs
     for name in given:
         plain = name.strip("-").replace("-", "_")
@@ -62,11 +64,14 @@ def refused_arguments(options: Options) -> Iterator[str]:
 def _speculation(asked: object) -> Iterator[str]:
     if not isinstance(asked, dict):
         yield 'must be an object, such as {"method": "ngram", "num_speculative_tokens": 4}.'
-    elif asked.get("method") not in ("ngram", "suffix"):
-        yield (
-            "needs the method ngram or suffix, which draft from earlier text. "
-            "The weight sync does not reach the weights of a draft model."
-        )
+    elif (method := asked.get("method")) not in METHODS:
+        problem = "needs the method ngram or suffix, which draft from earlier text"
+        problem += "." if method is None else f", and not {method!r}."
+        if alike := difflib.get_close_matches(str(method).lower(), METHODS, n=1):
+            problem += f" Did you mean {alike[0]!r}?"
+        elif "model" in asked or _matches(str(method), DRAFT_METHODS):
+            problem += " The weight sync does not reach the weights of a draft model."
+        yield problem
     elif others := [name for name in asked if not _matches(name, SPECULATION)]:
         yield (
             f"cannot hold {others[0]!r}, since the engine must sample from the actor's distribution with no other "

@@ -34,6 +34,9 @@ def speculating(model, asked, **more):
     [
         ({"method": "eagle", "model": "hush"}, "weights of a draft model"),
         ({"model": "hush", "num_speculative_tokens": 3}, "needs the method ngram or suffix"),
+        ({"method": "deepseek_mtp"}, "not 'deepseek_mtp'. The weight sync"),
+        (NGRAM | {"method": "ngarm"}, r"not 'ngarm'. Did you mean 'ngram'\?$"),
+        ({"method": "lookup"}, "earlier text, and not 'lookup'.$"),
         (NGRAM | {"model": "hush"}, "cannot hold 'model'"),
         (NGRAM | {"rejection_sample_method": "hush"}, "the actor's distribution"),
         ({"method": "ngram"}, "needs num_speculative_tokens"),
