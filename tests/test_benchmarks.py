@@ -10,6 +10,8 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
+from scripts.benchmarks import compared, trl_settings, versus_trl
+
 PROMPTS, SAMPLES, PROMPT_TOKENS = 2, 16, 90
 
 
@@ -43,3 +45,23 @@ def test_the_floors_count_what_torch_counts_with_each_prompt_once(tmp_path):
     generation = prefill / rates["many_rows"] + products(lambda: model(responses)) / rates["decoding"]
     floors = {phase: count / rates["many_rows"] for phase, count in counted.items()}
     assert result["floors"] == pytest.approx(floors | {"generation": generation})
+
+
+def test_options_with_which_trl_would_do_other_work_are_refused(monkeypatch, capsys, tmp_path):
+    def parse(name, options, *more):
+        monkeypatch.setattr(sys, "argv", ["versus_trl", name, "--options", json.dumps(options), *more])
+        return versus_trl.parse_arguments()
+
+    for name, option in (("gsm8k", "ds.lora.rank"), ("large", "rollout.top_k"), ("sft", "train.max_steps")):
+        with pytest.raises(SystemExit):
+            parse(name, {option: 8})
+        assert f"TRL does not get {option} in {name}" in capsys.readouterr().err
+        assert parse(name, {option: 8}, "--trl").options == {option: 8}
+    args = parse("sentiment", {"rollout.batch_size": 80, "train.max_tokens_per_gpu": 4096})
+    with pytest.raises(SystemExit, match="TRL updates once"):
+        next(versus_trl.compare("sentiment", args, compared.Inputs(tmp_path, 2)))
+
+
+def test_trl_is_tried_without_cudnn_s_attention_in_every_workload_on_a_gpu():
+    for settings in trl_settings.CONTENDERS["cuda"].values():
+        assert any("no-cudnn" in trl_settings.Setting.parse(setting).extras for setting in settings)

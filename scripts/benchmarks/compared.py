@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from async_rlhf import Config
@@ -14,6 +15,19 @@ OFFLINE_MODEL, OFFLINE_END = "HuggingFaceTB/SmolLM2-135M-Instruct", "<|im_end|>"
 # The tokens of a random prompt, and of a random answer. Those of the real ones are about as many.
 RANDOM_PROMPT = {"gsm8k": 90, "sentiment": 8, "sft": 60, "dpo": 60, "kto": 60}
 RANDOM_ANSWER = 120
+# The options that trl_peer.py hands to TRL: in every workload, and in those that generate.
+SHARED = "actor.model_name_or_path actor.adam.lr actor.adam.betas data.prompt_dataset train.batch_size"
+SHARED_IN_GRPO = """
+    rollout.batch_size rollout.n_samples_per_prompt rollout.max_new_tokens rollout.temperature algo.kl.init_coef
+    train.max_steps data.input_key data.apply_chat_template reward.model_name_or_path reward.class_label
+"""
+# Ours alone. They change how a step is computed, and not what.
+OUR_MEANS = """
+    *.max_tokens_per_gpu *.micro_batch_size train.dynamic_batch_enable train.compile train.no_streaming train.colocate_*
+    actor.gradient_checkpointing_enable rollout.engine rollout.max_sequences rollout.sync_bucket_mb *.offload
+    ds.adam_offload ds.enable_sleep ds.experts_implementation vllm.gpu_memory_utilization vllm.enable_prefix_caching
+    vllm.enforce_eager cluster.address cluster.*_timeout logger.* ckpt.save_steps
+"""
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,12 @@ class Inputs:
         import datasets
 
         return list(datasets.load_dataset(*self.gsm8k.split(":"), split=f"train[:{count}]"))
+
+
+def unshared(name, options):
+    """Those of these options with which TRL would do other work than we do."""
+    patterns = f"{SHARED} {OUR_MEANS} {'' if name in OFFLINE_ROWS else SHARED_IN_GRPO}".split()
+    return [option for option in options if not any(fnmatchcase(option, pattern) for pattern in patterns)]
 
 
 def configure(name, inputs, device, options=()):

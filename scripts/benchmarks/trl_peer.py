@@ -78,6 +78,7 @@ def common_arguments(options, setting, folder, samples):
         "gradient_accumulation_steps": samples // setting.at_once,
         "optim": "adamw_torch_fused",
         "learning_rate": adam["lr"],
+        "adam_beta1": adam["betas"][0],
         "adam_beta2": adam["betas"][1],
         "lr_scheduler_type": "constant",
         "logging_steps": 1,

@@ -55,8 +55,8 @@ CONTENDERS = {
         "gsm8k": ["bf16+16+no-cudnn"],
         "sentiment": ["bf16+32+no-cudnn"],
         "large": ["bf16+16+no-cudnn"],
-        "sft": ["bf16+16"],
-        "dpo": ["bf16+8"],
-        "kto": ["bf16+8"],
+        "sft": ["bf16+16", "bf16+16+no-cudnn"],
+        "dpo": ["bf16+8", "bf16+8+no-cudnn"],
+        "kto": ["bf16+8", "bf16+8+no-cudnn"],
     },
 }

@@ -99,6 +99,10 @@ def run_trl(config, setting, vllm_python):
 def compare(name, args, inputs):
     """Yields the result of each run."""
     config = compared.configure(name, inputs, args.device, args.options)
+    if args.trl != [] and name not in compared.OFFLINE_ROWS:
+        samples = config.rollout.batch_size * config.rollout.n_samples_per_prompt
+        if config.train.batch_size < samples:
+            sys.exit(f'TRL updates once on all samples of a step. Add "train.batch_size": {samples} to --options.')
     about = {
         "workload": name,
         "device": args.device,
@@ -145,6 +149,12 @@ def parse_arguments():
     if args.ours is None:
         args.ours = ["bf16"] if gpu else ["fp32", "bf16"] if cpu_has_bfloat16() else ["fp32"]
     args.workloads = args.workloads or [name for name in WORKLOADS if gpu or name != "large"]
+    for name in args.workloads if args.trl != [] else ():
+        if unshared := compared.unshared(name, args.options):
+            parser.error(
+                f"TRL does not get {', '.join(unshared)} in {name}, so the two sides might not do the same work. "
+                "Leave that out of --options, or time our side alone, by --trl with no setting."
+            )
     return args
 
 
