@@ -76,3 +76,19 @@ def test_a_float32_model_is_what_its_adapter_gives_and_is_rounded_only_when_aske
     assert_close(scores_of(plain_model(tmp_path)), scores_of(tuned))
     convert(str(tmp_path), tmp_path / "half", "bf16")
     assert set(dtypes(tmp_path / "half").values()) == {torch.bfloat16}
+
+
+def test_small_updates_of_a_mixture_stay_in_float32_and_in_bf16_the_export_is_what_sampled(mixed, model_of, tmp_path):
+    for path, dtype in ((model_of("moe"), torch.float32), (mixed, torch.bfloat16)):
+        actor = Actor(make_config(path, {"actor.adam.lr": 1e-6}), HALF, 2)
+        train_step(actor, make_experiences())
+        actor.export(out := tmp_path / str(dtype))
+        original, exported = weights(path), weights(out)
+        held = dict(actor.weights(dtype, checkpoint_names=True))
+        assert (experts := [name for name in exported if ".experts." in name])
+        assert all(exported[name].dtype == dtype and torch.equal(exported[name], held[name]) for name in experts)
+        if dtype == torch.bfloat16:
+            save(actor, tmp_path)
+            convert(SavedPolicy(tmp_path, path, {"actor.model_name_or_path": path}, False, {}), out / "wide", "fp32")
+            exported = weights(out / "wide")
+        assert torch.cat([(exported[name] != original[name]).flatten() for name in experts]).float().mean() > 0.5
