@@ -215,12 +215,13 @@ def _embedded_ray() -> Iterator[tuple[str, psutil.Process]]:
         (folder / "token").write_text(secrets.token_hex(32))
         cleanup.enter_context(_environment({"RAY_AUTH_TOKEN_PATH": str(folder / "token")}))
         script = str(Path(__file__).with_name("embedded_ray.py"))
+        log = cleanup.enter_context((folder / "ray.log").open("a+"))  # read through this, since Ray removes the folder
         ray_process = subprocess.Popen(
             [sys.executable, "-P", script, str(folder), str(next(_generations))],
             env=os.environ | loopback_environment(folder),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=cleanup.enter_context((folder / "ray.log").open("w")),
+            stderr=log,
             text=True,
             start_new_session=True,  # so that Ctrl-C reaches the driver alone
         )
@@ -230,9 +231,10 @@ def _embedded_ray() -> Iterator[tuple[str, psutil.Process]]:
         assert ray_process.stdout
         answered, _, _ = select.select([ray_process.stdout], [], [], START_TIMEOUT)
         if not (answered and (address := ray_process.stdout.readline().strip())):
+            log.seek(0)
             raise PlacementError(
                 "The embedded Ray did not start. --cluster.address inline runs without it. It said:\n"
-                + (folder / "ray.log").read_text()[-2000:]
+                + log.read()[-2000:]
             )
         yield address, psutil.Process(ray_process.pid)
 

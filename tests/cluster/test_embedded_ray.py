@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+from async_rlhf.cluster import connection
+from async_rlhf.errors import PlacementError
+
 HOST = """
 import asyncio, os, psutil, sys
 from async_rlhf import Cluster
@@ -41,3 +44,12 @@ def test_every_process_has_ended_when_the_embedded_ray_is_left(owner):
     output = subprocess.run([sys.executable, "-c", HOST, owner], check=True, stdout=subprocess.PIPE, text=True).stdout
     started, left = map(int, output.split())
     assert started > 3 and left == 0
+
+
+def test_a_ray_that_fails_and_removes_its_folder_is_quoted(tmp_path, monkeypatch):
+    (python := tmp_path / "python").write_text('#!/bin/sh\necho "no room for the store" >&2\nrm -r "$3"\n')
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setattr(connection, "_import_ray", lambda: None)
+    with pytest.raises(PlacementError, match=r"(?s)address inline.*no room for the store"), connection._embedded_ray():
+        pass
