@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from async_rlhf.models.compute.gating import Gate, gate_of, through_gate
+from async_rlhf.models.compute.gating import GateFunction, gate_of, through_gate
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -104,7 +104,7 @@ def _gated_forward(layer: nn.Module, recomputed: bool) -> Callable[..., Tensor] 
     return partial(_feed_forward, layer, gate, recomputed)
 
 
-def _feed_forward(layer: Any, gate: Gate, recomputed: bool, *args: Any, **named: Any) -> Tensor:
+def _feed_forward(layer: Any, gate: GateFunction, recomputed: bool, *args: Any, **named: Any) -> Tensor:
     if len(args) != 1 or named:
         return type(layer).forward(layer, *args, **named)
     return through_gate(gate, layer, args[0], remake=not recomputed)

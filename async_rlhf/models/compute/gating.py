@@ -17,7 +17,7 @@ from async_rlhf.models.device import takes_own_kernels
 from async_rlhf.models.torch_private import cuda_elementwise, is_view_of
 
 
-class Gate(NamedTuple):
+class GateFunction(NamedTuple):
     """An activation of the form g * share(g), for torch and in CUDA's C++."""
 
     name: str
@@ -28,8 +28,8 @@ class Gate(NamedTuple):
 
 
 _GATES = (
-    Gate("silu", F.silu, torch.ops.aten.silu_backward, "g", "T(1)"),
-    Gate(
+    GateFunction("silu", F.silu, torch.ops.aten.silu_backward, "g", "T(1)"),
+    GateFunction(
         "gelu",
         partial(F.gelu, approximate="tanh"),
         partial(torch.ops.aten.gelu_backward, approximate="tanh"),
@@ -45,7 +45,7 @@ _BACKWARD = """template <typename T> void {name}_gated_backward(T grad, T g, T v
 }}"""
 
 
-def gate_of(activation: nn.Module) -> Gate | None:
+def gate_of(activation: nn.Module) -> GateFunction | None:
     """The gate that computes what this module does, if there is one."""
     if activation.state_dict() or next(activation.children(), None) is not None:
         return None
@@ -58,7 +58,7 @@ def gate_of(activation: nn.Module) -> Gate | None:
     return next(same, None) if isinstance(actual, Tensor) and actual.shape == x.shape else None
 
 
-def through_gate(gate: Gate, layer: Any, x: Tensor, *, remake: bool) -> Tensor:
+def through_gate(gate: GateFunction, layer: Any, x: Tensor, *, remake: bool) -> Tensor:
     """The layer's output. With `remake`, its last product does not keep its input.
 
     That takes hooks, which would replace those of a checkpoint around it.
@@ -84,7 +84,7 @@ def _remaking(inner: Tensor, make: Callable[[], Tensor]) -> saved_tensors_hooks:
     return saved_tensors_hooks(pack, lambda kept: kept if isinstance(kept, Tensor) else make().view(kept))
 
 
-def _gated(gate: Gate, gates: Tensor, values: Tensor) -> Tensor:
+def _gated(gate: GateFunction, gates: Tensor, values: Tensor) -> Tensor:
     if takes_own_kernels(gates):
         return cuda_elementwise(_FORWARD.format(**gate._asdict()), 1)(gates, values).contiguous()
     return gate.function(gates).mul_(values).contiguous()
@@ -94,7 +94,7 @@ class _Gated(torch.autograd.Function):
     """activation(gates) * values. On a GPU it is one kernel each way."""
 
     @staticmethod
-    def forward(ctx: Any, gates: Tensor, values: Tensor, gate: Gate) -> Tensor:
+    def forward(ctx: Any, gates: Tensor, values: Tensor, gate: GateFunction) -> Tensor:
         ctx.save_for_backward(gates, values)
         ctx.gate = gate
         return _gated(gate, gates, values)
