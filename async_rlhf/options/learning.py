@@ -256,7 +256,7 @@ class TrainOptions(Section):
     max_tokens_per_gpu: int | None = option(
         None,
         "Token budget of a training pass. Left out: 16192 on a GPU, halved until a pass fits, "
-        f"and on CPU 1024, or 256 in {OFFLINE_IN_WORDS}.",
+        f"and on CPU 1024, or 256 in {OFFLINE_IN_WORDS}, and twice that in bf16.",
         ge=1,
     )
     dynamic_batch_enable: bool = option(False, "Size micro-batches by their token budgets alone.")

@@ -6,7 +6,8 @@ from async_rlhf.options.tree import Options
 def token_budget(config: Options, gpu: bool, *, scoring: bool = False) -> int:
     """Tokens per micro-batch."""
     given = (scoring and config.rollout.max_tokens_per_gpu) or config.train.max_tokens_per_gpu
-    return given or (16192 if gpu else config.kind.cpu_token_budget)
+    narrow = config.cluster.cpu_dtype == "bf16"  # in which twice as many take the same memory
+    return given or (16192 if gpu else config.kind.cpu_token_budget * (2 if narrow else 1))
 
 
 def engine_share(config: Options, colocated: bool) -> float:

@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from async_rlhf.models.compute.pack import Pack, Segments
-from async_rlhf.models.compute.stacks import stacks_of
+from async_rlhf.models.compute.stack_products import attend_by_products
+from async_rlhf.models.compute.stacks import is_short, stacks_of
+from async_rlhf.models.device import cpu_has_bfloat16
 from async_rlhf.models.torch_private import varlen_attention_backward
 
 # Queries are padded over a prefix that is at most this share of them. The causal kernel beats one with a mask.
@@ -37,21 +39,27 @@ class Scoring(NamedTuple):
 
 
 def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, pack: Pack, scoring: Scoring) -> Tensor:
-    if value.is_cpu and value.dtype == torch.bfloat16:  # on short segments, its kernels take eight times as long
-        with torch.autocast("cpu", enabled=False):
-            return attend_by_segment(query.float(), key.float(), value.float(), pack, scoring).bfloat16()
+    narrow = value.is_cpu and value.dtype == torch.bfloat16
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+        # Also for a segment alone, so that its rounding does not depend on what it is packed with.
+        if narrow and scoring.fused and is_short(q.shape[2], k.shape[2]) and cpu_has_bfloat16():
+            visible = _visible(q, k, scoring.window, causal) if mask is None else mask
+            return attend_by_products(q, k, v, visible, scoring.scale)
+        return _attend_stack(q, k, v, mask, scoring, causal)
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
         stacks = stacks_of(segments, scoring.window, apart=not scoring.fused)
         queries = stacks.queries.cut(q if stacks.order is None else copies(q, stacks.queries.indices))
         keys, values = (stacks.keys.cut(copies(states, stacks.keys.indices)) for states in (k, v))
         each = zip(queries, keys, values, stacks.masks, strict=True)
-        output = torch.cat(
-            [_attend_stack(*stack, scoring, segments.causal).transpose(1, 2).flatten(0, 1) for stack in each]
-        )
+        output = torch.cat([attend(*stack, segments.causal).transpose(1, 2).flatten(0, 1) for stack in each])
         return (output if stacks.order is None else copies(output, stacks.order))[None]
 
-    return _attend_pack(kernel, query, key, value, pack, scoring)
+    if not narrow:
+        return _attend_pack(kernel, query, key, value, pack, scoring)
+    with torch.autocast("cpu", enabled=False):  # on short segments, torch's kernel takes eight times as long in bf16
+        return _attend_pack(kernel, query.float(), key.float(), value.float(), pack, scoring).bfloat16()
 
 
 def attend_at_once(query: Tensor, key: Tensor, value: Tensor, pack: Pack, scoring: Scoring) -> Tensor:
@@ -153,11 +161,7 @@ def _attend_stack(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scoring:
         padded = F.pad(q, (0, 0, keys - queries, 0)) if keys > queries else q
         output = F.scaled_dot_product_attention(padded, k, v, is_causal=True, scale=scale, enable_gqa=True)
         return output[:, :, -queries:]
-    visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
-    if causal:
-        visible = visible.tril(keys - queries)
-    if window:
-        visible = visible.triu(keys - queries - window + 1)
+    visible = _visible(q, k, window, causal)
     if fused:
         return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
     scores = torch.tanh(q @ k.mT * (scale / cap)) * cap if cap else q @ k.mT * scale
@@ -165,3 +169,12 @@ def _attend_stack(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scoring:
     if sinks is not None:
         scores = torch.cat([scores, sinks.to(scores.dtype).view(1, -1, 1, 1).expand(-1, -1, queries, -1)], dim=-1)
     return scores.softmax(-1, dtype=torch.float32)[..., :keys].to(v.dtype) @ v
+
+
+def _visible(q: Tensor, k: Tensor, window: int | None, causal: bool) -> Tensor:
+    """[queries, keys] of one segment, whose last query is at its last key."""
+    queries, keys = q.shape[2], k.shape[2]
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
+    if causal:
+        visible = visible.tril(keys - queries)
+    return visible.triu(keys - queries - window + 1) if window else visible

@@ -45,6 +45,10 @@ def stacks_of(segments: Segments, window: int | None, *, apart: bool) -> Stacks:
     return cast(Stacks, segments.layouts[window, apart])
 
 
+def is_short(queries: int, keys: int) -> bool:
+    return keys <= MOST_KEYS and queries * keys <= MOST_SCORES
+
+
 def _alone(segments: Segments) -> Stacks:
     queries = Stacked(segments.key_indices[:0], [(1, length) for length in segments.query_lengths])
     keys = Stacked(segments.key_indices, [(1, length) for length in segments.key_lengths])
@@ -57,8 +61,7 @@ def _similar(sizes: np.ndarray) -> list[list[int]]:
     widest = total = np.zeros(2, np.int64)
     for index in np.lexsort(-sizes.T[::-1]).tolist():
         widest, total = np.maximum(widest, sizes[index]), total + sizes[index]
-        is_short = widest[1] <= MOST_KEYS and widest.prod() <= MOST_SCORES
-        if groups and is_short and (total >= (1 - MOST_FILLER) * widest * (len(groups[-1]) + 1)).all():
+        if groups and is_short(*widest) and (total >= (1 - MOST_FILLER) * widest * (len(groups[-1]) + 1)).all():
             groups[-1].append(index)
         else:
             groups.append([index])
