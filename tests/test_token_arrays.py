@@ -31,8 +31,8 @@ def invented(monkeypatch):
     """The engine also reports a number and a pair for each token. Both follow from its log-prob."""
     sample = scheduler.sample
 
-    def reporting(logits, rows):
-        tokens, entries = sample(logits, rows)
+    def reporting(logits, rows, drawn):
+        tokens, entries = sample(logits, rows, drawn)
         log_probs = np.float32(entries["log_probs"])
         return tokens, entries | {"surprise": (-log_probs).tolist(), "pair": list(np.outer(log_probs, [1, 2]))}
 

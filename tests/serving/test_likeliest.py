@@ -124,8 +124,8 @@ async def served(trainer):
 async def test_only_what_is_trained_pays_for_them(configure, plain, tokenizer, trained, monkeypatch):
     reported, sample = [], scheduler.sample
 
-    def noting(logits, rows):
-        tokens, entries = sample(logits, rows)
+    def noting(logits, rows, drawn):
+        tokens, entries = sample(logits, rows, drawn)
         reported.extend((row.request.sampling, entries.keys()) for row in rows)
         return tokens, entries
 
