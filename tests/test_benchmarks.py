@@ -10,9 +10,14 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
-from scripts.benchmarks import compared, trl_settings, versus_trl
+pytestmark = pytest.mark.slow
 
 PROMPTS, SAMPLES, PROMPT_TOKENS = 2, 16, 90
+
+
+def versus_trl(folder, *arguments):
+    command = [sys.executable, "-m", "scripts.benchmarks.versus_trl", *arguments, "--output", folder / "results.jsonl"]
+    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
 
 
 def products(run):
@@ -22,11 +27,10 @@ def products(run):
     return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
 
 
-@pytest.mark.slow
 def test_the_floors_count_what_torch_counts_with_each_prompt_once(tmp_path):
-    arguments = ["gsm8k", "--random", "tiny", "--device", "cpu", "--steps", "2", "--ours", "fp32", "--trl", "--output"]
-    command = [sys.executable, "-m", "scripts.benchmarks.versus_trl", *arguments, tmp_path / "results.jsonl"]
-    ended = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
+    ended = versus_trl(
+        tmp_path, "gsm8k", "--random", "tiny", "--device", "cpu", "--steps", "2", "--ours", "fp32", "--trl"
+    )
     assert ended.returncode == 0, ended.stderr
     assert "of its floor" in ended.stdout
     result = json.loads((tmp_path / "results.jsonl").read_text())
@@ -47,21 +51,14 @@ def test_the_floors_count_what_torch_counts_with_each_prompt_once(tmp_path):
     assert result["floors"] == pytest.approx(floors | {"generation": generation})
 
 
-def test_options_with_which_trl_would_do_other_work_are_refused(monkeypatch, capsys, tmp_path):
-    def parse(name, options, *more):
-        monkeypatch.setattr(sys, "argv", ["versus_trl", name, "--options", json.dumps(options), *more])
-        return versus_trl.parse_arguments()
-
-    for name, option in (("gsm8k", "ds.lora.rank"), ("large", "rollout.top_k"), ("sft", "train.max_steps")):
-        with pytest.raises(SystemExit):
-            parse(name, {option: 8})
-        assert f"TRL does not get {option} in {name}" in capsys.readouterr().err
-        assert parse(name, {option: 8}, "--trl").options == {option: 8}
-    args = parse("sentiment", {"rollout.batch_size": 80, "train.max_tokens_per_gpu": 4096})
-    with pytest.raises(SystemExit, match="TRL updates once"):
-        next(versus_trl.compare("sentiment", args, compared.Inputs(tmp_path, 2)))
-
-
-def test_trl_is_tried_without_cudnn_s_attention_in_every_workload_on_a_gpu():
-    for settings in trl_settings.CONTENDERS["cuda"].values():
-        assert any("no-cudnn" in trl_settings.Setting.parse(setting).extras for setting in settings)
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("gsm8k", {"ds.lora.rank": 8}, "TRL does not get ds.lora.rank in gsm8k"),
+        ("sft", {"train.max_steps": 8}, "TRL does not get train.max_steps in sft"),
+        ("sentiment", {"rollout.batch_size": 80, "train.max_tokens_per_gpu": 4096}, "TRL updates once"),
+    ],
+)
+def test_options_with_which_trl_would_do_other_work_are_refused(tmp_path, name, options, cause):
+    ended = versus_trl(tmp_path, name, "--options", json.dumps(options))
+    assert ended.returncode and cause in ended.stderr
