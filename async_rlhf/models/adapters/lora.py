@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -100,7 +101,8 @@ class Adapter:
         self._layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
         for layer in self._layers:
             if type(layer) is LoraLinear and not config.train.compile:
-                layer.forward = partial(_adapted_product, layer)  # type: ignore[method-assign]
+                # A cycle would keep a deleted policy on the device until the next collection of garbage.
+                layer.forward = partial(_adapted_product, weakref.proxy(layer))  # type: ignore[method-assign]
         for parameter in model.parameters():
             if parameter.requires_grad:  # master weights, beside a frozen model in the compute dtype
                 parameter.data = parameter.data.float()
