@@ -54,7 +54,8 @@ def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, pack: Pack, sco
         keys, values = (stacks.keys.cut(copies(states, stacks.keys.indices)) for states in (k, v))
         each = zip(queries, keys, values, stacks.masks, strict=True)
         output = torch.cat([attend(*stack, segments.causal).transpose(1, 2).flatten(0, 1) for stack in each])
-        return (output if stacks.order is None else copies(output, stacks.order))[None]
+        # Both are views of one layout, or a compiled block would need a graph for each.
+        return (output if stacks.order is None else output.index_select(0, stacks.order))[None]
 
     if not narrow:
         return _attend_pack(kernel, query, key, value, pack, scoring)
