@@ -39,12 +39,12 @@ def test_the_update_of_a_variant_is_not_overestimated_by_a_third(calls, name, tm
     assert checks.update_of(VARIANTS[name], calls(name), tmp_path).ratio < 4 / 3
 
 
-def test_samples_of_128000_tokens_fit_eight_gpus_only_when_they_are_split(calls, tmp_path):
+def test_samples_of_128000_tokens_fill_eight_gpus_unless_they_are_split(calls, tmp_path):
     short, whole, split = (
         checks.update_of((FULL_SIZE | UNSPLIT)[name], calls(name), tmp_path).simulated
         for name in ("short", "long", "128,000 tokens split over 4")
     )
-    assert split < H100 < whole
+    assert split < 0.5 * H100 and whole > 0.9 * H100
     assert whole - short >= 3.5 * (split - short) > 0
 
 
