@@ -122,10 +122,10 @@ class _CheckedModel:
             saved, reading = None, config if found == Path(name) else config.updated({_MODEL: str(found)})
         others = [flag for flag in MODEL_OPTIONS if flag != _MODEL]
         reading = await in_thread(with_starting_models, reading, scratch, others)
+        if reading.replays_routing:  # nothing is trained, so the engines need record no experts
+            reading = reading.updated({"actor.no_routing_replay": True})
         inputs = await open_inputs(stack, reading, UserInputs(trains=False), trained=saved.template if saved else None)
         config = with_models_of(inputs.config, config)
-        if config.replays_routing:  # nothing is trained, so the engines need record no experts
-            config = config.updated({"actor.no_routing_replay": True})
         logger.info("%s %s.", verb, saved or name)
 
         reservations = Reservations(await stack.enter_async_context(cluster))

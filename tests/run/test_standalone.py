@@ -9,12 +9,13 @@ from peft import LoraConfig, get_peft_model
 from async_rlhf import Config, Trainer, WorkerError, train
 from async_rlhf.checkpoints import disk
 from async_rlhf.cluster.cluster import Cluster
+from async_rlhf.engines.local import experts
 from async_rlhf.placement.machine import Machine
 from async_rlhf.roles.engine_client import EngineClient
 from async_rlhf.run import standalone
 from async_rlhf.run.folder.claim import serving_folder
 from async_rlhf.worker.models import WorkerModels
-from testkit import runs, vision_models
+from testkit import routing, runs, vision_models
 
 
 @contextlib.asynccontextmanager
@@ -66,6 +67,16 @@ async def test_engines_alone_give_the_replies_of_a_run_for_an_adapter_that_also_
     assert not loaded and reply.token_ids == expected.token_ids
     assert reply.log_probs == pytest.approx(expected.log_probs, abs=1e-3)
     assert not disk.scratch_paths(tmp_path / "run", "model")
+
+
+async def test_engines_alone_record_no_experts(configure, tmp_path, monkeypatch):
+    tapped = []
+    monkeypatch.setattr(experts, "tap_routers", lambda _, kind: tapped.append(kind))
+    async with serving(
+        configure({"actor.model_name_or_path": str(routing.save(tmp_path / "mixture", "qwen3_moe"))})
+    ) as (ask, _):
+        assert (await ask("Hello")).token_ids
+    assert not tapped
 
 
 async def test_a_request_outlasts_its_engine_until_the_restarts_are_used_up(configure, monkeypatch):
