@@ -192,6 +192,6 @@ COMMANDS = {
         _FILES,
         "cluster.address cluster.device cluster.call_timeout ckpt.output_dir",
         takes="cluster.* ckpt.output_dir ckpt.path *.num_nodes *.num_gpus_per_node train.colocate_* train.compile "
-        "train.async_enable rollout.engine ds.* vllm.* !vllm.engine_kwargs",
+        "train.async_enable actor.no_routing_replay rollout.engine ds.* vllm.* !vllm.engine_kwargs",
     ),
 }

@@ -15,7 +15,7 @@ PATHS = (
     *("cluster.address", "cluster.device", "cluster.cpu_dtype", "cluster.placement_timeout"),
     *("ds.zero_stage", "ds.param_dtype", "ds.adam_offload", "ds.enable_sleep", "ds.lora.rank", "ds.load_in_4bit"),
     *("vllm.gpu_memory_utilization", "vllm.enable_prefix_caching", "vllm.enforce_eager", "rollout.engine"),
-    *("ref.offload", "reward.offload", "actor.gradient_checkpointing_enable"),
+    *("ref.offload", "reward.offload", "actor.gradient_checkpointing_enable", "actor.no_routing_replay"),
     *("train.full_determinism_enable", "train.compile"),
 )
 LEARNING_RATE = 1e-2  # so large that stale weights show

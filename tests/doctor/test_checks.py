@@ -219,6 +219,12 @@ def test_the_tiny_run_has_a_recipes_layout_and_none_of_its_files(recipe, failed,
         assert plan_layout(tiny, machine) == plan_layout(user, machine)
 
 
+def test_the_tiny_run_replays_routing_only_if_the_users_does(tmp_path):
+    for flags in ([], ["--actor.no_routing_replay"]):
+        with open_case(Config.from_args(["--recipe", "grpo-30b-a3b", *flags]), True) as case:
+            assert options.tiny_config(case, tmp_path).replays_routing == (not flags)
+
+
 @pytest.mark.slow
 async def test_faults_between_nodes(examine, ray_address, monkeypatch):
     monkeypatch.setattr(Bench, "worker_class", "tests.doctor.faulty:faulty_worker")
