@@ -98,7 +98,8 @@ def _fit(config: Options, nodes: list[int]) -> tuple[GroupLayout, ...]:
         shapes.append(tuple(gpus - gpus % step for gpus in nodes if gpus >= step))  # nodes may differ
     if config.kind.counted_engines in shared[0] and config.vllm.num_engines:
         shapes = [shape for shape in shapes if sum(shape) == smallest[0].size]
-    shapes = [shape for shape in shapes if sum(shape) % layer_size(config) == 0]
+    else:  # a size that the user has fixed may suit a dense model, and is checked once the model is known
+        shapes = [shape for shape in shapes if sum(shape) % layer_size(config) == 0]
 
     def worth(shape: tuple[int, ...]) -> tuple[int, ...]:
         """The split that was asked for comes first, since without it a long sample may fit nowhere."""

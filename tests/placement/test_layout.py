@@ -67,6 +67,7 @@ def test_a_size_that_is_left_out_is_the_group_mates_or_the_actors():
         ("--ds.expert_parallel_size 4", (7,), [(4,)]),
         ("--ds.expert_parallel_size 16", (8, 8, 8), [(8, 8)]),
         ("--train.colocate_all --ds.expert_parallel_size 16 --actor.num_nodes 2", (), [(8, 8)]),
+        ("--train.colocate_all --ds.expert_parallel_size 2 --vllm.num_engines 3", (8,), [(3,)]),
         ("--cluster.device cpu", (8,), [(1,)]),
         ("--ds.tensor_parallel_size 2", (), [(2,)]),
     ],
