@@ -100,7 +100,6 @@ class Trainer:
         self._stack: contextlib.AsyncExitStack | None = None
         self._opening = asyncio.Lock()  # or closing
         self._status = StatusWriter(config)
-        self._owes_export = False  # `run` or the last `save` has begun, and the model is not on disk yet
         self._run: RunResources[Any]
         self._service: Service
         self._training: Training
@@ -115,7 +114,7 @@ class Trainer:
             stack, self._stack = self._stack, None
             if stack:
                 async with self._closing(stack):
-                    await self._leave(kind, error)
+                    await self._training.leave(kind, error)
 
     async def start(self) -> None:
         """Check the inputs, claim the folder and start the workers. With `close`, it does what `async with` does."""
@@ -157,20 +156,6 @@ class Trainer:
             finally:
                 if stack is not self._stack:
                     await finish(stack.aclose())
-
-    async def _leave(self, kind: type[BaseException] | None, error: BaseException | None) -> None:
-        self._run.status.stop_retrying()
-        if isinstance(error, Exception) and self._status.state == "running":
-            self._status.fail(error)
-        # A checkpoint is worth waiting for, unless the caller is in a hurry.
-        if kind is None and not self._training.diverged:
-            await self._attempt.saver.finish()
-            if self._training.complete and self._status.state == "running" and not self._owes_export:
-                self._status.finish()
-        elif kind is None or issubclass(kind, Exception):
-            await self._training.keep_progress(halt=True)
-            with contextlib.suppress(Exception):
-                await self._run.checkpointer.wait()
 
     @property
     def _attempt(self) -> Attempt:
@@ -308,7 +293,7 @@ class Trainer:
         self._check_open()
         if not self._training.complete or self._status.state == "finished":
             return await self._export(folder)
-        self._owes_export = True
+        self._training.owes_export = True
         try:
             path = await self._export(folder)
             self._status.finish()
@@ -333,7 +318,7 @@ class Trainer:
         """
         self._check_open()
         metrics: dict[str, float] = {}
-        self._owes_export = True
+        self._training.owes_export = True
         show = progress_bar(self.planned_steps, self.completed_steps + 1)
         try:
             while True:

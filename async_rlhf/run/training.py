@@ -36,6 +36,7 @@ class Training:
         self.attempt = new_attempt()  # a rollback replaces it
         self.complete = False  # it has trained to the end
         self.finished = False  # and `Trainer.run` has exported its model
+        self.owes_export = False  # `Trainer.run` or the last `save` has begun, and the model is not on disk yet
         self._tasks: set[asyncio.Task[Any]] = set()
         self.diverged: DivergedError | None = None
         self.stopping: asyncio.Task[Path] | None = None
@@ -97,6 +98,22 @@ class Training:
         self._run.status.stop_retrying()
         self.stopping = self.stopping or self.on_attempt(last_checkpoint)
         return await join(self.stopping)
+
+    async def leave(self, kind: type[BaseException] | None, error: BaseException | None) -> None:
+        """Settle the run's state and its last checkpoint, as its `async with` ends with this exception or with none."""
+        status_file = self._run.status_file
+        self._run.status.stop_retrying()
+        if isinstance(error, Exception) and status_file.state == "running":
+            status_file.fail(error)
+        # A checkpoint is worth waiting for, unless the caller is in a hurry.
+        if kind is None and not self.diverged:
+            await self.attempt.saver.finish()
+            if self.complete and status_file.state == "running" and not self.owes_export:
+                status_file.finish()
+        elif kind is None or issubclass(kind, Exception):
+            await self.keep_progress(halt=True)
+            with contextlib.suppress(Exception):
+                await self._run.checkpointer.wait()
 
     async def keep_progress(self, *, halt: bool = False) -> None:
         """Save a checkpoint after a failure outside a step, if the weights are usable. It raises nothing of its own."""
