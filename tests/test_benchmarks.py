@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 pytestmark = pytest.mark.slow
 
 PROMPTS, SAMPLES, PROMPT_TOKENS = 2, 16, 90
+TINY = "gsm8k", "--random", "tiny", "--device", "cpu", "--steps", "2", "--ours", "fp32", "--trl"
 
 
 def versus_trl(folder, *arguments):
@@ -28,9 +29,7 @@ def products(run):
 
 
 def test_the_floors_count_what_torch_counts_with_each_prompt_once(tmp_path):
-    ended = versus_trl(
-        tmp_path, "gsm8k", "--random", "tiny", "--device", "cpu", "--steps", "2", "--ours", "fp32", "--trl"
-    )
+    ended = versus_trl(tmp_path, *TINY, "--rounds", "1")
     assert ended.returncode == 0, ended.stderr
     assert "of its floor" in ended.stdout
     result = json.loads((tmp_path / "results.jsonl").read_text())
@@ -49,6 +48,15 @@ def test_the_floors_count_what_torch_counts_with_each_prompt_once(tmp_path):
     generation = prefill / rates["many_rows"] + products(lambda: model(responses)) / rates["decoding"]
     floors = {phase: count / rates["many_rows"] for phase, count in counted.items()}
     assert result["floors"] == pytest.approx(floors | {"generation": generation})
+
+
+def test_the_table_has_the_median_round_and_the_range(tmp_path):
+    ended = versus_trl(tmp_path, *TINY)
+    runs = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
+    _, median, _ = sorted(run["tokens"] / run["step_seconds"] for run in runs)
+    least, _, most = sorted(run["step_seconds"] for run in runs)
+    assert f"| async_rlhf fp32 | {median:.1f} |" in ended.stdout
+    assert f"| {least:.2f} to {most:.2f} | {max(run['peak_gib'] for run in runs):.2f} |" in ended.stdout
 
 
 @pytest.mark.parametrize(

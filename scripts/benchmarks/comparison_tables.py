@@ -19,6 +19,22 @@ def memory(result):
     return result.get("gpu_gib", result["peak_gib"])
 
 
+def floor(result):
+    return sum(result["floors"].values())
+
+
+def typical(runs):
+    """One setting's run of median speed, with the median floor, the highest peaks, and the range of its steps."""
+
+    def median(key):
+        return sorted(runs, key=key)[(len(runs) - 1) // 2]
+
+    result = median(speed) | {"step_range": [end(run["step_seconds"] for run in runs) for end in (min, max)]}
+    if "floors" in result:
+        result |= {name: median(floor)[name] for name in ("floors", "rates")}
+    return result | {name: max(run[name] for run in runs) for name in ("peak_gib", "gpu_gib") if name in result}
+
+
 def table(head, rows):
     return ["| " + " | ".join(cells) + " |" for cells in (head, ["---"] * len(head), *rows)] + [""]
 
@@ -33,10 +49,11 @@ def runs_table(results):
         else:
             cells = [f"{speed(result):.1f}", f"{result['prompt_tokens']:.0f} + {result['tokens']:.0f}"]
             cells += [f"{result['phases'][phase]:.2f}" for phase in PHASES]
-        figures = f"{result['step_seconds']:.2f}", f"{memory(result):.2f}", f"{result['startup_seconds']:.0f}"
+        cells += [f"{result['step_seconds']:.2f}", " to ".join(f"{seconds:.2f}" for seconds in result["step_range"])]
+        figures = f"{memory(result):.2f}", f"{result['startup_seconds']:.0f}"
         rows.append([label(result), *cells, *figures])
     peak = "peak GiB on the GPU" if "gpu_gib" in results[0] else "peak GiB of all processes"
-    return table(["", *head, "step", peak, "seconds to start"], rows)
+    return table(["", *head, "step", "over the rounds", peak, "seconds to start"], rows)
 
 
 def floors_table(ours):
@@ -44,7 +61,7 @@ def floors_table(ours):
     for result in ours:
         floors = result["floors"]
         pairs = [(result["phases"][phase], floors[phase]) for phase in phases]
-        pairs.append((result["step_seconds"], sum(floors.values())))
+        pairs.append((result["step_seconds"], floor(result)))
         rates = result["rates"]
         shown = f"{rates['many_rows'] / 1e9:,.0f} GFLOP/s"
         shown += f", {rates['decoding'] / 1e9:,.0f} when decoding" if rates["decoding"] else ""
@@ -75,7 +92,7 @@ def ratios(ours, theirs):
         shares = " and ".join(f"{memory(result) / memory(yardstick):.2f} in {result['setting']}" for result in ours)
         yield f"Our memory, as a share of that of {label(yardstick)}, is {shares}."
     for result in ours:
-        share = sum(result["floors"].values()) / result["step_seconds"]
+        share = floor(result) / result["step_seconds"]
         yield f"In {result['setting']}, a step reaches {share:.0%} of its floor."
     if len(by_precision) == 2:
         yield f"bf16 is {speed(by_precision['bf16']) / speed(by_precision['fp32']):.2f} times as fast as fp32."
@@ -87,10 +104,16 @@ def ratios(ours, theirs):
 
 def summary(results):
     """Lines of Markdown."""
-    done = [result for result in results if "error" not in result]
+    runs = {}
+    for result in results:
+        if "error" not in result:
+            runs.setdefault(label(result), []).append(result)
+    done = list(map(typical, runs.values()))
     ours, theirs = ([result for result in done if (result["side"] == OURS) == mine] for mine in (True, False))
     lines = runs_table(done) if done else []
     if ours:
         lines += [*floors_table(ours), *(f"- {line}" for line in ratios(ours, theirs))]
     missing = [result for result in results if "error" in result]
-    return lines + [f"- {label(result)} is left out: {result['error'].strip().splitlines()[-1]}" for result in missing]
+    return lines + [
+        f"- A run of {label(result)} failed: {result['error'].strip().splitlines()[-1]}" for result in missing
+    ]

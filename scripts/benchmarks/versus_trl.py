@@ -7,7 +7,8 @@
     python -m scripts.benchmarks.versus_trl large                          # for a GPU; it downloads nothing
 
 It uses a GPU if there is one. Times are seconds per step, and leave out the first step. The time to start includes
-the download of a model that is not on disk yet.
+the download of a model that is not on disk yet. A shared machine's speed drifts, so the settings take turns for
+several rounds, and the tables have each one's median run.
 """
 
 import argparse
@@ -110,13 +111,15 @@ def compare(name, args, inputs):
         "shapes": args.random,
         "options": args.options,
     }
-    for precision in args.ours:
-        yield about | {"side": OURS, "setting": precision} | run_ours(name, config, precision)
     contenders = map(Setting.parse, trl_settings.CONTENDERS[args.device][name])
     if args.device == "cpu" and not cpu_has_bfloat16():
         contenders = (dataclasses.replace(setting, precision="fp32") for setting in contenders)
-    for setting in contenders if args.trl is None else args.trl:
-        yield about | {"side": "TRL", "setting": str(setting)} | run_trl(config, setting, args.vllm_python)
+    settings = list(contenders) if args.trl is None else args.trl
+    for _ in range(args.rounds):
+        for precision in args.ours:
+            yield about | {"side": OURS, "setting": precision} | run_ours(name, config, precision)
+        for setting in settings:
+            yield about | {"side": "TRL", "setting": str(setting)} | run_trl(config, setting, args.vllm_python)
 
 
 def parse_arguments():
@@ -132,6 +135,7 @@ def parse_arguments():
     add("--ours", nargs="*", choices=floors.DTYPES, help="our precisions; left out, all that the device has")
     add("--trl", nargs="*", type=Setting.parse, metavar="SETTING", help="left out, those that can be its fastest")
     add("--steps", type=int, default=3)
+    add("--rounds", type=int, default=3, help="runs of each setting")
     add("--gsm8k", default=compared.Inputs.gsm8k, help="a hub name, or a JSON Lines file")
     add("--random", choices=SHAPES, help="random weights of these shapes, random rows, no reward model and no Ray")
     add("--options", type=json.loads, default={}, help='ours, from which TRL gets its own: {"train.batch_size": 8}')
@@ -144,6 +148,8 @@ def parse_arguments():
         parser.error(f"there is no workload {unknown[0]}: choose from {', '.join(WORKLOADS)}")
     if args.steps < 2:
         parser.error("--steps must be at least 2, since the first step is not timed")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
     if gpu and "fp32" in (args.ours or ()):
         parser.error("we do not compute in fp32 on a GPU")
     if args.ours is None:
