@@ -13,13 +13,14 @@ from async_rlhf.engines.local.switch import decoding
 from async_rlhf.engines.partial_completion import PartialCompletion
 from async_rlhf.models.compute import shortcuts
 from async_rlhf.models.compute.choices import choosing, tap_routers, tapped_kind, try_routers
+from async_rlhf.models.compute.routers import has_experts
 from async_rlhf.models.device import Device
 from async_rlhf.routing import expert_dtype, unknown
 
 
 def prepare_recording(model: PreTrainedModel, device: Device) -> None:
     """Tap the routers of a model that only the engine holds. The actor makes the same trial, and warns if it fails."""
-    if shortcuts.has_experts(model):
+    if has_experts(model):
         row = shortcuts.probe_rows(model)[-1]
         with decoding(model, "eager"), torch.no_grad(), device.autocast():
             found = try_routers(model, lambda: shortcuts.plain_hidden(model, row, device.torch), len(row))

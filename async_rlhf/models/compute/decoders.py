@@ -35,6 +35,7 @@ from async_rlhf.models.compute.pack import Pack
 from async_rlhf.models.compute.packing import ModelInput, micro_batches
 from async_rlhf.models.compute.picks import SamplerPicks, without_barred
 from async_rlhf.models.compute.replay import Replay
+from async_rlhf.models.compute.routers import has_experts
 from async_rlhf.models.parallel.ranks import Ranks
 from async_rlhf.models.parallel.ulysses import SequenceSplit
 from async_rlhf.models.vision.images import Vision
@@ -88,7 +89,7 @@ class Decoder(Network):
 
         A leak shows with any tokens. A token that goes to another expert is chance, so experts get more trials.
         """
-        by_chance = self.device.compute_dtype != torch.float32 and shortcuts.has_experts(self.model)
+        by_chance = self.device.compute_dtype != torch.float32 and has_experts(self.model)
         for seed in range(EXPERT_TRIALS if by_chance else 1):
             if seed:
                 row = shortcuts.probe_rows(self.model, seed)[-1]

@@ -1,6 +1,5 @@
 """Counts the tokens that each expert of a mixture gets in an update, on the device."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +24,8 @@ class ExpertLoad:
     def __init__(self, model: nn.Module) -> None:
         self._layers: dict[str, tuple[nn.Module, int]] = {}  # by the block's number, with the number of experts
         self._counts: dict[str, Tensor] = {}
-        for name, router, experts in routed_layers(model):
+        for layer in routed_layers(model):
+            router, experts = layer.router, layer.experts
             if not (count := getattr(unwrapped(experts)[-1], "num_experts", None)):
                 continue
             if type(router).__name__ == "Llama4Router":
@@ -34,7 +34,7 @@ class ExpertLoad:
             else:
                 experts.register_forward_pre_hook(_note_ids)
                 watched = experts
-            self._layers.setdefault(".".join(re.findall(r"\.(\d+)\b", name)), (watched, count))
+            self._layers.setdefault(".".join(map(str, layer.block)), (watched, count))
 
     def add(self, pack: Pack) -> None:
         """Count the forward that has just computed this pack, if it was one of training."""

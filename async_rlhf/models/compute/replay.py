@@ -1,7 +1,6 @@
 """Routing replay: a policy computes each token with the experts that its sampler took."""
 
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
@@ -16,7 +15,7 @@ from async_rlhf.models.compute.choices import RouterKind, choosing, tap_routers,
 from async_rlhf.models.compute.network import Network
 from async_rlhf.models.compute.pack import Pack
 from async_rlhf.models.compute.packing import ModelInput
-from async_rlhf.models.compute.routers import routed_layers
+from async_rlhf.models.compute.routers import has_experts, routed_layers
 from async_rlhf.routing import expert_dtype
 from async_rlhf.token_arrays import Array
 
@@ -28,15 +27,15 @@ class Replay:
 
     def __init__(self, network: Network, kind: RouterKind) -> None:
         self._kind, self._ranks = kind, network.ranks
-        self._blocks = [int(n) for each in routed_layers(network.model) for n in re.findall(r"\d+", each.name)[-1:]]
-        self._layers = len(routed_layers(network.model))
+        layers = routed_layers(network.model)
+        self._layers, self._blocks = len(layers), [layer.block[-1] for layer in layers if layer.block]
         self._counts: list[Tensor] | None = None  # for each pack: its rerouted tokens, and all that it replayed
 
     @classmethod
     def of(cls, network: Network, *, warns: bool) -> Self | None:
         """Collective: tap the network's routers, if the run replays and a trial shows that they follow."""
         model, ranks = network.model, network.ranks
-        if not (network.config.replays_routing and shortcuts.has_experts(model)):
+        if not (network.config.replays_routing and has_experts(model)):
             return None
         row = shortcuts.probe_rows(model)[-1]
 

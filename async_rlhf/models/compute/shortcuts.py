@@ -14,6 +14,7 @@ from async_rlhf.models.compute.head import LogitTransform
 from async_rlhf.models.compute.pack import Pack
 from async_rlhf.models.compute.packing import ModelInput
 from async_rlhf.models.compute.recurrence import recurrent_layers
+from async_rlhf.models.compute.routers import has_experts
 from async_rlhf.models.parallel.ulysses import SequenceSplit
 from async_rlhf.models.transformers_private import is_marked_recurrent, uses_attention_interface
 from async_rlhf.models.vision.images import Vision
@@ -43,17 +44,9 @@ def probe_rows(model: PreTrainedModel, seed: int = 0) -> list[ModelInput]:
     return [replace(row, reads=np.arange(len(row)), targets=row.tokens) for row in rows]
 
 
-def has_experts(model: PreTrainedModel) -> bool:
-    """Whether the model is a mixture of experts.
-
-    An expert rounds otherwise when it gets other tokens, which in 16 bits can send a token to another expert.
-    """
-    return any("experts" in name for name, _ in model.named_modules())
-
-
 def looks_ahead(model: PreTrainedModel, hidden: Tensor, tolerance: float) -> bool:
     """Whether the states of the last probe row's prompt, which `hidden` starts with, change with what follows."""
-    if has_experts(model):
+    if has_experts(model):  # an expert rounds otherwise when it gets other tokens, which can reroute a token
         return False
     row = probe_rows(model)[-1]
     other = plain_hidden(model, replace(row, rest=row.rest + 1), hidden.device)[: len(row.prompt)]

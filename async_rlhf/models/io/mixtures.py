@@ -5,6 +5,7 @@ from copy import deepcopy
 import torch
 from transformers import MODEL_MAPPING, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
+from async_rlhf.models.compute.routers import has_experts
 from async_rlhf.models.io.formats import ModelFiles
 from async_rlhf.models.io.loading import quietly
 from async_rlhf.models.parallel.experts import planned_experts
@@ -13,7 +14,7 @@ from async_rlhf.placement.mixtures import Mixture
 
 def mixture_of(model: PreTrainedModel) -> Mixture | None:
     """None for a dense model."""
-    if not any("experts" in name for name, _ in model.named_modules()):
+    if not has_experts(model):
         return None
     counts = frozenset(len(next(experts.parameters())) for experts in planned_experts(model))
     return Mixture(model.config.model_type, counts)
