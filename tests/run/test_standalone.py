@@ -72,9 +72,8 @@ async def test_engines_alone_give_the_replies_of_a_run_for_an_adapter_that_also_
 async def test_engines_alone_record_no_experts(configure, tmp_path, monkeypatch):
     tapped = []
     monkeypatch.setattr(experts, "tap_routers", lambda _, kind: tapped.append(kind))
-    async with serving(
-        configure({"actor.model_name_or_path": str(routing.save(tmp_path / "mixture", "qwen3_moe"))})
-    ) as (ask, _):
+    mixture = routing.save(tmp_path / "mixture", "qwen3_moe")
+    async with serving(configure({"actor.model_name_or_path": str(mixture)})) as (ask, _):
         assert (await ask("Hello")).token_ids
     assert not tapped
 
